@@ -1,0 +1,226 @@
+//! The framing of every connection: a kind byte, a big-endian 32-bit length, and that many bytes.
+
+use std::io::{self, IoSlice, Read, Write};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// The length of a frame's header.
+pub const HEADER_LENGTH: usize = 5;
+/// The most that a frame of bytes carries.
+pub const MAX_DATA: usize = 64 << 10;
+/// The most that a message carries: room for the 2 MiB of arguments and environment that Linux allows.
+pub const MAX_MESSAGE: usize = 4 << 20;
+
+/// What a frame carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Standard input, or part of an archive.
+    Data = 0,
+    /// Standard output, or all that a terminal shows.
+    Stdout = 1,
+    /// Standard error.
+    Stderr = 2,
+    /// One JSON value.
+    Message = 3,
+    /// The end of the data. A connection that closes without it was cut off.
+    End = 4,
+}
+
+/// One frame.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Frame {
+    /// What it carries.
+    pub kind: Kind,
+    /// Its bytes.
+    pub payload: Vec<u8>,
+}
+
+impl Frame {
+    /// A frame that carries `message`.
+    pub fn of(message: &impl Serialize) -> io::Result<Self> {
+        Ok(Self {
+            kind: Kind::Message,
+            payload: serde_json::to_vec(message)?,
+        })
+    }
+
+    /// The message that this frame carries.
+    pub fn message<T: DeserializeOwned>(&self) -> io::Result<T> {
+        if self.kind != Kind::Message {
+            return Err(invalid(format!("expected a message, got {:?}", self.kind)));
+        }
+        Ok(serde_json::from_slice(&self.payload)?)
+    }
+}
+
+fn invalid(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, message)
+}
+
+fn check_length(kind: Kind, length: usize) -> io::Result<u32> {
+    let limit = if kind == Kind::Message {
+        MAX_MESSAGE
+    } else {
+        MAX_DATA
+    };
+    u32::try_from(length)
+        .ok()
+        .filter(|_| length <= limit)
+        .ok_or_else(|| {
+            invalid(format!(
+                "a frame of {length} bytes is over the limit of {limit}"
+            ))
+        })
+}
+
+/// The header for a payload of `length` bytes.
+pub fn encode_header(kind: Kind, length: usize) -> io::Result<[u8; HEADER_LENGTH]> {
+    let [a, b, c, d] = check_length(kind, length)?.to_be_bytes();
+    Ok([kind as u8, a, b, c, d])
+}
+
+/// The kind and the bounded length that a header announces.
+pub fn decode_header([kind, length @ ..]: [u8; HEADER_LENGTH]) -> io::Result<(Kind, usize)> {
+    let kind = [
+        Kind::Data,
+        Kind::Stdout,
+        Kind::Stderr,
+        Kind::Message,
+        Kind::End,
+    ]
+    .into_iter()
+    .find(|known| *known as u8 == kind)
+    .ok_or_else(|| invalid(format!("unknown frame kind {kind}")))?;
+    let length = u32::from_be_bytes(length) as usize;
+    check_length(kind, length)?;
+    Ok((kind, length))
+}
+
+/// Reads one frame, and not a byte more.
+pub fn read(mut source: impl Read) -> io::Result<Frame> {
+    let mut header = [0; HEADER_LENGTH];
+    source.read_exact(&mut header)?;
+    let (kind, length) = decode_header(header)?;
+    let mut payload = vec![0; length];
+    source.read_exact(&mut payload)?;
+    Ok(Frame { kind, payload })
+}
+
+/// Writes one frame, in one call where the sink allows it.
+pub fn write(mut sink: impl Write, kind: Kind, payload: &[u8]) -> io::Result<()> {
+    let header = encode_header(kind, payload.len())?;
+    let written = match sink.write_vectored(&[IoSlice::new(&header), IoSlice::new(payload)]) {
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+        result => result?,
+    };
+    sink.write_all(&header[written.min(HEADER_LENGTH)..])?;
+    sink.write_all(&payload[written.saturating_sub(HEADER_LENGTH)..])
+}
+
+/// Reads one message.
+pub fn receive<T: DeserializeOwned>(source: impl Read) -> io::Result<T> {
+    read(source)?.message()
+}
+
+/// Writes one message.
+pub fn send(sink: impl Write, message: &impl Serialize) -> io::Result<()> {
+    write(sink, Kind::Message, &Frame::of(message)?.payload)
+}
+
+/// The bytes of a run of data frames, up to the end frame.
+pub struct DataReader<R> {
+    source: R,
+    current: io::Cursor<Vec<u8>>,
+    ended: bool,
+}
+
+impl<R: Read> DataReader<R> {
+    /// Reads frames from `source`.
+    pub fn new(source: R) -> Self {
+        Self {
+            source,
+            current: io::Cursor::default(),
+            ended: false,
+        }
+    }
+}
+
+impl<R: Read> Read for DataReader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let count = self.current.read(buffer)?;
+            if count > 0 || self.ended || buffer.is_empty() {
+                return Ok(count);
+            }
+            let frame = read(&mut self.source)?;
+            match frame.kind {
+                Kind::Data => self.current = io::Cursor::new(frame.payload),
+                Kind::End => self.ended = true,
+                other => return Err(invalid(format!("expected data, got {other:?}"))),
+            }
+        }
+    }
+}
+
+/// Turns each write into a data frame.
+pub struct DataWriter<W>(pub W);
+
+impl<W: Write> Write for DataWriter<W> {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        let count = buffer.len().min(MAX_DATA);
+        write(&mut self.0, Kind::Data, &buffer[..count])?;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn an_oversized_length_is_refused_before_anything_is_allocated() {
+        let error = read(&[3, 0xff, 0xff, 0xff, 0xff][..]).unwrap_err();
+        assert!(error.to_string().contains("over the limit"), "{error}");
+    }
+
+    #[test]
+    fn data_that_stops_without_an_end_frame_is_an_error() {
+        let mut wire = Vec::new();
+        write(&mut wire, Kind::Data, b"half").unwrap();
+        let error = DataReader::new(&wire[..])
+            .read_to_end(&mut Vec::new())
+            .unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn data_comes_back_unchanged(pattern in vec(any::<u8>(), 0..300), repeats in 0..600_usize) {
+            let data = pattern.repeat(repeats);
+            let mut wire = Vec::new();
+            DataWriter(&mut wire).write_all(&data).unwrap();
+            write(&mut wire, Kind::End, &[]).unwrap();
+            let mut back = Vec::new();
+            DataReader::new(&wire[..]).read_to_end(&mut back).unwrap();
+            prop_assert_eq!(back, data);
+        }
+
+        #[test]
+        fn a_frame_never_holds_more_than_was_sent(wire in vec(prop_oneof![0..5_u8, any::<u8>()], 0..40)) {
+            if let Ok(frame) = read(&wire[..]) {
+                prop_assert_eq!(&frame.payload[..], &wire[HEADER_LENGTH..][..frame.payload.len()]);
+            }
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Tar archives, to and from a file system. Callers confine the thread first: links in the tree are followed.
+
+mod pack;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod unpack;
+
+pub use pack::pack;
+pub use unpack::{Mode, unpack};

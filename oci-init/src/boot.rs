@@ -1,0 +1,120 @@
+//! What the guest kernel needs once: file systems, settings, a clock and entropy.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use bulkhead_protocol::{Failure, Reply};
+use rustix::mount::{MountFlags, mount_bind, mount_move};
+use rustix::net::{AddressFamily, SocketType, socket};
+use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
+use rustix::time::{ClockId, Timespec, clock_settime};
+
+use crate::cgroup;
+use crate::error::{Context, check};
+
+/// Docker's own settings, and those of a usual distribution on which programs in containers rely.
+const SYSCTLS: [(&str, &str); 5] = [
+    ("net.ipv4.ip_unprivileged_port_start", "0"),
+    ("net.ipv4.ping_group_range", "0 2147483647"),
+    ("kernel.pid_max", "4194304"),
+    ("fs.file-max", "9223372036854775807"),
+    ("vm.max_map_count", "1048576"),
+];
+
+pub const OPEN_FILE_LIMIT: u64 = 1 << 20;
+
+pub fn set_up() -> Reply<()> {
+    leave_initramfs()?;
+    mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
+    mount("proc", "/proc", "proc", MountFlags::empty(), "")?;
+    for (name, value) in SYSCTLS {
+        set_sysctl(name, value)?;
+    }
+    let files = Some(OPEN_FILE_LIMIT);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files,
+            maximum: files,
+        },
+    )
+    .context("raise the file limit")?;
+    cgroup::set_up()?;
+    raise_loopback()
+}
+
+/// `pivot_root` refuses to leave the initial root, but leaves a bind mount of it.
+fn leave_initramfs() -> Reply<()> {
+    fs::create_dir("/bound").context("create /bound")?;
+    mount_bind("/", "/bound")
+        .and_then(|()| chdir("/bound"))
+        .and_then(|()| mount_move(".", "/"))
+        .and_then(|()| chroot("."))
+        .context("leave the initramfs")
+}
+
+/// Mounts a file system, on a directory that is created if need be.
+pub fn mount(
+    source: &str,
+    target: &str,
+    kind: &str,
+    flags: MountFlags,
+    options: &str,
+) -> Reply<()> {
+    fs::create_dir_all(target).context(format_args!("create {target}"))?;
+    let data = CString::new(options).context("read mount options")?;
+    rustix::mount::mount(source, target, kind, flags, data.as_c_str())
+        .context(format_args!("mount {kind} on {target} with {options:?}"))
+}
+
+pub fn set_sysctl(name: &str, value: &str) -> Reply<()> {
+    fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value)
+        .context(format_args!("set sysctl {name}"))
+}
+
+fn raise_loopback() -> Reply<()> {
+    const UP: libc::c_short = 0x1;
+    let control = socket(AddressFamily::INET, SocketType::DGRAM, None).context("open a socket")?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: UP },
+    };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which `request` is.
+    check(unsafe { libc::ioctl(control.as_raw_fd(), libc::SIOCSIFFLAGS, &request) })
+        .context("raise lo")
+}
+
+pub fn set_clock(time: SystemTime) -> Reply<()> {
+    let since_epoch = time.duration_since(UNIX_EPOCH).map_err(Failure::other)?;
+    clock_settime(
+        ClockId::Realtime,
+        Timespec::try_from(since_epoch).map_err(Failure::other)?,
+    )
+    .context("set the clock")
+}
+
+/// Credits `seed` to the kernel's pool, and makes the generator use it at once.
+pub fn add_entropy(seed: [u8; 32]) -> Reply<()> {
+    const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
+    const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct PoolInfo {
+        bits: libc::c_int,
+        length: libc::c_int,
+        seed: [u8; 32],
+    }
+    let random = File::open("/dev/urandom").context("open /dev/urandom")?;
+    let info = PoolInfo {
+        bits: 256,
+        length: 32,
+        seed,
+    };
+    // SAFETY: RNDADDENTROPY reads two ints and then `length` bytes, which `info` holds.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &info) })
+        .context("add entropy")?;
+    // SAFETY: RNDRESEEDCRNG takes no argument.
+    check(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) }).context("reseed")
+}

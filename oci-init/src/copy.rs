@@ -1,0 +1,87 @@
+//! `docker cp`. Everything here runs on a thread whose root is the container's.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use bulkhead_protocol::{Extraction, Failure, FailureKind, PathStatus, Reply};
+
+use crate::archive::{self, Mode};
+use crate::error::describe;
+use crate::users::Database;
+
+fn path_failure(path: &str, error: &io::Error) -> Failure {
+    let kind = match error.kind() {
+        io::ErrorKind::NotFound => FailureKind::NotFound,
+        _ => FailureKind::Invalid,
+    };
+    Failure::new(kind, format!("lstat {path}: {}", describe(error)))
+}
+
+/// The last component as written: `dir/.` is called `.`, which asks for the contents without the directory.
+fn base_name(path: &str) -> &str {
+    path.rsplit('/')
+        .find(|component| !component.is_empty())
+        .unwrap_or("/")
+}
+
+pub fn status(path: &str) -> Reply<PathStatus> {
+    let metadata = fs::symlink_metadata(path).map_err(|error| path_failure(path, &error))?;
+    let link_target = metadata
+        .is_symlink()
+        .then(|| follow(path.as_ref()).display().to_string());
+    Ok(PathStatus {
+        name: base_name(path).to_owned(),
+        size: metadata.len(),
+        mode: metadata.mode(),
+        modified: (
+            metadata.mtime(),
+            metadata.mtime_nsec().try_into().unwrap_or(0),
+        ),
+        link_target,
+    })
+}
+
+/// Where a link leads, even if nothing is there.
+fn follow(link: &Path) -> PathBuf {
+    fs::canonicalize(link).unwrap_or_else(|_| {
+        let directory = Path::new("/").join(link.parent().unwrap_or(link));
+        directory.join(fs::read_link(link).unwrap_or_default())
+    })
+}
+
+pub fn pack(path: &str, sink: &mut dyn Write) -> Reply<()> {
+    let name = match base_name(path) {
+        "/" | ".." => ".",
+        name => name,
+    };
+    archive::pack(path.as_ref(), name.as_ref(), sink)
+}
+
+pub fn check_destination(Extraction { destination, .. }: &Extraction) -> Reply<()> {
+    if fs::metadata(destination)
+        .map_err(|error| path_failure(destination, &error))?
+        .is_dir()
+    {
+        Ok(())
+    } else {
+        Err(Failure::new(
+            FailureKind::Invalid,
+            "extraction point is not a directory",
+        ))
+    }
+}
+
+pub fn unpack(source: impl Read, extraction: &Extraction) -> Reply<()> {
+    let identity = extraction
+        .owner
+        .as_ref()
+        .map(|owner| Database::load().resolve(owner, &[]))
+        .transpose()?;
+    let mode = Mode::Copy {
+        allow_type_change: extraction.allow_type_change,
+        owner: identity.map(|identity| (identity.uid, identity.gid)),
+    };
+    archive::unpack(source, &Path::new("/").join(&extraction.destination), mode)
+}

@@ -1,0 +1,33 @@
+//! PID 1 of a Bulkhead guest. It boots knowing nothing, then does what the host asks over vsock.
+
+mod archive;
+mod boot;
+mod cgroup;
+mod changes;
+mod copy;
+mod disks;
+mod error;
+mod mini_init;
+mod process;
+mod root;
+mod server;
+mod top;
+mod users;
+
+fn main() {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|name| name == mini_init::PATH)
+    {
+        mini_init::run();
+    }
+    // Booting rearranges mounts, which would harm a real system.
+    if std::process::id() != 1 {
+        eprintln!("oci-init runs only as PID 1 of a Bulkhead guest");
+        std::process::exit(2);
+    }
+    let Err(failure) = boot::set_up().and_then(|()| server::serve());
+    // The kernel panics when PID 1 exits, and the host reports the console.
+    eprintln!("oci-init: {failure}");
+    std::process::exit(1);
+}

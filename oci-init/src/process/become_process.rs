@@ -1,0 +1,255 @@
+//! What a forked child does to itself on the way to its program.
+
+use std::convert::Infallible;
+use std::ffi::CString;
+use std::fs;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::fchown;
+use std::path::{Path, PathBuf};
+
+use bulkhead_protocol::{Failure, FailureKind, Process, Reply, TerminalSize};
+use rustix::fs::{Access, AtFlags, CWD, Gid, Uid, accessat};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType};
+
+use super::isolation;
+use super::launch::{Report, Role, enter_namespaces, set_terminal_size};
+use crate::error::{Context, check, describe};
+use crate::users::{Database, Identity};
+use crate::{cgroup, mini_init};
+
+pub fn run(role: &Role, report: &Report) -> Reply<Infallible> {
+    let process = role.process();
+    let mut arguments = process.arguments.clone();
+    if process.oom_score_adjustment != 0 {
+        fs::write(
+            "/proc/self/oom_score_adj",
+            process.oom_score_adjustment.to_string(),
+        )
+        .context("set the OOM score")?;
+    }
+    match role {
+        Role::Workload(workload) => {
+            cgroup::join()?;
+            isolation::enter_new(workload)?;
+            if workload.init {
+                arguments.splice(..0, [mini_init::PATH.to_owned(), "--".to_owned()]);
+            }
+        }
+        Role::Exec { beside, .. } => {
+            cgroup::join_beside(*beside)?;
+            let kinds = ThreadNameSpaceType::MOUNT
+                | ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME
+                | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
+                | ThreadNameSpaceType::CONTROL_GROUP;
+            enter_namespaces(*beside, kinds)?;
+        }
+    }
+    let identity = Database::load().resolve(&process.user, &process.extra_groups)?;
+    rustix::process::setsid().context("start a session")?;
+    let streams = match process.terminal {
+        Some(size) => vec![open_terminal(
+            size,
+            &identity,
+            matches!(role, Role::Workload(_)),
+        )?],
+        None => open_pipes(&identity).context("open the standard streams")?,
+    };
+    report.send_streams(&streams)?;
+    drop(streams);
+    change_directory(&process.working_directory)?;
+    set_resource_limits(process)?;
+    take_credentials(process, &identity).context("take on the user's credentials")?;
+
+    let mut environment = process.environment.clone();
+    if variable(&environment, "HOME").is_none_or(str::is_empty) {
+        environment.retain(|entry| entry != "HOME=");
+        environment.push(format!("HOME={}", identity.home));
+    }
+    let name = arguments.first().map_or("", String::as_str);
+    execute(
+        &find_program(name, variable(&environment, "PATH").unwrap_or_default())?,
+        &arguments,
+        &environment,
+    )
+}
+
+fn variable<'a>(environment: &'a [String], name: &str) -> Option<&'a str> {
+    environment
+        .iter()
+        .rev()
+        .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+}
+
+/// Returns the master side. The terminal comes from the container's own `/dev/pts`, so that it has a name there.
+fn open_terminal(size: TerminalSize, owner: &Identity, is_console: bool) -> Reply<OwnedFd> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let open = || -> io::Result<OwnedFd> {
+        let master = openpt(flags)?;
+        unlockpt(&master)?;
+        let slave = ioctl_tiocgptpeer(&master, flags)?;
+        fchown(&slave, Some(owner.uid), None)?;
+        rustix::process::ioctl_tiocsctty(&slave)?;
+        dup2_stdin(&slave)
+            .and(dup2_stdout(&slave))
+            .and(dup2_stderr(&slave))?;
+        if is_console {
+            if !Path::new("/dev/console").exists() {
+                fs::write("/dev/console", "")?;
+            }
+            rustix::mount::mount_bind(ptsname(&master, Vec::new())?, "/dev/console")?;
+        }
+        Ok(master)
+    };
+    let master = open().context("open a terminal")?;
+    set_terminal_size(&master, size)?;
+    Ok(master)
+}
+
+/// Returns init's ends. The user owns the pipes, so that `/dev/stdout` can be opened again by its path.
+fn open_pipes(owner: &Identity) -> io::Result<Vec<OwnedFd>> {
+    let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    for pipe in [&stdin.0, &stdout.0, &stderr.0] {
+        fchown(pipe, Some(owner.uid), Some(owner.gid))?;
+    }
+    dup2_stdin(stdin.0)
+        .and(dup2_stdout(stdout.1))
+        .and(dup2_stderr(stderr.1))?;
+    Ok(vec![stdin.1.into(), stdout.0.into(), stderr.0.into()])
+}
+
+fn change_directory(directory: &str) -> Reply<()> {
+    std::env::set_current_dir(directory).map_err(|error| {
+        let missing = error.kind() == io::ErrorKind::NotFound;
+        let kind = if missing {
+            FailureKind::CommandNotFound
+        } else {
+            FailureKind::CommandNotExecutable
+        };
+        Failure::new(
+            kind,
+            format!("chdir to cwd ({directory:?}) failed: {}", describe(&error)),
+        )
+    })
+}
+
+fn set_resource_limits(process: &Process) -> Reply<()> {
+    process.resource_limits.iter().try_for_each(|limit| {
+        let values = libc::rlimit {
+            rlim_cur: limit.soft,
+            rlim_max: limit.hard,
+        };
+        // SAFETY: `values` outlives the call.
+        check(unsafe { libc::setrlimit(limit.resource, &values) })
+            .context(format_args!("error setting rlimit type {}", limit.resource))
+    })
+}
+
+/// Root holds the capabilities. For another user they only bound what a setuid program can gain.
+fn take_credentials(process: &Process, identity: &Identity) -> io::Result<()> {
+    let available = thread::capabilities(None)?.permitted;
+    let kept = CapabilitySet::from_bits_retain(process.capabilities) & available;
+    for capability in (available - kept).iter() {
+        thread::remove_capability_from_bounding_set(capability)?;
+    }
+    if process.no_new_privileges {
+        thread::set_no_new_privs(true)?;
+    }
+    thread::set_thread_groups(
+        &identity
+            .groups
+            .iter()
+            .map(|gid| Gid::from_raw(*gid))
+            .collect::<Vec<_>>(),
+    )?;
+    thread::set_thread_gid(Gid::from_raw(identity.gid))?;
+    thread::set_thread_uid(Uid::from_raw(identity.uid))?;
+    if identity.uid == 0 {
+        let sets = CapabilitySets {
+            effective: kept,
+            permitted: kept,
+            inheritable: CapabilitySet::empty(),
+        };
+        thread::set_capabilities(None, sets)?;
+    }
+    Ok(())
+}
+
+/// The CLI derives its exit status from the wording of these failures.
+fn find_program(name: &str, search_path: &str) -> Reply<PathBuf> {
+    let failure = |kind, cause: &str| Failure::new(kind, format!("exec: {name:?}: {cause}"));
+    let check = |path: PathBuf| match fs::metadata(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(failure(
+            FailureKind::CommandNotFound,
+            &format!("stat {name}: {}", describe(&error)),
+        )),
+        Err(error) => Err(failure(
+            FailureKind::CommandNotExecutable,
+            &format!("stat {name}: {}", describe(&error)),
+        )),
+        Ok(found) if found.is_dir() => Err(failure(
+            FailureKind::CommandNotExecutable,
+            "is a directory: permission denied",
+        )),
+        Ok(_) => match accessat(CWD, &path, Access::EXEC_OK, AtFlags::EACCESS) {
+            Ok(()) => Ok(path),
+            Err(_) => Err(failure(
+                FailureKind::CommandNotExecutable,
+                "permission denied",
+            )),
+        },
+    };
+    if name.contains('/') {
+        return check(name.into());
+    }
+    let found = search_path
+        .split(':')
+        .find_map(|directory| check(Path::new(directory).join(name)).ok());
+    found.ok_or_else(|| {
+        failure(
+            FailureKind::CommandNotFound,
+            "executable file not found in $PATH",
+        )
+    })
+}
+
+fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Reply<Infallible> {
+    let strings = |texts: &[String]| -> Reply<Vec<CString>> {
+        let convert = |text: &String| CString::new(text.as_str());
+        let converted: Result<_, _> = texts.iter().map(convert).collect();
+        converted.map_err(|_| {
+            Failure::new(
+                FailureKind::Invalid,
+                "an argument or variable holds a NUL byte",
+            )
+        })
+    };
+    let pointers = |strings: &[CString]| -> Vec<_> {
+        strings
+            .iter()
+            .map(|string| string.as_ptr())
+            .chain([std::ptr::null()])
+            .collect()
+    };
+    let (arguments, environment) = (strings(arguments)?, strings(environment)?);
+    let path = CString::new(program.as_os_str().as_encoded_bytes()).context("name the program")?;
+    let (argv, envp) = (pointers(&arguments), pointers(&environment));
+    // SAFETY: both arrays end in null and point into strings that outlive the call. Rust's runtime ignores SIGPIPE,
+    // which the program would inherit.
+    unsafe {
+        libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+        libc::execve(path.as_ptr(), argv.as_ptr(), envp.as_ptr());
+    }
+    // On Docker too, a program that exists but that the kernel refuses counts as started, and says so itself.
+    let complaint = format!(
+        "exec {}: {}\n",
+        program.display(),
+        describe(&io::Error::last_os_error())
+    );
+    let _ = rustix::io::dup(rustix::stdio::stderr())
+        .map(|stderr| fs::File::from(stderr).write_all(complaint.as_bytes()));
+    // SAFETY: ends the child without running the parent's exit handlers.
+    unsafe { libc::_exit(255) }
+}
