@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_protocol::{Extraction, Failure, FailureKind, PathStatus, Reply};
 
 use crate::archive::{self, Mode};
-use crate::error::describe;
+use crate::error::{Context, describe};
 use crate::users::Database;
 
 fn path_failure(path: &str, error: &io::Error) -> Failure {
@@ -83,5 +83,7 @@ pub fn unpack(source: impl Read, extraction: &Extraction) -> Reply<()> {
         allow_type_change: extraction.allow_type_change,
         owner: identity.map(|identity| (identity.uid, identity.gid)),
     };
-    archive::unpack(source, &Path::new("/").join(&extraction.destination), mode)
+    archive::unpack(source, &Path::new("/").join(&extraction.destination), mode)?;
+    // The copy is acknowledged, so it must survive whatever ends this VM.
+    rustix::fs::syncfs(fs::File::open("/")?).context("write the files to disk")
 }

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 use std::thread;
 
 use bulkhead_protocol::frame::{self, DataReader, DataWriter, MAX_DATA};
@@ -13,6 +13,9 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::error::Context;
 use crate::{archive, boot, cgroup, changes, copy, disks, process, root, top};
+
+/// Held shared by each copy, so that one under way outlasts the workload's exit.
+static COPIES: RwLock<()> = RwLock::new(());
 
 pub fn serve() -> Reply<Infallible> {
     let open = || Socket::new(Domain::VSOCK, Type::STREAM, None).context("open a vsock socket");
@@ -36,7 +39,13 @@ pub fn serve() -> Reply<Infallible> {
 
 fn handle(connection: &Arc<Socket>) -> io::Result<()> {
     let host = &**connection;
-    match frame::receive(host)? {
+    let request = frame::receive(host)?;
+    let is_copy = matches!(
+        request,
+        Request::Export | Request::ReadArchive(_) | Request::WriteArchive(_)
+    );
+    let _copying = is_copy.then(|| COPIES.read());
+    match request {
         Request::Prepare(preparation) => frame::send(host, &prepare(&preparation)),
         Request::Run(workload) => process::run(connection, workload),
         Request::Exec(exec) => process::exec(connection, *exec),
@@ -80,6 +89,7 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
         }
         Request::Finish => {
             process::wait_for_streams();
+            let _no_copies = COPIES.write();
             rustix::fs::sync();
             frame::send(host, &Reply::Ok(()))
         }

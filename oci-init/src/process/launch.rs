@@ -136,8 +136,8 @@ pub fn launch(role: Role) -> Reply<Child> {
 
 fn fork(role: &Role, report: Report) -> Reply<Pid> {
     match role {
-        // SAFETY: the descriptor table is not unshared.
         Role::Workload(_) => {
+            // SAFETY: the descriptor table is not unshared.
             unsafe { unshare_unsafe(UnshareFlags::NEWPID) }.context("make a PID namespace")?
         }
         Role::Exec { beside, .. } => enter_namespaces(*beside, ThreadNameSpaceType::PROCESS_ID)?,

@@ -1,0 +1,56 @@
+//! Passes open files over a unix socket. A runner can open nothing, so this is how it gets its disks and logs.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+/// The kernel's limit for one message.
+const MAX_FILES: usize = 253;
+
+/// Sends one byte, with the files attached.
+pub fn send(socket: impl AsFd, byte: u8, files: &[File]) -> io::Result<()> {
+    let borrowed: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&borrowed)) {
+        return Err(io::Error::other(format!(
+            "more than {MAX_FILES} files in one request"
+        )));
+    }
+    sendmsg(
+        socket,
+        &[IoSlice::new(&[byte])],
+        &mut control,
+        SendFlags::NOSIGNAL,
+    )?;
+    Ok(())
+}
+
+/// Receives what [`send`] sent.
+pub fn receive(socket: impl AsFd) -> io::Result<(u8, Vec<File>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut byte = [0];
+    if recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut byte)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    )?
+    .bytes
+        == 0
+    {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let files = match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(files)) => files.map(File::from).collect(),
+        _ => Vec::new(),
+    };
+    Ok((byte[0], files))
+}

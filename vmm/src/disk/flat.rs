@@ -1,0 +1,48 @@
+//! A container's own disk: one sparse file, byte for byte.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::{Disk, range_within};
+
+pub struct FlatDisk {
+    file: File,
+    size: u64,
+}
+
+impl FlatDisk {
+    pub fn new(mut file: File) -> io::Result<Self> {
+        Ok(Self {
+            size: file.seek(SeekFrom::End(0))?,
+            file,
+        })
+    }
+}
+
+impl Disk for FlatDisk {
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+
+    fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
+        range_within(offset, data.len() as u64, self.size)?;
+        self.file.write_all_at(data, offset)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+
+    fn discard(&mut self, offset: u64, length: u64) -> io::Result<()> {
+        range_within(offset, length, self.size)?;
+        Ok(fallocate(
+            &self.file,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            offset,
+            length,
+        )?)
+    }
+}

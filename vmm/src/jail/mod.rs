@@ -1,0 +1,100 @@
+//! Confines the processes that a hostile guest talks to. Each is confined before it has threads, because seccomp and
+//! Landlock act on one thread and on those that it starts.
+
+mod system_calls;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::path::Path;
+
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreated, RulesetCreatedAttr, RulesetError, Scope, path_beneath_rules,
+};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+/// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
+const LANDLOCK: ABI = ABI::V6;
+const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+const SYSTEM_FILES: [&str; 8] = [
+    "/etc/ld.so.cache",
+    "/lib",
+    "/lib64",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/share/qemu",
+    "/usr/share/seabios",
+    "/sys/devices/system/cpu",
+];
+
+/// Why a process could not be confined.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error("drop capabilities")]
+    Capabilities(#[from] rustix::io::Errno),
+    #[error("apply Landlock")]
+    Landlock(#[from] RulesetError),
+    #[error("build the seccomp filter")]
+    Filter(#[from] seccompiler::BackendError),
+    #[error("apply seccomp")]
+    Seccomp(#[from] seccompiler::Error),
+}
+
+/// Whether the host's kernel has Landlock. Without it, nothing keeps QEMU from the user's files.
+pub fn has_landlock() -> bool {
+    let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    required
+        .handle_access(AccessFs::ReadFile)
+        .and_then(Ruleset::create)
+        .is_ok()
+}
+
+/// Leaves the caller its descriptors, and no way to get others but over them.
+pub(crate) fn confine_runner() -> Result<(), Error> {
+    confine(no_access()?, &system_calls::for_runner()?)
+}
+
+/// Leaves the caller able to run `program`, and that able to read its libraries, its firmware and `kernel`.
+pub(crate) fn confine_emulator(program: &Path, kernel: &File) -> Result<(), Error> {
+    let prefix = program.ancestors().nth(2).unwrap_or(program);
+    let own_files = ["lib", "share/qemu"].map(|directory| prefix.join(directory));
+    let readable = own_files
+        .iter()
+        .map(AsRef::as_ref)
+        .chain(SYSTEM_FILES.map(Path::new));
+    let rules = no_access()?
+        .add_rules(path_beneath_rules(
+            readable,
+            AccessFs::ReadFile | AccessFs::ReadDir,
+        ))?
+        .add_rules(path_beneath_rules(
+            [program, LOADER.as_ref()],
+            AccessFs::ReadFile | AccessFs::Execute,
+        ))?
+        .add_rule(PathBeneath::new(kernel, AccessFs::ReadFile))?;
+    confine(rules, &system_calls::for_emulator()?)
+}
+
+fn no_access() -> Result<RulesetCreated, RulesetError> {
+    Ruleset::default()
+        .handle_access(AccessFs::from_all(LANDLOCK))?
+        .handle_access(AccessNet::from_all(LANDLOCK))?
+        .scope(Scope::AbstractUnixSocket)?
+        .create()
+}
+
+/// Both Landlock and seccomp set `no_new_privs`, so not even root regains its capabilities by an exec.
+fn confine(rules: RulesetCreated, filter: &seccompiler::BpfProgram) -> Result<(), Error> {
+    let none = CapabilitySet::empty();
+    rustix::thread::set_capabilities(
+        None,
+        CapabilitySets {
+            effective: none,
+            permitted: none,
+            inheritable: none,
+        },
+    )?;
+    rules.restrict_self()?;
+    Ok(seccompiler::apply_filter(filter)?)
+}

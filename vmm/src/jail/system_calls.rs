@@ -1,0 +1,120 @@
+//! The system calls that a confined process may make. Any other fails with `ENOSYS`, which libraries take as their
+//! cue to do without.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule,
+};
+
+const KVM_IOCTLS: u64 = 0xae00;
+const IOCTL_TYPE: u64 = 0xff00;
+const SOCKET_TYPE: u64 = 0xf;
+
+#[rustfmt::skip]
+const COMMON: &[c_long] = &[
+    // Descriptors that are already open.
+    SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_pwrite64, SYS_lseek, SYS_fstat, SYS_close,
+    SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_shutdown, SYS_setsockopt, SYS_fallocate,
+    // Waiting.
+    SYS_poll, SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_pipe2,
+    SYS_futex, SYS_sched_yield, SYS_clock_gettime, SYS_clock_nanosleep, SYS_restart_syscall,
+    // Its own memory, threads and signals.
+    SYS_brk, SYS_munmap, SYS_mremap, SYS_madvise, SYS_set_robust_list, SYS_rseq, SYS_sched_getaffinity, SYS_getpid,
+    SYS_gettid, SYS_getrandom, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_exit,
+    SYS_exit_group,
+];
+
+/// It cannot open a pidfd, so the only process that it can signal through one is its QEMU.
+const RUNNER: &[c_long] = &[SYS_accept4, SYS_fdatasync, SYS_wait4, SYS_pidfd_send_signal];
+
+/// `execve` is for starting QEMU itself. Landlock allows no other program, and QEMU's own filter then takes it away.
+#[rustfmt::skip]
+const EMULATOR: &[c_long] = &[
+    SYS_execve, SYS_arch_prctl, SYS_set_tid_address, SYS_mmap, SYS_mprotect, SYS_membarrier, SYS_seccomp, SYS_prctl,
+    SYS_openat, SYS_access, SYS_faccessat2, SYS_newfstatat, SYS_statx, SYS_fstatfs, SYS_readlink, SYS_getdents64,
+    SYS_getcwd, SYS_memfd_create, SYS_ftruncate, SYS_dup, SYS_dup2, SYS_signalfd4, SYS_rt_sigtimedwait,
+    SYS_getsockopt, SYS_getsockname, SYS_getpeername, SYS_uname, SYS_sysinfo, SYS_getuid, SYS_geteuid, SYS_getgid,
+    SYS_getegid, SYS_gettimeofday, SYS_clock_getres, SYS_nanosleep,
+];
+
+/// A call, allowed when the argument at this index compares so with this value.
+type Conditional = (c_long, u8, SeccompCmpOp, u64);
+
+fn number(value: c_int) -> u64 {
+    value.cast_unsigned().into()
+}
+
+pub fn for_runner() -> Result<BpfProgram, BackendError> {
+    let not_executable = |call| (call, 2, MaskedEq(number(PROT_EXEC)), 0);
+    let conditional = [
+        not_executable(SYS_mmap),
+        not_executable(SYS_mprotect),
+        (SYS_ioctl, 1, MaskedEq(IOCTL_TYPE), KVM_IOCTLS),
+        (SYS_prctl, 0, Eq, number(PR_SET_NAME)),
+        // A datagram socket could be aimed at any path, even one of a pair.
+        (
+            SYS_socketpair,
+            1,
+            MaskedEq(SOCKET_TYPE),
+            number(SOCK_STREAM),
+        ),
+    ];
+    compile(RUNNER, conditional.to_vec())
+}
+
+pub fn for_emulator() -> Result<BpfProgram, BackendError> {
+    compile(
+        EMULATOR,
+        vec![
+            (SYS_prlimit64, 0, Eq, 0),
+            (SYS_fcntl, 1, Eq, number(F_ADD_SEALS)),
+        ],
+    )
+}
+
+fn compile(
+    plain: &[c_long],
+    mut conditional: Vec<Conditional>,
+) -> Result<BpfProgram, BackendError> {
+    conditional.extend([
+        // Threads, but no process. `clone3` hides its flags from a filter, so glibc falls back to this.
+        (
+            SYS_clone,
+            0,
+            MaskedEq(number(CLONE_THREAD)),
+            number(CLONE_THREAD),
+        ),
+        (SYS_tgkill, 0, Eq, std::process::id().into()),
+        (SYS_ioctl, 1, Eq, FIONBIO),
+    ]);
+    conditional.extend(
+        [F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL]
+            .map(|command| (SYS_fcntl, 1, Eq, number(command))),
+    );
+
+    let mut rules: BTreeMap<_, _> = COMMON
+        .iter()
+        .chain(plain)
+        .map(|call| (*call, Vec::new()))
+        .collect();
+    for (call, argument, comparison, value) in conditional {
+        let condition =
+            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
+        rules
+            .entry(call)
+            .or_default()
+            .push(SeccompRule::new(vec![condition])?);
+    }
+    let refuse = SeccompAction::Errno(ENOSYS.cast_unsigned());
+    SeccompFilter::new(
+        rules,
+        refuse,
+        SeccompAction::Allow,
+        std::env::consts::ARCH.try_into()?,
+    )?
+    .try_into()
+}

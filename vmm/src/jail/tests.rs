@@ -1,0 +1,107 @@
+//! Each test confines a thread just as the product confines a process, and tries things on files of its own making.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use super::*;
+
+#[derive(Clone, Copy, Debug)]
+enum Jail {
+    Runner,
+    Emulator,
+}
+
+fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
+    let kernel = tempfile::tempfile().unwrap();
+    let confined = || {
+        match jail {
+            Jail::Runner => confine_runner().unwrap(),
+            Jail::Emulator => confine_emulator("/usr/bin/cat".as_ref(), &kernel).unwrap(),
+        }
+        attempt()
+    };
+    std::thread::scope(|scope| scope.spawn(confined).join().unwrap())
+}
+
+/// The attempt fails in both jails, and works outside, which shows that the jail is what stopped it.
+fn assert_forbidden<T>(attempt: impl Fn() -> io::Result<T> + Sync) {
+    for jail in [Jail::Runner, Jail::Emulator] {
+        assert!(
+            inside(jail, || attempt().is_err()),
+            "allowed in the {jail:?} jail"
+        );
+    }
+    attempt().unwrap();
+}
+
+#[test]
+fn another_containers_disk_cannot_be_read_written_or_changed() {
+    let data_root = tempfile::tempdir().unwrap();
+    let disk = data_root.path().join("disk");
+    fs::write(&disk, "secret").unwrap();
+    assert_forbidden(|| fs::read(&disk));
+    assert_forbidden(|| fs::write(&disk, "mine"));
+    assert_forbidden(|| fs::set_permissions(&disk, Permissions::from_mode(0o666)));
+    assert_forbidden(|| fs::remove_file(&disk));
+}
+
+#[test]
+fn the_home_directory_cannot_be_read() {
+    let home = std::env::home_dir().unwrap();
+    assert_forbidden(|| File::open(&home));
+    assert_forbidden(|| File::open(Path::new(env!("CARGO_MANIFEST_DIR")).join("Cargo.toml")));
+}
+
+#[test]
+fn no_socket_can_be_dialled_or_made() {
+    let directory = tempfile::tempdir().unwrap();
+    let api = directory.path().join("api.sock");
+    let _listener = UnixListener::bind(&api).unwrap();
+    assert_forbidden(|| UnixStream::connect(&api));
+    assert_forbidden(UnixDatagram::pair);
+    assert_forbidden(|| TcpListener::bind("127.0.0.1:0"));
+}
+
+#[test]
+fn no_program_can_be_run() {
+    assert_forbidden(|| Command::new("/usr/bin/true").status());
+    for jail in [Jail::Runner, Jail::Emulator] {
+        // Were this to work, the test process would end with a failure.
+        let error = inside(jail, || Command::new("/usr/bin/false").exec());
+        assert!(
+            matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EACCES)),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn no_other_process_can_be_signalled() {
+    let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+    let pid = rustix::process::Pid::from_child(&child);
+    assert_forbidden(|| {
+        Ok(rustix::process::pidfd_open(
+            pid,
+            rustix::process::PidfdFlags::empty(),
+        )?)
+    });
+    assert_forbidden(|| {
+        Ok(rustix::process::kill_process(
+            pid,
+            rustix::process::Signal::KILL,
+        )?)
+    });
+    child.wait().unwrap();
+}
+
+#[test]
+fn what_was_handed_over_stays_usable() {
+    let mut file = File::open("/dev/zero").unwrap();
+    assert_eq!(inside(Jail::Runner, || file.read(&mut [1; 4]).unwrap()), 4);
+}

@@ -1,0 +1,44 @@
+//! One sandbox: a runner process with a microVM inside it.
+//!
+//! [`runner`] is that process, and [`client`] is how the daemon starts it and speaks to it.
+
+pub mod client;
+mod descriptors;
+pub mod disk;
+pub mod jail;
+mod kvm;
+pub mod machine;
+mod qemu;
+pub mod records;
+pub mod runner;
+pub mod task;
+mod virtio;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex. A panic ends the runner, so no thread lives to see a poisoned one.
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts a named thread.
+fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<std::thread::JoinHandle<T>> {
+    std::thread::Builder::new()
+        .name(name.to_owned())
+        .spawn(work)
+}
+
+/// Property tests are seeded, so that a failure repeats.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

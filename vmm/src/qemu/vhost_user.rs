@@ -1,0 +1,295 @@
+//! The vhost-user transport: serves one of our devices to QEMU over an already connected socket.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+
+use vhost::vhost_user::message::*;
+use vhost::vhost_user::{
+    BackendReqHandler, Error, GpuBackend, Result, VhostUserBackendReqHandlerMut,
+};
+use virtio_queue::{Queue, QueueState};
+use vm_memory::{GuestAddress, GuestRegionMmap};
+
+use crate::lock;
+use crate::machine::Ending;
+use crate::virtio::{
+    Activation, Description, Device, EVENT_INDEX, Fault, MAX_QUEUE_SIZE, Memory, Virtqueue,
+};
+
+/// Returns when QEMU has gone.
+pub fn serve(socket: UnixStream, device: Arc<Mutex<dyn Device>>, ending: Arc<Ending>) {
+    let description = lock(&device).describe();
+    let backend = Backend {
+        rings: (0..description.queues).map(|_| Ring::default()).collect(),
+        device,
+        description,
+        ending: ending.clone(),
+        features: 0,
+        memory: Arc::default(),
+        regions: Vec::new(),
+        activation: None,
+    };
+    let mut handler = BackendReqHandler::from_stream(socket, Arc::new(Mutex::new(backend)));
+    loop {
+        match handler.handle_request() {
+            Ok(()) | Err(Error::SocketRetry(_)) => {}
+            Err(Error::Disconnected | Error::SocketBroken(_) | Error::PartialMessage) => return,
+            Err(error) => return ending.report(format!("a virtio device failed: {error}")),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Ring {
+    state: QueueState,
+    /// A ring runs from when it gets this until QEMU asks for its position.
+    kick: Option<Arc<File>>,
+    call: Option<Arc<File>>,
+}
+
+struct Backend {
+    device: Arc<Mutex<dyn Device>>,
+    description: Description,
+    ending: Arc<Ending>,
+    features: u64,
+    memory: Arc<Memory>,
+    regions: Vec<VhostUserMemoryRegion>,
+    rings: Vec<Ring>,
+    activation: Option<Activation>,
+}
+
+fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error::ReqHandlerError(io::Error::other(error))
+}
+
+fn unsupported<T>() -> Result<T> {
+    Err(Error::InvalidOperation("not supported"))
+}
+
+impl Backend {
+    /// Changes the set-up while the device stands still, and lets it run if all its rings are ready.
+    fn reconfigure<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let stopped = self
+            .activation
+            .take()
+            .map(Activation::stop)
+            .unwrap_or_default();
+        for (ring, queue) in self.rings.iter_mut().zip(stopped) {
+            ring.state.next_avail = queue.next_available();
+        }
+        let outcome = change(self)?;
+        if let Some(queues) = self
+            .rings
+            .iter()
+            .map(|ring| self.live_queue(ring))
+            .collect::<Option<Vec<_>>>()
+        {
+            let queues = queues
+                .into_iter()
+                .collect::<std::result::Result<_, _>>()
+                .map_err(failed)?;
+            self.activation = Some(
+                Activation::start(self.device.clone(), queues, self.ending.clone())
+                    .map_err(failed)?,
+            );
+        }
+        Ok(outcome)
+    }
+
+    fn change_ring<T>(&mut self, index: u32, change: impl FnOnce(&mut Ring) -> T) -> Result<T> {
+        self.reconfigure(|backend| {
+            backend
+                .rings
+                .get_mut(index as usize)
+                .map(change)
+                .ok_or(Error::InvalidParam)
+        })
+    }
+
+    fn live_queue(&self, ring: &Ring) -> Option<std::result::Result<Virtqueue, Fault>> {
+        let (kick, call) = (ring.kick.clone()?, ring.call.clone()?);
+        let state = QueueState {
+            max_size: MAX_QUEUE_SIZE,
+            // A device completes each chain before it stops, so the two positions agree.
+            next_used: ring.state.next_avail,
+            event_idx_enabled: self.features & EVENT_INDEX != 0,
+            ready: true,
+            ..ring.state
+        };
+        let interrupt = Arc::new(move || drop((&*call).write(&1_u64.to_ne_bytes())));
+        let queue = Queue::try_from(state).map_err(Fault::from);
+        Some(queue.and_then(|queue| Virtqueue::new(queue, self.memory.clone(), kick, interrupt)))
+    }
+
+    /// Rings are named by where QEMU has them mapped.
+    fn guest_address(&self, in_qemu: u64) -> Result<u64> {
+        let translate = |region: &VhostUserMemoryRegion| {
+            let offset = in_qemu
+                .checked_sub(region.user_addr)
+                .filter(|offset| *offset < region.memory_size)?;
+            offset.checked_add(region.guest_phys_addr)
+        };
+        self.regions
+            .iter()
+            .find_map(translate)
+            .ok_or(Error::InvalidParam)
+    }
+}
+
+impl VhostUserBackendReqHandlerMut for Backend {
+    fn get_features(&mut self) -> Result<u64> {
+        Ok(self.description.features | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits())
+    }
+
+    fn set_features(&mut self, features: u64) -> Result<()> {
+        self.features = features;
+        Ok(())
+    }
+
+    fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
+        Ok(VhostUserProtocolFeatures::CONFIG)
+    }
+
+    fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
+        // The handler has checked the size against the protocol's limit.
+        let mut config = vec![0; size as usize];
+        self.description.read_config(offset as usize, &mut config);
+        Ok(config)
+    }
+
+    fn set_mem_table(&mut self, regions: &[VhostUserMemoryRegion], files: Vec<File>) -> Result<()> {
+        let map = |(region, file): (&VhostUserMemoryRegion, File)| {
+            GuestRegionMmap::new(
+                region.mmap_region(file)?,
+                GuestAddress(region.guest_phys_addr),
+            )
+            .ok_or(Error::InvalidParam)
+        };
+        let memory =
+            Memory::from_regions(regions.iter().zip(files).map(map).collect::<Result<_>>()?)
+                .map_err(failed)?;
+        self.reconfigure(|backend| {
+            (backend.memory, backend.regions) = (Arc::new(memory), regions.to_vec());
+            Ok(())
+        })
+    }
+
+    fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
+        let size = size.try_into().map_err(failed)?;
+        self.change_ring(index, |ring| ring.state.size = size)
+    }
+
+    fn set_vring_addr(
+        &mut self,
+        index: u32,
+        _: VhostUserVringAddrFlags,
+        table: u64,
+        used: u64,
+        available: u64,
+        _: u64,
+    ) -> Result<()> {
+        let addresses = (
+            self.guest_address(table)?,
+            self.guest_address(used)?,
+            self.guest_address(available)?,
+        );
+        self.change_ring(index, |ring| {
+            (
+                ring.state.desc_table,
+                ring.state.used_ring,
+                ring.state.avail_ring,
+            ) = addresses
+        })
+    }
+
+    fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
+        let base = base.try_into().map_err(failed)?;
+        self.change_ring(index, |ring| ring.state.next_avail = base)
+    }
+
+    fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
+        self.change_ring(index, |ring| {
+            ring.kick = None;
+            VhostUserVringState::new(index, ring.state.next_avail.into())
+        })
+    }
+
+    fn set_vring_kick(&mut self, index: u8, event: Option<File>) -> Result<()> {
+        self.change_ring(index.into(), |ring| ring.kick = event.map(Arc::new))
+    }
+
+    fn set_vring_call(&mut self, index: u8, event: Option<File>) -> Result<()> {
+        self.change_ring(index.into(), |ring| ring.call = event.map(Arc::new))
+    }
+
+    fn get_queue_num(&mut self) -> Result<u64> {
+        Ok(self.rings.len() as u64)
+    }
+
+    // These ask for nothing that the device has to act on.
+
+    fn set_owner(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn reset_owner(&mut self) -> Result<()> {
+        Ok(())
+    }
+    fn set_protocol_features(&mut self, _: u64) -> Result<()> {
+        Ok(())
+    }
+    fn set_vring_err(&mut self, _: u8, _: Option<File>) -> Result<()> {
+        Ok(())
+    }
+    fn set_vring_enable(&mut self, _: u32, _: bool) -> Result<()> {
+        Ok(())
+    }
+    fn set_config(&mut self, _: u32, _: &[u8], _: VhostUserConfigFlags) -> Result<()> {
+        Ok(())
+    }
+
+    // These belong to protocol features that we do not offer.
+
+    fn reset_device(&mut self) -> Result<()> {
+        unsupported()
+    }
+    fn set_gpu_socket(&mut self, _: GpuBackend) -> Result<()> {
+        unsupported()
+    }
+    fn get_shared_object(&mut self, _: VhostUserSharedMsg) -> Result<File> {
+        unsupported()
+    }
+    fn get_inflight_fd(&mut self, _: &VhostUserInflight) -> Result<(VhostUserInflight, File)> {
+        unsupported()
+    }
+    fn set_inflight_fd(&mut self, _: &VhostUserInflight, _: File) -> Result<()> {
+        unsupported()
+    }
+    fn get_max_mem_slots(&mut self) -> Result<u64> {
+        unsupported()
+    }
+    fn add_mem_region(&mut self, _: &VhostUserSingleMemoryRegion, _: File) -> Result<()> {
+        unsupported()
+    }
+    fn remove_mem_region(&mut self, _: &VhostUserSingleMemoryRegion) -> Result<()> {
+        unsupported()
+    }
+    fn set_device_state_fd(
+        &mut self,
+        _: VhostTransferStateDirection,
+        _: VhostTransferStatePhase,
+        _: File,
+    ) -> Result<Option<File>> {
+        unsupported()
+    }
+    fn check_device_state(&mut self) -> Result<()> {
+        unsupported()
+    }
+    fn get_shmem_config(&mut self) -> Result<VhostUserShMemConfig> {
+        unsupported()
+    }
+    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
+        unsupported()
+    }
+}

@@ -1,0 +1,52 @@
+//! The changes of a container's status, kept so that a daemon that was away can catch up.
+
+use std::fs::File;
+use std::io;
+
+use super::ring::{Ring, RingWriter};
+use crate::task::Change;
+
+const LIMIT: u64 = 1 << 20;
+
+pub struct JournalWriter(RingWriter);
+
+impl JournalWriter {
+    pub fn new(file: File) -> io::Result<Self> {
+        RingWriter::new(file, LIMIT).map(Self)
+    }
+
+    pub fn append(&mut self, change: &Change) -> io::Result<()> {
+        self.0.append(&[&serde_json::to_vec(change)?])
+    }
+}
+
+/// Reads a journal from where an earlier reader left off.
+pub struct JournalReader {
+    ring: Ring,
+    position: u64,
+}
+
+impl JournalReader {
+    /// `position` is zero, or what [`Self::position`] gave.
+    pub fn new(file: File, position: u64) -> Self {
+        Self {
+            ring: Ring(file),
+            position,
+        }
+    }
+
+    /// Where the next change will be.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// The next change, if it has been written.
+    pub fn next_change(&mut self) -> io::Result<Option<Change>> {
+        let record = self
+            .ring
+            .next(&mut self.position, self.ring.bounds()?.end)?;
+        Ok(record
+            .map(|record| serde_json::from_slice(&record))
+            .transpose()?)
+    }
+}

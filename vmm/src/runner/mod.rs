@@ -1,0 +1,62 @@
+//! The runner: one process for each VM, which outlives the daemon.
+
+mod guest;
+mod health;
+pub(crate) mod protocol;
+mod server;
+mod streams;
+mod supervisor;
+
+use std::convert::Infallible;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+
+use anyhow::Context;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::guest::Guest;
+use self::server::Server;
+use crate::machine::MachineConfig;
+
+/// The name of the subcommand that must lead to [`main`].
+pub const SUBCOMMAND: &str = "runner";
+
+/// Becomes a runner. `config` is the argument that the client passed, and `init` the guest's first program.
+/// Standard input is the socket to listen on. The process must not have started a thread.
+pub fn main(config: &str, init: &[u8]) -> ! {
+    std::panic::set_hook(Box::new(|panic| {
+        eprintln!("{panic}");
+        std::process::exit(1);
+    }));
+    let Err(error) = run(config, init);
+    eprintln!("{error:#}");
+    std::process::exit(1)
+}
+
+fn run(config: &str, init: &[u8]) -> anyhow::Result<Infallible> {
+    let config: MachineConfig =
+        serde_json::from_str(config).context("read the runner's settings")?;
+    let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    // Neither the daemon's terminal nor a signal to its group should reach us.
+    rustix::process::setsid().context("start a session")?;
+    rustix::thread::set_name(c"bulkhead-runner")?;
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    )?;
+    // An arena for each thread would cost more than a runner's whole heap.
+    // SAFETY: there is no other thread to be allocating.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+
+    let server = Arc::new(Server::new(Guest::boot(&config, init)?));
+    loop {
+        let (connection, _) = listener.accept().context("accept a request")?;
+        let server = server.clone();
+        crate::spawn("request", move || server.handle(connection))?;
+    }
+}

@@ -1,0 +1,67 @@
+//! What the daemon asks of a runner. Runners outlive upgrades, so this only ever grows.
+//!
+//! Each request has a connection of its own. It opens with the version byte, which carries any files, and then uses
+//! the guest protocol's frames. The verbs follow containerd's task API.
+
+use std::time::Duration;
+
+use bulkhead_protocol::{EtcFiles, Limits};
+use serde::{Deserialize, Serialize};
+
+use crate::task::{RestartPolicy, Task};
+
+pub const VERSION: u8 = 1;
+
+/// Each is answered by a `Reply`, of `()` unless stated.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// No reply; a byte follows each entry in the journal. A runner without a task ends when this closes.
+    Watch,
+    /// Files: the container's disk, then the image's deltas. The guest mounts them.
+    Create(EtcFiles),
+    /// Files: the journal, the log.
+    Start(Box<Task>),
+    /// Replies with the bytes of output so far. Frames of the workload's output follow.
+    Output,
+    /// No reply. The frames that follow go to the workload's input; an end frame closes it.
+    Input,
+    Kill(Kill),
+    Pause,
+    Resume,
+    Update {
+        limits: Limits,
+        restart: RestartPolicy,
+    },
+    /// After the reply, the connection is one to the guest's init.
+    Connect,
+    /// Files: an empty delta to write, then the deltas below it.
+    OpenLayer,
+    /// Makes that delta final.
+    SealLayer,
+    /// No reply. The runner ends, having saved the guest's writes if asked.
+    Shutdown {
+        save: bool,
+    },
+}
+
+/// A signal for the workload.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Kill {
+    /// Its number.
+    pub signal: i32,
+    /// What the sender means by it.
+    pub intent: Intent,
+    /// When SIGKILL follows, if the workload is still there.
+    pub deadline: Option<Duration>,
+}
+
+/// What a signal is meant to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Intent {
+    /// Only to be delivered.
+    Notify,
+    /// The user wants the workload to end, and not to be restarted.
+    Stop,
+    /// The engine is going down. The workload ends, and its policy still holds when the engine is back.
+    Suspend,
+}

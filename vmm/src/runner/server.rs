@@ -1,0 +1,151 @@
+//! Serves the daemon's requests, each on a thread of its own.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock};
+
+use bulkhead_protocol::{EtcFiles, Failure, Reply, Request as GuestRequest, frame};
+
+use super::guest::Guest;
+use super::protocol::{Intent, Kill, Request, VERSION};
+use super::streams::Streams;
+use super::supervisor::{Handle, Order, Supervisor};
+use crate::disk::{FlatDisk, LayeredDisk};
+use crate::task::{Phase, Task};
+use crate::{descriptors, lock};
+
+pub struct Server {
+    guest: Arc<Guest>,
+    streams: Arc<Streams>,
+    supervisor: OnceLock<Handle>,
+}
+
+/// The first of a request's files, and the rest.
+fn split(mut files: Vec<File>) -> Reply<(File, Vec<File>)> {
+    let rest = files.split_off(files.len().min(1));
+    Ok((
+        files
+            .pop()
+            .ok_or_else(|| Failure::other("the request came without its files"))?,
+        rest,
+    ))
+}
+
+impl Server {
+    pub fn new(guest: Arc<Guest>) -> Self {
+        Self {
+            guest,
+            streams: Arc::default(),
+            supervisor: OnceLock::new(),
+        }
+    }
+
+    pub fn handle(&self, daemon: UnixStream) -> io::Result<()> {
+        let (version, files) = descriptors::receive(&daemon)?;
+        let request = frame::receive(&daemon).map_err(|error| {
+            Failure::other(format!("this runner speaks version {VERSION}, and cannot read this request of version {version}: {error}"))
+        });
+        let reply = match request {
+            Ok(Request::Watch) => return self.watch(daemon),
+            Ok(Request::Output) => return self.streams.send_output_to(daemon),
+            Ok(Request::Input) => return self.streams.take_input_from(&daemon),
+            Ok(Request::Connect) => return self.connect(daemon),
+            Ok(Request::Shutdown { save }) => self.guest.shut_down(save),
+            Ok(Request::Create(etc)) => self.create(etc, files),
+            Ok(Request::Start(task)) => self.start(*task, files),
+            Ok(Request::Kill(kill)) => self.kill(kill),
+            Ok(Request::Pause) => self.set_paused(true),
+            Ok(Request::Resume) => self.set_paused(false),
+            Ok(Request::Update { limits, restart }) => self
+                .guest
+                .call(&GuestRequest::SetLimits(limits.clone()))
+                .and_then(|_| self.order(Order::Update { limits, restart }))
+                .map(drop),
+            Ok(Request::OpenLayer) => self.open_layer(files),
+            Ok(Request::SealLayer) => self.seal_layer(),
+            Err(failure) => Err(failure),
+        };
+        frame::send(&daemon, &reply)
+    }
+
+    fn watch(&self, mut daemon: UnixStream) -> io::Result<()> {
+        self.streams.set_watcher(daemon.try_clone()?);
+        let _ = daemon.read(&mut [0]);
+        // The daemon has died or lost interest, and a VM that runs nothing has no other reason to exist.
+        if self.supervisor.get().is_none() {
+            self.guest.shut_down(true);
+        }
+        Ok(())
+    }
+
+    fn connect(&self, daemon: UnixStream) -> io::Result<()> {
+        let booted = self.guest.wait_for_boot();
+        frame::send(&daemon, &booted)?;
+        booted
+            .and_then(|()| self.guest.connect(daemon))
+            .map_err(io::Error::other)
+    }
+
+    fn create(&self, etc: EtcFiles, files: Vec<File>) -> Reply<()> {
+        let (scratch, deltas) = split(files)?;
+        *lock(&self.guest.image) = Some(Box::new(LayeredDisk::new(deltas, None)?));
+        *lock(&self.guest.scratch) = Some(Box::new(FlatDisk::new(scratch)?));
+        self.guest.prepare(etc)
+    }
+
+    fn start(&self, task: Task, files: Vec<File>) -> Reply<()> {
+        let (journal, rest) = split(files)?;
+        let (supervisor, handle) =
+            Supervisor::new(&self.guest, &self.streams, task, journal, split(rest)?.0)?;
+        self.supervisor
+            .set(handle)
+            .map_err(|_| Failure::other("this runner already has a task"))?;
+        supervisor.start()
+    }
+
+    /// Returns the workload's phase before the order.
+    fn order(&self, order: Order) -> Reply<Phase> {
+        self.supervisor
+            .get()
+            .ok_or_else(Failure::not_running)?
+            .order(order)
+    }
+
+    fn kill(&self, kill: Kill) -> Reply<()> {
+        let phase = self.order(Order::Kill(kill))?;
+        if phase == Phase::Restarting {
+            return Ok(());
+        }
+        self.guest.call(&GuestRequest::Signal(kill.signal))?;
+        if phase == Phase::Paused && kill.intent != Intent::Notify {
+            self.set_paused(false)?;
+        }
+        Ok(())
+    }
+
+    fn set_paused(&self, paused: bool) -> Reply<()> {
+        self.guest.set_paused(paused)?;
+        let noted = self.order(Order::NotePaused(paused));
+        // The workload exited meanwhile, and its next run must not start frozen.
+        if paused && !matches!(noted, Ok(Phase::Running | Phase::Paused)) {
+            self.guest.set_paused(false)?;
+            return Err(Failure::not_running());
+        }
+        Ok(())
+    }
+
+    fn open_layer(&self, files: Vec<File>) -> Reply<()> {
+        let (open, sealed) = split(files)?;
+        *lock(&self.guest.image) = Some(Box::new(LayeredDisk::new(sealed, Some(open))?));
+        Ok(())
+    }
+
+    /// The disk is dropped too, so that no later layer can reach this one's descriptor.
+    fn seal_layer(&self) -> Reply<()> {
+        let disk = lock(&self.guest.image).take();
+        Ok(disk
+            .ok_or_else(|| Failure::other("no layer is open"))?
+            .seal()?)
+    }
+}

@@ -1,0 +1,92 @@
+//! virtio-balloon (5.5), used only for free-page reporting: memory that the guest frees goes back to the host.
+
+use rustix::mm::{Advice, madvise};
+use virtio_bindings::virtio_ids::VIRTIO_ID_BALLOON;
+use vm_memory::{GuestAddress, GuestMemory};
+
+use super::{COMMON_FEATURES, Description, Device, Fault, Memory, Virtqueue};
+
+const PAGE_REPORTING: u64 = 1 << 5;
+/// After the inflate and deflate queues, which stay quiet because the balloon's target is always zero.
+const REPORTING_QUEUE: usize = 2;
+const PAGE: usize = 4096;
+
+pub struct Balloon;
+
+impl Device for Balloon {
+    fn describe(&self) -> Description {
+        let features = COMMON_FEATURES | PAGE_REPORTING;
+        Description {
+            kind: VIRTIO_ID_BALLOON,
+            features,
+            queues: REPORTING_QUEUE + 1,
+            idle_queues: 0,
+            config: Vec::new(),
+        }
+    }
+
+    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+        for (index, queue) in queues.iter_mut().enumerate() {
+            while let Some(chain) = queue.pop()? {
+                for range in chain.clone().filter(|_| index == REPORTING_QUEUE) {
+                    release(chain.memory(), range.addr(), range.len() as usize)?;
+                }
+                queue.complete(&chain, 0)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn release(memory: &Memory, address: GuestAddress, length: usize) -> Result<(), Fault> {
+    let whole_pages = address.0.is_multiple_of(PAGE as u64) && length.is_multiple_of(PAGE);
+    let range = memory
+        .get_slice(address, length)
+        .ok()
+        .filter(|_| whole_pages);
+    let range = range.ok_or(Fault::Protocol(
+        "a reported range is not whole pages of guest memory",
+    ))?;
+    // SAFETY: the range is whole pages of guest memory, which is only ever accessed as volatile bytes.
+    unsafe {
+        madvise(
+            range.ptr_guard_mut().as_ptr().cast(),
+            length,
+            Advice::LinuxDontNeed,
+        )
+    }
+    .map_err(|error| Fault::Io(error.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use vm_memory::Bytes;
+
+    use super::super::test_driver::{Driver, hostile_queue};
+    use super::*;
+
+    #[test]
+    fn a_reported_page_is_given_back_and_its_neighbour_kept() {
+        let mut driver = Driver::new(3);
+        let page = driver.offer(REPORTING_QUEUE, &[], 4096);
+        driver.memory.write_slice(&[1; PAGE + 1], page).unwrap();
+        driver.run(&mut Balloon).unwrap();
+        assert_eq!(
+            driver
+                .memory
+                .read_obj::<[u8; 2]>(GuestAddress(page.0 + 4095))
+                .unwrap(),
+            [0, 1]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(400))]
+
+        #[test]
+        fn malformed_chains_do_no_harm(queues in [hostile_queue(), hostile_queue(), hostile_queue()]) {
+            Driver::new(3).attack(&mut Balloon, &queues);
+        }
+    }
+}
