@@ -1,0 +1,45 @@
+# ARGS goes to `bulkhead up` for run, to pytest for test-kvm, and is the number of rounds for bench.
+ARGS =
+
+venv := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/venv
+on_kvm := scripts/kvm-rig --unless-hardware
+on_qemu := compat-tests/run --engine qemu
+
+# The steps share apt's lock and every core.
+.NOTPARALLEL:
+.PHONY: build run lint test test-kvm bench prepare packages-build packages-run packages-test
+
+build: packages-build
+	cargo build --release --locked -p bulkhead
+	kernel=$$(scripts/build-kernel) && install -C -m 644 "$$kernel" target/release/bulkhead-vmlinux
+
+run: packages-run build
+	scripts/demo $(ARGS)
+
+lint: prepare
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	scripts/lint-shell
+	cd compat-tests && "$(venv)/bin/ruff" check && "$(venv)/bin/ruff" format --check && "$(venv)/bin/mypy"
+
+test: prepare build lint
+	cargo test --locked --workspace
+ifeq ($(shell id -u),0)
+	$(on_qemu) --unprivileged -n 2
+	$(on_qemu) -n 2 -m smoke
+else
+	$(on_qemu) -n 2
+endif
+	$(on_kvm) compat-tests/run --engine kvm -m smoke
+
+test-kvm: prepare build
+	$(on_kvm) compat-tests/run --engine kvm $(ARGS)
+
+bench: packages-run build
+	scripts/bench-kvm $(ARGS)
+
+prepare: packages-test
+	compat-tests/prepare
+
+packages-build packages-run packages-test: packages-%:
+	scripts/install-packages $*
