@@ -1,0 +1,46 @@
+"""Chooses the tests that apply to the engine, bounds their time and prints the closing count."""
+
+import os
+from collections.abc import Generator
+
+import pytest
+
+from harness import settings
+from harness.daemon import Daemon
+
+pytest_plugins = ["harness.fixtures"]
+
+
+def pytest_configure() -> None:
+    if "COMPAT_WORK" not in os.environ:
+        raise pytest.UsageError("start the suite with compat-tests/run, which isolates it")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not settings.IS_BULKHEAD:
+        ours = [item for item in items if item.get_closest_marker("ours")]
+        config.hook.pytest_deselected(items=ours)
+        items[:] = [item for item in items if item not in ours]
+    for item in items:
+        item.add_marker(pytest.mark.timeout(settings.TIMEOUT * 10))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        for daemon in Daemon.in_use:
+            tail = daemon.log.read_text(errors="replace").splitlines()[-10:]
+            report.sections.append((f"end of the log of {daemon.host}", "\n".join(tail)))
+    return report
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None or hasattr(config, "workerinput"):
+        return
+    passed, failed, errors = (
+        {report.nodeid for report in reporter.stats.get(outcome, [])}
+        for outcome in ("passed", "failed", "error")
+    )
+    reporter.write_line(f"{len(passed - errors)} passed, {len(failed | errors)} failed")

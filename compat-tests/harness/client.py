@@ -1,0 +1,213 @@
+"""The stock docker CLI, and the containers made through it."""
+
+import json
+import os
+import pty
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from harness import settings
+from harness.api import Api
+from harness.waiting import read_until, until
+
+# Unlike a bare sleep, this ends at once on SIGTERM although it is PID 1.
+IDLE = ("sh", "-c", "trap 'exit 0' TERM; echo ready; sleep 86400 & wait")
+
+
+@dataclass(frozen=True)
+class Result:
+    code: int
+    stdout: bytes
+    stderr: bytes
+
+    @property
+    def out(self) -> str:
+        return self.stdout.decode(errors="replace").strip()
+
+    @property
+    def err(self) -> str:
+        return self.stderr.decode(errors="replace").strip()
+
+
+def execute(
+    command: list[str], environment: dict[str, str], stdin: bytes = b"", patience: float = 2
+) -> Result:
+    done = subprocess.run(
+        command,
+        input=stdin,
+        capture_output=True,
+        env=environment,
+        timeout=settings.TIMEOUT * patience,
+        **settings.as_user(),
+    )
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """The user's side of a CLI that runs on a pseudo-terminal."""
+
+    process: "subprocess.Popen[bytes]"
+    descriptor: int
+
+    def type(self, keys: bytes) -> None:
+        os.write(self.descriptor, keys)
+
+    def expect(self, wanted: bytes) -> bytes:
+        return read_until(self.descriptor, wanted)
+
+    def wait(self) -> int:
+        return self.process.wait(settings.TIMEOUT)
+
+
+class Docker:
+    """A client of one engine. It labels the containers that it makes, to remove them later."""
+
+    def __init__(self, host: str) -> None:
+        self.host = host
+        self.api = Api(host)
+        self.label = settings.unique("compat")
+        self.environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(settings.user_directory()),
+            "DOCKER_HOST": host,
+            "DOCKER_CLI_HINTS": "false",
+        }
+
+    def _command(self, arguments: tuple[str, ...]) -> list[str]:
+        verb, *rest = arguments
+        return ["docker", verb, *(["-l", self.label] if verb in ("run", "create") else []), *rest]
+
+    def attempt(self, *arguments: str, stdin: bytes = b"", patience: float = 2) -> Result:
+        return execute(self._command(arguments), self.environment, stdin, patience)
+
+    def __call__(self, *arguments: str, stdin: bytes = b"", patience: float = 2) -> str:
+        """Runs a command that must succeed and returns its output."""
+        result = self.attempt(*arguments, stdin=stdin, patience=patience)
+        if result.code != 0:
+            raise AssertionError(f"docker {arguments}: {result.code}\n{result.out}\n{result.err}")
+        return result.out
+
+    @contextmanager
+    def spawn(self, *arguments: str, stdio: int = subprocess.PIPE) -> Iterator[Any]:
+        with subprocess.Popen(
+            self._command(arguments),
+            stdin=stdio,
+            stdout=stdio,
+            stderr=stdio,
+            bufsize=0,
+            env=self.environment,
+            **settings.as_user(),
+        ) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    @contextmanager
+    def terminal(self, *arguments: str, size: tuple[int, int] = (24, 80)) -> Iterator[Terminal]:
+        ours, theirs = pty.openpty()
+        try:
+            subprocess.run(["stty", "rows", str(size[0]), "cols", str(size[1])], stdin=theirs)
+            with self.spawn(*arguments, stdio=theirs) as process:
+                yield Terminal(process, ours)
+        finally:
+            os.close(ours)
+            os.close(theirs)
+
+    def create(self, *arguments: str) -> "Container":
+        return Container(self, self("create", *arguments))
+
+    def start(self, *arguments: str) -> "Container":
+        return Container(self, self("run", "-d", *arguments))
+
+    def idle(self, *options: str, image: str = "busybox") -> "Container":
+        container = self.start(*options, image, *IDLE)
+        container.await_log("ready")
+        return container
+
+    def create_from(self, **body: Any) -> "Container":
+        """Creates a container from fields of the API's own request."""
+        reply = self.api.post(
+            "/containers/create", {"Image": "busybox", "Labels": {self.label: ""}, **body}
+        )
+        if reply.status != 201:
+            raise AssertionError(f"create: {reply.status} {reply.body!r}")
+        return Container(self, reply.json["Id"])
+
+    def listed(self, *filters: str) -> list[str]:
+        """The ids of this client's containers that pass the filters."""
+        options = [f"--filter={one}" for one in (f"label={self.label}", *filters)]
+        return self("ps", "-aq", "--no-trunc", *options).split()
+
+    def remove_containers(self) -> None:
+        def gone() -> bool:
+            found = self.api.get("/containers/json", all=1, filters={"label": [self.label]}).json
+            for container in found:
+                self.api.call("DELETE", f"/containers/{container['Id']}", force=1)
+            return not found
+
+        until(gone, "the test's containers to be removed")
+
+
+@dataclass(frozen=True)
+class Container:
+    docker: Docker
+    id: str
+
+    @property
+    def route(self) -> str:
+        return f"/containers/{self.id}"
+
+    def inspect(self) -> Any:
+        return self.docker.api.get(f"{self.route}/json").json
+
+    @property
+    def state(self) -> Any:
+        return self.inspect()["State"]
+
+    def exists(self) -> bool:
+        return self.docker.api.get(f"{self.route}/json").status != 404
+
+    def sh(self, script: str, *options: str) -> str:
+        return self.docker("exec", *options, self.id, "sh", "-c", script)
+
+    def try_sh(self, script: str, *options: str) -> Result:
+        return self.docker.attempt("exec", *options, self.id, "sh", "-c", script)
+
+    def create_exec(self, *command: str, **body: Any) -> str:
+        """Returns the new exec's route."""
+        request = {"Cmd": command, "AttachStdout": True, "AttachStderr": True, **body}
+        reply = self.docker.api.post(f"{self.route}/exec", request)
+        if reply.status != 201:
+            raise AssertionError(f"exec create: {reply.status} {reply.body!r}")
+        return f"/exec/{reply.json['Id']}"
+
+    def logs(self, *options: str) -> str:
+        return self.docker("logs", *options, self.id)
+
+    def wait(self) -> int:
+        return int(self.docker("wait", self.id))
+
+    def await_log(self, text: str, count: int = 1) -> None:
+        def seen() -> bool:
+            log = self.docker.api.get(f"{self.route}/logs", stdout=1).body
+            return log.count(text.encode()) >= count
+
+        until(seen, f"{text!r} in the log")
+
+    def await_status(self, status: str) -> None:
+        until(lambda: self.state["Status"] == status, f"the container to be {status}")
+
+    def await_health(self, status: str) -> None:
+        until(lambda: self.state["Health"]["Status"] == status, f"the container to be {status}")
+
+    def events(self, *filters: str) -> list[Any]:
+        """Replays this container's events so far."""
+        now = self.docker.api.get("/info").json["SystemTime"]
+        options = [f"--filter={one}" for one in (f"container={self.id}", *filters)]
+        lines = self.docker("events", "--since=1", f"--until={now}", "--format=json", *options)
+        return [json.loads(line) for line in lines.splitlines()]

@@ -1,0 +1,86 @@
+"""Starts and stops the engine under test."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from typing import ClassVar
+
+from harness import processes, settings
+from harness.client import Docker, Result, execute
+from harness.waiting import until
+
+
+def bulkhead(*arguments: str, **environment: str) -> Result:
+    """Runs one of the binary's subcommands, with every default path in a new directory."""
+    home = str(settings.user_directory())
+    defaults = {"PATH": os.environ["PATH"], "HOME": home, "XDG_RUNTIME_DIR": home}
+    return execute([str(settings.BULKHEAD), *arguments], {**defaults, **environment})
+
+
+class Daemon:
+    in_use: ClassVar[set["Daemon"]] = set()
+    process: "subprocess.Popen[bytes]"
+
+    def __init__(self, *mirrors: str) -> None:
+        self.home = settings.user_directory()
+        self.socket = self.home / "api.sock"
+        self.data = self.home / "data"
+        self.log = self.home / "daemon.log"
+        self.host = f"unix://{self.socket}"
+        self.docker = Docker(self.host)
+        self._mirrors = mirrors
+
+    def _command(self) -> list[str]:
+        common = ["--data-root", str(self.data)]
+        for mirror in self._mirrors:
+            common += ["--registry-mirror", mirror]
+        if settings.IS_BULKHEAD:
+            own = ["--socket", str(self.socket), "--engine", settings.ENGINE]
+            return [str(settings.BULKHEAD), "serve", *own, *common]
+        (self.home / "daemon.json").write_text("{}")
+        init = shutil.which("docker-init") or shutil.which("tini-static")
+        return [
+            *("dockerd", "--host", self.host, "--bridge=none", "--iptables=false"),
+            f"--config-file={self.home}/daemon.json",
+            f"--exec-root=/run/{self.home.name}",
+            f"--pidfile={self.home}/pid",
+            *([f"--init-path={init}"] if init else []),
+            *common,
+        ]
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={"PATH": os.environ["PATH"], "HOME": str(self.home)},
+                **settings.as_user(),
+            )
+        self.in_use.add(self)
+        until(lambda: self.docker.api.answers() or self.process.poll() is not None, "the daemon")
+        if self.process.poll() is not None:
+            raise RuntimeError(f"the daemon did not start:\n{self.log.read_text()}")
+
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> None:
+        self.process.send_signal(how)
+        self.process.wait(settings.TIMEOUT)
+
+    def close(self) -> None:
+        if self.process.poll() is not None:
+            self.start()
+        try:
+            self.docker.remove_containers()
+        finally:
+            self.in_use.discard(self)
+            self.stop()
+
+    def runners(self) -> list[int]:
+        children = processes.children(self.process.pid)
+        return [pid for pid in children if processes.name(pid) == "bulkhead-runner"]
+
+    def files(self, directory: str) -> set[Path]:
+        return {path for path in (self.data / directory).rglob("*") if not path.is_dir()}

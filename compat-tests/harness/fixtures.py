@@ -1,0 +1,118 @@
+"""The fixtures that tests ask for by name."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+from harness import images, settings
+from harness.api import Api
+from harness.client import Container, Docker
+from harness.daemon import Daemon
+from harness.proxy import Proxy, Rule
+from harness.registry import Registry
+
+
+@pytest.fixture(scope="session")
+def registry() -> Iterator[Registry]:
+    with closing(Registry()) as started:
+        started.publish(images.busybox(), "library/busybox")
+        yield started
+
+
+@pytest.fixture(scope="session")
+def daemon(registry: Registry) -> Iterator[Daemon]:
+    """The daemon that most tests share."""
+    started = Daemon(registry.url)
+    started.start()
+    with closing(started):
+        yield started
+
+
+@pytest.fixture(scope="session")
+def host(request: pytest.FixtureRequest, registry: Registry) -> str:
+    """The address of the shared engine, which has busybox."""
+    if settings.DOCKER_HOST:
+        docker = Docker(settings.DOCKER_HOST)
+        docker("pull", f"{registry.address}/library/busybox")
+        docker("tag", f"{registry.address}/library/busybox", "busybox")
+    else:
+        docker = request.getfixturevalue("daemon").docker
+        docker("pull", "busybox")
+    return docker.host
+
+
+@contextmanager
+def _client(host: str) -> Iterator[Docker]:
+    client = Docker(host)
+    try:
+        yield client
+    finally:
+        client.remove_containers()
+
+
+@pytest.fixture
+def docker(host: str) -> Iterator[Docker]:
+    with _client(host) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def module_docker(host: str) -> Iterator[Docker]:
+    """For containers that the tests of one module share."""
+    with _client(host) as client:
+        yield client
+
+
+@pytest.fixture
+def api(host: str) -> Api:
+    return Api(host)
+
+
+@pytest.fixture(scope="session")
+def shared(host: str) -> Iterator[Container]:
+    """A running busybox with default options. Tests must leave it running."""
+    with _client(host) as client:
+        yield client.idle()
+
+
+@pytest.fixture
+def new_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
+    """Starts daemons, with the given mirrors, that a test may damage."""
+    with ExitStack() as stack:
+
+        def start(*mirrors: str) -> Daemon:
+            started = Daemon(*(mirrors or [registry.url]))
+            started.start()
+            return stack.enter_context(closing(started))
+
+        yield start
+
+
+@pytest.fixture
+def new_proxy(registry: Registry) -> Iterator[Callable[..., Proxy]]:
+    with ExitStack() as stack:
+
+        def start(rule: Rule | None = None) -> Proxy:
+            return stack.enter_context(closing(Proxy(registry.address, rule)))
+
+        yield start
+
+
+@pytest.fixture
+def hub(registry: Registry) -> Callable[[images.Image], str]:
+    """Publishes an image under a new Docker Hub name, if the engine has our mirror."""
+
+    def publish(image: images.Image) -> str:
+        name = settings.unique("image")
+        full_name = registry.publish(image, f"library/{name}")
+        return full_name if settings.DOCKER_HOST else name
+
+    return publish
+
+
+@pytest.fixture
+def scratch() -> Path:
+    """A directory that the docker CLI may write to."""
+    return settings.user_directory()

@@ -1,0 +1,123 @@
+"""Tar entries, layers and images, made in memory."""
+
+import gzip
+import io
+import subprocess
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+MTIME = 1_600_000_000
+PASSWD = "root:x:0:0::/root:/bin/sh\nalice:x:1000:1000::/home/alice:/bin/sh\n"
+GROUP = "root:x:0:\nalice:x:1000:\nstaff:x:50:alice\naudio:x:29:\n"
+
+Entry = tuple[tarfile.TarInfo, bytes]
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{sha256(data).hexdigest()}"
+
+
+@dataclass(frozen=True)
+class Blob:
+    content: bytes | Path
+    digest: str
+    size: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Blob":
+        return cls(data, digest_of(data), len(data))
+
+
+@dataclass(frozen=True)
+class Layer:
+    blob: Blob
+    diff_id: str
+
+    @classmethod
+    def of(cls, archive: bytes, compress: Callable[[bytes], bytes] | None = None) -> "Layer":
+        packed = compress(archive) if compress else gzip.compress(archive, 1, mtime=0)
+        return cls(Blob.of(packed), digest_of(archive))
+
+
+@dataclass(frozen=True)
+class Image:
+    layers: list[Layer]
+    config: dict[str, Any] = field(default_factory=dict)
+    architecture: str = "amd64"
+    os: str = "linux"
+    oci: bool = False
+
+
+def file(name: str, content: str | bytes = b"", **attributes: Any) -> Entry:
+    """A regular file, unless `attributes` (those of TarInfo) say otherwise."""
+    data = content.encode() if isinstance(content, str) else content
+    info = tarfile.TarInfo(name)
+    for key, value in {"size": len(data), "mtime": MTIME, **attributes}.items():
+        setattr(info, key, value)
+    return info, data
+
+
+def directory(name: str, mode: int = 0o755, **attributes: Any) -> Entry:
+    return file(name, type=tarfile.DIRTYPE, mode=mode, **attributes)
+
+
+def symlink(name: str, target: str) -> Entry:
+    return file(name, type=tarfile.SYMTYPE, linkname=target, mode=0o777)
+
+
+def hard_link(name: str, target: str) -> Entry:
+    return file(name, type=tarfile.LNKTYPE, linkname=target)
+
+
+def tar(*entries: Entry, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", **options) as archive:
+        for info, data in entries:
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def untar(data: bytes) -> dict[str, Entry]:
+    entries = {}
+    with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+        for info in archive:
+            stream = archive.extractfile(info) if info.isreg() else None
+            entries[info.name.removeprefix("./")] = (info, stream.read() if stream else b"")
+    return entries
+
+
+def layer(*entries: Entry) -> Layer:
+    return Layer.of(tar(*entries))
+
+
+def busybox_binary(name: str) -> Entry:
+    return file(name, Path("/bin/busybox").read_bytes(), mode=0o755)
+
+
+@cache
+def busybox_layer() -> Layer:
+    applets = subprocess.check_output(["/bin/busybox", "--list"], text=True).split()
+    return layer(
+        directory("bin"),
+        busybox_binary("bin/busybox"),
+        *(symlink(f"bin/{applet}", "busybox") for applet in applets if applet != "busybox"),
+        directory("etc"),
+        file("etc/passwd", PASSWD),
+        file("etc/group", GROUP),
+        directory("home"),
+        directory("home/alice", uid=1000, gid=1000),
+        directory("root", 0o700),
+        directory("run"),
+        directory("tmp", 0o1777),
+        directory("var"),
+        symlink("var/run", "/run"),
+    )
+
+
+def busybox(*extra_layers: Layer, oci: bool = False, **config: Any) -> Image:
+    return Image([busybox_layer(), *extra_layers], {"Cmd": ["sh"], **config}, oci=oci)

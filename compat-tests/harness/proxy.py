@@ -1,0 +1,122 @@
+"""A front for the registry that records requests and can demand credentials or misbehave."""
+
+import base64
+import http.client
+import json
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from harness.settings import TIMEOUT
+
+USERNAME, PASSWORD = "alice", "open-sesame"
+BASIC = "Basic " + base64.b64encode(f"{USERNAME}:{PASSWORD}".encode()).decode()
+TLS_HANDSHAKE = b"\x16"
+
+
+@dataclass
+class Exchange:
+    """A request and the registry's answer to it, which a rule may change before it is sent."""
+
+    method: str
+    path: str
+    request_headers: dict[str, str]
+    status: int = 200
+    headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    cut_after: int | None = None
+
+    def fetches(self, digest: str) -> bool:
+        return self.method == "GET" and self.path.endswith(digest)
+
+    def answer(self, status: int, body: object, **headers: str) -> None:
+        self.status, self.body = status, json.dumps(body).encode()
+        self.headers = {key.replace("_", "-"): value for key, value in headers.items()}
+        self.headers |= {"Content-Type": "application/json", "Content-Length": str(len(self.body))}
+
+    def refuse(self, status: int, code: str, **headers: str) -> None:
+        self.answer(status, {"errors": [{"code": code, "message": code.lower()}]}, **headers)
+
+
+Rule = Callable[[Exchange], None]
+
+
+def basic_auth(exchange: Exchange) -> None:
+    if exchange.request_headers.get("authorization") != BASIC:
+        exchange.refuse(401, "UNAUTHORIZED", WWW_Authenticate='Basic realm="tests"')
+
+
+def token_auth(*, anonymous: bool) -> Rule:
+    def rule(exchange: Exchange) -> None:
+        given = exchange.request_headers.get("authorization")
+        if not exchange.path.startswith("/token"):
+            if given != "Bearer granted":
+                realm = f"http://{exchange.request_headers['host']}/token"
+                challenge = f'Bearer realm="{realm}",service="tests"'
+                exchange.refuse(401, "UNAUTHORIZED", WWW_Authenticate=challenge)
+        elif anonymous or given == BASIC:
+            exchange.answer(200, {"token": "granted"})
+        else:
+            exchange.refuse(401, "UNAUTHORIZED")
+
+    return rule
+
+
+class Proxy(ThreadingHTTPServer):
+    def __init__(self, upstream: str, rule: Rule | None = None) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = upstream
+        self.rule = rule
+        self.exchanges: list[Exchange] = []
+        self.address = f"127.0.0.1:{self.server_port}"
+        self.url = f"http://{self.address}"
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def name_for(self, image: str) -> str:
+        return image.replace(self.upstream, self.address, 1)
+
+    def fetches(self, digest: str) -> list[Exchange]:
+        return [exchange for exchange in self.exchanges if exchange.fetches(digest)]
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Proxy
+    protocol_version = "HTTP/1.1"
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):
+            # Engines try TLS first, and a handshake need not hold the newline that ends a request.
+            if self.connection.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE:
+                self.connection.recv(65536)
+                self.wfile.write(b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n")
+            else:
+                super().handle()
+
+    def do_GET(self) -> None:
+        headers = {key.lower(): ", ".join(self.headers.get_all(key, [])) for key in self.headers}
+        exchange = Exchange(self.command, self.path, headers)
+        with closing(http.client.HTTPConnection(self.server.upstream, timeout=TIMEOUT)) as upstream:
+            upstream.request(self.command, self.path, headers=headers)
+            response = upstream.getresponse()
+            exchange.status, exchange.body = response.status, response.read()
+            exchange.headers = dict(response.getheaders())
+        self.server.exchanges.append(exchange)
+        if self.server.rule:
+            self.server.rule(exchange)
+        self.send_response_only(exchange.status)
+        for key, value in {**exchange.headers, "Connection": "close"}.items():
+            if key != "Transfer-Encoding":
+                self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(exchange.body[: exchange.cut_after])
+
+    def do_HEAD(self) -> None:
+        self.do_GET()

@@ -1,0 +1,100 @@
+"""A real registry on loopback, and the publishing of images to it."""
+
+import json
+import re
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from urllib.request import Request, urlopen
+
+from harness import settings
+from harness.images import Blob, Image, digest_of
+from harness.waiting import until
+
+DOCKER_TYPES = {
+    "index": "application/vnd.docker.distribution.manifest.list.v2+json",
+    "manifest": "application/vnd.docker.distribution.manifest.v2+json",
+    "config": "application/vnd.docker.container.image.v1+json",
+    "layer": "application/vnd.docker.image.rootfs.diff.tar.gzip",
+}
+OCI_TYPES = {
+    "index": "application/vnd.oci.image.index.v1+json",
+    "manifest": "application/vnd.oci.image.manifest.v1+json",
+    "config": "application/vnd.oci.image.config.v1+json",
+    "layer": "application/vnd.oci.image.layer.v1.tar+gzip",
+}
+
+
+class Registry:
+    def __init__(self) -> None:
+        home = settings.user_directory()
+        configuration = {
+            "version": "0.1",
+            "storage": {"filesystem": {"rootdirectory": str(home / "storage")}},
+            "http": {"addr": "127.0.0.1:0"},
+        }
+        (home / "config.yml").write_text(json.dumps(configuration))
+        log = home / "log"
+        with log.open("wb") as output:
+            command = ["docker-registry", "serve", str(home / "config.yml")]
+            self._process = subprocess.Popen(command, stdout=output, stderr=output)
+        pattern = re.compile(r"listening on (127\.0\.0\.1:\d+)")
+        self.address: str = until(lambda: pattern.findall(log.read_text()), "the registry")[0]
+        self.url = f"http://{self.address}"
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def publish(self, image: Image, name: str = "", tag: str = "latest") -> str:
+        """Returns the image's full name, without the tag."""
+        name = name or settings.unique("suite/image")
+        self.put_image(image, name, tag)
+        return f"{self.address}/{name}"
+
+    def publish_index(self, *images: Image) -> str:
+        name = settings.unique("suite/index")
+        manifests = [
+            {
+                **self.put_image(image, name, f"part{number}"),
+                "platform": {"os": image.os, "architecture": image.architecture},
+            }
+            for number, image in enumerate(images)
+        ]
+        types = OCI_TYPES if images[0].oci else DOCKER_TYPES
+        self._put_manifest(name, "latest", types["index"], manifests=manifests)
+        return f"{self.address}/{name}"
+
+    def put_image(self, image: Image, name: str, tag: str) -> dict[str, Any]:
+        """Returns the descriptor of the image's manifest."""
+        types = OCI_TYPES if image.oci else DOCKER_TYPES
+        configuration = {
+            "architecture": image.architecture,
+            "os": image.os,
+            "created": "2020-09-13T12:26:40Z",
+            "config": image.config,
+            "rootfs": {"type": "layers", "diff_ids": [layer.diff_id for layer in image.layers]},
+        }
+        config = self._put_blob(name, Blob.of(json.dumps(configuration).encode()), types["config"])
+        layers = [self._put_blob(name, layer.blob, types["layer"]) for layer in image.layers]
+        return self._put_manifest(name, tag, types["manifest"], config=config, layers=layers)
+
+    def _put_manifest(self, name: str, tag: str, kind: str, **fields: Any) -> dict[str, Any]:
+        body = json.dumps({"schemaVersion": 2, "mediaType": kind, **fields}).encode()
+        _send("PUT", f"{self.url}/v2/{name}/manifests/{tag}", body, {"Content-Type": kind})
+        return {"mediaType": kind, "digest": digest_of(body), "size": len(body)}
+
+    def _put_blob(self, name: str, blob: Blob, kind: str) -> dict[str, Any]:
+        location = _send("POST", f"{self.url}/v2/{name}/blobs/uploads/", b"", {})
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(blob.size)}
+        with ExitStack() as stack:
+            content = blob.content
+            body = stack.enter_context(content.open("rb")) if isinstance(content, Path) else content
+            _send("PUT", f"{location}&digest={blob.digest}", body, headers)
+        return {"mediaType": kind, "digest": blob.digest, "size": blob.size}
+
+
+def _send(method: str, url: str, body: Any, headers: dict[str, str]) -> str:
+    with urlopen(Request(url, body, headers, method=method), timeout=settings.TIMEOUT) as response:
+        return str(response.headers["Location"])

@@ -1,0 +1,33 @@
+"""Waiting for what a black box gives no signal of."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from harness.settings import PATIENCE, TIMEOUT
+
+T = TypeVar("T")
+
+
+def until(condition: Callable[[], T], what: str) -> T:
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + TIMEOUT
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.1 * PATIENCE)
+    return value
+
+
+def read_until(descriptor: int, wanted: bytes) -> bytes:
+    deadline = time.monotonic() + TIMEOUT
+    seen = b""
+    while wanted not in seen:
+        if not select.select([descriptor], [], [], max(0, deadline - time.monotonic()))[0]:
+            raise TimeoutError(f"waited for {wanted!r} and got {seen!r}")
+        if not (chunk := os.read(descriptor, 65536)):
+            raise EOFError(f"waited for {wanted!r} and got {seen!r}")
+        seen += chunk
+    return seen
