@@ -31,6 +31,9 @@ class Daemon:
         self.host = f"unix://{self.socket}"
         self.docker = Docker(self.host)
         self._mirrors = mirrors
+        self._bridge = settings.unique("br")
+        if not settings.IS_BULKHEAD:
+            subprocess.run(["ip", "link", "add", self._bridge, "type", "bridge"], check=True)
 
     def _command(self) -> list[str]:
         common = ["--data-root", str(self.data)]
@@ -42,7 +45,7 @@ class Daemon:
         (self.home / "daemon.json").write_text("{}")
         init = shutil.which("docker-init") or shutil.which("tini-static")
         return [
-            *("dockerd", "--host", self.host, "--bridge=none", "--iptables=false"),
+            *("dockerd", "--host", self.host, f"--bridge={self._bridge}", "--iptables=false"),
             f"--config-file={self.home}/daemon.json",
             f"--exec-root=/run/{self.home.name}",
             f"--pidfile={self.home}/pid",

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import subprocess
 import tarfile
 from collections.abc import Callable
@@ -121,3 +122,13 @@ def busybox_layer() -> Layer:
 
 def busybox(*extra_layers: Layer, oci: bool = False, **config: Any) -> Image:
     return Image([busybox_layer(), *extra_layers], {"Cmd": ["sh"], **config}, oci=oci)
+
+
+def novel_layer(size: int = 16) -> Layer:
+    """A layer that no engine has seen, and that does not compress."""
+    return layer(file("novel", os.urandom(size)))
+
+
+def novel(size: int = 16, **config: Any) -> Image:
+    """A new image of one layer, for pulls that nothing is run from."""
+    return Image([novel_layer(size)], config)

@@ -14,7 +14,7 @@ BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 @pytest.mark.smoke
 def test_run_pulls_then_separates_streams_and_returns_the_exit_code(docker, hub):
-    name = hub(images.busybox(images.layer(images.file(settings.unique()))))
+    name = hub(images.busybox(images.novel_layer()))
     result = docker.attempt("run", "--rm", name, "sh", "-c", "echo out; echo err >&2; exit 3")
     assert (result.code, result.stdout) == (3, b"out\n")
     assert "Downloaded newer image" in result.err

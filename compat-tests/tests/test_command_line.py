@@ -1,0 +1,99 @@
+"""The bulkhead binary's subcommands, and its choice of CPU engine."""
+
+import stat
+from functools import partial
+
+import pytest
+
+from harness import processes, settings
+from harness.client import Docker
+from harness.daemon import bulkhead
+from harness.waiting import until
+
+pytestmark = pytest.mark.ours
+ENGINE = f"--engine={settings.ENGINE}"
+
+
+@pytest.fixture
+def at_home(scratch):
+    """Runs subcommands with their default paths under `scratch`."""
+    run = partial(bulkhead, XDG_RUNTIME_DIR=str(scratch), XDG_DATA_HOME=f"{scratch}/share")
+    yield run
+    run("down")
+
+
+def driver_status(docker):
+    return dict(docker.api.get("/info").json["DriverStatus"])
+
+
+def test_up_prints_the_export_line_and_how_to_stop(at_home, scratch):
+    result = at_home("up", ENGINE)
+    assert (result.code, result.out) == (0, f"export DOCKER_HOST=unix://{scratch}/bulkhead.sock")
+    assert "down" in result.err
+    assert Docker(f"unix://{scratch}/bulkhead.sock").api.answers()
+
+
+def test_default_paths_follow_xdg_and_the_socket_is_the_owners_alone(at_home, scratch):
+    at_home("up", ENGINE)
+    assert stat.S_IMODE((scratch / "bulkhead.sock").stat().st_mode) == 0o600
+    assert (scratch / "share/bulkhead").is_dir()
+
+
+def test_second_up_changes_nothing(at_home):
+    first, second = at_home("up", ENGINE), at_home("up", ENGINE)
+    assert (second.code, second.out) == (0, first.out)
+
+
+def test_down_stops_containers_unless_told_to_keep_them(at_home, scratch, registry):
+    docker = Docker(f"unix://{scratch}/bulkhead.sock")
+    at_home("up", ENGINE, f"--registry-mirror={registry.url}")
+    runner = docker.idle().state["Pid"]
+    assert at_home("down", "--keep-containers").code == 0
+    assert (docker.api.answers(), processes.alive(runner)) == (False, True)
+    at_home("up", ENGINE)
+    assert at_home("down").code == 0
+    assert not docker.api.answers()
+    until(lambda: not processes.alive(runner), "the runner to end")
+
+
+def test_second_daemon_on_a_data_root_is_refused(daemon):
+    result = bulkhead("serve", ENGINE, f"--data-root={daemon.data}")
+    assert (result.code != 0, "another daemon is using the data root" in result.err) == (True, True)
+    assert daemon.docker.api.answers()
+
+
+def test_doctor_finds_nothing_missing_on_a_working_host():
+    result = bulkhead("doctor", ENGINE)
+    assert (result.code, "MISSING" in result.out, "Landlock" in result.out) == (0, False, True)
+
+
+def test_doctor_names_a_missing_kernel():
+    result = bulkhead("doctor", ENGINE, BULKHEAD_KERNEL="/absent")
+    missing = [line for line in result.out.splitlines() if line.startswith("MISSING")]
+    assert (result.code, ["kernel" in line.lower() for line in missing]) == (1, [True])
+
+
+@pytest.mark.smoke
+def test_info_says_which_engine_runs_and_why(docker):
+    status = driver_status(docker)
+    wanted = {"qemu", "kvm"} if settings.ENGINE == "auto" else {settings.ENGINE}
+    assert status["CPU engine"] in wanted
+    assert status["Chosen because"]
+    assert status["Landlock"] in ("available", "missing")
+
+
+def test_emulation_alone_comes_with_its_warning_once(docker, daemon):
+    expected = int(driver_status(docker)["CPU engine"] == "qemu")
+    warnings = " ".join(docker.api.get("/info").json["Warnings"] or [])
+    for text in ("ten times slower", "security boundary"):
+        assert (warnings.count(text), daemon.log.read_text().count(text)) == (expected, expected)
+
+
+def test_kvm_is_used_or_refused_with_the_cause_but_never_replaced(at_home, scratch):
+    result = at_home("up", "--engine=kvm")
+    if not processes.host_has_hardware_virtualization():
+        assert (result.code != 0, "neither vmx nor svm" in result.err) == (True, True)
+    elif result.code != 0:
+        assert "/dev/kvm" in result.err
+    else:
+        assert driver_status(Docker(f"unix://{scratch}/bulkhead.sock"))["CPU engine"] == "kvm"

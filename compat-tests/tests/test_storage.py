@@ -1,0 +1,90 @@
+"""The data root: what builds leave in it, and what may be deleted from it."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import images, processes
+from harness.waiting import until
+
+pytestmark = pytest.mark.ours
+
+
+@pytest.fixture
+def own(new_daemon):
+    started = new_daemon()
+    started.docker("pull", "busybox")
+    return started
+
+
+def stored(daemon):
+    return daemon.files("blobs") | daemon.files("roots") | daemon.files("partial")
+
+
+def test_images_share_the_roots_of_their_common_layers(own, hub):
+    before = own.files("roots")
+    own.docker("pull", hub(images.busybox(images.novel_layer())))
+    assert (before <= own.files("roots"), len(own.files("roots") - before)) == (True, 1)
+
+
+def test_removing_an_image_frees_its_blobs_and_root(own, hub):
+    before, name = stored(own), hub(images.busybox(images.novel_layer()))
+    own.docker("pull", name)
+    own.docker("rmi", name)
+    assert until(lambda: stored(own) == before, "the image's files to go")
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [images.file("../outside"), images.hard_link("link", "../../etc/passwd")],
+    ids=["name", "hard-link"],
+)
+def test_path_that_escapes_is_refused_and_leaves_nothing_half_made(docker, daemon, hub, entry):
+    before, name = daemon.files("roots"), hub(images.busybox(images.layer(entry)))
+    assert "escapes" in docker.attempt("pull", name).err
+    assert docker("images", "-q", name) == ""
+    assert daemon.files("roots") <= before
+    until(lambda: not daemon.files("partial"), "the partial files to go")
+
+
+def test_build_that_dies_fails_the_pull_and_can_be_repeated(own, hub):
+    # Enough files that the builder is still at work when it is found.
+    crowded = images.layer(*(images.file(f"many/{number}") for number in range(5000)))
+    before, name = own.files("roots"), hub(images.busybox(crowded))
+    until(lambda: not own.runners(), "the earlier builder to end")
+    with ThreadPoolExecutor() as pool:
+        pulling = pool.submit(own.docker.attempt, "pull", name)
+        os.kill(until(own.runners, "a builder")[0], signal.SIGKILL)
+        assert pulling.result().code == 1
+    assert (own.files("roots"), own.docker("images", "-q", name)) == (before, "")
+    until(lambda: not own.files("partial"), "the partial files to go")
+    assert "Downloaded newer image" in own.docker("pull", name)
+
+
+def test_deleted_roots_are_rebuilt_by_one_confined_builder_for_concurrent_starts(own):
+    own.stop()
+    shutil.rmtree(own.data / "roots")
+    own.start()
+    containers = [own.docker.create("busybox", "sleep", "999") for _ in range(2)]
+    seen, confined = set(), set()
+    with ThreadPoolExecutor() as pool:
+        starts = [pool.submit(own.docker, "start", container.id) for container in containers]
+
+        def watch():
+            seen.update(own.runners())
+            confined.update(pid for pid in seen if processes.status(pid).get("Seccomp") == "2")
+            return all(start.done() for start in starts)
+
+        until(watch, "both starts")
+    assert [start.result() for start in starts] == [container.id for container in containers]
+    builders = seen - {container.state["Pid"] for container in containers}
+    assert (len(builders), builders <= confined) == (1, True)
+
+
+def test_helper_for_a_stopped_container_goes_away_by_itself(own):
+    container = own.docker.create("busybox")
+    assert own.docker("diff", container.id) == ""
+    until(lambda: not own.runners(), "the helper to end")
