@@ -19,7 +19,10 @@ pub struct Connection {
 }
 
 /// Reads frames. A read that is cancelled leaves it unusable.
-pub struct FrameReader(BufReader<OwnedReadHalf>);
+pub struct FrameReader {
+    source: BufReader<OwnedReadHalf>,
+    received: u64,
+}
 
 /// Writes frames.
 pub struct FrameWriter(OwnedWriteHalf);
@@ -28,7 +31,10 @@ impl Connection {
     pub(super) fn new(stream: UnixStream) -> Self {
         let (reader, writer) = stream.into_split();
         Self {
-            reader: FrameReader(BufReader::new(reader)),
+            reader: FrameReader {
+                source: BufReader::new(reader),
+                received: 0,
+            },
             writer: FrameWriter(writer),
         }
     }
@@ -38,11 +44,17 @@ impl FrameReader {
     /// The next frame.
     pub async fn frame(&mut self) -> io::Result<Frame> {
         let mut header = [0; HEADER_LENGTH];
-        self.0.read_exact(&mut header).await?;
+        self.source.read_exact(&mut header).await?;
         let (kind, length) = frame::decode_header(header)?;
         let mut payload = vec![0; length];
-        self.0.read_exact(&mut payload).await?;
+        self.source.read_exact(&mut payload).await?;
+        self.received += length as u64;
         Ok(Frame { kind, payload })
+    }
+
+    /// The bytes that all frames so far have carried.
+    pub fn received(&self) -> u64 {
+        self.received
     }
 
     /// The next frame, which must be a reply.
@@ -73,7 +85,7 @@ impl FrameReader {
 
     /// Whether more bytes came before the connection closed. Safe to cancel.
     pub(super) async fn tick(&mut self) -> bool {
-        self.0
+        self.source
             .read(&mut [0; 256])
             .await
             .is_ok_and(|count| count > 0)

@@ -20,24 +20,19 @@ impl JournalWriter {
     }
 }
 
-/// Reads a journal from where an earlier reader left off.
+/// Reads a journal while it is being written.
 pub struct JournalReader {
     ring: Ring,
     position: u64,
 }
 
 impl JournalReader {
-    /// `position` is zero, or what [`Self::position`] gave.
-    pub fn new(file: File, position: u64) -> Self {
+    /// Starts at the oldest change.
+    pub fn new(file: File) -> Self {
         Self {
             ring: Ring(file),
-            position,
+            position: 0,
         }
-    }
-
-    /// Where the next change will be.
-    pub fn position(&self) -> u64 {
-        self.position
     }
 
     /// The next change, if it has been written.

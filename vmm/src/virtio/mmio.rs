@@ -118,7 +118,7 @@ impl Transport {
             }
             VIRTIO_MMIO_QUEUE_SEL => registers.selected_queue = value as usize,
             VIRTIO_MMIO_INTERRUPT_ACK => {
-                drop(self.interrupt_status.fetch_and(!value, Ordering::SeqCst))
+                self.interrupt_status.fetch_and(!value, Ordering::SeqCst);
             }
             VIRTIO_MMIO_STATUS => {
                 if let Err(fault) = self.set_status(value) {

@@ -1,0 +1,122 @@
+//! `bulkhead up` and `bulkhead down`.
+
+use std::fs::OpenOptions;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::Options;
+use super::serve::READY;
+use crate::store::create_private_directory;
+
+/// Only the line that points clients at the daemon goes to standard output, so that a shell can `eval` it.
+pub fn up(options: &Options) -> anyhow::Result<()> {
+    let socket = options.socket.path()?;
+    if UnixStream::connect(&socket).is_ok() {
+        eprintln!("Bulkhead is already running.");
+    } else {
+        start(&options.data_root()?)?;
+    }
+    println!(
+        "export DOCKER_HOST={}",
+        quoted(&format!("unix://{}", socket.display()))
+    );
+    let program = std::env::current_exe()?;
+    let flag = options
+        .socket
+        .socket
+        .as_ref()
+        .map(|_| format!(" --socket {}", quoted(&socket.to_string_lossy())));
+    eprintln!(
+        "To stop it: {} down{}",
+        quoted(&program.to_string_lossy()),
+        flag.unwrap_or_default()
+    );
+    Ok(())
+}
+
+fn start(data_root: &Path) -> anyhow::Result<()> {
+    create_private_directory(data_root)?;
+    let path = data_root.join("daemon.log");
+    let open = || {
+        OpenOptions::new()
+            .create(true)
+            .read(true)
+            .append(true)
+            .open(&path)
+    };
+    let mut log = open().with_context(|| format!("open {}", path.display()))?;
+    log.seek(SeekFrom::End(0))?;
+    let mut daemon = Command::new(std::env::current_exe()?)
+        .args(["serve", "--detached"])
+        .args(std::env::args_os().skip(2))
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(open()?)
+        .spawn()
+        .context("start the daemon")?;
+    let said = daemon.stdout.take().map(io::read_to_string).transpose()?;
+    io::copy(&mut log, &mut io::stderr())?;
+    if said.is_none_or(|said| said.trim() != READY) {
+        bail!("the daemon did not start ({})", daemon.wait()?);
+    }
+    eprintln!("Bulkhead is running. Its log is {}", path.display());
+    Ok(())
+}
+
+pub fn down(socket: &Path, keep_containers: bool) -> anyhow::Result<()> {
+    let connection = match UnixStream::connect(socket) {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+            ) =>
+        {
+            eprintln!("Bulkhead is not running on {}.", socket.display());
+            return Ok(());
+        }
+        connected => connected.with_context(|| format!("connect to {}", socket.display()))?,
+    };
+    let daemon = pidfd_open(
+        rustix::net::sockopt::socket_peercred(&connection)?.pid,
+        PidfdFlags::empty(),
+    )?;
+    if !is_bulkhead(connection)? {
+        bail!("what listens on {} is not Bulkhead", socket.display());
+    }
+    pidfd_send_signal(
+        &daemon,
+        if keep_containers {
+            Signal::TERM
+        } else {
+            Signal::USR1
+        },
+    )
+    .context("signal the daemon")?;
+    poll(&mut [PollFd::new(&daemon, PollFlags::IN)], None)?;
+    eprintln!("Bulkhead has stopped.");
+    Ok(())
+}
+
+fn is_bulkhead(mut connection: UnixStream) -> io::Result<bool> {
+    connection.set_read_timeout(Some(Duration::from_secs(30)))?;
+    connection.write_all(b"HEAD /_ping HTTP/1.0\r\n\r\n")?;
+    Ok(io::read_to_string(connection.take(4096))?.contains("Server: Bulkhead/"))
+}
+
+/// `text` as one word of a shell command.
+fn quoted(text: &str) -> String {
+    if text
+        .chars()
+        .all(|letter| letter.is_ascii_alphanumeric() || "/:._-".contains(letter))
+    {
+        return text.to_owned();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}

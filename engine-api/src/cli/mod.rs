@@ -1,0 +1,125 @@
+//! The command line.
+
+mod background;
+mod boot;
+mod doctor;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::{Args, Parser, Subcommand};
+
+use crate::host::EngineChoice;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon in the foreground. Containers go on running when it ends
+    Serve {
+        #[command(flatten)]
+        options: Options,
+        /// Leave the terminal, and close standard output once the socket listens
+        #[arg(long, hide = true)]
+        detached: bool,
+    },
+    /// Start the daemon in the background
+    Up(Options),
+    /// Stop the containers and the daemon
+    Down {
+        #[command(flatten)]
+        socket: Socket,
+        /// Leave containers running, for the next daemon to take over
+        #[arg(long)]
+        keep_containers: bool,
+    },
+    /// Say what this machine lacks, and how to get it
+    Doctor {
+        /// The CPU engine to check for
+        #[arg(long, value_enum, default_value_t)]
+        engine: EngineChoice,
+    },
+    /// Boot one empty VM for the benchmark
+    #[command(hide = true)]
+    Boot {
+        #[arg(long, value_enum, default_value_t)]
+        engine: EngineChoice,
+    },
+}
+
+#[derive(Args)]
+struct Socket {
+    /// The API socket [default: $XDG_RUNTIME_DIR/bulkhead.sock]
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct Options {
+    #[command(flatten)]
+    socket: Socket,
+    /// Where images and containers are kept [default: $XDG_DATA_HOME/bulkhead]
+    #[arg(long, value_name = "DIR")]
+    data_root: Option<PathBuf>,
+    /// What runs the VMs
+    #[arg(long, value_enum, default_value_t)]
+    engine: EngineChoice,
+    /// A mirror to try before Docker Hub; may be repeated
+    #[arg(long, value_name = "URL")]
+    registry_mirror: Vec<String>,
+    /// A registry to reach without a valid certificate, or over plain HTTP; may be repeated
+    #[arg(long, value_name = "HOST")]
+    insecure_registry: Vec<String>,
+}
+
+/// The XDG specification has a relative path in its variables ignored.
+fn xdg(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable)
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute())
+}
+
+fn default_data_root() -> anyhow::Result<PathBuf> {
+    let data = xdg("XDG_DATA_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+    Ok(data
+        .context("there is no home directory; give --data-root and --socket")?
+        .join("bulkhead"))
+}
+
+impl Socket {
+    fn path(&self) -> anyhow::Result<PathBuf> {
+        match &self.socket {
+            Some(path) => Ok(std::path::absolute(path)?),
+            None => Ok(xdg("XDG_RUNTIME_DIR")
+                .map_or_else(default_data_root, Ok)?
+                .join("bulkhead.sock")),
+        }
+    }
+}
+
+impl Options {
+    fn data_root(&self) -> anyhow::Result<PathBuf> {
+        self.data_root.clone().map_or_else(default_data_root, Ok)
+    }
+}
+
+pub fn run() -> anyhow::Result<ExitCode> {
+    match Cli::parse().command {
+        Command::Serve { options, detached } => serve::run(&options, detached)?,
+        Command::Up(options) => background::up(&options)?,
+        Command::Down {
+            socket,
+            keep_containers,
+        } => background::down(&socket.path()?, keep_containers)?,
+        Command::Doctor { engine } => return Ok(doctor::run(engine)),
+        Command::Boot { engine } => boot::run(engine)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

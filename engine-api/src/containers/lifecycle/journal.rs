@@ -1,0 +1,165 @@
+//! What the runner's doings mean for a container: those as they happen, and those that a daemon has missed.
+
+use std::time::{Duration, SystemTime};
+
+use bulkhead_vmm::task::{Cause, Change, Phase, RestartPolicy, Status, Verdict};
+use tokio::time::Instant;
+
+use super::Lifecycle;
+use crate::containers::container::Ending;
+use crate::containers::vm::{self, Vm};
+
+const KILLED: u8 = 137;
+/// A runner that has been stopped by a signal must not keep the daemon from starting.
+const ADOPTION_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Lifecycle {
+    /// Takes over from an earlier daemon, or from before the host's last boot.
+    pub async fn recover(&mut self) {
+        if let Some(pid) = self.record.runner {
+            self.journal = vm::read_journal(&self.container.directory);
+            self.vm = Vm::adopt(
+                &self.container.directory,
+                pid,
+                &self.record.resources.machine(&self.containers.host),
+            )
+            .await;
+            self.follow_journal().await;
+            match self.vm.as_ref().map(|vm| vm.runner.clone()) {
+                Some(runner) => drop(
+                    tokio::time::timeout(
+                        ADOPTION_PATIENCE,
+                        self.container.console.connect(&runner),
+                    )
+                    .await,
+                ),
+                None => self.note_vm_gone().await,
+            }
+        }
+        let (policy, status) = (self.policy(), &mut self.record.status);
+        let is_wanted = status.phase == Phase::Exited
+            && (policy == RestartPolicy::Always || policy.restarts(status));
+        if self.vm.is_none() && (is_wanted || status.phase == Phase::Restarting) {
+            status.phase = Phase::Restarting;
+            self.deadline = Some(Instant::now());
+        }
+        self.publish();
+    }
+
+    fn policy(&self) -> RestartPolicy {
+        self.record
+            .options
+            .restart_policy
+            .policy()
+            .unwrap_or_default()
+    }
+
+    pub(super) async fn follow_journal(&mut self) {
+        while let Some(journal) = &mut self.journal {
+            match journal.next_change() {
+                Ok(Some(change)) => self.apply(change).await,
+                Ok(None) => return,
+                Err(error) => {
+                    return tracing::warn!(
+                        "read the journal of container {}: {error}",
+                        self.record.id
+                    );
+                }
+            }
+        }
+    }
+
+    /// The new state can be inspected before its event is heard, and all output has been passed on before either.
+    async fn apply(
+        &mut self,
+        Change {
+            time,
+            cause,
+            status,
+        }: Change,
+    ) {
+        if let Cause::Exited(output) = cause {
+            self.container.console.drain(output).await;
+        }
+        let before = std::mem::replace(&mut self.record.status, status);
+        self.publish();
+        let verdict = |status: &Status| status.health.as_ref().map(|health| health.verdict);
+        let announce = |action| self.container.announce_at(time, action, []);
+        match (cause, verdict(&self.record.status)) {
+            (Cause::Started, _) => announce("start"),
+            (Cause::Paused, _) => announce("pause"),
+            (Cause::Resumed, _) => announce("unpause"),
+            (Cause::Probed, now) if now == verdict(&before) => {}
+            (Cause::Probed, Some(Verdict::Healthy)) => announce("health_status: healthy"),
+            (Cause::Probed, Some(Verdict::Unhealthy)) => announce("health_status: unhealthy"),
+            (Cause::Exited(_), _) => self.announce_exit(time),
+            (Cause::MachineLost, _) => {
+                self.vm_was_lost = true;
+                self.announce_exit(time);
+            }
+            (Cause::Probed | Cause::Other, _) => {}
+        }
+    }
+
+    fn announce_exit(&self, time: SystemTime) {
+        let Status {
+            exit_code,
+            started_at,
+            out_of_memory,
+            ..
+        } = self.record.status;
+        if out_of_memory {
+            self.container.announce_at(time, "oom", []);
+        }
+        let seconds = started_at
+            .and_then(|start| time.duration_since(start).ok())
+            .unwrap_or_default()
+            .as_secs();
+        self.container.announce_at(
+            time,
+            "die",
+            [
+                ("exitCode", exit_code.to_string()),
+                ("execDuration", seconds.to_string()),
+            ],
+        );
+        self.container.console.close_clients();
+        let _ = self.container.endings.send(Ending {
+            exit_code,
+            removed: false,
+        });
+    }
+
+    /// With the runner gone, reads the rest of its journal, and ends a run that it left open.
+    pub(super) async fn close_run(&mut self, error: String) {
+        self.follow_journal().await;
+        (self.record.runner, self.journal) = (None, None);
+        let status = &mut self.record.status;
+        self.vm_was_lost |= status.is_active();
+        if matches!(status.phase, Phase::Running | Phase::Paused) {
+            status.note_exit(KILLED, error);
+            self.publish();
+            self.announce_exit(SystemTime::now());
+        } else if status.phase == Phase::Restarting {
+            status.phase = Phase::Exited;
+            self.publish();
+        }
+    }
+
+    /// The runner restarts a workload in place. One that lost its VM needs a new one, which only we can give it.
+    pub(super) async fn note_vm_gone(&mut self) {
+        if let Some(vm) = self.vm.take() {
+            vm.runner.ended().await;
+        }
+        if self.record.runner.is_none() {
+            return;
+        }
+        self.close_run("the container's runner ended unexpectedly".to_owned())
+            .await;
+        if std::mem::take(&mut self.vm_was_lost) && self.policy().restarts(&self.record.status) {
+            self.record.status.note_restart();
+            self.deadline = Some(Instant::now() + self.record.status.back_off);
+        }
+        self.store_and_publish();
+    }
+}

@@ -1,0 +1,205 @@
+//! The one owner of a container's state. It takes commands in turn, and between them follows the runner's journal.
+
+mod commands;
+mod journal;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use bulkhead_vmm::client::{Intent, Runner};
+use bulkhead_vmm::records::JournalReader;
+use bulkhead_vmm::task::Phase;
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
+use tokio::time::Instant;
+
+use super::files::Lease;
+use super::vm::Vm;
+use super::{Container, Containers, Name, Record, Resources, Restart, View};
+use crate::error::Result;
+use crate::images::Pin;
+use crate::store::{Table, Write};
+
+/// How long a VM that was booted for a copy waits for the next one, or for the start that often follows.
+const LINGER: Duration = Duration::from_secs(3);
+
+pub type Answer<T> = oneshot::Sender<Result<T>>;
+
+pub enum Command {
+    Start(Answer<bool>),
+    /// The signal itself is sent by the caller, so that a hung guest cannot hold up other commands.
+    PrepareSignal(Intent, Answer<Target>),
+    SetPaused(bool, Answer<()>),
+    Rename(Name, Answer<()>),
+    Update(Resources, Restart, Answer<()>),
+    Remove {
+        force: bool,
+        answer: Answer<()>,
+    },
+    /// A VM with the container's files, which is booted if there is none.
+    Borrow(Answer<Lease>),
+    GiveBack,
+    /// Waits until a container that is not running has no VM either.
+    EndVm(Answer<()>),
+    /// Only looks whether anything is due.
+    Review,
+}
+
+/// What there is to signal.
+pub enum Target {
+    Nothing,
+    PendingRestart,
+    Runner(Arc<Runner>),
+}
+
+pub struct Lifecycle {
+    containers: Arc<Containers>,
+    container: Arc<Container>,
+    record: Record,
+    layers: Pin,
+    views: watch::Sender<Arc<View>>,
+    commands: mpsc::UnboundedReceiver<Command>,
+    /// It has the task if the record names a runner. Otherwise it is there for copies.
+    vm: Option<Vm>,
+    journal: Option<JournalReader>,
+    /// Whether the VM ended under the task, and not after it.
+    vm_was_lost: bool,
+    leases: usize,
+    /// When to restart a container that is restarting without a VM, or to end a VM that has no task.
+    deadline: Option<Instant>,
+}
+
+async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
+        None => std::future::pending().await,
+    }
+}
+
+impl Lifecycle {
+    pub fn new(containers: Arc<Containers>, record: Record, layers: Pin) -> (Arc<Container>, Self) {
+        let views = watch::Sender::new(Arc::new(View {
+            record: record.clone(),
+            runner: None,
+        }));
+        let (sender, commands) = mpsc::unbounded_channel();
+        let container = Arc::new(Container {
+            id: record.id.clone(),
+            directory: containers.directory.join(record.id.as_str()),
+            views: views.subscribe(),
+            commands: sender,
+            endings: broadcast::Sender::new(8),
+            console: Arc::default(),
+            events: containers.events.clone(),
+            restarts: 0.into(),
+            removing: false.into(),
+        });
+        let (vm, journal, vm_was_lost, leases, deadline) = Default::default();
+        (
+            container.clone(),
+            Self {
+                containers,
+                container,
+                record,
+                layers,
+                views,
+                commands,
+                vm,
+                journal,
+                vm_was_lost,
+                leases,
+                deadline,
+            },
+        )
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let is_spent =
+                self.record.options.auto_remove && self.record.status.phase == Phase::Exited;
+            if is_spent && self.container.restarts.load(Ordering::SeqCst) == 0 {
+                self.remove_automatically().await;
+            }
+            if self.container.is_removed() {
+                break;
+            }
+            tokio::select! {
+                biased;
+                is_alive = or_never(self.vm.as_mut().map(|vm| vm.watch.changed())) => {
+                    if is_alive { self.follow_journal().await } else { self.note_vm_gone().await }
+                }
+                Some(command) = self.commands.recv() => self.obey(command).await,
+                () = or_never(self.deadline.map(tokio::time::sleep_until)) => self.meet_deadline().await,
+            }
+        }
+        self.containers
+            .images
+            .release(&self.record.image, self.layers);
+    }
+
+    /// An answer is dropped if the client has gone, and the command stands.
+    async fn obey(&mut self, command: Command) {
+        match command {
+            Command::Start(answer) => drop(answer.send(self.start().await)),
+            Command::PrepareSignal(intent, answer) => {
+                drop(answer.send(Ok(self.prepare_signal(intent))))
+            }
+            Command::SetPaused(paused, answer) => drop(answer.send(self.set_paused(paused).await)),
+            Command::Rename(name, answer) => drop(answer.send(self.rename(name))),
+            Command::Update(resources, restart, answer) => {
+                drop(answer.send(self.update(resources, restart).await))
+            }
+            Command::Remove { force, answer } => drop(answer.send(self.remove(force).await)),
+            Command::Borrow(answer) => drop(answer.send(self.lend().await)),
+            Command::GiveBack => {
+                self.leases -= 1;
+                if self.record.runner.is_none() && !self.record.status.is_active() {
+                    self.deadline = Some(Instant::now() + LINGER);
+                }
+            }
+            Command::EndVm(answer) => {
+                self.end_idle_vm().await;
+                let _ = answer.send(Ok(()));
+            }
+            Command::Review => {}
+        }
+    }
+
+    async fn meet_deadline(&mut self) {
+        self.deadline = None;
+        if self.record.status.phase == Phase::Restarting && self.record.runner.is_none() {
+            if let Err(error) = self.launch().await {
+                tracing::warn!("restart container {}: {error}", self.record.id);
+            }
+        } else if self.leases == 0 {
+            self.end_idle_vm().await;
+        }
+    }
+
+    fn publish(&self) {
+        let has_process = matches!(self.record.status.phase, Phase::Running | Phase::Paused);
+        let runner = self
+            .vm
+            .as_ref()
+            .filter(|_| has_process)
+            .map(|vm| vm.runner.clone());
+        self.views.send_replace(Arc::new(View {
+            record: self.record.clone(),
+            runner,
+        }));
+    }
+
+    fn store(&self, record: &Record) -> Result<()> {
+        self.containers
+            .store
+            .commit([Write::put(Table::Containers, &record.id, record)?])
+    }
+
+    /// For a change that has happened whether or not it can be stored.
+    fn store_and_publish(&self) {
+        if let Err(error) = self.store(&self.record) {
+            tracing::warn!("save container {}: {error}", self.record.id);
+        }
+        self.publish();
+    }
+}

@@ -1,0 +1,184 @@
+//! Containers. Each has one task, its lifecycle, that owns its state; everything else reads a view or sends a command.
+
+mod console;
+mod container;
+mod create;
+mod exec;
+mod files;
+mod lifecycle;
+mod linux;
+mod list;
+mod logs;
+mod name;
+mod options;
+mod record;
+mod resources;
+mod vm;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use bulkhead_vmm::disk::BlankDisk;
+use futures_util::future::join_all;
+use tokio::sync::OnceCell;
+
+pub use self::console::Output;
+pub use self::container::{Container, Stop, View, WaitCondition};
+pub use self::create::CreateRequest;
+pub use self::exec::{Exec, ExecConfig, ExecState};
+pub use self::files::Download;
+use self::lifecycle::Lifecycle;
+pub use self::logs::LogRequest;
+pub use self::name::Name;
+pub use self::options::{Options, Restart};
+pub use self::record::Record;
+pub use self::resources::Resources;
+use crate::digest::Id;
+use crate::error::{Context, Error, Result};
+use crate::events::Events;
+use crate::host::Host;
+use crate::images::{Images, Pin, User};
+use crate::lock;
+use crate::store::{Store, Table};
+
+pub struct Containers {
+    store: Arc<Store>,
+    host: Arc<Host>,
+    events: Arc<Events>,
+    images: Arc<Images>,
+    directory: PathBuf,
+    blank_disk: OnceCell<BlankDisk>,
+    index: Mutex<Index>,
+    execs: Mutex<HashMap<String, Arc<Exec>>>,
+}
+
+#[derive(Default)]
+struct Index {
+    by_id: BTreeMap<String, Arc<Container>>,
+    names: HashMap<Name, Id>,
+}
+
+impl Index {
+    fn check_free(&self, name: &Name) -> Result<()> {
+        let Some(holder) = self.names.get(name) else {
+            return Ok(());
+        };
+        Err(Error::Conflict(format!(
+            "Conflict. The container name \"{name}\" is already in use by container \"{holder}\". \
+             You have to remove (or rename) that container to be able to reuse that name."
+        )))
+    }
+}
+
+fn no_such_container(name: impl std::fmt::Display) -> Error {
+    Error::NotFound(format!("No such container: {name}"))
+}
+
+impl Containers {
+    /// Returns once every container's state is true again. Those that their policy starts are on their way.
+    pub async fn load(
+        store: Arc<Store>,
+        host: Arc<Host>,
+        events: Arc<Events>,
+        images: Arc<Images>,
+    ) -> Result<Arc<Self>> {
+        let (directory, records) = (
+            store.directory("containers")?,
+            store.load::<Record>(Table::Containers)?,
+        );
+        let (blank_disk, index, execs) = Default::default();
+        let containers = Arc::new(Self {
+            store,
+            host,
+            events,
+            images,
+            directory,
+            blank_disk,
+            index,
+            execs,
+        });
+        let add = |(_, record): (String, Record)| {
+            let pin = containers.images.pin(&record.layers);
+            containers.add(&mut lock(&containers.index), record, pin).1
+        };
+        let mut lifecycles: Vec<_> = records.into_iter().map(add).collect();
+        // What a removal that was cut short has left.
+        for entry in fs::read_dir(&containers.directory)
+            .context("list the containers' directories")?
+            .flatten()
+        {
+            if !lock(&containers.index)
+                .by_id
+                .contains_key(&*entry.file_name().to_string_lossy())
+            {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+        join_all(lifecycles.iter_mut().map(Lifecycle::recover)).await;
+        lifecycles
+            .into_iter()
+            .for_each(|lifecycle| drop(tokio::spawn(lifecycle.run())));
+        Ok(containers)
+    }
+
+    fn add(
+        self: &Arc<Self>,
+        index: &mut Index,
+        record: Record,
+        pin: Pin,
+    ) -> (Arc<Container>, Lifecycle) {
+        index.names.insert(record.name.clone(), record.id.clone());
+        let (container, lifecycle) = Lifecycle::new(self.clone(), record, pin);
+        index
+            .by_id
+            .insert(container.id.to_string(), container.clone());
+        (container, lifecycle)
+    }
+
+    /// By full id, then by name, then by the start of an id.
+    pub fn find(&self, name: &str) -> Result<Arc<Container>> {
+        let index = lock(&self.index);
+        let by_name = || {
+            index
+                .by_id
+                .get(index.names.get(&name.parse().ok()?)?.as_str())
+        };
+        if let Some(container) = index.by_id.get(name).or_else(by_name) {
+            return Ok(container.clone());
+        }
+        let mut prefixed = index
+            .by_id
+            .range(name.to_owned()..)
+            .take_while(|(id, _)| !name.is_empty() && id.starts_with(name));
+        match (prefixed.next(), prefixed.next()) {
+            (Some((_, container)), None) => Ok(container.clone()),
+            (Some(_), Some(_)) => Err(Error::Invalid(format!(
+                "multiple IDs found with provided prefix: {name}"
+            ))),
+            (None, _) => Err(no_such_container(name)),
+        }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Container>> {
+        lock(&self.index).by_id.values().cloned().collect()
+    }
+
+    pub fn image_users(&self) -> Vec<User> {
+        let user = |view: Arc<View>| User {
+            container: view.id.clone(),
+            image: view.image.clone(),
+            running: view.status.is_active(),
+        };
+        self.all()
+            .iter()
+            .map(|container| user(container.view()))
+            .collect()
+    }
+
+    /// Stops every container as Docker does when it shuts down: restart policies apply when the daemon is back.
+    pub async fn suspend_all(&self) {
+        join_all(self.all().iter().map(|container| container.suspend())).await;
+    }
+}

@@ -1,0 +1,258 @@
+//! The part of Docker's `HostConfig` that we honour. It keeps Docker's names, since inspect gives it back as it came.
+
+use std::collections::BTreeMap;
+
+use bulkhead_vmm::task::RestartPolicy;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+const DEFAULT_LOG_LIMIT: u64 = 100 << 20;
+const DEFAULT_SHARED_MEMORY: u64 = 64 << 20;
+const MASKED_PATHS: &str = "/proc/asound /proc/acpi /proc/kcore /proc/keys /proc/latency_stats /proc/timer_list \
+    /proc/timer_stats /proc/sched_debug /proc/scsi /sys/firmware /sys/devices/virtual/powercap";
+const READ_ONLY_PATHS: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Options {
+    pub annotations: BTreeMap<String, String>,
+    pub auto_remove: bool,
+    pub cap_add: Vec<String>,
+    pub cap_drop: Vec<String>,
+    pub cgroupns_mode: String,
+    pub console_size: [u16; 2],
+    #[serde(rename = "ContainerIDFile")]
+    pub container_id_file: String,
+    pub group_add: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub init: Option<bool>,
+    pub ipc_mode: String,
+    pub isolation: String,
+    pub log_config: LogConfig,
+    pub masked_paths: Option<Vec<String>>,
+    pub network_mode: String,
+    pub oom_score_adj: i32,
+    pub privileged: bool,
+    pub readonly_paths: Option<Vec<String>>,
+    pub readonly_rootfs: bool,
+    pub restart_policy: Restart,
+    pub runtime: String,
+    pub security_opt: Vec<String>,
+    pub shm_size: u64,
+    pub sysctls: BTreeMap<String, String>,
+    pub tmpfs: BTreeMap<String, String>,
+    pub ulimits: Vec<Ulimit>,
+    pub userns_mode: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Ulimit {
+    pub name: String,
+    pub soft: i64,
+    pub hard: i64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Restart {
+    pub name: String,
+    maximum_retry_count: i64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogConfig {
+    #[serde(rename = "Type")]
+    driver: String,
+    #[serde(rename = "Config")]
+    settings: BTreeMap<String, String>,
+}
+
+fn default_to(text: &mut String, default: &str) {
+    if text.is_empty() {
+        default.clone_into(text);
+    }
+}
+
+impl Options {
+    pub fn with_defaults(mut self) -> Self {
+        default_to(&mut self.cgroupns_mode, "private");
+        default_to(&mut self.ipc_mode, "private");
+        default_to(&mut self.log_config.driver, "json-file");
+        default_to(&mut self.network_mode, "default");
+        default_to(&mut self.restart_policy.name, "no");
+        default_to(&mut self.runtime, "bulkhead");
+        if self.shm_size == 0 {
+            self.shm_size = DEFAULT_SHARED_MEMORY;
+        }
+        if !self.privileged {
+            let paths = |list: &str| list.split_whitespace().map(str::to_owned).collect();
+            self.masked_paths.get_or_insert_with(|| paths(MASKED_PATHS));
+            self.readonly_paths
+                .get_or_insert_with(|| paths(READ_ONLY_PATHS));
+        }
+        self
+    }
+
+    /// The rules that building the workload does not already apply.
+    pub fn check(&self) -> Result<()> {
+        let choices: [(&str, &str, &[&str]); 6] = [
+            ("CgroupnsMode", &self.cgroupns_mode, &["private"]),
+            ("IpcMode", &self.ipc_mode, &["private", "shareable"]),
+            ("Isolation", &self.isolation, &["", "default"]),
+            ("NetworkMode", &self.network_mode, &["default", "none"]),
+            ("Runtime", &self.runtime, &["bulkhead"]),
+            ("UsernsMode", &self.userns_mode, &["", "host"]),
+        ];
+        if let Some((field, value, allowed)) = choices
+            .iter()
+            .find(|(_, value, allowed)| !allowed.contains(value))
+        {
+            return Err(Error::Invalid(format!(
+                "Bulkhead does not support {field} {value:?}, only {allowed:?}"
+            )));
+        }
+        if self.auto_remove && self.restart_policy.policy()? != RestartPolicy::No {
+            return Err(Error::invalid(
+                "can't create 'AutoRemove' container with restart policy",
+            ));
+        }
+        if !(-1000..=1000).contains(&self.oom_score_adj) {
+            return Err(Error::Invalid(format!(
+                "Invalid value {}, range for oom score adj is [-1000, 1000]",
+                self.oom_score_adj
+            )));
+        }
+        if let Some(path) = self
+            .tmpfs
+            .keys()
+            .find(|path| !path.starts_with('/') || path.trim_matches('/').is_empty())
+        {
+            return Err(Error::Invalid(format!(
+                "invalid mount path: '{path}' mount path must be absolute, and not '/'"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The guest has no seccomp filter, AppArmor or SELinux, so turning those off is the one thing we can honour.
+    pub fn no_new_privileges(&self) -> Result<bool> {
+        self.security_opt.iter().try_fold(false, |set, option| {
+            match option.split_once(['=', ':']).unwrap_or((option, "true")) {
+                ("no-new-privileges", value @ ("true" | "1" | "false" | "0")) => {
+                    Ok(matches!(value, "true" | "1"))
+                }
+                ("seccomp" | "apparmor", "unconfined") | ("label", "disable") => Ok(set),
+                (name, _) => Err(Error::Invalid(format!(
+                    "Bulkhead does not support this value of SecurityOpt {name:?}"
+                ))),
+            }
+        })
+    }
+}
+
+impl Restart {
+    pub fn policy(&self) -> Result<RestartPolicy> {
+        let invalid = |cause: &str| Error::Invalid(format!("invalid restart policy: {cause}"));
+        match (self.name.as_str(), self.maximum_retry_count) {
+            ("" | "no", 0) => Ok(RestartPolicy::No),
+            ("always", 0) => Ok(RestartPolicy::Always),
+            ("unless-stopped", 0) => Ok(RestartPolicy::UnlessStopped),
+            ("on-failure", count) => count
+                .try_into()
+                .map(RestartPolicy::OnFailure)
+                .map_err(|_| invalid("maximum retry count is out of range")),
+            ("" | "no" | "always" | "unless-stopped", _) => Err(invalid(
+                "maximum retry count can only be used with 'on-failure'",
+            )),
+            (name, _) => Err(invalid(&format!(
+                "unknown policy '{name}'; use one of 'no', 'always', 'on-failure', or 'unless-stopped'"
+            ))),
+        }
+    }
+}
+
+impl LogConfig {
+    /// The bytes to keep, or `None` for no log.
+    pub fn limit(&self) -> Result<Option<u64>> {
+        let driver = &self.driver;
+        match driver.as_str() {
+            "none" => return Ok(None),
+            "json-file" | "local" => {}
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "Bulkhead does not support the log driver {driver:?}, only json-file, local and none"
+                )));
+            }
+        }
+        let (mut size, mut files) = (DEFAULT_LOG_LIMIT, 1);
+        for (key, value) in &self.settings {
+            let invalid = || {
+                Error::Invalid(format!(
+                    "log opt {key} must be a positive size or number, not {value:?}"
+                ))
+            };
+            match (key.as_str(), value.as_str()) {
+                ("max-size", "-1") => size = u64::MAX,
+                ("max-size", _) => size = parse_size(value).ok_or_else(invalid)?,
+                ("max-file", _) => {
+                    files = value
+                        .parse()
+                        .ok()
+                        .filter(|files| *files > 0)
+                        .ok_or_else(invalid)?
+                }
+                ("compress", "false") | ("mode", "blocking") => {}
+                _ => {
+                    return Err(Error::Invalid(format!(
+                        "unknown log opt '{key}' for {driver} log driver: Bulkhead has max-size and max-file"
+                    )));
+                }
+            }
+        }
+        Ok(Some(size.saturating_mul(files)))
+    }
+}
+
+/// A size such as `10m` or `1.5GB`, in Docker's decimal units.
+fn parse_size(text: &str) -> Option<u64> {
+    let lower = text.to_lowercase();
+    let (number, unit) = lower.split_at(
+        lower
+            .find(|letter: char| letter.is_alphabetic())
+            .unwrap_or(lower.len()),
+    );
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|known| *known == unit.trim_end_matches('b').trim_end_matches('i'))?;
+    let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
+    let scaled: u64 = format!("{whole}{fraction:0<digits$.digits$}", digits = 3 * power)
+        .parse()
+        .ok()?;
+    (scaled > 0 && !whole.is_empty()).then_some(scaled)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_decimal() {
+        for (text, bytes) in [
+            ("7", 7),
+            ("1k", 1000),
+            ("10m", 10_000_000),
+            ("1.5 GB", 1_500_000_000),
+            ("2KiB", 2000),
+        ] {
+            assert_eq!(parse_size(text), Some(bytes), "{text}");
+        }
+        assert!(
+            ["", "0", "k", "-1k", "1x", "1.2.3k", "99999999999t"]
+                .iter()
+                .all(|text| parse_size(text).is_none())
+        );
+    }
+}

@@ -1,0 +1,223 @@
+//! What is stored of a container, and what follows from it for the runner.
+
+use std::time::{Duration, SystemTime};
+
+use bulkhead_protocol::{EtcFiles, Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
+use bulkhead_vmm::task::{HealthCheck, Status, Task};
+use serde::{Deserialize, Serialize};
+
+use super::{Name, Options, Resources, linux};
+use crate::digest::{Digest, Id};
+use crate::error::{Error, Result};
+use crate::images::RunConfig;
+
+const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const STANDARD_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
+    ff00::0\tip6-mcastprefix\nff02::1\tip6-allnodes\nff02::2\tip6-allrouters\n";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub id: Id,
+    pub name: Name,
+    pub created: SystemTime,
+    pub image: Digest,
+    /// The image's, which outlast it if it is removed by force.
+    pub layers: Vec<Digest>,
+    pub config: RunConfig,
+    pub options: Options,
+    pub resources: Resources,
+    /// While there is a runner, its journal has the last word.
+    pub status: Status,
+    /// The pid of the runner that was given the task.
+    pub runner: Option<u32>,
+}
+
+pub fn variable_name(entry: &str) -> &str {
+    entry.split_once('=').map_or(entry, |(name, _)| name)
+}
+
+/// A later entry replaces one of the same name, and an entry with no value unsets it.
+pub fn overlay_environment(environment: &mut Vec<String>, changes: &[String]) {
+    for change in changes {
+        match (
+            environment
+                .iter()
+                .position(|entry| variable_name(entry) == variable_name(change)),
+            change.contains('='),
+        ) {
+            (Some(index), true) => environment[index].clone_from(change),
+            (Some(index), false) => drop(environment.remove(index)),
+            (None, true) => environment.push(change.clone()),
+            (None, false) => {}
+        }
+    }
+}
+
+impl Record {
+    pub fn command(&self) -> Vec<String> {
+        self.config
+            .entrypoint
+            .iter()
+            .chain(&self.config.cmd)
+            .flatten()
+            .cloned()
+            .collect()
+    }
+
+    pub fn stop_signal(&self) -> Result<i32> {
+        if self.config.stop_signal.is_empty() {
+            Ok(linux::SIGTERM)
+        } else {
+            linux::signal(&self.config.stop_signal)
+        }
+    }
+
+    /// A process with the container's environment, user and limits.
+    pub fn process(
+        &self,
+        arguments: Vec<String>,
+        terminal: Option<TerminalSize>,
+    ) -> Result<Process> {
+        let Self {
+            config, options, ..
+        } = self;
+        let mut environment = vec![
+            DEFAULT_PATH.to_owned(),
+            format!("HOSTNAME={}", config.hostname),
+        ];
+        environment.extend(terminal.map(|_| "TERM=xterm".to_owned()));
+        overlay_environment(&mut environment, &config.env);
+        let capabilities = linux::capabilities(&options.cap_add, &options.cap_drop)?;
+        let limit = |limit: &super::options::Ulimit| {
+            // -1 is unlimited.
+            let (soft, hard) = (limit.soft.cast_unsigned(), limit.hard.cast_unsigned());
+            Ok(ResourceLimit {
+                resource: linux::resource(&limit.name)?,
+                soft,
+                hard,
+            })
+        };
+        Ok(Process {
+            arguments,
+            environment,
+            working_directory: format!("/{}", config.working_dir.trim_start_matches('/')),
+            user: config.user.clone(),
+            extra_groups: options.group_add.clone(),
+            capabilities: if options.privileged {
+                linux::ALL_CAPABILITIES
+            } else {
+                capabilities
+            },
+            no_new_privileges: options.no_new_privileges()?,
+            resource_limits: options.ulimits.iter().map(limit).collect::<Result<_>>()?,
+            oom_score_adjustment: options.oom_score_adj,
+            terminal,
+            stdin: false,
+        })
+    }
+
+    /// Fails if the options make no sense, so create calls it too.
+    pub fn task(&self) -> Result<Task> {
+        let Self {
+            config, options, ..
+        } = self;
+        let [rows, columns] = options.console_size;
+        let process = self.process(
+            self.command(),
+            config.tty.then_some(TerminalSize { rows, columns }),
+        )?;
+        let tmpfs = |(path, options): (&String, &String)| Tmpfs {
+            path: path.clone(),
+            options: options.split_terminator(',').map(str::to_owned).collect(),
+        };
+        let workload = Workload {
+            process: Process {
+                stdin: config.open_stdin,
+                ..process
+            },
+            hostname: config.hostname.clone(),
+            domain_name: config.domainname.clone(),
+            init: options.init == Some(true),
+            privileged: options.privileged,
+            read_only_root: options.readonly_rootfs,
+            tmpfs: options.tmpfs.iter().map(tmpfs).collect(),
+            shared_memory_size: options.shm_size,
+            sysctls: options.sysctls.clone(),
+            masked_paths: options.masked_paths.clone().unwrap_or_default(),
+            read_only_paths: options.readonly_paths.clone().unwrap_or_default(),
+            limits: self.resources.limits(),
+        };
+        Ok(Task {
+            workload,
+            restart: options.restart_policy.policy()?,
+            health_check: self.health_check()?,
+            log_limit: options.log_config.limit()?,
+            status: self.status.clone(),
+        })
+    }
+
+    fn health_check(&self) -> Result<Option<HealthCheck>> {
+        let Some(check) = &self.config.healthcheck else {
+            return Ok(None);
+        };
+        let duration = |name: &str, nanoseconds: i64, default_seconds: u64| match nanoseconds {
+            0 => Ok(Duration::from_secs(default_seconds)),
+            1_000_000.. => Ok(Duration::from_nanos(nanoseconds.unsigned_abs())),
+            _ => Err(Error::Invalid(format!(
+                "{name} in Healthcheck cannot be less than 1ms"
+            ))),
+        };
+        let shell = if self.config.shell.is_empty() {
+            &["/bin/sh".to_owned(), "-c".to_owned()]
+        } else {
+            &self.config.shell[..]
+        };
+        let arguments = match check
+            .test
+            .split_first()
+            .map(|(kind, rest)| (kind.as_str(), rest))
+        {
+            None | Some(("NONE", _)) => return Ok(None),
+            Some(("CMD", command)) => command.to_vec(),
+            Some(("CMD-SHELL", script)) => [shell, script].concat(),
+            Some((kind, _)) => {
+                return Err(Error::Invalid(format!(
+                    "unknown Healthcheck type {kind:?}: use CMD, CMD-SHELL or NONE"
+                )));
+            }
+        };
+        let retries = if check.retries == 0 {
+            Ok(3)
+        } else {
+            check.retries.try_into()
+        };
+        Ok(Some(HealthCheck {
+            probe: self.process(arguments, None)?,
+            interval: duration("Interval", check.interval, 30)?,
+            timeout: duration("Timeout", check.timeout, 30)?,
+            start_period: duration("StartPeriod", check.start_period, 0)?,
+            start_interval: duration("StartInterval", check.start_interval, 5)?,
+            retries: retries
+                .map_err(|_| Error::invalid("Retries in Healthcheck cannot be negative"))?,
+        }))
+    }
+
+    /// The guest has only loopback, so that is where its own name leads, and there is no name server.
+    pub fn etc_files(&self) -> EtcFiles {
+        let RunConfig {
+            hostname,
+            domainname,
+            ..
+        } = &self.config;
+        let names = if domainname.is_empty() {
+            hostname.clone()
+        } else {
+            format!("{hostname}.{domainname} {hostname}")
+        };
+        EtcFiles {
+            hostname: format!("{hostname}\n"),
+            hosts: format!("{STANDARD_HOSTS}127.0.1.1\t{names}\n"),
+            resolv_conf: String::new(),
+        }
+    }
+}

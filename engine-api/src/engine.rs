@@ -1,0 +1,65 @@
+//! The daemon's parts, put together.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::containers::Containers;
+use crate::digest::Id;
+use crate::error::{Context, Result};
+use crate::events::Events;
+use crate::host::Host;
+use crate::images::{Images, Registries};
+use crate::store::{Store, Table, Write};
+
+pub struct Engine {
+    /// Stays the same for as long as the data root does.
+    pub id: Id,
+    pub host: Arc<Host>,
+    pub store: Arc<Store>,
+    pub events: Arc<Events>,
+    pub images: Arc<Images>,
+    pub containers: Arc<Containers>,
+}
+
+impl Engine {
+    /// Loads the data root, and takes over the containers that an earlier daemon left running.
+    pub async fn open(data_root: &Path, host: Host, registries: Registries) -> Result<Self> {
+        let (host, store, events) = (
+            Arc::new(host),
+            Arc::new(Store::open(data_root)?),
+            Arc::new(Events::default()),
+        );
+        let images = Arc::new(Images::load(
+            store.clone(),
+            host.clone(),
+            events.clone(),
+            registries,
+        )?);
+        let containers =
+            Containers::load(store.clone(), host.clone(), events.clone(), images.clone()).await?;
+        // Only now is it known which layers containers still need.
+        images.collect_garbage();
+        Ok(Self {
+            id: identity(&store)?,
+            host,
+            store,
+            events,
+            images,
+            containers,
+        })
+    }
+}
+
+fn identity(store: &Store) -> Result<Id> {
+    if let Some((_, id)) = store
+        .load(Table::Settings)?
+        .into_iter()
+        .find(|(key, _)| key == "id")
+    {
+        return serde_json::from_value(id).context("read the engine's id");
+    }
+    let id = Id::random();
+    store
+        .commit([Write::put(Table::Settings, "id", &id)?])
+        .map(|()| id)
+}

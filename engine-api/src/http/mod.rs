@@ -1,0 +1,105 @@
+//! The Docker Engine API on a unix socket. Handlers parse, call the engine and render; one file for each resource.
+
+mod archive;
+mod attach;
+mod containers;
+mod create;
+mod events;
+mod exec;
+mod format;
+mod hijack;
+mod images;
+mod inspect;
+mod logs;
+mod pull;
+mod request;
+mod response;
+mod routes;
+mod stats;
+mod system;
+mod top;
+
+use std::convert::Infallible;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::io::Interest;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use self::response::Answer;
+use crate::engine::Engine;
+
+pub async fn serve(listener: UnixListener, engine: Arc<Engine>) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, engine.clone()))),
+            Err(error) => {
+                // Out of descriptors, and there is no event for when some are free.
+                tracing::warn!("accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+/// hyper hands a connection over only after a 101, but some clients hijack after a 200. So a handler that wants the
+/// connection never answers hyper: we stop driving hyper, take the socket back, and write the head ourselves.
+async fn serve_connection(stream: UnixStream, engine: Arc<Engine>) -> io::Result<()> {
+    let observer = UnixStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?;
+    let (takeover, mut takeovers) = mpsc::channel(1);
+    let service = service_fn(move |request| {
+        // On a task of its own, a request is carried through even if its client leaves.
+        let (handled, takeover) = (
+            tokio::spawn(routes::dispatch(engine.clone(), request)),
+            takeover.clone(),
+        );
+        async move {
+            match handled.await.unwrap_or_else(|panic| {
+                response::failure(&crate::error::Error::Internal(panic.to_string()))
+            }) {
+                Answer::Http(response) => {
+                    Ok::<_, Infallible>(response::with_common_headers(response))
+                }
+                Answer::Hijack(hijack) => {
+                    let _ = takeover.send(hijack).await;
+                    std::future::pending().await
+                }
+            }
+        }
+        .boxed()
+    });
+    let mut connection = http1::Builder::new()
+        .half_close(true)
+        .title_case_headers(true)
+        .serve_connection(TokioIo::new(stream), service);
+    let hijack = tokio::select! {
+        biased;
+        _ = &mut connection => return Ok(()),
+        Some(hijack) = takeovers.recv() => hijack,
+        () = hung_up(&observer) => return Ok(()),
+    };
+    let parts = connection.into_parts();
+    hijack
+        .run(parts.io.into_inner(), parts.read_buf, hung_up(&observer))
+        .await
+}
+
+/// Returns when the client has closed both directions. Closing only one means the end of its input.
+async fn hung_up(observer: &UnixStream) {
+    while observer
+        .ready(Interest::WRITABLE)
+        .await
+        .is_ok_and(|ready| !ready.is_write_closed())
+    {
+        let _ = observer.try_io(Interest::WRITABLE, || {
+            Err::<(), _>(io::ErrorKind::WouldBlock.into())
+        });
+    }
+}

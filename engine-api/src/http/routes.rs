@@ -1,0 +1,164 @@
+//! Which handler serves which path.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hyper::body::Incoming;
+
+use super::request::Request;
+use super::response::{self, Answer};
+use super::{
+    archive, attach, containers, create, events, exec, images, inspect, logs, pull, stats, system,
+    top,
+};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+
+pub const API_VERSION: &str = "1.45";
+pub const MIN_API_VERSION: &str = "1.24";
+
+type Handler = fn(Request) -> BoxFuture<'static, Result<Answer>>;
+
+macro_rules! routes {
+    ($($method:ident $path:literal => $handler:path,)*) => {
+        &[$((stringify!($method), $path, |request| $handler(request).boxed()),)*]
+    };
+}
+
+/// The first that fits is taken. A `{name}` may hold slashes, as images' names do.
+const ROUTES: &[(&str, &str, Handler)] = routes![
+    GET "/_ping" => system::ping,
+    HEAD "/_ping" => system::ping,
+    GET "/version" => system::version,
+    GET "/info" => system::info,
+    GET "/system/df" => system::disk_usage,
+    GET "/events" => events::follow,
+    GET "/images/json" => images::list,
+    POST "/images/create" => pull::pull,
+    GET "/images/{name}/json" => images::inspect,
+    POST "/images/{name}/tag" => images::tag,
+    DELETE "/images/{name}" => images::remove,
+    GET "/containers/json" => inspect::list,
+    POST "/containers/create" => create::create,
+    POST "/containers/prune" => containers::prune,
+    GET "/containers/{name}/json" => inspect::inspect,
+    POST "/containers/{name}/start" => containers::start,
+    POST "/containers/{name}/stop" => containers::stop,
+    POST "/containers/{name}/restart" => containers::restart,
+    POST "/containers/{name}/kill" => containers::kill,
+    POST "/containers/{name}/pause" => containers::pause,
+    POST "/containers/{name}/unpause" => containers::unpause,
+    POST "/containers/{name}/wait" => containers::wait,
+    POST "/containers/{name}/rename" => containers::rename,
+    POST "/containers/{name}/update" => create::update,
+    POST "/containers/{name}/attach" => attach::attach,
+    POST "/containers/{name}/resize" => attach::resize,
+    GET "/containers/{name}/logs" => logs::logs,
+    GET "/containers/{name}/top" => top::top,
+    GET "/containers/{name}/stats" => stats::stats,
+    GET "/containers/{name}/changes" => archive::changes,
+    GET "/containers/{name}/export" => archive::export,
+    HEAD "/containers/{name}/archive" => archive::stat,
+    GET "/containers/{name}/archive" => archive::read,
+    PUT "/containers/{name}/archive" => archive::write,
+    DELETE "/containers/{name}" => containers::remove,
+    POST "/containers/{name}/exec" => exec::create,
+    POST "/exec/{name}/start" => exec::start,
+    POST "/exec/{name}/resize" => exec::resize,
+    GET "/exec/{name}/json" => exec::inspect,
+];
+
+fn parse_version(text: &str) -> Option<(u32, u32)> {
+    let (major, minor) = text.split_once('.').unwrap_or((text, "0"));
+    Some((major.parse().ok()?, minor.parse().ok()?))
+}
+
+/// The path without its version, which must be one that we speak.
+fn strip_version(path: &str) -> Result<&str> {
+    let split = path
+        .strip_prefix("/v")
+        .and_then(|rest| rest.split_at_checked(rest.find('/')?));
+    let Some((text, rest)) = split.filter(|(text, _)| parse_version(text).is_some()) else {
+        return Ok(path);
+    };
+    if parse_version(text) > parse_version(API_VERSION) {
+        return Err(Error::Invalid(format!(
+            "client version {text} is too new. Maximum supported API version is {API_VERSION}"
+        )));
+    }
+    if parse_version(text) < parse_version(MIN_API_VERSION) {
+        return Err(Error::Invalid(format!(
+            "client version {text} is too old. Minimum supported API version is {MIN_API_VERSION}, \
+             please upgrade your client to a newer version"
+        )));
+    }
+    Ok(rest)
+}
+
+fn find(method: &str, path: &str) -> Result<(Handler, String)> {
+    let decoded = percent_encoding::percent_decode_str(strip_version(path)?).decode_utf8_lossy();
+    let name_in = |pattern: &str| match pattern.split_once("{name}") {
+        Some((before, after)) => decoded
+            .strip_prefix(before)?
+            .strip_suffix(after)
+            .filter(|name| !name.is_empty()),
+        None => (pattern == decoded).then_some(""),
+    };
+    let mut routes = ROUTES.iter().filter(|(wanted, ..)| *wanted == method);
+    let found =
+        routes.find_map(|(_, pattern, handler)| Some((*handler, name_in(pattern)?.to_owned())));
+    found.ok_or_else(|| Error::NotFound("page not found".to_owned()))
+}
+
+pub async fn dispatch(engine: Arc<Engine>, request: hyper::Request<Incoming>) -> Answer {
+    let handle = async {
+        let (handler, name) = find(request.method().as_str(), request.uri().path())?;
+        handler(Request::read(engine, name, request).await?).await
+    };
+    handle
+        .await
+        .unwrap_or_else(|error| response::failure(&error))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_exactly_the_routes_that_are_served() {
+        let manual = std::fs::read_to_string(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../docs/compatibility.md"
+        ))
+        .unwrap();
+        let section = |title| {
+            manual
+                .split("\n## ")
+                .find(|section| section.starts_with(title))
+                .unwrap()
+        };
+        let routes_in = |title| -> BTreeSet<String> {
+            let cells = section(title)
+                .lines()
+                .filter_map(|row| row.split('|').nth(1));
+            cells
+                .flat_map(|cell| cell.split('`').skip(1).step_by(2))
+                .map(str::to_owned)
+                .collect()
+        };
+        assert_eq!(
+            routes_in("Routes"),
+            ROUTES
+                .iter()
+                .map(|(method, path, _)| format!("{method} {path}"))
+                .collect()
+        );
+        for refused in routes_in("Refused routes") {
+            let (method, path) = refused.split_once(' ').unwrap();
+            assert!(find(method, path).is_err(), "{refused} is served");
+        }
+    }
+}

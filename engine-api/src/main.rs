@@ -1,0 +1,51 @@
+//! The `bulkhead` binary: a Docker engine that runs every container in its own microVM.
+
+#![forbid(unsafe_code)]
+
+mod cli;
+mod compression;
+mod containers;
+mod digest;
+mod engine;
+mod error;
+mod events;
+mod filters;
+mod go_json;
+mod host;
+mod http;
+mod images;
+mod store;
+
+use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+static OCI_INIT: &[u8] = include_bytes!(env!("OCI_INIT"));
+
+fn main() -> ExitCode {
+    // Before anything else: a runner has to be small, and to have no thread until it is in its jail.
+    if let [_, subcommand, config] = &std::env::args_os().collect::<Vec<_>>()[..]
+        && subcommand == bulkhead_vmm::runner::SUBCOMMAND
+    {
+        bulkhead_vmm::runner::main(&config.to_string_lossy(), OCI_INIT);
+    }
+    cli::run().unwrap_or_else(|error| {
+        eprintln!("bulkhead: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Locks a mutex. One request's panic must not fail every later one.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Property tests are seeded, so that a failure repeats.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

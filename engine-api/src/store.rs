@@ -1,0 +1,213 @@
+//! The data root: its lock, its directories, and the records in its SQLite database.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use rusqlite::Connection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Context, Error, Result};
+use crate::lock;
+
+/// Raised, with a migration, by any change that an older release would misread.
+const SCHEMA_VERSION: u32 = 1;
+
+/// Each table maps a key to one JSON record.
+#[derive(Clone, Copy)]
+pub enum Table {
+    Settings,
+    Images,
+    References,
+    Layers,
+    Containers,
+}
+
+impl Table {
+    const ALL: [Self; 5] = [
+        Self::Settings,
+        Self::Images,
+        Self::References,
+        Self::Layers,
+        Self::Containers,
+    ];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Settings => "settings",
+            Self::Images => "images",
+            Self::References => "image_references",
+            Self::Layers => "layers",
+            Self::Containers => "containers",
+        }
+    }
+}
+
+/// One part of a transaction.
+pub struct Write {
+    table: Table,
+    key: String,
+    record: Option<String>,
+}
+
+impl Write {
+    pub fn put(table: Table, key: impl ToString, record: &impl Serialize) -> Result<Self> {
+        Ok(Self {
+            table,
+            key: key.to_string(),
+            record: Some(serde_json::to_string(record).context("encode a record")?),
+        })
+    }
+
+    pub fn delete(table: Table, key: impl ToString) -> Self {
+        Self {
+            table,
+            key: key.to_string(),
+            record: None,
+        }
+    }
+}
+
+pub struct Store {
+    root: PathBuf,
+    database: Mutex<Connection>,
+    _lock: File,
+}
+
+pub fn create_private_directory(path: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .context(format_args!("create {}", path.display()))
+}
+
+impl Store {
+    pub fn open(root: &Path) -> Result<Self> {
+        create_private_directory(root)?;
+        let root = root.canonicalize().context("find the data root")?;
+        let lock =
+            File::create(root.join("lock")).context(format_args!("write to {}", root.display()))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                return Err(Error::Conflict(format!(
+                    "another daemon is using the data root {}",
+                    root.display()
+                )));
+            }
+            locked => locked.context("lock the data root")?,
+        }
+        let database = Mutex::new(open_database(&root.join("records/bulkhead.db"))?);
+        let _ = fs::remove_dir_all(root.join("partial"));
+        Ok(Self {
+            root,
+            database,
+            _lock: lock,
+        })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// A directory of the data root, created if need be.
+    pub fn directory(&self, name: &str) -> Result<PathBuf> {
+        let path = self.root.join(name);
+        create_private_directory(&path).map(|()| path)
+    }
+
+    /// Where things are made before they are moved into place. It is emptied when the daemon starts.
+    pub fn partial(&self) -> Result<PathBuf> {
+        self.directory("partial")
+    }
+
+    pub fn load<T: DeserializeOwned>(&self, table: Table) -> Result<Vec<(String, T)>> {
+        let read = || -> rusqlite::Result<Vec<(String, String)>> {
+            let database = lock(&self.database);
+            let mut statement =
+                database.prepare(&format!("SELECT key, record FROM {}", table.name()))?;
+            statement
+                .query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
+                .collect()
+        };
+        let decode = |(key, record): (String, String)| {
+            let record = serde_json::from_str(&record)
+                .context(format_args!("read {key} from {}", table.name()))?;
+            Ok((key, record))
+        };
+        read()
+            .context("read the database")?
+            .into_iter()
+            .map(decode)
+            .collect()
+    }
+
+    /// Makes all of the writes or none, and returns once they are on disk.
+    pub fn commit(&self, writes: impl IntoIterator<Item = Write>) -> Result<()> {
+        let transact = || -> rusqlite::Result<()> {
+            let mut database = lock(&self.database);
+            let transaction = database.transaction()?;
+            for Write { table, key, record } in writes {
+                let table = table.name();
+                match record {
+                    Some(record) => transaction.execute(
+                        &format!("REPLACE INTO {table} VALUES (?, ?)"),
+                        [key, record],
+                    ),
+                    None => {
+                        transaction.execute(&format!("DELETE FROM {table} WHERE key = ?"), [key])
+                    }
+                }?;
+            }
+            transaction.commit()
+        };
+        tokio::task::block_in_place(transact).context("write the database")
+    }
+}
+
+fn open_database(path: &Path) -> Result<Connection> {
+    path.parent().map_or(Ok(()), create_private_directory)?;
+    let database = Connection::open(path).context("open the database")?;
+    let version: u32 = database
+        .pragma_query_value(None, "user_version", |row| row.get(0))
+        .context("read the database")?;
+    if version > SCHEMA_VERSION {
+        return Err(Error::Conflict(format!(
+            "the data root has format {version}, from a newer Bulkhead; this one reads up to {SCHEMA_VERSION}"
+        )));
+    }
+    let columns = "(key TEXT PRIMARY KEY, record TEXT NOT NULL)";
+    let tables = Table::ALL
+        .map(|table| format!("CREATE TABLE IF NOT EXISTS {} {columns};", table.name()))
+        .concat();
+    let schema = format!(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+         BEGIN; {tables} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;"
+    );
+    database
+        .execute_batch(&schema)
+        .context("set up the database")?;
+    Ok(database)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_data_root_from_a_newer_release_is_refused() {
+        let root = tempfile::tempdir().unwrap();
+        lock(&Store::open(root.path()).unwrap().database)
+            .pragma_update(None, "user_version", 99)
+            .unwrap();
+        assert!(
+            Store::open(root.path())
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("format 99")
+        );
+    }
+}
