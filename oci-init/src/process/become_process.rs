@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_protocol::{Failure, FailureKind, Process, Reply, TerminalSize};
 use rustix::fs::{Access, AtFlags, CWD, Gid, Uid, accessat};
+use rustix::process::Pid;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType};
@@ -44,7 +45,8 @@ pub fn run(role: &Role, report: &Report) -> Reply<Infallible> {
                 | ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME
                 | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
                 | ThreadNameSpaceType::CONTROL_GROUP;
-            enter_namespaces(*beside, kinds)?;
+            // We were born in its PID namespace, where it is the first process.
+            enter_namespaces(Pid::INIT, kinds)?;
         }
     }
     let identity = Database::load().resolve(&process.user, &process.extra_groups)?;
