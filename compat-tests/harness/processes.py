@@ -8,7 +8,7 @@ def _fields(path: Path) -> dict[str, str]:
         lines = path.read_text().splitlines()
     except (FileNotFoundError, ProcessLookupError):
         return {}
-    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
 def status(pid: int) -> dict[str, str]:

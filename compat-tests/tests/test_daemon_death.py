@@ -33,7 +33,9 @@ def adopted(registry):
         for container in (crashing, ending, removed):
             container.await_log("ready")
         before, doomed = counting.state, [one.state["Pid"] for one in (ending, removed)]
-        docker("kill", "-sUSR1", crashing.id, ending.id, removed.id)
+        # `docker kill` would count as a stop by the user, which cancels the restart policy.
+        crashing.sh("kill -USR1 1")
+        docker("kill", "-sUSR1", ending.id, removed.id)
         daemon.stop(signal.SIGKILL)
         until(lambda: not any(map(processes.alive, doomed)), "two containers to end unattended")
         daemon.start()
