@@ -153,13 +153,9 @@ def test_name_that_looks_like_a_path_is_refused(docker):
     ("option", "field"),
     [
         ("--volume=/absent:/b", "Binds"),
-        ("--publish=80", "PortBindings"),
         ("--device=/dev/null", "Devices"),
         ("--pid=host", "PidMode"),
         ("--network=host", "NetworkMode"),
-        ("--network=bridge", "NetworkMode"),
-        ("--dns=127.0.0.1", "Dns"),
-        ("--add-host=a:127.0.0.1", "ExtraHosts"),
     ],
 )
 def test_unsupported_option_is_refused_by_name(docker, option, field):

@@ -1,0 +1,145 @@
+"""The host's end of a container's traffic, and networks that are removed after their tests."""
+
+import itertools
+import os
+import socket
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from harness import images, settings
+from harness.client import Container, Docker, Result, execute
+from harness.waiting import read_until
+
+# Both are reserved for documentation. `run` gives the first to the host and no route to the second.
+OUTSIDE = "192.0.2.1"
+UNROUTED = "192.0.2.200"
+# Where the probe listens in a container.
+PORT = 7000
+PATIENCE = 5
+
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.count(10000 + 200 * _WORKER)
+_subnets = itertools.count()
+
+
+def free_port() -> int:
+    """Counts up below the kernel's own choices, in a block that no other worker uses."""
+    return next(_ports)
+
+
+def free_prefix() -> str:
+    """The first three numbers of a /24 that no other test uses."""
+    return f"10.{100 + _WORKER}.{next(_subnets)}"
+
+
+@cache
+def probe_program() -> Path:
+    program = settings.user_directory() / "probe"
+    source = Path(__file__).with_name("probe.c")
+    subprocess.run(["gcc", "-static", "-O2", "-s", "-pthread", "-o", program, source], check=True)
+    program.chmod(0o755)
+    return program
+
+
+def probe_image() -> images.Image:
+    program = images.file("bin/probe", probe_program().read_bytes(), mode=0o755)
+    layer = images.layer(images.directory("bin"), program)
+    return images.busybox(layer, Cmd=["probe", "serve", str(PORT)])
+
+
+def probe(source: Container | None, *arguments: object) -> Result:
+    """Runs a client of probe.c in a container, or on the host."""
+    words = [str(argument) for argument in arguments]
+    if source is None:
+        return execute([str(probe_program()), *words], {}, patience=PATIENCE)
+    return source.docker.attempt("exec", source.id, "probe", *words, patience=PATIENCE)
+
+
+def ask(source: Container | None, *arguments: object) -> str:
+    """The output of a probe that must succeed."""
+    result = probe(source, *arguments)
+    if result.code != 0:
+        raise AssertionError(f"probe {arguments}: {result.code}\n{result.err}")
+    return result.out
+
+
+def reaches(source: Container, address: str, port: int = PORT) -> bool:
+    """A packet that is dropped gives no signal, so silence for a while has to count as no."""
+    seconds = round(3 * settings.PATIENCE)
+    return bool(source.try_sh(f"timeout {seconds} probe peer {address} {port}").out)
+
+
+def serve(docker: Docker, image: str, *options: str) -> Container:
+    container = docker.start(*options, image)
+    container.await_log("ready")
+    return container
+
+
+@dataclass(frozen=True)
+class HostServer:
+    port: int
+    log: int
+
+    def await_log(self, text: str) -> None:
+        read_until(self.log, text.encode())
+
+
+@contextmanager
+def host_server(address: str = OUTSIDE, **environment: str) -> Iterator[HostServer]:
+    port = free_port()
+    command = [str(probe_program()), "serve", str(port)]
+    environment["PROBE_ADDRESS"] = address
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        try:
+            assert process.stdout
+            server = HostServer(port, process.stdout.fileno())
+            server.await_log("ready")
+            yield server
+        finally:
+            process.kill()
+
+
+def exchange(address: str, port: int, request: bytes) -> bytes:
+    with socket.create_connection((address, port), settings.TIMEOUT) as connection:
+        connection.sendall(request)
+        with connection.makefile("rb") as stream:
+            return stream.read()
+
+
+def published(container: Container, port: str = f"{PORT}/tcp") -> int:
+    return int(container.inspect()["NetworkSettings"]["Ports"][port][0]["HostPort"])
+
+
+def endpoints(container: Container) -> Any:
+    return container.inspect()["NetworkSettings"]["Networks"]
+
+
+def address_of(container: Container, network: str = "bridge") -> str:
+    return str(endpoints(container)[network]["IPAddress"])
+
+
+def resolve(container: Container, name: str) -> set[str]:
+    """The IPv4 addresses that the container's name server gives."""
+    answers = container.try_sh(f"nslookup -type=a {name}").out.partition("Name:")[2]
+    return {line.split()[1] for line in answers.splitlines() if line.startswith("Address")}
+
+
+class Networks:
+    """Makes networks that carry a client's label. Closing removes them and its containers."""
+
+    def __init__(self, docker: Docker) -> None:
+        self._docker = docker
+
+    def __call__(self, *options: str) -> str:
+        name = settings.unique("net")
+        self._docker("network", "create", "--label", self._docker.label, *options, name)
+        return name
+
+    def close(self) -> None:
+        self._docker.remove_containers()
+        self._docker("network", "prune", "--force", f"--filter=label={self._docker.label}")

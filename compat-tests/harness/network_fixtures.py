@@ -1,0 +1,35 @@
+"""The fixtures of the network tests."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import pytest
+
+from harness import network
+from harness.client import Docker
+from harness.registry import Registry
+
+
+@pytest.fixture(scope="session")
+def probe_image(registry: Registry) -> str:
+    """Busybox and probe.c, which serves unless given another command."""
+    return registry.publish(network.probe_image())
+
+
+@pytest.fixture
+def outside() -> Iterator[network.HostServer]:
+    """A probe that serves on the host, at `network.OUTSIDE`."""
+    with network.host_server() as server:
+        yield server
+
+
+@pytest.fixture
+def new_network(docker: Docker) -> Iterator[network.Networks]:
+    with closing(network.Networks(docker)) as networks:
+        yield networks
+
+
+@pytest.fixture(scope="module")
+def module_network(module_docker: Docker) -> Iterator[network.Networks]:
+    with closing(network.Networks(module_docker)) as networks:
+        yield networks

@@ -1,0 +1,214 @@
+/* Both ends of the traffic that the network tests need. Static, so it runs in any guest.
+ *
+ *   probe serve PORT                      answers everything below, and echoes datagrams
+ *   probe peer ADDRESS PORT               prints the address that the server sees
+ *   probe upload ADDRESS PORT BYTES       sends, half-closes, prints how much arrived intact
+ *   probe download ADDRESS PORT BYTES     prints how much arrived intact
+ *   probe late ADDRESS PORT BYTES         sends only after the server has half-closed
+ *   probe fling ADDRESS PORT BYTES        sends and exits at once
+ *   probe crowd ADDRESS PORT COUNT        opens them all, then talks on each; prints how many answered
+ *   probe datagram ADDRESS PORT BYTES     prints the size of an intact echo
+ *   probe order ADDRESS PORT BYTES ADDRESS PORT    has the first server upload to the second
+ *
+ * The server logs "received BYTES" for each stream. With PROBE_UNCHECKED set, data is only counted.
+ */
+#define _GNU_SOURCE
+#include <arpa/inet.h>
+#include <err.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { CHUNK = 128 << 10, WORDS = CHUNK / 8, LINE = 128, STACK = 64 << 10 };
+static int checked;
+
+/* No two words of a stream are alike, so a lost, repeated or misplaced piece shows. */
+static void fill(uint64_t *words, long offset) {
+    for (long index = 0; index < WORDS; index++)
+        words[index] = (uint64_t)(offset / 8 + index + 1) * 0x9e3779b97f4a7c15u;
+}
+
+static void send_stream(int connection, long size) {
+    uint64_t *words = calloc(1, CHUNK);
+    for (long offset = 0; offset < size; offset += CHUNK) {
+        long length = size - offset < CHUNK ? size - offset : CHUNK;
+        if (checked) fill(words, offset);
+        if (send(connection, words, length, 0) != length) break;
+    }
+    free(words);
+}
+
+/* Returns the stream's size, or -1 if it was damaged or reset. */
+static long receive_stream(int connection) {
+    uint64_t *words = malloc(CHUNK), *wanted = malloc(CHUNK);
+    long size = 0, length;
+    while ((length = recv(connection, words, CHUNK, MSG_WAITALL)) > 0) {
+        if (checked) fill(wanted, size);
+        if (checked && memcmp(words, wanted, length)) break;
+        size += length;
+    }
+    free(words);
+    free(wanted);
+    return length ? -1 : size;
+}
+
+/* Byte by byte, to leave what follows the line in the socket. */
+static char *read_line(int connection, char line[LINE]) {
+    int length = 0;
+    while (length < LINE - 1 && read(connection, line + length, 1) == 1 && line[length] != '\n')
+        length++;
+    line[length] = 0;
+    return line;
+}
+
+static int dial(const char *address, int port, int type) {
+    struct sockaddr_in to = {.sin_family = AF_INET, .sin_port = htons(port)};
+    if (inet_pton(AF_INET, address, &to.sin_addr) != 1) errx(2, "not an address: %s", address);
+    int connection = socket(AF_INET, type, 0);
+    if (connection < 0 || connect(connection, (void *)&to, sizeof to)) err(1, "connect");
+    return connection;
+}
+
+static long upload(int connection, long size) {
+    char line[LINE];
+    dprintf(connection, "receive\n");
+    send_stream(connection, size);
+    shutdown(connection, SHUT_WR);
+    return atol(read_line(connection, line));
+}
+
+static void *answer(void *argument) {
+    int connection = (intptr_t)argument, port;
+    char line[LINE], address[16];
+    long size;
+    read_line(connection, line);
+    if (!strcmp(line, "peer")) {
+        struct sockaddr_in peer;
+        getpeername(connection, (void *)&peer, &(socklen_t){sizeof peer});
+        dprintf(connection, "%s\n", inet_ntop(AF_INET, &peer.sin_addr, address, sizeof address));
+    } else if (!strcmp(line, "echo")) {
+        while (*read_line(connection, line)) dprintf(connection, "%s\n", line);
+    } else if (!strcmp(line, "receive") || !strcmp(line, "late")) {
+        if (!strcmp(line, "late")) shutdown(connection, SHUT_WR);
+        size = receive_stream(connection);
+        dprintf(STDOUT_FILENO, "received %ld\n", size);
+        dprintf(connection, "%ld\n", size);
+    } else if (sscanf(line, "send %ld", &size) == 1) {
+        send_stream(connection, size);
+    } else if (sscanf(line, "order %ld %15s %d", &size, address, &port) == 3) {
+        int onward = dial(address, port, SOCK_STREAM);
+        dprintf(connection, "%ld\n", upload(onward, size));
+        close(onward);
+    }
+    close(connection);
+    return NULL;
+}
+
+static void *echo_datagrams(void *argument) {
+    static char data[CHUNK];
+    for (int endpoint = (intptr_t)argument;;) {
+        struct sockaddr_in peer;
+        socklen_t size = sizeof peer;
+        long length = recvfrom(endpoint, data, CHUNK, 0, (void *)&peer, &size);
+        if (length >= 0) sendto(endpoint, data, length, 0, (void *)&peer, size);
+    }
+    return NULL;
+}
+
+static void spawn(void *(*work)(void *), int descriptor) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    if (pthread_create(&thread, &attributes, work, (void *)(intptr_t)descriptor))
+        errx(1, "no more threads");
+}
+
+/* PROBE_ADDRESS narrows the listeners to one address. */
+static _Noreturn void serve(int port) {
+    struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htons(port)};
+    inet_pton(AF_INET, getenv("PROBE_ADDRESS") ?: "0.0.0.0", &at.sin_addr);
+    int listener = socket(AF_INET, SOCK_STREAM, 0), endpoint = socket(AF_INET, SOCK_DGRAM, 0);
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (bind(listener, (void *)&at, sizeof at) || listen(listener, 4096) ||
+        bind(endpoint, (void *)&at, sizeof at))
+        err(1, "listen");
+    signal(SIGTERM, _exit);
+    spawn(echo_datagrams, endpoint);
+    dprintf(STDOUT_FILENO, "ready\n");
+    for (;;) {
+        int connection = accept(listener, NULL, NULL);
+        if (connection < 0) err(1, "accept");
+        spawn(answer, connection);
+    }
+}
+
+static long crowd(const char *address, int port, long count) {
+    int *connections = calloc(count, sizeof(int));
+    char line[LINE];
+    long answered = 0;
+    for (long index = 0; index < count; index++) {
+        connections[index] = dial(address, port, SOCK_STREAM);
+        dprintf(connections[index], "echo\n");
+    }
+    for (long index = 0; index < count; index++) dprintf(connections[index], "%ld\n", index + 1);
+    for (long index = 0; index < count; index++)
+        answered += atol(read_line(connections[index], line)) == index + 1;
+    return answered;
+}
+
+static long datagram(int endpoint, long size) {
+    static uint64_t sent[WORDS], echoed[WORDS];
+    fill(sent, 0);
+    if (send(endpoint, sent, size, 0) < 0) err(1, "send");
+    long length = recv(endpoint, echoed, CHUNK, 0);
+    if (length < 0) err(1, "receive");
+    return memcmp(sent, echoed, length) ? -1 : length;
+}
+
+int main(int count, char **arguments) {
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+    signal(SIGPIPE, SIG_IGN);
+    checked = !getenv("PROBE_UNCHECKED");
+
+    if (count == 3 && !strcmp(arguments[1], "serve")) serve(atoi(arguments[2]));
+    if (count < 4) errx(2, "too few arguments");
+    char *verb = arguments[1], *address = arguments[2], line[LINE];
+    int port = atoi(arguments[3]);
+    long size = count > 4 ? atol(arguments[4]) : 0;
+    if (!strcmp(verb, "crowd")) return printf("%ld\n", crowd(address, port, size)) < 0;
+    if (!strcmp(verb, "datagram"))
+        return printf("%ld\n", datagram(dial(address, port, SOCK_DGRAM), size)) < 0;
+
+    int connection = dial(address, port, SOCK_STREAM);
+    if (!strcmp(verb, "peer")) {
+        dprintf(connection, "peer\n");
+        puts(read_line(connection, line));
+    } else if (!strcmp(verb, "upload")) {
+        printf("%ld\n", upload(connection, size));
+    } else if (!strcmp(verb, "download")) {
+        dprintf(connection, "send %ld\n", size);
+        printf("%ld\n", receive_stream(connection));
+    } else if (!strcmp(verb, "late")) {
+        dprintf(connection, "late\n");
+        if (receive_stream(connection)) errx(1, "the server did not half-close");
+        send_stream(connection, size);
+    } else if (!strcmp(verb, "fling")) {
+        dprintf(connection, "receive\n");
+        send_stream(connection, size);
+    } else if (!strcmp(verb, "order") && count == 7) {
+        dprintf(connection, "order %ld %s %s\n", size, arguments[5], arguments[6]);
+        puts(read_line(connection, line));
+    } else {
+        errx(2, "unknown request: %s", verb);
+    }
+}
