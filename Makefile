@@ -35,8 +35,9 @@ endif
 test-kvm: prepare build
 	$(on_kvm) compat-tests/run --engine kvm $(ARGS)
 
-bench: packages-run build
+bench: packages-test build
 	scripts/bench-kvm $(ARGS)
+	scripts/bench-network $(ARGS)
 
 prepare: packages-test
 	compat-tests/prepare
