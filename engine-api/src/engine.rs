@@ -9,6 +9,8 @@ use crate::error::{Context, Result};
 use crate::events::Events;
 use crate::host::Host;
 use crate::images::{Images, Registries};
+use crate::networks::Networks;
+use crate::networks::host::watch_resolver;
 use crate::store::{Store, Table, Write};
 
 pub struct Engine {
@@ -18,6 +20,7 @@ pub struct Engine {
     pub store: Arc<Store>,
     pub events: Arc<Events>,
     pub images: Arc<Images>,
+    pub networks: Arc<Networks>,
     pub containers: Arc<Containers>,
 }
 
@@ -35,8 +38,23 @@ impl Engine {
             events.clone(),
             registries,
         )?);
-        let containers =
-            Containers::load(store.clone(), host.clone(), events.clone(), images.clone()).await?;
+        let networks = Arc::new(Networks::load(store.clone(), events.clone())?);
+        let containers = Containers::load(
+            store.clone(),
+            host.clone(),
+            events.clone(),
+            images.clone(),
+            networks.clone(),
+        )
+        .await?;
+        let watched = containers.clone();
+        std::thread::spawn(move || {
+            if let Err(error) = watch_resolver(|| watched.refresh_gateways()) {
+                tracing::warn!(
+                    "running containers will not follow changes to /etc/resolv.conf: {error}"
+                );
+            }
+        });
         // Only now is it known which layers containers still need.
         images.collect_garbage();
         Ok(Self {
@@ -45,6 +63,7 @@ impl Engine {
             store,
             events,
             images,
+            networks,
             containers,
         })
     }

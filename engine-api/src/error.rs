@@ -14,6 +14,8 @@ pub enum Error {
     #[error("{0}")]
     Unauthorized(String),
     #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
@@ -32,6 +34,7 @@ impl Error {
     pub fn prefixed(mut self, prefix: impl Display) -> Self {
         let (Self::Invalid(message)
         | Self::Unauthorized(message)
+        | Self::Forbidden(message)
         | Self::NotFound(message)
         | Self::Conflict(message)
         | Self::Unsupported(message)

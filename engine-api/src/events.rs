@@ -14,14 +14,15 @@ use crate::lock;
 const KEPT: usize = 256;
 /// A follower this far behind is cut off, and so knows that it has missed something.
 const BACKLOG: usize = 4096;
-const OTHER_SUBJECTS: [&str; 8] = [
-    "config", "daemon", "network", "node", "plugin", "secret", "service", "volume",
+const OTHER_SUBJECTS: [&str; 7] = [
+    "config", "daemon", "node", "plugin", "secret", "service", "volume",
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     Container,
     Image,
+    Network,
 }
 
 impl Subject {
@@ -29,6 +30,7 @@ impl Subject {
         match self {
             Self::Container => "container",
             Self::Image => "image",
+            Self::Network => "network",
         }
     }
 }
@@ -65,6 +67,7 @@ impl Event {
             && filters.any("event", |wanted| wanted == self.action || self.action.split(':').next() == Some(wanted))
             && filters.any("container", is_named)
             && filters.any("image", |wanted| is_image(image, wanted) || is_image(&self.id, wanted))
+            && filters.any("network", |wanted| self.subject == Subject::Network && is_named(wanted))
             && filters.any("scope", |wanted| wanted == "local")
             && OTHER_SUBJECTS.iter().all(|other| filters.values(other).is_empty())
             && filters.match_labels(&self.attributes)

@@ -155,6 +155,7 @@ impl Host {
             cpus: cpus
                 .try_into()
                 .map_or(MAX_CPUS, |cpus: u8| cpus.min(MAX_CPUS)),
+            network: true,
         }
     }
 
@@ -162,6 +163,7 @@ impl Host {
         MachineConfig {
             memory_mib: BUILDER_MEMORY_MIB,
             cpus: 1,
+            network: false,
             ..self.machine(0, 0)
         }
     }

@@ -14,6 +14,7 @@ mod go_json;
 mod host;
 mod http;
 mod images;
+mod networks;
 mod store;
 
 use std::process::ExitCode;

@@ -23,15 +23,17 @@ pub enum Table {
     References,
     Layers,
     Containers,
+    Networks,
 }
 
 impl Table {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::Settings,
         Self::Images,
         Self::References,
         Self::Layers,
         Self::Containers,
+        Self::Networks,
     ];
 
     fn name(self) -> &'static str {
@@ -41,6 +43,7 @@ impl Table {
             Self::References => "image_references",
             Self::Layers => "layers",
             Self::Containers => "containers",
+            Self::Networks => "networks",
         }
     }
 }

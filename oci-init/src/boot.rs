@@ -7,12 +7,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_protocol::{Failure, Reply};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
-use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
-use crate::cgroup;
 use crate::error::{Context, check};
+use crate::{cgroup, network};
 
 /// Docker's own settings, and those of a usual distribution on which programs in containers rely.
 const SYSCTLS: [(&str, &str); 5] = [
@@ -29,6 +28,8 @@ pub fn set_up() -> Reply<()> {
     leave_initramfs()?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     mount("proc", "/proc", "proc", MountFlags::empty(), "")?;
+    // First, because it moves us to the namespace that the network settings are for.
+    network::set_up()?;
     for (name, value) in SYSCTLS {
         set_sysctl(name, value)?;
     }
@@ -41,8 +42,7 @@ pub fn set_up() -> Reply<()> {
         },
     )
     .context("raise the file limit")?;
-    cgroup::set_up()?;
-    raise_loopback()
+    cgroup::set_up()
 }
 
 /// `pivot_root` refuses to leave the initial root, but leaves a bind mount of it.
@@ -72,19 +72,6 @@ pub fn mount(
 pub fn set_sysctl(name: &str, value: &str) -> Reply<()> {
     fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value)
         .context(format_args!("set sysctl {name}"))
-}
-
-fn raise_loopback() -> Reply<()> {
-    const UP: libc::c_short = 0x1;
-    let control = socket(AddressFamily::INET, SocketType::DGRAM, None).context("open a socket")?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: UP },
-    };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which `request` is.
-    check(unsafe { libc::ioctl(control.as_raw_fd(), libc::SIOCSIFFLAGS, &request) })
-        .context("raise lo")
 }
 
 pub fn set_clock(time: SystemTime) -> Reply<()> {

@@ -161,5 +161,6 @@ pub fn usage() -> Reply<Usage> {
         task_limit: number(WORKLOAD, "pids.max")?,
         bytes_read: disk_total("rbytes="),
         bytes_written: disk_total("wbytes="),
+        interfaces: crate::network::traffic(),
     })
 }

@@ -8,6 +8,8 @@ mod copy;
 mod disks;
 mod error;
 mod mini_init;
+mod netlink;
+mod network;
 mod process;
 mod root;
 mod server;

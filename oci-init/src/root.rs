@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use bulkhead_protocol::{EtcFiles, Failure, Reply};
@@ -43,15 +44,29 @@ pub fn mount(files: &EtcFiles) -> Reply<()> {
         .and_then(|()| fs::create_dir(ETC))
         .context("create the root")?;
     mount_bind(OVERLAY, ROOT).context("bind the root")?;
-    for (name, content) in [
+    write_etc_files(files)?;
+    ["hostname", "hosts", "resolv.conf"]
+        .iter()
+        .try_for_each(|name| {
+            mount_bind(format!("{ETC}/{name}"), format!("{ROOT}/etc/{name}"))
+                .context(format_args!("mount /etc/{name}"))
+        })
+}
+
+/// A file is written only when the engine's version of it changes, so that the workload's own edits last.
+pub fn write_etc_files(files: &EtcFiles) -> Reply<()> {
+    static WRITTEN: Mutex<[Option<String>; 3]> = Mutex::new([None, None, None]);
+    let named = [
         ("hostname", &files.hostname),
         ("hosts", &files.hosts),
         ("resolv.conf", &files.resolv_conf),
-    ] {
-        let source = format!("{ETC}/{name}");
-        fs::write(&source, content).context(format_args!("write /etc/{name}"))?;
-        mount_bind(&source, format!("{ROOT}/etc/{name}"))
-            .context(format_args!("mount /etc/{name}"))?;
+    ];
+    let mut written = WRITTEN.lock().unwrap_or_else(PoisonError::into_inner);
+    for ((name, content), earlier) in named.into_iter().zip(written.iter_mut()) {
+        if earlier.replace(content.clone()).as_ref() != Some(content) {
+            fs::write(format!("{ETC}/{name}"), content)
+                .context(format_args!("write /etc/{name}"))?;
+        }
     }
     Ok(())
 }

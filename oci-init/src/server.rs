@@ -12,7 +12,7 @@ use serde::Serialize;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::error::Context;
-use crate::{archive, boot, cgroup, changes, copy, disks, process, root, top};
+use crate::{archive, boot, cgroup, changes, copy, disks, network, process, root, top};
 
 /// Held shared by each copy, so that one under way outlasts the workload's exit.
 static COPIES: RwLock<()> = RwLock::new(());
@@ -53,6 +53,7 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
         Request::Resize(name, size) => frame::send(host, &process::resize(&name, size)),
         Request::SetLimits(limits) => frame::send(host, &cgroup::set_limits(&limits)),
         Request::SetFrozen(frozen) => frame::send(host, &cgroup::set_frozen(frozen)),
+        Request::SetNetwork(wanted) => frame::send(host, &network::configure(wanted)),
         Request::SetClock(time) => frame::send(host, &boot::set_clock(time)),
         Request::Usage => frame::send(host, &cgroup::usage()),
         Request::Processes => two_replies(host, Ok(()), |()| {

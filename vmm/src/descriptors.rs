@@ -11,7 +11,7 @@ use rustix::net::{
 };
 
 /// The kernel's limit for one message.
-const MAX_FILES: usize = 253;
+pub const MAX_FILES: usize = 253;
 
 /// Sends one byte, with the files attached.
 pub fn send(socket: impl AsFd, byte: u8, files: &[File]) -> io::Result<()> {

@@ -5,9 +5,12 @@
 pub mod client;
 mod descriptors;
 pub mod disk;
+mod frames;
+mod gateway;
 pub mod jail;
 mod kvm;
 pub mod machine;
+pub mod network;
 mod qemu;
 pub mod records;
 pub mod runner;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Cursor, Write};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -43,6 +44,8 @@ pub struct MachineConfig {
     pub memory_mib: u32,
     /// At most [`MAX_CPUS`].
     pub cpus: u8,
+    /// Whether it has a network device.
+    pub network: bool,
 }
 
 /// A running VM.
@@ -59,6 +62,8 @@ pub(crate) struct Parts {
     pub initramfs: File,
     /// In the order in which the guest finds them.
     pub devices: Vec<Arc<Mutex<dyn Device>>>,
+    /// For the network device: a stream of frames, each after its length.
+    pub network: Option<UnixStream>,
     pub ending: Arc<Ending>,
 }
 
@@ -70,6 +75,7 @@ pub(crate) fn prepare(
     config: &MachineConfig,
     init: &[u8],
     devices: Vec<Arc<Mutex<dyn Device>>>,
+    network: Option<UnixStream>,
     ending: Arc<Ending>,
 ) -> anyhow::Result<Launch> {
     let kernel =
@@ -78,6 +84,7 @@ pub(crate) fn prepare(
         kernel,
         initramfs: initramfs(init).context("make the initramfs")?,
         devices,
+        network,
         ending,
     };
     match &config.engine {

@@ -18,6 +18,7 @@ use super::{Name, Record, Resources, Restart, linux, no_such_container};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::events::{Event, Events, Subject};
+use crate::networks::Attachment;
 
 const DEFAULT_STOP_TIMEOUT: i64 = 10;
 
@@ -257,6 +258,16 @@ impl Container {
 
     pub async fn update(&self, resources: Resources, restart: Restart) -> Result<()> {
         self.command(|answer| Command::Update(resources, restart, answer))
+            .await
+    }
+
+    pub async fn connect(&self, attachment: Attachment) -> Result<()> {
+        self.command(|answer| Command::Connect(attachment, answer))
+            .await
+    }
+
+    pub async fn disconnect(&self, network: String) -> Result<()> {
+        self.command(|answer| Command::Disconnect(network, answer))
             .await
     }
 

@@ -4,12 +4,14 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::networking::check_attachment;
 use super::record::variable_name;
 use super::{Container, Containers, Name, Options, Record, Resources};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::images::{Healthcheck, Platform, RunConfig};
 use crate::lock;
+use crate::networks::Attachment;
 use crate::store::{Table, Write};
 
 const MAX_HOSTNAME: usize = 64;
@@ -20,6 +22,7 @@ pub struct CreateRequest {
     pub config: RunConfig,
     pub options: Options,
     pub resources: Resources,
+    pub attachments: Vec<Attachment>,
 }
 
 impl Containers {
@@ -61,11 +64,19 @@ impl Containers {
             config,
             options: request.options.with_defaults(),
             resources: request.resources,
+            attachments: request.attachments,
+            published: Vec::new(),
+            linked: Default::default(),
             status: Default::default(),
             runner: None,
         };
         record.options.check()?;
         record.resources.check(&self.host)?;
+        record
+            .attachments
+            .iter_mut()
+            .try_for_each(|attachment| check_attachment(&self.networks, attachment))?;
+        record.check_networking()?;
         record.stop_signal()?;
         if record.task()?.workload.process.arguments.is_empty() {
             return Err(Error::invalid("no command specified"));

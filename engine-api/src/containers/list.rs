@@ -1,9 +1,9 @@
 //! `docker ps` and `docker container prune`.
 
 use std::cmp::Reverse;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use bulkhead_vmm::network::Port;
 use bulkhead_vmm::task::{Phase, Verdict};
 use regex_lite::Regex;
 
@@ -11,6 +11,7 @@ use super::{Container, Containers, View};
 use crate::digest::Id;
 use crate::error::Result;
 use crate::filters::{Filters, any_of};
+use crate::networks::parse_ports;
 
 const FILTERS: &str = "ancestor before exited expose health id is-task isolation label name network publish since status volume";
 const STATES: [&str; 7] = [
@@ -45,25 +46,6 @@ impl View {
                 Verdict::Unhealthy => "unhealthy",
             })
     }
-
-    /// Each number and protocol.
-    pub fn exposed_ports(&self) -> impl Iterator<Item = (u16, String)> {
-        self.config
-            .exposed_ports
-            .keys()
-            .filter_map(|port| port_range(port))
-            .map(|(range, protocol)| (*range.start(), protocol))
-    }
-}
-
-/// `80`, `53/udp` or `8000-8080/tcp`.
-fn port_range(text: &str) -> Option<(RangeInclusive<u16>, String)> {
-    let (numbers, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
-    let (first, last) = numbers.split_once('-').unwrap_or((numbers, numbers));
-    Some((
-        first.parse().ok()?..=last.parse().ok()?,
-        protocol.to_owned(),
-    ))
 }
 
 impl Containers {
@@ -84,9 +66,10 @@ impl Containers {
             one_of("status", &STATES)?,
             one_of("health", &HEALTH_STATES)?,
         );
+        let ports = |key| filters.parsed(key, |text| parse_ports(text).map(Vec::from_iter));
         let (codes, exposed) = (
             filters.parsed("exited", |code| code.parse::<i64>().ok())?,
-            filters.parsed("expose", port_range)?,
+            ports("expose")?,
         );
         let creation_times = |key| {
             filters
@@ -106,11 +89,15 @@ impl Containers {
             .iter()
             .map(|pattern| Regex::new(pattern).ok())
             .collect();
-        // No container has any of these.
-        let wants_the_absent = ["network", "publish", "volume"]
+        let published = ports("publish")?;
+        let networks: Vec<_> = filters
+            .values("network")
             .iter()
-            .any(|key| !filters.values(key).is_empty())
-            || filters.flag("is-task")? == Some(true);
+            .map(|name| self.networks.find(name).ok())
+            .collect();
+        // No container has a volume, or is a swarm's task.
+        let wants_the_absent =
+            !filters.values("volume").is_empty() || filters.flag("is-task")? == Some(true);
 
         let is_wanted = |view: &View| {
             (all || limit.is_some() || !states.is_empty() || view.status.is_active())
@@ -120,9 +107,23 @@ impl Containers {
                 && any_of(&codes, |code| {
                     view.status.phase == Phase::Exited && *code == i64::from(view.status.exit_code)
                 })
-                && any_of(&exposed, |(range, wanted)| {
-                    view.exposed_ports()
-                        .any(|(port, protocol)| range.contains(&port) && protocol == *wanted)
+                && any_of(&exposed, |wanted| {
+                    view.exposed_ports().any(|port| wanted.contains(&port))
+                })
+                && any_of(&published, |wanted| {
+                    view.published.iter().any(|found| {
+                        wanted.contains(&Port {
+                            number: found.host.port(),
+                            ..found.port
+                        })
+                    })
+                })
+                && any_of(&networks, |wanted| {
+                    wanted.iter().any(|wanted| {
+                        view.attachments
+                            .iter()
+                            .any(|found| found.network == wanted.spec.name)
+                    })
                 })
                 && any_of(&ancestors, |image| image.as_ref() == Some(&view.image))
                 && any_of(&names, |pattern| {

@@ -10,6 +10,7 @@ mod linux;
 mod list;
 mod logs;
 mod name;
+mod networking;
 mod options;
 mod record;
 mod resources;
@@ -32,6 +33,7 @@ pub use self::files::Download;
 use self::lifecycle::Lifecycle;
 pub use self::logs::LogRequest;
 pub use self::name::Name;
+pub use self::networking::transport_name;
 pub use self::options::{Options, Restart};
 pub use self::record::Record;
 pub use self::resources::Resources;
@@ -41,6 +43,7 @@ use crate::events::Events;
 use crate::host::Host;
 use crate::images::{Images, Pin, User};
 use crate::lock;
+use crate::networks::Networks;
 use crate::store::{Store, Table};
 
 pub struct Containers {
@@ -48,6 +51,7 @@ pub struct Containers {
     host: Arc<Host>,
     events: Arc<Events>,
     images: Arc<Images>,
+    networks: Arc<Networks>,
     directory: PathBuf,
     blank_disk: OnceCell<BlankDisk>,
     index: Mutex<Index>,
@@ -83,6 +87,7 @@ impl Containers {
         host: Arc<Host>,
         events: Arc<Events>,
         images: Arc<Images>,
+        networks: Arc<Networks>,
     ) -> Result<Arc<Self>> {
         let (directory, records) = (
             store.directory("containers")?,
@@ -94,6 +99,7 @@ impl Containers {
             host,
             events,
             images,
+            networks,
             directory,
             blank_disk,
             index,
@@ -120,6 +126,7 @@ impl Containers {
         lifecycles
             .into_iter()
             .for_each(|lifecycle| drop(tokio::spawn(lifecycle.run())));
+        containers.refresh_gateways();
         Ok(containers)
     }
 
@@ -175,6 +182,13 @@ impl Containers {
             .iter()
             .map(|container| user(container.view()))
             .collect()
+    }
+
+    /// Has every running container's gateway told of the host's resolvers and the engine's subnets as they are now.
+    pub fn refresh_gateways(&self) {
+        self.all().iter().for_each(|container| {
+            drop(container.commands.send(lifecycle::Command::RefreshGateway))
+        });
     }
 
     /// Stops every container as Docker does when it shuts down: restart policies apply when the daemon is back.

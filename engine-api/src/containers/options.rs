@@ -6,6 +6,7 @@ use bulkhead_vmm::task::RestartPolicy;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::networks::{BRIDGE, PortBindings};
 
 const DEFAULT_LOG_LIMIT: u64 = 100 << 20;
 const DEFAULT_SHARED_MEMORY: u64 = 64 << 20;
@@ -24,16 +25,23 @@ pub struct Options {
     pub console_size: [u16; 2],
     #[serde(rename = "ContainerIDFile")]
     pub container_id_file: String,
+    pub dns: Vec<String>,
+    pub dns_options: Vec<String>,
+    pub dns_search: Vec<String>,
+    pub extra_hosts: Vec<String>,
     pub group_add: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub init: Option<bool>,
     pub ipc_mode: String,
     pub isolation: String,
+    pub links: Vec<String>,
     pub log_config: LogConfig,
     pub masked_paths: Option<Vec<String>>,
     pub network_mode: String,
     pub oom_score_adj: i32,
+    pub port_bindings: PortBindings,
     pub privileged: bool,
+    pub publish_all_ports: bool,
     pub readonly_paths: Option<Vec<String>>,
     pub readonly_rootfs: bool,
     pub restart_policy: Restart,
@@ -81,7 +89,10 @@ impl Options {
         default_to(&mut self.cgroupns_mode, "private");
         default_to(&mut self.ipc_mode, "private");
         default_to(&mut self.log_config.driver, "json-file");
-        default_to(&mut self.network_mode, "default");
+        self.network_mode = match self.network_mode.as_str() {
+            "" | "default" => BRIDGE.to_owned(),
+            _ => self.network_mode,
+        };
         default_to(&mut self.restart_policy.name, "no");
         default_to(&mut self.runtime, "bulkhead");
         if self.shm_size == 0 {
@@ -98,11 +109,10 @@ impl Options {
 
     /// The rules that building the workload does not already apply.
     pub fn check(&self) -> Result<()> {
-        let choices: [(&str, &str, &[&str]); 6] = [
+        let choices: [(&str, &str, &[&str]); 5] = [
             ("CgroupnsMode", &self.cgroupns_mode, &["private"]),
             ("IpcMode", &self.ipc_mode, &["private", "shareable"]),
             ("Isolation", &self.isolation, &["", "default"]),
-            ("NetworkMode", &self.network_mode, &["default", "none"]),
             ("Runtime", &self.runtime, &["bulkhead"]),
             ("UsernsMode", &self.userns_mode, &["", "host"]),
         ];

@@ -2,18 +2,20 @@
 
 use std::time::{Duration, SystemTime};
 
-use bulkhead_protocol::{EtcFiles, Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
+use bulkhead_protocol::{Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
 use bulkhead_vmm::task::{HealthCheck, Status, Task};
 use serde::{Deserialize, Serialize};
 
+use super::networking::Linked;
 use super::{Name, Options, Resources, linux};
 use crate::digest::{Digest, Id};
 use crate::error::{Error, Result};
+use crate::host::Host;
 use crate::images::RunConfig;
+use crate::networks::{Attachment, Published};
+use bulkhead_vmm::machine::MachineConfig;
 
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const STANDARD_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
-    ff00::0\tip6-mcastprefix\nff02::1\tip6-allnodes\nff02::2\tip6-allrouters\n";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
@@ -26,6 +28,10 @@ pub struct Record {
     pub config: RunConfig,
     pub options: Options,
     pub resources: Resources,
+    pub attachments: Vec<Attachment>,
+    /// While it runs.
+    pub published: Vec<Published>,
+    pub linked: Linked,
     /// While there is a runner, its journal has the last word.
     pub status: Status,
     /// The pid of the runner that was given the task.
@@ -64,6 +70,13 @@ impl Record {
             .collect()
     }
 
+    pub fn machine(&self, host: &Host) -> MachineConfig {
+        MachineConfig {
+            network: self.has_network_device(),
+            ..self.resources.machine(host)
+        }
+    }
+
     pub fn stop_signal(&self) -> Result<i32> {
         if self.config.stop_signal.is_empty() {
             Ok(linux::SIGTERM)
@@ -86,6 +99,7 @@ impl Record {
             format!("HOSTNAME={}", config.hostname),
         ];
         environment.extend(terminal.map(|_| "TERM=xterm".to_owned()));
+        environment.extend(self.linked.environment.iter().cloned());
         overlay_environment(&mut environment, &config.env);
         let capabilities = linux::capabilities(&options.cap_add, &options.cap_drop)?;
         let limit = |limit: &super::options::Ulimit| {
@@ -200,24 +214,5 @@ impl Record {
             retries: retries
                 .map_err(|_| Error::invalid("Retries in Healthcheck cannot be negative"))?,
         }))
-    }
-
-    /// The guest has only loopback, so that is where its own name leads, and there is no name server.
-    pub fn etc_files(&self) -> EtcFiles {
-        let RunConfig {
-            hostname,
-            domainname,
-            ..
-        } = &self.config;
-        let names = if domainname.is_empty() {
-            hostname.clone()
-        } else {
-            format!("{hostname}.{domainname} {hostname}")
-        };
-        EtcFiles {
-            hostname: format!("{hostname}\n"),
-            hosts: format!("{STANDARD_HOSTS}127.0.1.1\t{names}\n"),
-            resolv_conf: String::new(),
-        }
     }
 }

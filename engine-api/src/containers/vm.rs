@@ -71,7 +71,7 @@ impl Vm {
         layers: &Pin,
     ) -> Result<Self> {
         create_private_directory(directory)?;
-        let machine = record.resources.machine(&containers.host);
+        let machine = record.machine(&containers.host);
         let vm = Self::new(
             Runner::spawn(directory, &machine)
                 .await
@@ -83,7 +83,10 @@ impl Vm {
                 open_disk(containers, directory).await?,
                 containers.images.root_disk(layers).await?,
             );
-            Ok(vm.runner.create(disk, image, record.etc_files()).await?)
+            Ok(vm
+                .runner
+                .create(disk, image, record.etc_files(&containers.networks))
+                .await?)
         };
         if let Err(error) = create.await {
             vm.runner.discard().await;

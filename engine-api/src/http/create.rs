@@ -1,7 +1,7 @@
 //! Create and update, with the options that we cannot honour. Clients send every option, so only a value counts.
 
 use hyper::StatusCode;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::request::{Request, decode};
 use super::response::{self, Answer};
@@ -11,16 +11,11 @@ use crate::go_json::member;
 use crate::images::RunConfig;
 
 const NO_MOUNTS: &str = "it has no volumes or binds; use --tmpfs, or docker cp";
-const NO_NETWORK: &str = "containers have only a loopback interface";
 const OWN_KERNEL: &str = "each container has a kernel of its own";
 
 /// Fields of `HostConfig`, and why they are refused.
-const REFUSED: [(&str, &str); 4] = [
+const REFUSED: [(&str, &str); 3] = [
     ("Binds Mounts VolumesFrom VolumeDriver", NO_MOUNTS),
-    (
-        "PortBindings PublishAllPorts Links Dns DnsOptions DnsSearch ExtraHosts",
-        NO_NETWORK,
-    ),
     (
         "PidMode UTSMode Cgroup CgroupParent Devices DeviceCgroupRules DeviceRequests",
         OWN_KERNEL,
@@ -36,7 +31,7 @@ const DISCARDED: &str = "CpuShares CpusetMems BlkioWeight BlkioWeightDevice Blki
     BlkioDeviceReadIOps BlkioDeviceWriteIOps KernelMemory KernelMemoryTCP MemorySwappiness OomKillDisable \
     CpuCount CpuPercent IOMaximumIOps IOMaximumBandwidth";
 
-fn is_set(value: &Value) -> bool {
+pub fn is_set(value: &Value) -> bool {
     match value {
         Value::Null => false,
         Value::Bool(set) => *set,
@@ -48,11 +43,11 @@ fn is_set(value: &Value) -> bool {
     }
 }
 
-fn uses(object: &Value, field: &str) -> bool {
+pub fn uses(object: &Value, field: &str) -> bool {
     member(object, field).is_some_and(is_set)
 }
 
-fn refuse_if(used: bool, field: &str, reason: &str) -> Result<()> {
+pub fn refuse_if(used: bool, field: &str, reason: &str) -> Result<()> {
     if used {
         Err(Error::Invalid(format!(
             "Bulkhead does not support {field}: {reason}"
@@ -77,22 +72,6 @@ fn screen(host_config: &Value) -> Result<Vec<String>> {
         .collect())
 }
 
-/// The CLI names an endpoint for the default network, with nothing set in it.
-fn configures_an_endpoint(body: &Value) -> bool {
-    let endpoints = member(body, "NetworkingConfig")
-        .and_then(|networking| member(networking, "EndpointsConfig")?.as_object());
-    let has_setting = |endpoint: &Value| {
-        endpoint
-            .as_object()
-            .into_iter()
-            .flat_map(Map::values)
-            .any(is_set)
-    };
-    endpoints.into_iter().flatten().any(|(network, endpoint)| {
-        !["default", "none"].contains(&network.as_str()) || has_setting(endpoint)
-    })
-}
-
 pub async fn create(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
     let host_config = member(&body, "HostConfig").unwrap_or(&Value::Null);
@@ -104,18 +83,15 @@ pub async fn create(mut request: Request) -> Result<Answer> {
     }
     let mut warnings = screen(host_config)?;
     refuse_if(uses(&body, "Volumes"), "Volumes", NO_MOUNTS)?;
-    refuse_if(uses(&body, "MacAddress"), "MacAddress", NO_NETWORK)?;
-    refuse_if(
-        configures_an_endpoint(&body),
-        "this NetworkMode or EndpointsConfig",
-        NO_NETWORK,
-    )?;
+    let options = decode(host_config)?;
+    let attachments = super::endpoints::attachments(&request.engine.networks, &body, &options)?;
     let (name, platform) = (request.parsed("name")?, request.parsed("platform")?);
     let creation = CreateRequest {
         name,
         platform,
         config,
-        options: decode(host_config)?,
+        options,
+        attachments,
         resources: decode(host_config)?,
     };
     let (container, more) = request.engine.containers.create(creation)?;

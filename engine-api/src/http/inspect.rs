@@ -3,9 +3,9 @@
 use bulkhead_vmm::task::{Health, Phase, Probe};
 use serde_json::{Map, Value, json};
 
-use super::format;
 use super::request::Request;
 use super::response::{self, Answer};
+use super::{endpoints, format};
 use crate::containers::{Container, View};
 use crate::engine::Engine;
 use crate::error::Result;
@@ -73,7 +73,7 @@ fn state(view: &View) -> Value {
 fn unset_host_config() -> Value {
     let kinds = [
         (
-            "Binds VolumesFrom Dns DnsOptions DnsSearch ExtraHosts Links Devices DeviceCgroupRules DeviceRequests",
+            "Binds VolumesFrom Devices DeviceCgroupRules DeviceRequests",
             json!([]),
         ),
         (
@@ -89,8 +89,7 @@ fn unset_host_config() -> Value {
             json!(0),
         ),
         ("IOMaximumIOps IOMaximumBandwidth", json!(0)),
-        ("PublishAllPorts OomKillDisable", json!(false)),
-        ("PortBindings", json!({})),
+        ("OomKillDisable", json!(false)),
         ("MemorySwappiness", Value::Null),
     ];
     kinds
@@ -104,13 +103,6 @@ pub async fn inspect(request: Request) -> Result<Answer> {
     let sizes = sizes(&request.engine, &container, request.flag("size")).await;
     let view = container.view();
     let (command, execs) = (view.command(), request.engine.containers.execs_of(&view.id));
-    let ports: Value = view
-        .config
-        .exposed_ports
-        .keys()
-        .filter(|_| view.status.is_active())
-        .map(|port| (port, Value::Null))
-        .collect();
     let details = json!({
         "Id": view.id,
         "Name": view.name.to_string(),
@@ -127,10 +119,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
         "Config": view.config,
         "HostConfig": merged([unset_host_config(), json!(view.options), json!(view.resources)]),
         "Mounts": [],
-        "NetworkSettings": {
-            "Ports": ports, "Networks": {}, "Bridge": "", "SandboxID": "", "SandboxKey": "",
-            "Gateway": "", "IPAddress": "", "IPPrefixLen": 0, "MacAddress": "",
-        },
+        "NetworkSettings": endpoints::network_settings(&request.engine.networks, &view),
         "ResolvConfPath": "", "HostnamePath": "", "HostsPath": "", "LogPath": "",
         "MountLabel": "", "ProcessLabel": "", "AppArmorProfile": "",
     });
@@ -169,10 +158,6 @@ pub async fn summary(
         }
     };
     let command: Vec<_> = view.command().into_iter().enumerate().map(quoted).collect();
-    let exposed = view.exposed_ports().filter(|_| view.status.is_active());
-    let ports: Vec<_> = exposed
-        .map(|(port, protocol)| json!({"PrivatePort": port, "Type": protocol}))
-        .collect();
     // The name may since have been given to another image.
     let name_holds = engine
         .images
@@ -185,12 +170,12 @@ pub async fn summary(
         "ImageID": view.image,
         "Command": command.join(" "),
         "Created": format::since_epoch(view.created).as_secs(),
-        "Ports": ports,
+        "Ports": endpoints::listed_ports(view),
         "Labels": view.config.labels,
         "State": view.state_name(),
         "Status": status_line(view),
         "HostConfig": {"NetworkMode": view.options.network_mode},
-        "NetworkSettings": {"Networks": {}},
+        "NetworkSettings": {"Networks": endpoints::by_network(&engine.networks, view)},
         "Mounts": [],
     });
     merged([summary, sizes(engine, container, with_sizes).await])

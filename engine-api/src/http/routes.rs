@@ -9,8 +9,8 @@ use hyper::body::Incoming;
 use super::request::Request;
 use super::response::{self, Answer};
 use super::{
-    archive, attach, containers, create, events, exec, images, inspect, logs, pull, stats, system,
-    top,
+    archive, attach, containers, create, events, exec, images, inspect, logs, networks, pull,
+    stats, system, top,
 };
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -67,6 +67,14 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
     POST "/exec/{name}/start" => exec::start,
     POST "/exec/{name}/resize" => exec::resize,
     GET "/exec/{name}/json" => exec::inspect,
+    GET "/networks" => networks::list,
+    GET "/networks/" => networks::list,
+    POST "/networks/create" => networks::create,
+    POST "/networks/prune" => networks::prune,
+    GET "/networks/{name}" => networks::inspect,
+    POST "/networks/{name}/connect" => networks::connect,
+    POST "/networks/{name}/disconnect" => networks::disconnect,
+    DELETE "/networks/{name}" => networks::remove,
 ];
 
 fn parse_version(text: &str) -> Option<(u32, u32)> {

@@ -54,6 +54,14 @@ impl Sample {
     fn render(&self, previous: &Self, container: &Container) -> Value {
         let usage = &self.usage;
         let disk = |operation: &str, bytes: u64| json!({"major": 0, "minor": 0, "op": operation, "value": bytes});
+        let interface = |(name, counters): (&String, &[u64; 8])| {
+            let keys =
+                "rx_bytes rx_packets rx_errors rx_dropped tx_bytes tx_packets tx_errors tx_dropped";
+            (
+                name.clone(),
+                keys.split(' ').zip(*counters).collect::<Value>(),
+            )
+        };
         json!({
             "id": container.id,
             "name": container.view().name.to_string(),
@@ -66,6 +74,7 @@ impl Sample {
             "blkio_stats": {
                 "io_service_bytes_recursive": [disk("read", usage.bytes_read), disk("write", usage.bytes_written)],
             },
+            "networks": usage.interfaces.iter().map(interface).collect::<Value>(),
             "num_procs": 0,
             "storage_stats": {},
         })

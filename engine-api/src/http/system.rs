@@ -102,7 +102,7 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
         "LoggingDriver": "json-file",
         "CgroupDriver": "cgroupfs",
         "CgroupVersion": "2",
-        "Plugins": {"Volume": [], "Network": [], "Log": ["json-file", "local"]},
+        "Plugins": {"Volume": [], "Network": ["bridge", "null"], "Log": ["json-file", "local"]},
         "Runtimes": {"bulkhead": {}},
         "DefaultRuntime": "bulkhead",
         "OperatingSystem": "Bulkhead",
@@ -127,6 +127,7 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
         "CpuCfsQuota",
         "CPUSet",
         "PidsLimit",
+        "IPv4Forwarding",
         "LiveRestoreEnabled",
     ] {
         info[feature] = json!(true);

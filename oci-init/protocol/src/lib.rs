@@ -7,6 +7,7 @@
 mod failure;
 mod files;
 pub mod frame;
+mod network;
 mod process;
 mod usage;
 
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use failure::{Failure, FailureKind, Reply};
 pub use files::{Change, ChangeKind, Extraction, PathStatus};
+pub use network::{Interface, Interfaces, RESOLVER};
 pub use process::{
     ExecRequest, Exit, Limits, Process, ProcessName, ResourceLimit, TerminalSize, Tmpfs, Workload,
 };
@@ -44,6 +46,8 @@ pub enum Request {
     SetLimits(Limits),
     /// Freezes or thaws the workload and its execs.
     SetFrozen(bool),
+    /// Makes the interfaces and the files in `/etc` these.
+    SetNetwork(Interfaces),
     /// Sets the wall clock.
     SetClock(SystemTime),
     /// Replies with [`Usage`].
@@ -78,7 +82,7 @@ pub struct Preparation {
 }
 
 /// The files that the engine supplies, whatever the image has.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EtcFiles {
     /// `/etc/hostname`
     pub hostname: String,

@@ -27,6 +27,8 @@ pub struct Usage {
     pub bytes_read: u64,
     /// Bytes written to disks.
     pub bytes_written: u64,
+    /// For each interface: bytes, packets, errors and drops, received and then sent.
+    pub interfaces: BTreeMap<String, [u64; 8]>,
 }
 
 /// One of the container's processes, as `ps` would see it.

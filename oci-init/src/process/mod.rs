@@ -18,8 +18,8 @@ use rustix::process::{Pid, WaitStatus};
 use socket2::Socket;
 
 use self::launch::Role;
-use crate::cgroup;
 use crate::error::{Context, check};
+use crate::{cgroup, network};
 
 /// How long the host may take to read what ended processes have left.
 const STREAM_GRACE: Duration = Duration::from_secs(2);
@@ -79,6 +79,9 @@ fn supervise(
     // The process runs on, and must be reaped, even if the host has gone.
     let _ = frame::send(&**host, &Reply::Ok(()));
     let exit = streams::relay(host, child, timeout);
+    if name == ProcessName::Workload {
+        network::wait_until_sent();
+    }
     let out_of_memory = kills_before.is_some_and(|before| cgroup::out_of_memory_kills() > before);
     // The host may answer the exit with the next run, which must find the name free.
     running().remove(&name);

@@ -21,6 +21,7 @@ use self::connection::lost;
 pub use self::connection::{Connection, FrameReader, FrameWriter};
 use crate::descriptors;
 use crate::machine::MachineConfig;
+use crate::network::{Peer, Port, Settings};
 use crate::runner::SUBCOMMAND;
 pub use crate::runner::protocol::{Intent, Kill};
 use crate::runner::protocol::{Request, VERSION};
@@ -193,6 +194,29 @@ impl Runner {
     /// Changes the limits and the policy, for this run and later ones.
     pub async fn update(&self, limits: Limits, restart: RestartPolicy) -> Reply<()> {
         self.order(&Request::Update { limits, restart }, &[]).await
+    }
+
+    /// Tells the gateway of the container's networks.
+    pub async fn set_network(&self, settings: Settings) -> Reply<()> {
+        self.order(&Request::Network(settings), &[]).await
+    }
+
+    /// Gives the gateway one end of a [`link`](crate::network::link) to `peer`.
+    pub async fn link(&self, peer: Peer, end: OwnedFd) -> Reply<()> {
+        self.order(&Request::Link(peer), &[end.into()]).await
+    }
+
+    /// Has the gateway pass what arrives on each socket to that port of the guest.
+    pub async fn publish(&self, mut sockets: Vec<(Port, OwnedFd)>) -> Reply<()> {
+        while !sockets.is_empty() {
+            let batch = sockets.split_off(sockets.len().saturating_sub(descriptors::MAX_FILES));
+            let (ports, files): (_, Vec<_>) = batch
+                .into_iter()
+                .map(|(port, socket)| (port, File::from(socket)))
+                .unzip();
+            self.order(&Request::Publish(ports), &files).await?;
+        }
+        Ok(())
     }
 
     /// Makes a request of the guest's init, and returns its first reply and the connection.

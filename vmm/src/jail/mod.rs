@@ -50,9 +50,9 @@ pub fn has_landlock() -> bool {
         .is_ok()
 }
 
-/// Leaves the caller its descriptors, and no way to get others but over them.
-pub(crate) fn confine_runner() -> Result<(), Error> {
-    confine(no_access()?, &system_calls::for_runner()?)
+/// Leaves the caller its descriptors, and no way to get others but over them. A `gateway` may also dial IP addresses.
+pub(crate) fn confine_runner(gateway: bool) -> Result<(), Error> {
+    confine(no_access()?, &system_calls::for_runner(gateway)?)
 }
 
 /// Leaves the caller able to run `program`, and that able to read its libraries, its firmware and `kernel`.
@@ -79,7 +79,7 @@ pub(crate) fn confine_emulator(program: &Path, kernel: &File) -> Result<(), Erro
 fn no_access() -> Result<RulesetCreated, RulesetError> {
     Ruleset::default()
         .handle_access(AccessFs::from_all(LANDLOCK))?
-        .handle_access(AccessNet::from_all(LANDLOCK))?
+        .handle_access(AccessNet::BindTcp)?
         .scope(Scope::AbstractUnixSocket)?
         .create()
 }

@@ -31,6 +31,8 @@ const COMMON: &[c_long] = &[
 /// It cannot open a pidfd, so the only process that it can signal through one is its QEMU.
 const RUNNER: &[c_long] = &[SYS_accept4, SYS_fdatasync, SYS_wait4, SYS_pidfd_send_signal];
 
+const GATEWAY: &[c_long] = &[SYS_connect, SYS_getsockopt, SYS_getpeername];
+
 /// `execve` is for starting QEMU itself. Landlock allows no other program, and QEMU's own filter then takes it away.
 #[rustfmt::skip]
 const EMULATOR: &[c_long] = &[
@@ -48,7 +50,7 @@ fn number(value: c_int) -> u64 {
     value.cast_unsigned().into()
 }
 
-pub fn for_runner() -> Result<BpfProgram, BackendError> {
+pub fn for_runner(gateway: bool) -> Result<BpfProgram, BackendError> {
     let not_executable = |call| (call, 2, MaskedEq(number(PROT_EXEC)), 0);
     let conditional = [
         not_executable(SYS_mmap),
@@ -63,7 +65,15 @@ pub fn for_runner() -> Result<BpfProgram, BackendError> {
             number(SOCK_STREAM),
         ),
     ];
-    compile(RUNNER, conditional.to_vec())
+    if !gateway {
+        return compile(RUNNER, conditional.to_vec());
+    }
+    // Every unix socket that it holds is already connected or listening, so `connect` cannot aim one elsewhere.
+    let sockets = [AF_INET, AF_INET6].map(|family| (SYS_socket, 0, Eq, number(family)));
+    compile(
+        &[RUNNER, GATEWAY].concat(),
+        [&conditional[..], &sockets].concat(),
+    )
 }
 
 pub fn for_emulator() -> Result<BpfProgram, BackendError> {

@@ -14,6 +14,7 @@ use super::*;
 #[derive(Clone, Copy, Debug)]
 enum Jail {
     Runner,
+    Gateway,
     Emulator,
 }
 
@@ -21,7 +22,8 @@ fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
     let kernel = tempfile::tempfile().unwrap();
     let confined = || {
         match jail {
-            Jail::Runner => confine_runner().unwrap(),
+            Jail::Runner => confine_runner(false).unwrap(),
+            Jail::Gateway => confine_runner(true).unwrap(),
             Jail::Emulator => confine_emulator("/usr/bin/cat".as_ref(), &kernel).unwrap(),
         }
         attempt()
@@ -29,9 +31,9 @@ fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(confined).join().unwrap())
 }
 
-/// The attempt fails in both jails, and works outside, which shows that the jail is what stopped it.
+/// The attempt fails in every jail, and works outside, which shows that the jail is what stopped it.
 fn assert_forbidden<T>(attempt: impl Fn() -> io::Result<T> + Sync) {
-    for jail in [Jail::Runner, Jail::Emulator] {
+    for jail in [Jail::Runner, Jail::Gateway, Jail::Emulator] {
         assert!(
             inside(jail, || attempt().is_err()),
             "allowed in the {jail:?} jail"
@@ -59,7 +61,7 @@ fn the_home_directory_cannot_be_read() {
 }
 
 #[test]
-fn no_socket_can_be_dialled_or_made() {
+fn no_unix_socket_can_be_dialled_and_no_port_opened() {
     let directory = tempfile::tempdir().unwrap();
     let api = directory.path().join("api.sock");
     let _listener = UnixListener::bind(&api).unwrap();
@@ -71,7 +73,7 @@ fn no_socket_can_be_dialled_or_made() {
 #[test]
 fn no_program_can_be_run() {
     assert_forbidden(|| Command::new("/usr/bin/true").status());
-    for jail in [Jail::Runner, Jail::Emulator] {
+    for jail in [Jail::Runner, Jail::Gateway, Jail::Emulator] {
         // Were this to work, the test process would end with a failure.
         let error = inside(jail, || Command::new("/usr/bin/false").exec());
         assert!(
@@ -104,4 +106,31 @@ fn no_other_process_can_be_signalled() {
 fn what_was_handed_over_stays_usable() {
     let mut file = File::open("/dev/zero").unwrap();
     assert_eq!(inside(Jail::Runner, || file.read(&mut [1; 4]).unwrap()), 4);
+}
+
+#[test]
+fn only_a_gateway_can_dial_an_ip_address() {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = server.local_addr().unwrap();
+    let dials = |jail| inside(jail, || std::net::TcpStream::connect(address).is_ok());
+    assert_eq!(
+        [Jail::Runner, Jail::Gateway, Jail::Emulator].map(dials),
+        [false, true, false]
+    );
+}
+
+#[test]
+fn a_socket_of_a_pair_cannot_be_aimed_at_the_api() {
+    let directory = tempfile::tempdir().unwrap();
+    let api = directory.path().join("api.sock");
+    let _listener = UnixListener::bind(&api).unwrap();
+    let address = rustix::net::SocketAddrUnix::new(&api).unwrap();
+    let redial = || {
+        let (orphan, _) = UnixStream::pair().unwrap();
+        rustix::net::connect(orphan, &address)
+    };
+    assert_eq!(
+        inside(Jail::Gateway, redial),
+        Err(rustix::io::Errno::ISCONN)
+    );
 }

@@ -19,6 +19,7 @@ use self::x86_64 as architecture;
 use crate::machine::{KERNEL_ARGUMENTS, Launch, Machine, MachineConfig, Parts};
 use crate::virtio::Memory;
 use crate::virtio::balloon::Balloon;
+use crate::virtio::net::Net;
 
 /// Why this host cannot run the KVM engine.
 #[derive(Debug, thiserror::Error)]
@@ -72,6 +73,9 @@ fn start(kvm: &Kvm, config: &MachineConfig, mut parts: Parts) -> anyhow::Result<
     let vm = kvm.create_vm().context("create a VM")?;
     let memory = Arc::new(give_memory(&vm, config.memory_mib).context("give the VM its memory")?);
     architecture::add_interrupt_controller(&vm).context("create the interrupt controller")?;
+    if let Some(gateway) = parts.network {
+        parts.devices.push(Arc::new(Mutex::new(Net::new(gateway)?)));
+    }
     parts.devices.push(Arc::new(Mutex::new(Balloon)));
     let bus =
         Bus::new(&vm, &memory, parts.devices, &parts.ending).context("connect the devices")?;

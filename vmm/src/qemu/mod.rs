@@ -1,5 +1,5 @@
 //! The QEMU engine: `-M microvm` under software emulation. QEMU supplies the CPUs, memory, interrupt controller,
-//! serial port and balloon; our devices reach it over vhost-user.
+//! serial port, balloon and network card; our devices reach it over vhost-user.
 
 mod vhost_user;
 
@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_VSOCK};
 
 use crate::machine::{Console, KERNEL_ARGUMENTS, Launch, Machine, MachineConfig, Parts};
+use crate::network::MTU;
 use crate::{jail, lock};
 
 /// The emulator's name on `PATH`.
@@ -139,6 +140,30 @@ fn command(
         );
         option("-device", &format!("{model},chardev=device{index}"));
     }
+    if let Some(gateway) = &parts.network {
+        // QEMU's own device, since 7.2's vhost-user one sends its messages in an order that the protocol forbids.
+        // Without a control queue it filters nothing, like ours.
+        let plain = [
+            "ctrl_vq",
+            "ctrl_rx",
+            "ctrl_rx_extra",
+            "ctrl_vlan",
+            "ctrl_mac_addr",
+            "ctrl_guest_offloads",
+            "guest_announce",
+        ];
+        option(
+            "-netdev",
+            &format!("socket,id=net,fd={}", gateway.as_raw_fd()),
+        );
+        option(
+            "-device",
+            &format!(
+                "virtio-net-device,netdev=net,host_mtu={MTU},{}=off",
+                plain.join("=off,")
+            ),
+        );
+    }
     option("-device", "virtio-balloon-device,free-page-reporting=on");
     command.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
     Ok(command)
@@ -147,7 +172,11 @@ fn command(
 pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyhow::Result<Launch> {
     let pairs: io::Result<Vec<_>> = parts.devices.iter().map(|_| UnixStream::pair()).collect();
     let (ours, theirs): (Vec<_>, Vec<_>) = pairs?.into_iter().unzip();
-    let mut inherited: Vec<RawFd> = theirs.iter().map(AsRawFd::as_raw_fd).collect();
+    let mut inherited: Vec<RawFd> = theirs
+        .iter()
+        .chain(&parts.network)
+        .map(AsRawFd::as_raw_fd)
+        .collect();
     inherited.extend([parts.kernel.as_raw_fd(), parts.initramfs.as_raw_fd()]);
     let (mut console, console_writer) = io::pipe()?;
     let (program, kernel) = (qemu.program.clone(), parts.kernel.try_clone()?);

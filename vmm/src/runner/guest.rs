@@ -10,6 +10,7 @@ use bulkhead_protocol::{
     EtcFiles, Failure, INIT_PORT, Preparation, READY_PORT, Reply, Request, frame,
 };
 
+use crate::gateway::Gateway;
 use crate::machine::{self, Ending, Machine, MachineConfig};
 use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive};
@@ -22,6 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(180);
 pub struct Guest {
     pub image: Drive,
     pub scratch: Drive,
+    pub gateway: Option<Gateway>,
     machine: Box<dyn Machine>,
     switchboard: Arc<Switchboard>,
     ending: Arc<Ending>,
@@ -58,12 +60,18 @@ impl Guest {
             Arc::new(Mutex::new(Block::new(scratch.clone()))),
             Arc::new(Mutex::new(Vsock::new(switchboard.clone()))),
         ];
-        let launch = machine::prepare(config, init, devices, ending.clone())?;
-        jail::confine_runner().context("confine the runner")?;
+        let (card, wire) = config.network.then(UnixStream::pair).transpose()?.unzip();
+        let launch = machine::prepare(config, init, devices, card, ending.clone())?;
+        jail::confine_runner(config.network).context("confine the runner")?;
+        let gateway = wire
+            .map(|wire| Gateway::start(wire, ending.clone()))
+            .transpose()
+            .context("start the gateway")?;
         let (booted, pause) = Default::default();
         let guest = Arc::new(Self {
             image,
             scratch,
+            gateway,
             machine: launch()?,
             switchboard,
             ending,

@@ -49,9 +49,13 @@ fn run(config: &str, init: &[u8]) -> anyhow::Result<Infallible> {
             ..files
         },
     )?;
-    // An arena for each thread would cost more than a runner's whole heap.
+    // An arena for each thread would cost more than a runner's whole heap. With a fixed threshold, a connection's
+    // buffers take memory only where they are touched, and give it back when freed.
     // SAFETY: there is no other thread to be allocating.
-    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
 
     let server = Arc::new(Server::new(Guest::boot(&config, init)?));
     loop {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use bulkhead_protocol::{EtcFiles, Limits};
 use serde::{Deserialize, Serialize};
 
+use crate::network::{Peer, Port, Settings};
 use crate::task::{RestartPolicy, Task};
 
 pub const VERSION: u8 = 1;
@@ -32,6 +33,12 @@ pub enum Request {
         limits: Limits,
         restart: RestartPolicy,
     },
+    /// Replaces the gateway's settings.
+    Network(Settings),
+    /// File: the link to this peer. It replaces any peer with that address.
+    Link(Peer),
+    /// Files: a bound socket for each of these ports of the guest.
+    Publish(Vec<Port>),
     /// After the reply, the connection is one to the guest's init.
     Connect,
     /// Files: an empty delta to write, then the deltas below it.

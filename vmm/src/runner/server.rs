@@ -12,6 +12,7 @@ use super::protocol::{Intent, Kill, Request, VERSION};
 use super::streams::Streams;
 use super::supervisor::{Handle, Order, Supervisor};
 use crate::disk::{FlatDisk, LayeredDisk};
+use crate::gateway::Change;
 use crate::task::{Phase, Task};
 use crate::{descriptors, lock};
 
@@ -62,6 +63,15 @@ impl Server {
                 .call(&GuestRequest::SetLimits(limits.clone()))
                 .and_then(|_| self.order(Order::Update { limits, restart }))
                 .map(drop),
+            Ok(Request::Network(settings)) => self.tell_gateway(Change::Settings(settings)),
+            Ok(Request::Link(peer)) => split(files)
+                .and_then(|(link, _)| self.tell_gateway(Change::Link(peer, link.into()))),
+            Ok(Request::Publish(ports)) => self.tell_gateway(Change::Publish(
+                ports
+                    .into_iter()
+                    .zip(files.into_iter().map(Into::into))
+                    .collect(),
+            )),
             Ok(Request::OpenLayer) => self.open_layer(files),
             Ok(Request::SealLayer) => self.seal_layer(),
             Err(failure) => Err(failure),
@@ -133,6 +143,15 @@ impl Server {
             return Err(Failure::not_running());
         }
         Ok(())
+    }
+
+    fn tell_gateway(&self, change: Change) -> Reply<()> {
+        Ok(self
+            .guest
+            .gateway
+            .as_ref()
+            .ok_or_else(|| Failure::other("this VM has no network device"))?
+            .apply(change)?)
     }
 
     fn open_layer(&self, files: Vec<File>) -> Reply<()> {

@@ -151,6 +151,10 @@ impl Supervisor {
     }
 
     fn record(&mut self, cause: Cause) {
+        // Whoever hears of the last exit may at once take its ports, or end this runner.
+        if let (Some(gateway), Phase::Exited) = (&self.guest.gateway, self.status.phase) {
+            gateway.finish();
+        }
         let change = Change {
             time: SystemTime::now(),
             cause,

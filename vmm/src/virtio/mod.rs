@@ -5,6 +5,7 @@
 pub mod balloon;
 pub mod block;
 pub mod mmio;
+pub mod net;
 mod queue;
 #[cfg(test)]
 mod test_driver;

@@ -45,6 +45,7 @@ impl Lifecycle {
         if let Some(vm) = self.vm.take() {
             vm.runner.save_and_end().await;
         }
+        self.leave_networks();
         (self.record.runner, self.journal) = (None, None);
         let status = &mut self.record.status;
         (status.exit_code, status.error) = (exit_code, error.to_string());
@@ -63,6 +64,7 @@ impl Lifecycle {
     async fn try_launch(&mut self) -> std::result::Result<(), (Error, u8)> {
         let other = |error| (error, FAILED_TO_START);
         let runner = self.running_vm().await.map_err(other)?;
+        self.join_networks(&runner).await.map_err(other)?;
         let directory = &self.container.directory;
         let files =
             vm::new_journal(directory).and_then(|journal| Ok((journal, vm::open_log(directory)?)));
@@ -158,7 +160,13 @@ impl Lifecycle {
         Ok(())
     }
 
-    pub(super) fn rename(&mut self, name: Name) -> Result<()> {
+    pub(super) async fn rename(&mut self, name: Name) -> Result<()> {
+        self.take_name(name)?;
+        self.spread_new_name().await;
+        Ok(())
+    }
+
+    fn take_name(&mut self, name: Name) -> Result<()> {
         if name == self.record.name {
             return Err(Error::invalid(
                 "Renaming a container with the same name as its current name",

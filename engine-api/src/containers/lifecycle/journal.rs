@@ -21,10 +21,11 @@ impl Lifecycle {
             self.vm = Vm::adopt(
                 &self.container.directory,
                 pid,
-                &self.record.resources.machine(&self.containers.host),
+                &self.record.machine(&self.containers.host),
             )
             .await;
             self.follow_journal().await;
+            self.resume_membership();
             match self.vm.as_ref().map(|vm| vm.runner.clone()) {
                 Some(runner) => drop(
                     tokio::time::timeout(
@@ -82,6 +83,9 @@ impl Lifecycle {
             self.container.console.drain(output).await;
         }
         let before = std::mem::replace(&mut self.record.status, status);
+        if !self.record.status.is_active() {
+            self.leave_networks();
+        }
         self.publish();
         let verdict = |status: &Status| status.health.as_ref().map(|health| health.verdict);
         let announce = |action| self.container.announce_at(time, action, []);
@@ -133,6 +137,7 @@ impl Lifecycle {
     /// With the runner gone, reads the rest of its journal, and ends a run that it left open.
     pub(super) async fn close_run(&mut self, error: String) {
         self.follow_journal().await;
+        self.leave_networks();
         (self.record.runner, self.journal) = (None, None);
         let status = &mut self.record.status;
         self.vm_was_lost |= status.is_active();

@@ -2,6 +2,7 @@
 
 mod commands;
 mod journal;
+mod network;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -18,6 +19,7 @@ use super::vm::Vm;
 use super::{Container, Containers, Name, Record, Resources, Restart, View};
 use crate::error::Result;
 use crate::images::Pin;
+use crate::networks::Attachment;
 use crate::store::{Table, Write};
 
 /// How long a VM that was booted for a copy waits for the next one, or for the start that often follows.
@@ -39,6 +41,9 @@ pub enum Command {
     /// A VM with the container's files, which is booted if there is none.
     Borrow(Answer<Lease>),
     GiveBack,
+    Connect(Attachment, Answer<()>),
+    Disconnect(String, Answer<()>),
+    RefreshGateway,
     /// Waits until a container that is not running has no VM either.
     EndVm(Answer<()>),
     /// Only looks whether anything is due.
@@ -145,7 +150,7 @@ impl Lifecycle {
                 drop(answer.send(Ok(self.prepare_signal(intent))))
             }
             Command::SetPaused(paused, answer) => drop(answer.send(self.set_paused(paused).await)),
-            Command::Rename(name, answer) => drop(answer.send(self.rename(name))),
+            Command::Rename(name, answer) => drop(answer.send(self.rename(name).await)),
             Command::Update(resources, restart, answer) => {
                 drop(answer.send(self.update(resources, restart).await))
             }
@@ -161,6 +166,13 @@ impl Lifecycle {
                 self.end_idle_vm().await;
                 let _ = answer.send(Ok(()));
             }
+            Command::Connect(attachment, answer) => {
+                drop(answer.send(self.connect(attachment).await))
+            }
+            Command::Disconnect(network, answer) => {
+                drop(answer.send(self.disconnect(&network).await))
+            }
+            Command::RefreshGateway => self.refresh_gateway().await,
             Command::Review => {}
         }
     }

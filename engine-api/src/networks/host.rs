@@ -1,0 +1,153 @@
+//! What the host's own network looks like. A runner can open no file, so the daemon reads this for it.
+
+use std::fs;
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
+
+use ipnet::Ipv4Net;
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Resolver {
+    pub servers: Vec<IpAddr>,
+    pub search: Vec<String>,
+    pub options: Vec<String>,
+}
+
+impl Resolver {
+    pub fn of_host() -> Self {
+        Self::parse(&String::from_utf8_lossy(
+            &fs::read(RESOLV_CONF).unwrap_or_default(),
+        ))
+    }
+
+    fn parse(text: &str) -> Self {
+        let mut resolver = Self::default();
+        for line in text.lines() {
+            let mut words = line
+                .split(['#', ';'])
+                .take(1)
+                .flat_map(str::split_whitespace)
+                .map(str::to_owned);
+            match words.next().as_deref() {
+                Some("nameserver") => resolver.servers.extend(
+                    words
+                        .next()
+                        .and_then(|address| address.parse::<IpAddr>().ok()),
+                ),
+                Some("search" | "domain") => resolver.search = words.collect(),
+                Some("options") => resolver.options.extend(words),
+                _ => {}
+            }
+        }
+        // As resolv.conf(5) has it.
+        if resolver.servers.is_empty() {
+            resolver.servers.push(Ipv4Addr::LOCALHOST.into());
+        }
+        resolver
+    }
+
+    pub fn render(&self) -> String {
+        let servers = self
+            .servers
+            .iter()
+            .map(|server| format!("nameserver {server}\n"));
+        let lists = [("search", &self.search), ("options", &self.options)]
+            .into_iter()
+            .filter(|(_, words)| !words.is_empty());
+        servers
+            .chain(lists.map(|(keyword, words)| format!("{keyword} {}\n", words.join(" "))))
+            .collect()
+    }
+}
+
+/// Calls `changed` whenever the host's resolver settings change, as when a VPN comes up. It returns only on failure.
+pub fn watch_resolver(changed: impl Fn()) -> std::io::Result<()> {
+    let (events, mut known) = (inotify::init(CreateFlags::CLOEXEC)?, Resolver::of_host());
+    let mut buffer = [MaybeUninit::uninit(); 4096];
+    loop {
+        // It may be written, replaced, or be a link to a file that is.
+        let paths = [
+            PathBuf::from(RESOLV_CONF),
+            fs::canonicalize(RESOLV_CONF).unwrap_or_default(),
+        ];
+        for path in paths
+            .iter()
+            .flat_map(|path| [path, path.parent().unwrap_or(Path::new("/etc"))])
+        {
+            let _ = inotify::add_watch(
+                &events,
+                path,
+                WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::CREATE,
+            );
+        }
+        let now = Resolver::of_host();
+        if std::mem::replace(&mut known, now) != known {
+            changed();
+        }
+        rustix::io::retry_on_intr(|| inotify::Reader::new(&events, &mut buffer).next().map(drop))?;
+    }
+}
+
+/// An address at which the host's services can be reached, other than those that are bound to loopback.
+pub fn address() -> Option<Ipv4Addr> {
+    if_addrs::get_if_addrs()
+        .ok()?
+        .iter()
+        .find_map(|interface| match interface.ip() {
+            IpAddr::V4(address) if !address.is_loopback() && !address.is_link_local() => {
+                Some(address)
+            }
+            _ => None,
+        })
+}
+
+/// The destinations of the host's routes. A container's subnet would hide any that it overlaps.
+pub fn routes() -> Vec<Ipv4Net> {
+    let route = |line: &str| {
+        let field = |index| {
+            Some(Ipv4Addr::from(
+                u32::from_str_radix(line.split_whitespace().nth(index)?, 16)
+                    .ok()?
+                    .to_ne_bytes(),
+            ))
+        };
+        Ipv4Net::with_netmask(field(1)?, field(7)?).ok()
+    };
+    // A VPN may claim everything, in two halves.
+    fs::read_to_string("/proc/net/route")
+        .unwrap_or_default()
+        .lines()
+        .filter_map(route)
+        .filter(|route| route.prefix_len() >= 8)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn comments_and_odd_lines_are_passed_over() {
+        let text = "# by hand\r\nnameserver\t192.0.2.53 # ours\r\nnameserver x\ndomain old\nsearch a b\noptions edns0";
+        assert_eq!(
+            Resolver::parse(text).render(),
+            "nameserver 192.0.2.53\nsearch a b\noptions edns0\n"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn what_is_rendered_reads_back(text in "((nameserver|search|options|x)[ \t](::1|192.0.2.1|[a#; ]{0,6})\n){0,5}") {
+            let resolver = Resolver::parse(&text);
+            prop_assert_eq!(Resolver::parse(&resolver.render()), resolver);
+        }
+    }
+}
