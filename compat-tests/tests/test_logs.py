@@ -84,3 +84,13 @@ def test_none_driver_keeps_no_log_but_still_attaches(docker):
     container = docker.create("--log-driver=none", "busybox", "echo", "out")
     assert docker("start", "-a", container.id) == "out"
     assert "does not support reading" in docker.attempt("logs", container.id).err
+
+
+@pytest.mark.ours
+def test_log_is_bounded_by_default(docker):
+    script = "dd if=/dev/zero bs=1M count=110 2>/dev/null; echo; echo last"
+    container = docker.start("busybox", "sh", "-c", script)
+    container.wait()
+    log = docker.attempt("logs", container.id).stdout
+    assert 80 << 20 < len(log) <= 100 << 20
+    assert log[-6:] == b"\nlast\n"

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -113,3 +114,18 @@ def test_removal_leaves_no_process_or_file(docker, daemon):
     docker("rm", "-f", container.id)
     assert list(daemon.data.rglob(f"*{container.id}*")) == []
     until(lambda: not any(map(processes.status, family)), "the processes to be reaped")
+
+
+def test_clock_that_has_fallen_behind_is_brought_back_to_the_hosts(docker):
+    container = docker.idle("--privileged")
+    assert container.sh("date -s '2001-01-01 00:00:00' +%Y") == "2001"
+    until(lambda: abs(int(container.sh("date +%s")) - time.time()) < 60, "the host's time")
+
+
+def test_guest_that_does_not_act_on_the_kill_loses_its_machine(docker):
+    container = docker.idle("--privileged")
+    # A process that waits for a frozen file system takes no signal, and holds its namespace open.
+    container.sh("fsfreeze --freeze /; touch /stuck >/dev/null 2>&1 & sleep 1")
+    docker("stop", "-t", "0", container.id)
+    assert container.state["ExitCode"] == 137
+    assert "did not act on SIGKILL" in container.state["Error"]

@@ -1,4 +1,4 @@
-//! The five requests of rtnetlink(7) that init makes.
+//! The few requests of rtnetlink(7) that init makes.
 
 use std::io;
 use std::net::Ipv4Addr;

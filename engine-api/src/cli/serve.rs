@@ -29,6 +29,7 @@ pub fn run(options: &Options, detached: bool) -> anyhow::Result<()> {
         .with_writer(std::io::stderr)
         .with_target(false)
         .init();
+    // Runners inherit this, and need a descriptor for each connection.
     let files = getrlimit(Resource::Nofile);
     setrlimit(
         Resource::Nofile,

@@ -22,9 +22,9 @@ pub use self::connection::{Connection, FrameReader, FrameWriter};
 use crate::descriptors;
 use crate::machine::MachineConfig;
 use crate::network::{Peer, Port, Settings};
-use crate::runner::SUBCOMMAND;
 pub use crate::runner::protocol::{Intent, Kill};
 use crate::runner::protocol::{Request, VERSION};
+use crate::runner::{PATIENCE, SUBCOMMAND};
 use crate::task::{RestartPolicy, Task};
 
 const SOCKET: &str = "runner.sock";
@@ -225,8 +225,14 @@ impl Runner {
         request: &bulkhead_protocol::Request,
     ) -> Reply<(T, Connection)> {
         let ((), mut connection) = self.request(&Request::Connect, &[]).await?;
-        connection.writer.send(request).await.map_err(lost)?;
-        Ok((connection.reader.reply().await?, connection))
+        let exchange = async {
+            connection.writer.send(request).await.map_err(lost)?;
+            connection.reader.reply().await
+        };
+        let reply = tokio::time::timeout(PATIENCE, exchange)
+            .await
+            .map_err(|_| Failure::other("the guest did not answer"))??;
+        Ok((reply, connection))
     }
 
     /// Gives a builder the deltas built so far, and the empty `delta` that the next layer's writes go to.

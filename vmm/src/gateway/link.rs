@@ -18,6 +18,9 @@ const MAX_QUEUE: usize = 6 << 20;
 /// For all links together.
 pub const MAX_QUEUED: usize = 24 << 20;
 
+/// What a queued packet costs beyond its bytes, so that tiny ones count too.
+const OVERHEAD: usize = 64;
+
 pub struct Link {
     pub peer: Peer,
     pub socket: Socket,
@@ -48,10 +51,9 @@ impl Link {
     }
 
     pub fn send(&mut self, packet: &[u8], may_queue: bool) {
-        // The overhead keeps tiny packets from costing more than they count for.
         let is_sent = self.queue.is_empty() && self.try_send(packet);
         if !is_sent && may_queue && self.queued < MAX_QUEUE {
-            self.queued += packet.len() + 64;
+            self.queued += packet.len() + OVERHEAD;
             self.queue.push_back(packet.to_vec());
         }
     }
@@ -62,7 +64,10 @@ impl Link {
             .front()
             .is_some_and(|packet| self.try_send(packet))
         {
-            self.queued -= self.queue.pop_front().map_or(0, |packet| packet.len() + 64);
+            self.queued -= self
+                .queue
+                .pop_front()
+                .map_or(0, |packet| packet.len() + OVERHEAD);
         }
     }
 

@@ -11,6 +11,7 @@ mod policy;
 mod published;
 mod router;
 mod sources;
+mod switch;
 mod tcp;
 #[cfg(test)]
 mod tests;

@@ -3,22 +3,20 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use anyhow::Context;
 use bulkhead_protocol::{
     EtcFiles, Failure, INIT_PORT, Preparation, READY_PORT, Reply, Request, frame,
 };
 
+use super::PATIENCE;
 use crate::gateway::Gateway;
 use crate::machine::{self, Ending, Machine, MachineConfig};
 use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive};
 use crate::virtio::vsock::{Guard, Switchboard, Vsock};
 use crate::{jail, lock};
-
-/// How long a guest may take to boot or to answer: generous, for many emulated VMs on a busy host.
-const PATIENCE: Duration = Duration::from_secs(180);
 
 pub struct Guest {
     pub image: Drive,

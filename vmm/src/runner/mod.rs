@@ -11,9 +11,9 @@ use std::convert::Infallible;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::guest::Guest;
 use self::server::Server;
@@ -21,6 +21,9 @@ use crate::machine::MachineConfig;
 
 /// The name of the subcommand that must lead to [`main`].
 pub const SUBCOMMAND: &str = "runner";
+
+/// How long a guest may take to boot or to answer: generous, for many emulated VMs on a busy host.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Becomes a runner. `config` is the argument that the client passed, and `init` the guest's first program.
 /// Standard input is the socket to listen on. The process must not have started a thread.
@@ -41,14 +44,6 @@ fn run(config: &str, init: &[u8]) -> anyhow::Result<Infallible> {
     // Neither the daemon's terminal nor a signal to its group should reach us.
     rustix::process::setsid().context("start a session")?;
     rustix::thread::set_name(c"bulkhead-runner")?;
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: files.maximum,
-            ..files
-        },
-    )?;
     // An arena for each thread would cost more than a runner's whole heap. With a fixed threshold, a connection's
     // buffers take memory only where they are touched, and give it back when freed.
     // SAFETY: there is no other thread to be allocating.

@@ -54,7 +54,16 @@ impl Server {
             Ok(Request::Connect) => return self.connect(daemon),
             Ok(Request::Shutdown { save }) => self.guest.shut_down(save),
             Ok(Request::Create(etc)) => self.create(etc, files),
-            Ok(Request::Start(task)) => self.start(*task, files),
+            Ok(Request::Start(task)) => {
+                let started = self.start(*task, files);
+                let answered = frame::send(&daemon, &started);
+                // There is no second try, and the daemon may not live to end us.
+                return if started.is_ok() {
+                    answered
+                } else {
+                    self.guest.shut_down(true)
+                };
+            }
             Ok(Request::Kill(kill)) => self.kill(kill),
             Ok(Request::Pause) => self.set_paused(true),
             Ok(Request::Resume) => self.set_paused(false),

@@ -1,0 +1,101 @@
+"""Pulls from a registry that is not on loopback, where the daemon has to insist on TLS."""
+
+import socket
+import ssl
+import subprocess
+import threading
+from contextlib import ExitStack, closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import Request, urlopen
+
+import pytest
+
+from harness import images, settings
+from harness.daemon import Daemon
+from harness.network import OUTSIDE
+
+pytestmark = pytest.mark.ours
+
+
+@pytest.fixture(scope="module")
+def certificates():
+    """A directory with an authority, and a certificate and key that it has signed."""
+    home = settings.user_directory()
+    common = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
+    authority = ["-subj", "/CN=authority", "-keyout", "authority.key", "-out", "authority.pem"]
+    server = [
+        *("-subj", "/CN=registry", "-keyout", "server.key", "-out", "server.pem"),
+        *("-CA", "authority.pem", "-CAkey", "authority.key"),
+        *("-addext", f"subjectAltName=IP:{OUTSIDE}", "-addext", "basicConstraints=CA:FALSE"),
+    ]
+    for arguments in (authority, server):
+        subprocess.run([*common, *arguments], cwd=home, check=True, capture_output=True)
+    return home
+
+
+@pytest.fixture(scope="module")
+def fronts(registry, certificates):
+    """The registry's addresses on the outside, by scheme."""
+
+    class Relay(BaseHTTPRequestHandler):
+        def handle(self):
+            # A TLS greeting holds no line that a plain server could answer.
+            is_plain = type(self.connection) is socket.socket
+            if not is_plain or self.connection.recv(1, socket.MSG_PEEK) == b"G":
+                super().handle()
+
+        def do_GET(self):
+            request = Request(registry.url + self.path, headers={"Accept": self.headers["Accept"]})
+            with urlopen(request, timeout=settings.TIMEOUT) as answer:
+                self.send_response(answer.status)
+                self.end_headers()
+                self.wfile.write(answer.read())
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificates / "server.pem", certificates / "server.key")
+    servers = {scheme: ThreadingHTTPServer((OUTSIDE, 0), Relay) for scheme in ("http", "https")}
+    servers["https"].socket = context.wrap_socket(servers["https"].socket, server_side=True)
+    for server in servers.values():
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+    yield {scheme: f"{OUTSIDE}:{server.server_port}" for scheme, server in servers.items()}
+    for server in servers.values():
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def pull_with(registry, fronts):
+    """Pulls over both schemes with a daemon that has these variables and flags."""
+    registry.publish(images.Image([]), "secure/empty")
+    with ExitStack() as stack:
+
+        def pull(variables=(), flags=()):
+            class Configured(Daemon):
+                def _command(self):
+                    return ["env", *variables, *super()._command(), *flags]
+
+            daemon = Configured()
+            daemon.start()
+            docker = stack.enter_context(closing(daemon)).docker
+            return {
+                scheme: docker.attempt("pull", f"{address}/secure/empty")
+                for scheme, address in fronts.items()
+            }
+
+        yield pull
+
+
+def test_unknown_certificate_and_plain_http_are_refused(pull_with):
+    pulls = pull_with()
+    assert (pulls["https"].code, pulls["http"].code) == (1, 1)
+    assert "certificate" in pulls["https"].err
+
+
+def test_certificate_from_the_hosts_store_is_trusted(pull_with, certificates):
+    pulls = pull_with(variables=[f"SSL_CERT_FILE={certificates}/authority.pem"])
+    assert (pulls["https"].code, pulls["http"].code) == (0, 1)
+
+
+def test_insecure_registry_may_have_any_certificate_or_none(pull_with, fronts):
+    pulls = pull_with(flags=[f"--insecure-registry={address}" for address in fronts.values()])
+    assert (pulls["https"].code, pulls["http"].code) == (0, 0)
