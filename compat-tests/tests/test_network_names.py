@@ -1,5 +1,6 @@
 """Name lookup. No other module may serve DNS, since the workers share port 53."""
 
+import os
 import socket
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import pytest
 
 from harness import dns, settings
 from harness.network import OUTSIDE, address_of, resolve
+from harness.waiting import read_until, until
 
 MANY = [f"192.0.2.{number}" for number in range(10, 70)]
 HOST_NAMES = {"far.test": ["192.0.2.7", "2001:db8::7"], "many.test": MANY}
@@ -81,6 +83,17 @@ def test_name_follows_a_rename_and_ends_with_the_container(docker, pair):
     assert not resolve(pair.asker, old)
     docker("stop", new)
     assert not resolve(pair.asker, new)
+
+
+def test_open_connection_outlasts_a_rename(docker, pair):
+    server = docker.start(f"--network={pair.net}", "busybox", "nc", "-ll", "-p7", "-e", "cat")
+    until(lambda: ":0007 " in server.sh("cat /proc/net/tcp*"), "the server")
+    command = ("exec", "-i", pair.asker.id, "nc", address_of(server, pair.net), "7")
+    with docker.spawn(*command) as client:
+        for line in (b"before\n", b"after\n"):
+            os.write(client.stdin.fileno(), line)
+            assert read_until(client.stdout.fileno(), line) == line
+            docker("rename", server.id, settings.unique())
 
 
 def test_options_on_a_network_of_ones_own(docker, pair):

@@ -1,5 +1,6 @@
 """Restart policies."""
 
+import json
 from itertools import pairwise
 
 import pytest
@@ -56,6 +57,14 @@ def test_crash_loop_shows_as_restarting_and_can_be_stopped(docker):
     assert (state["Status"], state["Running"], state["ExitCode"]) == ("restarting", True, 1)
     docker("stop", "-t1", container.id)
     container.await_status("exited")
+
+
+def test_wait_returns_when_a_pending_restart_is_called_off(docker, api):
+    container = docker.start("--restart=always", "busybox", "false")
+    until(lambda: container.inspect()["RestartCount"] >= 6, "a back-off of seconds")
+    with api.open("POST", f"{container.route}/wait") as waiting:
+        docker("stop", "-t0", container.id)
+        assert json.load(waiting)["StatusCode"] != 0
 
 
 def test_update_changes_the_policy_of_a_running_container(docker):

@@ -9,7 +9,8 @@ use crate::error::{Context, Error, Result};
 
 const EMULATION_WARNING: &str = "containers run under software emulation: CPU-bound work is about ten times \
     slower, and QEMU does not treat its emulator as a security boundary";
-const LANDLOCK_WARNING: &str = "this kernel lacks Landlock (Linux 5.13, and in the lsm= list), so nothing keeps QEMU from the user's files";
+const LANDLOCK_WARNING: &str = "this kernel lacks Landlock (Linux 5.13, and in the lsm= list), \
+    so nothing keeps QEMU from the user's files";
 
 const KERNEL: &str = "bulkhead-vmlinux";
 /// The host pays only for what a guest touches, and for 16 MiB of page metadata in each GiB.

@@ -222,7 +222,11 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn a_number_is_that_uid_whatever_the_files_hold(passwd in "[a0-9:,#\n]{0,60}", group in "[a0-9:,#\n]{0,60}", uid in 0..10_u32) {
+        fn a_number_is_that_uid_whatever_the_files_hold(
+            passwd in "[a0-9:,#\n]{0,60}",
+            group in "[a0-9:,#\n]{0,60}",
+            uid in 0..10_u32,
+        ) {
             let identity = Database { passwd, group }.resolve(&uid.to_string(), &[]).unwrap();
             prop_assert_eq!((identity.uid, identity.gid), (uid, identity.groups[0]));
         }

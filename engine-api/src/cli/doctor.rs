@@ -9,7 +9,8 @@ use bulkhead_vmm::machine::{KvmUnusable, check_kvm};
 use crate::error::Result;
 use crate::host::{self, EngineChoice};
 
-const KVM_ADVICE: &str = "for KVM, load the kvm_intel or kvm_amd module, run `sudo usermod -aG kvm $USER` and log in again";
+const KVM_ADVICE: &str = "for KVM, load the kvm_intel or kvm_amd module, \
+    run `sudo usermod -aG kvm $USER` and log in again";
 
 /// Prints one line, and says whether all is well.
 fn report(what: &str, found: Result<String>) -> bool {

@@ -53,7 +53,10 @@ impl Containers {
         let id = Id::random();
         let config = merge(request.config, &image.config.config, &id);
         for path in config.volumes.iter().flat_map(|volumes| volumes.keys()) {
-            warnings.push(format!("Bulkhead has no volumes: the image's VOLUME {path} is kept on the container's own disk"));
+            warnings.push(format!(
+                "Bulkhead has no volumes: the image's VOLUME {path} is kept on \
+                 the container's own disk"
+            ));
         }
         let mut record = Record {
             id,

@@ -13,7 +13,8 @@ use crate::error::Result;
 use crate::filters::{Filters, any_of};
 use crate::networks::parse_ports;
 
-const FILTERS: &str = "ancestor before exited expose health id is-task isolation label name network publish since status volume";
+const FILTERS: &str = "ancestor before exited expose health id is-task isolation \
+    label name network publish since status volume";
 const STATES: [&str; 7] = [
     "created",
     "restarting",

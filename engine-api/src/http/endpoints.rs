@@ -207,7 +207,9 @@ pub fn network_settings(networks: &Networks, view: &View) -> Value {
         .cloned()
         .unwrap_or_default();
     let bridge = endpoint(networks, view, &bridge);
-    for field in "EndpointID Gateway IPAddress IPPrefixLen MacAddress IPv6Gateway GlobalIPv6Address GlobalIPv6PrefixLen".split(' ') {
+    let fields = "EndpointID Gateway IPAddress IPPrefixLen MacAddress \
+                  IPv6Gateway GlobalIPv6Address GlobalIPv6PrefixLen";
+    for field in fields.split(' ') {
         settings[field] = bridge[field].clone();
     }
     settings
@@ -222,7 +224,10 @@ pub fn listed_ports(view: &View) -> Vec<Value> {
                 .is_empty()
                 .then(|| json!({"PrivatePort": number, "Type": kind})),
         );
-        listed.extend(hosts.iter().map(|host| json!({"IP": host.ip(), "PrivatePort": number, "PublicPort": host.port(), "Type": kind})));
+        for (ip, public) in hosts.iter().map(|host| (host.ip(), host.port())) {
+            listed
+                .push(json!({"IP": ip, "PrivatePort": number, "PublicPort": public, "Type": kind}));
+        }
     }
     listed
 }

@@ -175,13 +175,14 @@ fn render(network: &Network, members: &[Member]) -> Value {
         });
         (container.to_string(), details)
     };
+    let pools: Value = network.addresses.iter().map(render_pool).collect();
     json!({
         "Name": network.spec.name,
         "Id": network.id,
         "Created": format::time(Some(network.created)),
         "Scope": "local",
         "Driver": network.driver(),
-        "IPAM": {"Driver": "default", "Options": {}, "Config": network.addresses.iter().map(render_pool).collect::<Value>()},
+        "IPAM": {"Driver": "default", "Options": {}, "Config": pools},
         "Internal": network.spec.internal,
         "Attachable": network.spec.attachable,
         "Containers": members.iter().map(member).collect::<Value>(),

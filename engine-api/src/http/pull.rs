@@ -135,7 +135,9 @@ pub async fn pull(request: Request) -> Result<Answer> {
     let mut message = messages.recv().await.transpose()?.map(Ok);
     Ok(response::streamed(JSON, async move |sink| {
         while let Some(line) = message {
-            let line = line.unwrap_or_else(|error: Error| json!({"error": error.to_string(), "errorDetail": {"message": error.to_string()}}));
+            let line = line.map_err(|error: Error| error.to_string());
+            let line = line
+                .unwrap_or_else(|text| json!({"error": text, "errorDetail": {"message": text}}));
             sink.send(format!("{line}\r\n")).await;
             message = messages.recv().await;
         }

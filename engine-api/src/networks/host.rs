@@ -145,7 +145,9 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn what_is_rendered_reads_back(text in "((nameserver|search|options|x)[ \t](::1|192.0.2.1|[a#; ]{0,6})\n){0,5}") {
+        fn what_is_rendered_reads_back(
+            text in "((nameserver|search|options|x)[ \t](::1|192.0.2.1|[a#; ]{0,6})\n){0,5}",
+        ) {
             let resolver = Resolver::parse(&text);
             prop_assert_eq!(Resolver::parse(&resolver.render()), resolver);
         }

@@ -1,13 +1,14 @@
 //! Which running containers are on a network, and the links between their runners.
 
 use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_protocol::Interface;
 use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::network::{self, Peer, mac_for};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::Networks;
@@ -53,15 +54,18 @@ pub struct Member {
 }
 
 impl Member {
-    async fn link_to(&self, other: &Self, end: std::os::fd::OwnedFd) -> Option<()> {
+    fn sees(&self, other: &Self) -> Peer {
         let Interface { address, mac, .. } = other.seat.interface;
-        let peer = Peer {
+        Peer {
             vlan: self.seat.interface.vlan,
             address,
             mac,
             names: other.names.clone(),
-        };
-        self.runner.as_ref()?.link(peer, end).await.ok()
+        }
+    }
+
+    async fn link_to(&self, other: &Self, end: OwnedFd) -> Option<()> {
+        self.runner.as_ref()?.link(self.sees(other), end).await.ok()
     }
 }
 
@@ -121,22 +125,32 @@ impl Networks {
         peers
     }
 
-    /// Records a member and links it to the others, in place of any earlier link. A peer that fails is on its way out.
+    /// Records a member and links it to the others.
     pub async fn introduce(&self, member: Member) {
         let member = &member;
-        let link = |peer: Member| async move {
-            if let Ok((ours, theirs)) = network::link() {
-                let both = async {
-                    member
-                        .link_to(&peer, ours)
-                        .await
-                        .and(peer.link_to(member, theirs).await)
-                };
-                let _ = tokio::time::timeout(LINK_PATIENCE, both).await;
-            }
+        self.with_each_peer(member, |peer| async move {
+            let (ours, theirs) = network::link().ok()?;
+            member.link_to(&peer, ours).await?;
+            peer.link_to(member, theirs).await
+        })
+        .await;
+    }
+
+    /// Records a member and tells the others its names. The links stay, and so do the connections on them.
+    pub async fn spread_names(&self, member: Member) {
+        let member = &member;
+        let tell = |peer: Member| async move {
+            let renamed = peer.sees(member);
+            peer.runner?.rename_peer(renamed).await.ok()
         };
+        self.with_each_peer(member, tell).await;
+    }
+
+    /// A peer that fails is on its way out.
+    async fn with_each_peer<F: Future>(&self, member: &Member, tell: impl Fn(Member) -> F) {
+        let patiently = |peer| tokio::time::timeout(LINK_PATIENCE, tell(peer)).map(drop);
         futures_util::stream::iter(self.record(member.clone()))
-            .for_each_concurrent(CONCURRENT_LINKS, link)
+            .for_each_concurrent(CONCURRENT_LINKS, patiently)
             .await;
     }
 

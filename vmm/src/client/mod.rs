@@ -206,6 +206,11 @@ impl Runner {
         self.order(&Request::Link(peer), &[end.into()]).await
     }
 
+    /// Tells the gateway of a linked peer's new names.
+    pub async fn rename_peer(&self, peer: Peer) -> Reply<()> {
+        self.order(&Request::RenamePeer(peer), &[]).await
+    }
+
     /// Has the gateway pass what arrives on each socket to that port of the guest.
     pub async fn publish(&self, mut sockets: Vec<(Port, OwnedFd)>) -> Reply<()> {
         while !sockets.is_empty() {

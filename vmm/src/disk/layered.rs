@@ -279,11 +279,16 @@ mod tests {
         #![proptest_config(crate::seeded(60))]
 
         #[test]
-        fn a_stack_reads_like_one_array(layers in vec(vec((0..300_u16, vec(any::<u8>(), 0..80)), 0..10), 1..4), from in 0..380_usize) {
+        fn a_stack_reads_like_one_array(
+            layers in vec(vec((0..300_u16, vec(any::<u8>(), 0..80)), 0..10), 1..4),
+            from in 0..380_usize,
+        ) {
             let (mut model, mut stack) = (vec![0; 380], Vec::new());
             for writes in &layers {
                 stack.push(build(&stack, writes));
-                writes.iter().for_each(|(offset, data)| model[usize::from(*offset)..][..data.len()].copy_from_slice(data));
+                for (offset, data) in writes {
+                    model[usize::from(*offset)..][..data.len()].copy_from_slice(data);
+                }
             }
             let mut seen = vec![0xff; 380 - from];
             LayeredDisk::new(stack, None).unwrap().read(from as u64, &mut seen).unwrap();

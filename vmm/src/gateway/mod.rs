@@ -36,6 +36,7 @@ const FINISH_PATIENCE: Duration = Duration::from_secs(5);
 pub enum Change {
     Settings(Settings),
     Link(Peer, OwnedFd),
+    RenamePeer(Peer),
     Publish(Vec<(Port, OwnedFd)>),
 }
 

@@ -100,6 +100,13 @@ impl Switch {
                     .add(Source::Link(Link::new(peer, end, envelope)))
                     .map(drop)
             }
+            Change::RenamePeer(peer) => {
+                let token = self.sources.links.get(&(peer.vlan, peer.address)).copied();
+                if let Some(Source::Link(link)) = token.and_then(|token| self.sources.get(token)) {
+                    link.peer.names = peer.names;
+                }
+                Ok(())
+            }
             Change::Publish(sockets) => sockets.into_iter().try_for_each(|(port, socket)| {
                 self.sources
                     .add(Source::Listener(port, socket.into()))

@@ -14,6 +14,8 @@ use proptest::prelude::*;
 use socket2::Socket;
 
 use super::dns::{self, Zone};
+use super::link::Link;
+use super::packet::Envelope;
 use super::router::Router;
 use super::{Change, Message};
 use crate::frames::{self, Inbox};
@@ -150,6 +152,32 @@ fn a_peer_cannot_speak_for_another_address() {
             "{source}"
         );
     }
+}
+
+#[test]
+fn a_peer_that_never_reads_is_owed_only_so_much() {
+    let (ours, _theirs) = link().unwrap();
+    let mut link = Link::new(peer(), ours, Envelope::from_gateway(&interface()));
+    (0..1000).for_each(|_| link.send(&[0; 60_000], true));
+    assert!((6 << 20..7 << 20).contains(&link.queued), "{}", link.queued);
+}
+
+#[test]
+fn a_guest_that_never_reads_is_owed_only_so_much() {
+    let (wire, guest) = UnixStream::pair().unwrap();
+    let (mut outbox, mut heard) = (
+        frames::split(wire).unwrap().1,
+        frames::split(guest).unwrap().0,
+    );
+    (0..1000).for_each(|_| outbox.send(60_000, |_| ()));
+    let mut hear = || {
+        outbox
+            .flush()
+            .ok()
+            .and_then(|()| Some(heard.receive().unwrap()?.len()))
+    };
+    let owed: usize = std::iter::from_fn(&mut hear).sum();
+    assert!((1 << 20..3 << 20).contains(&owed), "{owed}");
 }
 
 fn question(name: &str, kind: RecordType) -> DnsMessage {

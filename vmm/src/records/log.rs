@@ -180,7 +180,10 @@ mod tests {
         #![proptest_config(crate::seeded(200))]
 
         #[test]
-        fn a_tail_is_the_last_lines_however_the_writes_were_cut(writes in vec("[ab\n]{0,30}", 0..12), tail in 0..20_usize) {
+        fn a_tail_is_the_last_lines_however_the_writes_were_cut(
+            writes in vec("[ab\n]{0,30}", 0..12),
+            tail in 0..20_usize,
+        ) {
             let file = tempfile::tempfile().unwrap();
             let mut writer = LogWriter::new(file.try_clone().unwrap(), 1 << 20).unwrap();
             writes.iter().for_each(|text| writer.write(Stream::Stderr, text.as_bytes()).unwrap());
@@ -188,7 +191,8 @@ mod tests {
 
             let mut reader = LogReader::new(file, Some(tail)).unwrap();
             let end = reader.end().unwrap();
-            let read: Vec<u8> = std::iter::from_fn(|| reader.next_chunk(end).unwrap()).flat_map(|chunk| chunk.bytes).collect();
+            let chunks = std::iter::from_fn(|| reader.next_chunk(end).unwrap());
+            let read: Vec<u8> = chunks.flat_map(|chunk| chunk.bytes).collect();
             let text = writes.concat();
             let lines: Vec<_> = text.split_inclusive('\n').collect();
             prop_assert_eq!(String::from_utf8(read).unwrap(), lines[lines.len().saturating_sub(tail)..].concat());

@@ -214,7 +214,10 @@ mod tests {
         #![proptest_config(crate::seeded(100))]
 
         #[test]
-        fn the_newest_records_are_kept(records in vec(vec(any::<u8>(), 0..200), 1..40), limit in 1..3000_u64) {
+        fn the_newest_records_are_kept(
+            records in vec(vec(any::<u8>(), 0..200), 1..40),
+            limit in 1..3000_u64,
+        ) {
             let file = tempfile::tempfile().unwrap();
             records.iter().for_each(|record| open(&file, limit).append(&[record]).unwrap());
             let kept = read_all(&file).unwrap();
@@ -223,7 +226,10 @@ mod tests {
         }
 
         #[test]
-        fn damage_never_adds_a_record(position in prop_oneof![0..32_u64, 4096..4200_u64], junk in vec(any::<u8>(), 1..9)) {
+        fn damage_never_adds_a_record(
+            position in prop_oneof![0..32_u64, 4096..4200_u64],
+            junk in vec(any::<u8>(), 1..9),
+        ) {
             let file = tempfile::tempfile().unwrap();
             (0..5).for_each(|_| open(&file, 1 << 20).append(&[b"a record"]).unwrap());
             file.write_all_at(&junk, position).unwrap();

@@ -37,6 +37,8 @@ pub enum Request {
     Network(Settings),
     /// File: the link to this peer. It replaces any peer with that address.
     Link(Peer),
+    /// Gives the peer with that address these names.
+    RenamePeer(Peer),
     /// Files: a bound socket for each of these ports of the guest.
     Publish(Vec<Port>),
     /// After the reply, the connection is one to the guest's init.

@@ -45,7 +45,10 @@ impl Server {
     pub fn handle(&self, daemon: UnixStream) -> io::Result<()> {
         let (version, files) = descriptors::receive(&daemon)?;
         let request = frame::receive(&daemon).map_err(|error| {
-            Failure::other(format!("this runner speaks version {VERSION}, and cannot read this request of version {version}: {error}"))
+            Failure::other(format!(
+                "this runner speaks version {VERSION}, and cannot read \
+                 this request of version {version}: {error}"
+            ))
         });
         let reply = match request {
             Ok(Request::Watch) => return self.watch(daemon),
@@ -75,6 +78,7 @@ impl Server {
             Ok(Request::Network(settings)) => self.tell_gateway(Change::Settings(settings)),
             Ok(Request::Link(peer)) => split(files)
                 .and_then(|(link, _)| self.tell_gateway(Change::Link(peer, link.into()))),
+            Ok(Request::RenamePeer(peer)) => self.tell_gateway(Change::RenamePeer(peer)),
             Ok(Request::Publish(ports)) => self.tell_gateway(Change::Publish(
                 ports
                     .into_iter()

@@ -278,7 +278,11 @@ mod tests {
             which in 0..3_u8,
             start_ready in any::<bool>(),
             accesses in vec((
-                prop_oneof![6 => (0..0x48_u32).prop_map(|word| word * 4), 2 => Just(VIRTIO_MMIO_STATUS), 1 => 0..0x1000_u32],
+                prop_oneof![
+                    6 => (0..0x48_u32).prop_map(|word| word * 4),
+                    2 => Just(VIRTIO_MMIO_STATUS),
+                    1 => 0..0x1000_u32,
+                ],
                 prop_oneof![0..4_u64, Just(0xf), (0..0x500_u64).prop_map(|page| page << 12), any::<u64>()],
                 prop_oneof![8 => Just(4), 1 => 0..=8_usize],
             ), 0..80),

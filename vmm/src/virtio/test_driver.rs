@@ -66,7 +66,13 @@ pub struct HostileQueue(Vec<(u64, u32, u16, u16)>, Vec<u16>, Option<u16>, Vec<u8
 
 pub fn hostile_queue() -> impl Strategy<Value = HostileQueue> {
     let end = MEMORY_SIZE as u64;
-    let address = prop_oneof![8 => HEAP..HEAP + 64, 4 => Just(HEAP), 1 => 0..HEAP, 1 => end - 64..end, 1 => any::<u64>()];
+    let address = prop_oneof![
+        8 => HEAP..HEAP + 64,
+        4 => Just(HEAP),
+        1 => 0..HEAP,
+        1 => end - 64..end,
+        1 => any::<u64>(),
+    ];
     let length =
         prop_oneof![8 => 0..128_u32, 3 => Just(4096), 1 => Just(1 << 20), 1 => any::<u32>()];
     let flags = prop_oneof![8 => 0..4_u16, 1 => any::<u16>()];

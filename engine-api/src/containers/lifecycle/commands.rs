@@ -8,7 +8,6 @@ use bulkhead_vmm::client::{Intent, Runner};
 use bulkhead_vmm::task::{Phase, RestartPolicy};
 
 use super::{Lifecycle, Target};
-use crate::containers::container::Ending;
 use crate::containers::files::Lease;
 use crate::containers::vm::{self, Vm};
 use crate::containers::{Name, Record, Resources, Restart, linux};
@@ -30,10 +29,8 @@ impl Lifecycle {
             Phase::Created | Phase::Exited => {}
         }
         self.await_spent_runner().await;
-        (
-            self.record.status.restart_count,
-            self.record.status.back_off,
-        ) = (0, Duration::ZERO);
+        self.record.status.restart_count = 0;
+        self.record.status.back_off = Duration::ZERO;
         self.launch().await.map(|()| true)
     }
 
@@ -269,10 +266,7 @@ impl Lifecycle {
         self.commands.close();
         self.container.console.close_clients();
         self.container.announce("destroy", []);
-        let _ = self.container.endings.send(Ending {
-            exit_code: self.record.status.exit_code,
-            removed: true,
-        });
+        self.tell_waiters(true);
         Ok(())
     }
 }

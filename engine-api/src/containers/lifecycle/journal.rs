@@ -6,7 +6,6 @@ use bulkhead_vmm::task::{Cause, Change, Phase, RestartPolicy, Status, Verdict};
 use tokio::time::Instant;
 
 use super::Lifecycle;
-use crate::containers::container::Ending;
 use crate::containers::vm::{self, Vm};
 
 const KILLED: u8 = 137;
@@ -128,10 +127,7 @@ impl Lifecycle {
             ],
         );
         self.container.console.close_clients();
-        let _ = self.container.endings.send(Ending {
-            exit_code,
-            removed: false,
-        });
+        self.tell_waiters(false);
     }
 
     /// With the runner gone, reads the rest of its journal, and ends a run that it left open.

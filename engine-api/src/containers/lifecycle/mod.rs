@@ -14,6 +14,7 @@ use bulkhead_vmm::task::Phase;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
+use super::container::Ending;
 use super::files::Lease;
 use super::vm::Vm;
 use super::{Container, Containers, Name, Record, Resources, Restart, View};
@@ -195,10 +196,21 @@ impl Lifecycle {
             .as_ref()
             .filter(|_| has_process)
             .map(|vm| vm.runner.clone());
-        self.views.send_replace(Arc::new(View {
+        let before = self.views.send_replace(Arc::new(View {
             record: self.record.clone(),
             runner,
         }));
+        // A restart that is called off has no exit to tell those who wait.
+        if (before.status.phase, self.record.status.phase) == (Phase::Restarting, Phase::Exited) {
+            self.tell_waiters(false);
+        }
+    }
+
+    fn tell_waiters(&self, removed: bool) {
+        let _ = self.container.endings.send(Ending {
+            exit_code: self.record.status.exit_code,
+            removed,
+        });
     }
 
     fn store(&self, record: &Record) -> Result<()> {

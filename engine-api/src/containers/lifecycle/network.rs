@@ -141,11 +141,7 @@ impl Lifecycle {
 
     /// The runner's links are still there; only the daemon has forgotten.
     pub(super) fn resume_membership(&self) {
-        for member in self
-            .networked_runner()
-            .iter()
-            .flat_map(|runner| self.members(runner))
-        {
+        for member in self.vm.iter().flat_map(|vm| self.members(&vm.runner)) {
             self.containers.networks.record(member);
         }
     }
@@ -157,7 +153,7 @@ impl Lifecycle {
             .iter()
             .flat_map(|runner| self.members(runner))
         {
-            self.containers.networks.introduce(member).await;
+            self.containers.networks.spread_names(member).await;
         }
     }
 
