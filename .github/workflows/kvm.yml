@@ -43,7 +43,7 @@ jobs:
         with:
           path: ~/.cache/bulkhead
           key: >-
-            bulkhead-${{ steps.tools.outputs.versions }}-${{ hashFiles('scripts/build-kernel', 'scripts/kernel/*',
+            bulkhead-${{ steps.tools.outputs.versions }}-${{ hashFiles('scripts/build-kernel', 'scripts/guest-kernel.config',
             'compat-tests/prepare', 'compat-tests/requirements.txt', 'compat-tests/harness/debian.py') }}
 
       - run: make test-kvm
