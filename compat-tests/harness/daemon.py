@@ -23,11 +23,13 @@ class Daemon:
     in_use: ClassVar[set["Daemon"]] = set()
     process: "subprocess.Popen[bytes]"
 
-    def __init__(self, *mirrors: str) -> None:
+    def __init__(self, *mirrors: str, config: str = "") -> None:
         self.home = settings.user_directory()
         self.socket = self.home / "api.sock"
         self.data = self.home / "data"
         self.log = self.home / "daemon.log"
+        self.config = self.home / "config.toml"
+        self.config.write_text(config)
         self.host = f"unix://{self.socket}"
         self.docker = Docker(self.host)
         self._mirrors = mirrors
@@ -41,6 +43,7 @@ class Daemon:
             common += ["--registry-mirror", mirror]
         if settings.IS_BULKHEAD:
             own = ["--socket", str(self.socket), "--engine", settings.ENGINE]
+            own += ["--config", str(self.config)]
             return [str(settings.BULKHEAD), "serve", *own, *common]
         (self.home / "daemon.json").write_text("{}")
         init = shutil.which("docker-init") or shutil.which("tini-static")

@@ -79,11 +79,11 @@ def shared(host: str) -> Iterator[Container]:
 
 @pytest.fixture
 def new_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
-    """Starts daemons, with the given mirrors, that a test may damage."""
+    """Starts daemons, with the given mirrors and settings, that a test may damage."""
     with ExitStack() as stack:
 
-        def start(*mirrors: str) -> Daemon:
-            started = Daemon(*(mirrors or [registry.url]))
+        def start(*mirrors: str, config: str = "") -> Daemon:
+            started = Daemon(*(mirrors or [registry.url]), config=config)
             started.start()
             return stack.enter_context(closing(started))
 

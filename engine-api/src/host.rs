@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use bulkhead_vmm::machine::{self, Engine, MAX_CPUS, MachineConfig, QEMU_PROGRAM, Qemu};
 
 use crate::error::{Context, Error, Result};
+use crate::settings::Settings;
 
 const EMULATION_WARNING: &str = "containers run under software emulation: CPU-bound work is about ten times \
     slower, and QEMU does not treat its emulator as a security boundary";
@@ -37,6 +38,7 @@ pub struct Host {
     pub mke2fs: PathBuf,
     pub cpus: u32,
     pub memory: u64,
+    pub settings: Settings,
 }
 
 /// Looks on `PATH`, and in the directories that an ordinary user's `PATH` leaves out.
@@ -118,7 +120,7 @@ pub fn warnings(engine: &Engine, has_landlock: bool) -> Vec<&'static str> {
 }
 
 impl Host {
-    pub fn probe(choice: EngineChoice) -> Result<Self> {
+    pub fn probe(choice: EngineChoice, settings: Settings) -> Result<Self> {
         let (engine, reason) = choose_engine(choice)?;
         let cpus = rustix::thread::sched_getaffinity(None)
             .context("count the CPUs")?
@@ -131,6 +133,7 @@ impl Host {
             mke2fs: find_mke2fs()?,
             cpus,
             memory,
+            settings,
         })
     }
 
@@ -183,6 +186,7 @@ mod tests {
             mke2fs,
             cpus: host_cpus,
             memory: host_gib << 30,
+            settings: Settings::default(),
         };
         let machine = host.machine(gib << 30, cpus);
         (machine.memory_mib, machine.cpus)

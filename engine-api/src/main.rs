@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod build;
 mod cli;
 mod compression;
 mod containers;
@@ -15,6 +16,7 @@ mod host;
 mod http;
 mod images;
 mod networks;
+mod settings;
 mod store;
 
 use std::process::ExitCode;

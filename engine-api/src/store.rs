@@ -24,16 +24,20 @@ pub enum Table {
     Layers,
     Containers,
     Networks,
+    Volumes,
+    BuildCache,
 }
 
 impl Table {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 8] = [
         Self::Settings,
         Self::Images,
         Self::References,
         Self::Layers,
         Self::Containers,
         Self::Networks,
+        Self::Volumes,
+        Self::BuildCache,
     ];
 
     fn name(self) -> &'static str {
@@ -44,6 +48,8 @@ impl Table {
             Self::Layers => "layers",
             Self::Containers => "containers",
             Self::Networks => "networks",
+            Self::Volumes => "volumes",
+            Self::BuildCache => "build_cache",
         }
     }
 }

@@ -15,6 +15,7 @@ mod root;
 mod server;
 mod top;
 mod users;
+mod warm;
 
 fn main() {
     if std::env::args_os()

@@ -12,7 +12,7 @@ use serde::Serialize;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::error::Context;
-use crate::{archive, boot, cgroup, changes, copy, disks, network, process, root, top};
+use crate::{archive, boot, cgroup, changes, copy, disks, network, process, root, top, warm};
 
 /// Held shared by each copy, so that one under way outlasts the workload's exit.
 static COPIES: RwLock<()> = RwLock::new(());
@@ -46,6 +46,7 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
     );
     let _copying = is_copy.then(|| COPIES.read());
     match request {
+        Request::Warm(warming) => frame::send(host, &warm::handle(warming)),
         Request::Prepare(preparation) => frame::send(host, &prepare(&preparation)),
         Request::Run(workload) => process::run(connection, workload),
         Request::Exec(exec) => process::exec(connection, *exec),

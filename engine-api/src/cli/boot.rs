@@ -7,10 +7,14 @@ use bulkhead_protocol::Request;
 use bulkhead_vmm::client::Runner;
 
 use crate::host::{EngineChoice, Host};
+use crate::settings::Settings;
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(choice: EngineChoice) -> anyhow::Result<()> {
-    let (machine, directory) = (Host::probe(choice)?.machine(0, 0), tempfile::tempdir()?);
+    let (machine, directory) = (
+        Host::probe(choice, Settings::default())?.machine(0, 0),
+        tempfile::tempdir()?,
+    );
     let launched = Instant::now();
     let (runner, _lease) = Runner::spawn(directory.path(), &machine).await?;
     runner

@@ -12,6 +12,7 @@ use anyhow::Context;
 use clap::{Args, Parser, Subcommand};
 
 use crate::host::EngineChoice;
+use crate::settings::Settings;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -71,6 +72,9 @@ struct Options {
     /// What runs the VMs
     #[arg(long, value_enum, default_value_t)]
     engine: EngineChoice,
+    /// The settings file [default: $XDG_CONFIG_HOME/bulkhead/config.toml, if it exists]
+    #[arg(long, value_name = "PATH")]
+    config: Option<PathBuf>,
     /// A mirror to try before Docker Hub; may be repeated
     #[arg(long, value_name = "URL")]
     registry_mirror: Vec<String>,
@@ -105,6 +109,21 @@ impl Socket {
 }
 
 impl Options {
+    fn settings(&self) -> anyhow::Result<Settings> {
+        let directory =
+            xdg("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")));
+        let default = directory
+            .map(|directory| directory.join("bulkhead/config.toml"))
+            .filter(|path| path.symlink_metadata().is_ok());
+        Ok(self
+            .config
+            .clone()
+            .or(default)
+            .map(|path| Settings::load(&path))
+            .transpose()?
+            .unwrap_or_default())
+    }
+
     fn data_root(&self) -> anyhow::Result<PathBuf> {
         self.data_root.clone().map_or_else(default_data_root, Ok)
     }

@@ -57,7 +57,7 @@ async fn serve(options: &Options, detached: bool) -> anyhow::Result<()> {
     let engine = Arc::new(
         Engine::open(
             &options.data_root()?,
-            Host::probe(options.engine)?,
+            Host::probe(options.engine, options.settings()?)?,
             registries,
         )
         .await?,

@@ -1,5 +1,6 @@
 //! Containers. Each has one task, its lifecycle, that owns its state; everything else reads a view or sends a command.
 
+mod commit;
 mod console;
 mod container;
 mod create;

@@ -2,6 +2,9 @@
 
 mod archive;
 mod attach;
+mod build;
+mod checkpoints;
+mod commit;
 mod containers;
 mod create;
 mod endpoints;

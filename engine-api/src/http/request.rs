@@ -28,6 +28,8 @@ pub struct Request {
     pub engine: Arc<Engine>,
     /// The `{name}` of the route.
     pub name: String,
+    /// The `{item}` of the route.
+    pub item: String,
     pub headers: HeaderMap,
     query: Vec<(String, String)>,
     pub body: Body,
@@ -48,7 +50,7 @@ impl Request {
     /// would end the connection or be taken for standard input.
     pub async fn read(
         engine: Arc<Engine>,
-        name: String,
+        (name, item): (String, String),
         request: hyper::Request<Incoming>,
     ) -> Result<Self> {
         let (head, body) = request.into_parts();
@@ -68,6 +70,7 @@ impl Request {
         Ok(Self {
             engine,
             name,
+            item,
             headers: head.headers,
             query,
             body,

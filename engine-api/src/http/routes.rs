@@ -9,8 +9,8 @@ use hyper::body::Incoming;
 use super::request::Request;
 use super::response::{self, Answer};
 use super::{
-    archive, attach, containers, create, events, exec, images, inspect, logs, networks, pull,
-    stats, system, top,
+    archive, attach, build, checkpoints, commit, containers, create, events, exec, images, inspect,
+    logs, networks, pull, stats, system, top,
 };
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -39,6 +39,9 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
     GET "/images/{name}/json" => images::inspect,
     POST "/images/{name}/tag" => images::tag,
     DELETE "/images/{name}" => images::remove,
+    POST "/build" => build::build,
+    POST "/build/prune" => build::prune,
+    POST "/commit" => commit::commit,
     GET "/containers/json" => inspect::list,
     POST "/containers/create" => create::create,
     POST "/containers/prune" => containers::prune,
@@ -62,6 +65,9 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
     HEAD "/containers/{name}/archive" => archive::stat,
     GET "/containers/{name}/archive" => archive::read,
     PUT "/containers/{name}/archive" => archive::write,
+    GET "/containers/{name}/checkpoints" => checkpoints::list,
+    POST "/containers/{name}/checkpoints" => checkpoints::create,
+    DELETE "/containers/{name}/checkpoints/{item}" => checkpoints::remove,
     DELETE "/containers/{name}" => containers::remove,
     POST "/containers/{name}/exec" => exec::create,
     POST "/exec/{name}/start" => exec::start,
@@ -104,25 +110,36 @@ fn strip_version(path: &str) -> Result<&str> {
     Ok(rest)
 }
 
-fn find(method: &str, path: &str) -> Result<(Handler, String)> {
-    let decoded = percent_encoding::percent_decode_str(strip_version(path)?).decode_utf8_lossy();
-    let name_in = |pattern: &str| match pattern.split_once("{name}") {
-        Some((before, after)) => decoded
+/// The `{name}` and the final `{item}` of `path`, if it fits `pattern`.
+fn fit<'a>(pattern: &str, path: &'a str) -> Option<(&'a str, &'a str)> {
+    let (pattern, (path, item)) = match pattern.strip_suffix("/{item}") {
+        Some(pattern) => (pattern, path.rsplit_once('/')?),
+        None => (pattern, (path, "")),
+    };
+    let name = match pattern.split_once("{name}") {
+        Some((before, after)) => path
             .strip_prefix(before)?
             .strip_suffix(after)
             .filter(|name| !name.is_empty()),
-        None => (pattern == decoded).then_some(""),
+        None => (pattern == path).then_some(""),
     };
+    Some((name?, item))
+}
+
+fn find(method: &str, path: &str) -> Result<(Handler, (String, String))> {
+    let decoded = percent_encoding::percent_decode_str(strip_version(path)?).decode_utf8_lossy();
     let mut routes = ROUTES.iter().filter(|(wanted, ..)| *wanted == method);
-    let found =
-        routes.find_map(|(_, pattern, handler)| Some((*handler, name_in(pattern)?.to_owned())));
+    let found = routes.find_map(|(_, pattern, handler)| {
+        let (name, item) = fit(pattern, &decoded)?;
+        Some((*handler, (name.to_owned(), item.to_owned())))
+    });
     found.ok_or_else(|| Error::NotFound("page not found".to_owned()))
 }
 
 pub async fn dispatch(engine: Arc<Engine>, request: hyper::Request<Incoming>) -> Answer {
     let handle = async {
-        let (handler, name) = find(request.method().as_str(), request.uri().path())?;
-        handler(Request::read(engine, name, request).await?).await
+        let (handler, names) = find(request.method().as_str(), request.uri().path())?;
+        handler(Request::read(engine, names, request).await?).await
     };
     handle
         .await

@@ -1,6 +1,7 @@
 //! Images: their names, their layers, and the disks built from them.
 
 mod config;
+pub mod derive;
 mod layers;
 mod list;
 mod pull;

@@ -10,6 +10,7 @@ pub mod frame;
 mod network;
 mod process;
 mod usage;
+pub mod warm;
 
 use std::time::SystemTime;
 
@@ -31,6 +32,8 @@ pub const READY_PORT: u32 = 1025;
 /// The first message of a connection. Each is answered by a [`Reply`], of `()` unless stated.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
+    /// Readies a guest that waits for a container, or one that is saved or restored.
+    Warm(warm::Warming),
     /// Mounts the container's root from the two disks, which have just been given their backing.
     Prepare(Preparation),
     /// Starts the workload in fresh namespaces. After the reply, input and output frames flow, and an [`Exit`]

@@ -1,0 +1,1 @@
+//! Turns a container's changes into an image.

@@ -1,0 +1,1 @@
+//! Makes an image from another and a change to it.

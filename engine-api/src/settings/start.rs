@@ -1,0 +1,7 @@
+//! `[start]`: the warm pool and templates.
+
+use serde::Deserialize;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct StartSettings {}
