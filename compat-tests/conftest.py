@@ -8,7 +8,7 @@ import pytest
 from harness import settings
 from harness.daemon import Daemon
 
-pytest_plugins = ["harness.fixtures", "harness.network_fixtures"]
+pytest_plugins = ["harness.fixtures", "harness.mount_fixtures", "harness.network_fixtures"]
 
 
 def pytest_configure() -> None:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from harness import images, settings
 from harness.api import Api
 from harness.client import Container, Docker
+from harness.compose import Compose
 from harness.daemon import Daemon
 from harness.proxy import Proxy, Rule
 from harness.registry import Registry
@@ -116,3 +118,14 @@ def hub(registry: Registry) -> Callable[[images.Image], str]:
 def scratch() -> Path:
     """A directory that the docker CLI may write to."""
     return settings.user_directory()
+
+
+@pytest.fixture
+def compose(docker: Docker) -> Iterator[Callable[..., Compose]]:
+    """Makes projects. The keyword arguments are the top level of the compose file."""
+    with ExitStack() as stack:
+
+        def project(**model: Any) -> Compose:
+            return stack.enter_context(closing(Compose(docker, model)))
+
+        yield project

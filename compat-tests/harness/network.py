@@ -7,11 +7,10 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from harness import images, settings
+from harness import images, programs, settings
 from harness.client import Container, Docker, Result, execute
 from harness.waiting import read_until
 
@@ -37,19 +36,12 @@ def free_prefix() -> str:
     return f"10.{100 + _WORKER}.{next(_subnets)}"
 
 
-@cache
 def probe_program() -> Path:
-    program = settings.user_directory() / "probe"
-    source = Path(__file__).with_name("probe.c")
-    subprocess.run(["gcc", "-static", "-O2", "-s", "-pthread", "-o", program, source], check=True)
-    program.chmod(0o755)
-    return program
+    return programs.compiled("probe")
 
 
 def probe_image() -> images.Image:
-    program = images.file("bin/probe", probe_program().read_bytes(), mode=0o755)
-    layer = images.layer(images.directory("bin"), program)
-    return images.busybox(layer, Cmd=["probe", "serve", str(PORT)])
+    return images.busybox(programs.layer("probe"), Cmd=["probe", "serve", str(PORT)])
 
 
 def probe(source: Container | None, *arguments: object) -> Result:
@@ -104,9 +96,11 @@ def host_server(address: str = OUTSIDE, **environment: str) -> Iterator[HostServ
             process.kill()
 
 
-def exchange(address: str, port: int, request: bytes) -> bytes:
+def exchange(address: str, port: int, request: bytes, *, half_close: bool = False) -> bytes:
     with socket.create_connection((address, port), settings.TIMEOUT) as connection:
         connection.sendall(request)
+        if half_close:
+            connection.shutdown(socket.SHUT_WR)
         with connection.makefile("rb") as stream:
             return stream.read()
 
