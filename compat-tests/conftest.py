@@ -17,10 +17,10 @@ def pytest_configure() -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not settings.IS_BULKHEAD:
-        ours = [item for item in items if item.get_closest_marker("ours")]
-        config.hook.pytest_deselected(items=ours)
-        items[:] = [item for item in items if item not in ours]
+    foreign = {"kvm", "qemu"} - {settings.ENGINE} | (set() if settings.IS_BULKHEAD else {"ours"})
+    left_out = [item for item in items if any(map(item.get_closest_marker, foreign))]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         item.add_marker(pytest.mark.timeout(settings.TIMEOUT * 10))
 
