@@ -53,7 +53,7 @@ def container(module_docker, module_volume, files_image, top):
         f"--mount=type=bind,src={top}/inner,dst=/nest/volume/middle/inner,readonly",
         f"-v{top}/files/single:/nest/volume/single",
         f"-v{top}/middle:/nest/volume/middle",
-        "--tmpfs=/nest/memory",
+        "--mount=type=tmpfs,dst=/nest/memory,tmpfs-size=1m,tmpfs-mode=750",
         f"-v{top}/inner:/nest/memory/inner",
         f"-v{top}/outer:/nest",
         f"-v{module_volume()}:/nest/volume",
@@ -179,6 +179,12 @@ def test_mounts_nest_whatever_their_order(container):
     paths = ("volume/middle/name", "volume/middle/inner/name", "volume/single", "memory/inner/name")
     seen = [container.sh(f"cat /nest/{path}") for path in paths]
     assert seen == ["middle", "inner", "single", "inner"]
+
+
+def test_tmpfs_mount_has_its_size_and_mode(container):
+    assert (
+        container.sh("stat -f -c '%T %b' /nest/memory; stat -c %a /nest/memory") == "tmpfs 256\n750"
+    )
 
 
 def test_single_file_is_shared_and_shows_nothing_beside_it(container, top):

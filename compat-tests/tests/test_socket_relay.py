@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from harness import mounts, network
+from harness import images, mounts, network
 from harness.mounts import ENGINE_SOCKET, client_inside, forwarder, mounts_of, socket_path
 
 
@@ -150,7 +150,29 @@ def test_another_containers_binds_cannot_be_borrowed(docker, inside, job, top):
     other = docker.create(f"-v{top}/workshop:/workshop", "busybox")
     assert create(inside, VolumesFrom=[other.id]).status == 403
     assert create(inside, VolumesFrom=[job.id]).status == 201
-    assert inside.api.get(f"{other.route}/archive", path="/workshop/secret").status == 403
+
+
+@pytest.mark.ours
+def test_container_with_other_paths_can_be_removed_but_not_entered(docker, inside, top):
+    other = docker.create(f"-v{top}/workshop:/workshop", "busybox")
+    call = inside.api.call
+    refusals = {
+        "start": call("POST", f"{other.route}/start"),
+        "restart": call("POST", f"{other.route}/restart"),
+        "exec": call("POST", f"{other.route}/exec", {"Cmd": ["true"]}),
+        "attach": inside.api.hijack(f"{other.route}/attach", logs=1, stdout=1),
+        "logs": call("GET", f"{other.route}/logs", stdout=1),
+        "stat": call("HEAD", f"{other.route}/archive", path="/workshop/secret"),
+        "copy out": call("GET", f"{other.route}/archive", path="/workshop/secret"),
+        "copy in": call("PUT", f"{other.route}/archive", images.tar(), path="/workshop"),
+        "export": call("GET", f"{other.route}/export"),
+        "commit": call("POST", "/commit", container=other.id),
+    }
+    assert {name: one.status for name, one in refusals.items() if one.status != 403} == {}
+    assert other.id in inside("ps", "-aq", "--no-trunc")
+    assert inside("inspect", "--format={{.State.Status}}", other.id) == "created"
+    inside("rm", "--force", other.id)
+    assert not other.exists()
 
 
 @pytest.mark.ours

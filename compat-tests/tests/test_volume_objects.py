@@ -183,6 +183,7 @@ def test_bad_mount_is_refused_at_create(api, docker, request_, complaint):
     [
         (["--driver=cloud"], "cloud"),
         (["-otype=nfs", "-odevice=:/export"], "nfs"),
+        (["-otype=tmpfs", "-odevice=tmpfs"], "tmpfs"),
         (["-ocolour=red"], "colour"),
     ],
 )

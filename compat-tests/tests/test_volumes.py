@@ -58,7 +58,6 @@ def device():
 @pytest.fixture(scope="module")
 def first(module_docker, module_volume, image, volumes, device):
     bound = module_volume("-otype=none", "-oo=bind", f"-odevice={device}")
-    memory = module_volume("-otype=tmpfs", "-odevice=tmpfs", "-oo=size=1m")
     return module_docker.idle(
         *(f"-v{getattr(volumes, name)}:/{name}" for name in ("data", "empty", "seeded")),
         *(f"-v{getattr(volumes, name)}:/{name}" for name in ("occupied", "covered")),
@@ -67,7 +66,7 @@ def first(module_docker, module_volume, image, volumes, device):
         f"-v{mounts.tree()}:/bound",
         f"--mount=src={volumes.parts},dst=/part,volume-subpath=one/two",
         f"--mount=src={volumes.parts},dst=/single,volume-subpath=beside",
-        *(f"-v{bound}:/device", f"-v{memory}:/memory", "-v/anonymous"),
+        *(f"-v{bound}:/device", "-v/anonymous"),
         image=image,
     )
 
@@ -119,11 +118,9 @@ def test_subpath_shows_that_part_alone(first):
     assert first.sh("ls /part; cat /single").split() == ["inside", "beside"]
 
 
-def test_volume_options_give_a_host_directory_or_memory(first, device):
+def test_volume_options_give_a_host_directory(first, device):
     assert first.sh("cat /device/there; echo back >/device/here") == "on the host"
     assert (device / "here").read_text() == "back\n"
-    assert first.sh("stat -f -c %T /memory") == "tmpfs"
-    assert "No space left" in first.try_sh("dd if=/dev/zero of=/memory/big bs=1M count=2").err
 
 
 def test_running_containers_see_each_others_changes_at_once(first, second):
