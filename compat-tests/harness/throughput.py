@@ -1,25 +1,19 @@
 """The measuring half of scripts/bench-network. Both guests run probe.c, and the host times it."""
 
-import itertools
-import shutil
-import subprocess
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
 from statistics import median
 
-from harness import network, processes, settings
-from harness.client import Container, execute
+from harness import network, plain_guest
+from harness.client import execute
 from harness.daemon import Daemon
 from harness.network import OUTSIDE, PORT
 from harness.registry import Registry
-from harness.waiting import read_until
 
 UNCHECKED = {"PROBE_UNCHECKED": "1"}
-MACHINE_OPTIONS = {"-M", "-accel", "-cpu", "-smp", "-m", "-object", "-global", "-append"}
 INIT = f"""#!/busybox sh
 /busybox ip address add 10.0.2.15/24 dev eth0
 /busybox ip link set eth0 up
@@ -29,45 +23,14 @@ PROBE_UNCHECKED=1 exec /probe serve {PORT}
 BETWEEN = "container to container"
 
 
-def machine_options(container: Container) -> list[str]:
-    """Taken from the container's own emulator, so that the two machines cannot drift apart."""
-    family = processes.family(container.state["Pid"])
-    (emulator,) = (pid for pid in family if processes.name(pid).startswith("qemu"))
-    words = Path(f"/proc/{emulator}/cmdline").read_text().split("\0")
-    pairs = itertools.pairwise(words)
-    return [word for pair in pairs if pair[0] in MACHINE_OPTIONS for word in pair]
-
-
-def initramfs() -> Path:
-    root = settings.user_directory()
-    shutil.copy("/bin/busybox", root)
-    shutil.copy(network.probe_program(), root)
-    (root / "init").write_text(INIT)
-    (root / "init").chmod(0o755)
-    command, members = ["/bin/busybox", "cpio", "-o", "-H", "newc"], b"busybox\nprobe\ninit\n"
-    packed = subprocess.run(command, input=members, cwd=root, capture_output=True, check=True)
-    (root / "cpio").write_bytes(packed.stdout)
-    return root / "cpio"
-
-
 @contextmanager
 def plain_qemu(options: list[str]) -> Iterator[int]:
     """Yields the host port that leads to the guest's probe."""
     port = network.free_port()
-    command = [
-        *("qemu-system-x86_64", *options, "-nodefaults", "-no-user-config", "-no-reboot"),
-        *("-display", "none", "-serial", "stdio"),
-        *("-kernel", f"{settings.BULKHEAD}-vmlinux", "-initrd", str(initramfs())),
-        *("-netdev", f"user,id=net,hostfwd=tcp:127.0.0.1:{port}-:{PORT}"),
-        *("-device", "virtio-net-device,netdev=net"),
-    ]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
-        try:
-            assert process.stdout
-            read_until(process.stdout.fileno(), b"ready\r\n")
-            yield port
-        finally:
-            process.kill()
+    card = ("-device", "virtio-net-device,netdev=net")
+    backend = ("-netdev", f"user,id=net,hostfwd=tcp:127.0.0.1:{port}-:{PORT}")
+    with plain_guest.booted([*options, *backend, *card], INIT, network.probe_program()):
+        yield port
 
 
 def rate(port: int, mebibytes: int, verb: str, *onward: object) -> float:
@@ -126,11 +89,10 @@ def main(rounds: int, size: int) -> None:
             network.serve(daemon.docker, image, "-ePROBE_UNCHECKED=1", f"-p{PORT}")
             for _ in range(2)
         )
-        options = machine_options(container)
+        options = plain_guest.machine_options(container)
         theirs = stack.enter_context(plain_qemu(options))
         host = stack.enter_context(network.host_server(**UNCHECKED))
-        cpus, memory = (options[options.index(name) + 1].split(",")[0] for name in ("-smp", "-m"))
-        print(f"One TCP stream of {size} MiB, with {cpus} vCPUs and {memory} MiB in each guest")
+        print(f"One TCP stream of {size} MiB, with {plain_guest.size(options)} in each guest")
         ours = network.published(container)
         compare(ours, theirs, host.port, network.address_of(neighbour), rounds, size)
 

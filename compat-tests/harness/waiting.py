@@ -21,8 +21,8 @@ def until(condition: Callable[[], T], what: str) -> T:
     return value
 
 
-def read_until(descriptor: int, wanted: bytes) -> bytes:
-    deadline = time.monotonic() + TIMEOUT
+def read_until(descriptor: int, wanted: bytes, patience: float = 1) -> bytes:
+    deadline = time.monotonic() + TIMEOUT * patience
     seen = b""
     while wanted not in seen:
         if not select.select([descriptor], [], [], max(0, deadline - time.monotonic()))[0]:

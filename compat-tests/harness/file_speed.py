@@ -1,0 +1,156 @@
+"""The measuring half of scripts/bench-files. Both guests run one script, and the host times it."""
+
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from harness import images, plain_guest, settings
+from harness.client import Container
+from harness.daemon import Daemon
+from harness.registry import Registry
+from harness.waiting import read_until, until
+
+# What Bulkhead's server does: names and attributes are never cached, and data is until it changes.
+STOCK_OPTIONS = "cache=auto,timeout=0,xattr,flock,posix_lock,sandbox=chroot,log_level=err"
+WARM_UP = 100
+# The archives are in the guest's memory. Asking for the size makes find stat every file.
+SHELL = """echo ready
+while read step count; do
+  case $step in
+    unpack) tar -xf /tmp/$count.tar -C /share && echo "files: $count" ;;
+    walk) echo "files: $(find /share/tree -type f -size +0 | wc -l)" ;;
+  esac
+  echo finished
+done
+"""
+INIT = f"""#!/busybox sh
+/busybox mkdir /bin /tmp /share
+/busybox --install -s /bin
+export PATH=/bin
+mv /*.tar /tmp
+mount -t virtiofs stock /share
+{SHELL}"""
+STEPS = ("unpack", "walk")
+
+
+@dataclass(frozen=True)
+class Guest:
+    shell: "subprocess.Popen[bytes]"
+    share: Path
+
+    def _time(self, step: str, count: int) -> float:
+        assert self.shell.stdin
+        assert self.shell.stdout
+        start = time.monotonic()
+        self.shell.stdin.write(f"{step} {count}\n".encode())
+        said = read_until(self.shell.stdout.fileno(), b"finished", patience=10).decode()
+        seconds = time.monotonic() - start
+        if f"files: {count}" not in said.splitlines():
+            sys.exit(f"bench-files: {step} of {count} files said {said!r}")
+        return seconds
+
+    def measure(self, count: int) -> list[float]:
+        seconds = [self._time(step, count) for step in STEPS]
+        shutil.rmtree(self.share / "tree")
+        # The next turn should not pay for this one's writing back.
+        os.sync()
+        return seconds
+
+
+def archive(count: int) -> Path:
+    """Files of 1 byte to 8 KiB, a hundred to a directory, three directories deep."""
+    generator, entries = random.Random(count), []
+    for number in range(count):
+        place = f"tree/{number // 1000}/{number // 100 % 10}"
+        content = generator.randbytes(generator.randint(1, 8192))
+        entries.append(images.file(f"{place}/{number}", content))
+    path = settings.user_directory() / f"{count}.tar"
+    path.write_bytes(images.tar(*entries))
+    return path
+
+
+@contextmanager
+def ours(container: Container, share: Path, archives: list[Path]) -> Iterator[Guest]:
+    for path in archives:
+        command = ("exec", "-i", container.id, "dd", f"of=/tmp/{path.name}", "bs=1M")
+        container.docker(*command, stdin=path.read_bytes())
+    with container.docker.spawn("exec", "-i", container.id, "sh", "-c", SHELL) as shell:
+        read_until(shell.stdout.fileno(), b"ready\n")
+        yield Guest(shell, share)
+
+
+@contextmanager
+def stock(program: str, options: list[str], archives: list[Path]) -> Iterator[Guest]:
+    share, socket = settings.user_directory(), settings.user_directory() / "socket"
+    # It insists on being root, and on a writable /run for its pid file.
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    wrapper = [
+        "unshare",
+        "--mount",
+        *as_root,
+        "sh",
+        "-c",
+        'mount -nt tmpfs tmpfs /run && exec "$@"',
+    ]
+    server = [program, f"--socket-path={socket}", "-o", f"source={share},{STOCK_OPTIONS}"]
+    device = [
+        *("-chardev", f"socket,id=share,path={socket}"),
+        *("-device", "vhost-user-fs-device,chardev=share,tag=stock"),
+    ]
+    with subprocess.Popen([*wrapper, "sh", *server]) as process:
+        try:
+            until(socket.exists, "the stock server")
+            with plain_guest.booted([*options, *device], INIT, *archives) as console:
+                yield Guest(console, share)
+        finally:
+            process.kill()
+
+
+def compare(guests: dict[str, Guest], rounds: int, count: int) -> None:
+    # The emulator translates code when it first meets it.
+    for guest in guests.values():
+        guest.measure(WARM_UP)
+    times = defaultdict(list)
+    for number in range(1, rounds + 1):
+        for name in list(guests)[:: 1 if number % 2 else -1]:
+            unpack, walk = guests[name].measure(count)
+            print(f"round {number}, {name}: unpack {unpack:.2f} s, walk {walk:.2f} s")
+            for step, seconds in (("unpack", unpack), ("walk", walk), ("both", unpack + walk)):
+                times[name, step].append(seconds)
+
+    print(f"{'median seconds':16}", *(f"{name:>10}" for name in (*guests, "ratio")))
+    for step in (*STEPS, "both"):
+        first, second = (median(times[name, step]) for name in guests)
+        print(f"{step:16}", *(f"{value:10.2f}" for value in (first, second, first / second)))
+
+
+def main(program: str, rounds: int, count: int) -> None:
+    archives = [archive(size) for size in {WARM_UP, count}]
+    with ExitStack() as stack:
+        registry = stack.enter_context(closing(Registry()))
+        image = registry.publish(images.busybox())
+        daemon = Daemon(registry.url)
+        daemon.start()
+        stack.enter_context(closing(daemon))
+        share = settings.user_directory()
+        container = daemon.docker.idle(f"-v{share}:/share", "--tmpfs=/tmp", image=image)
+        options = plain_guest.machine_options(container)
+        guests = {
+            "Bulkhead": stack.enter_context(ours(container, share, archives)),
+            "virtiofsd": stack.enter_context(stock(program, options, archives)),
+        }
+        print(f"A tree of {count} files, with {plain_guest.size(options)} in each guest")
+        compare(guests, rounds, count)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(int, sys.argv[2:]))

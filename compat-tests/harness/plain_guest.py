@@ -1,0 +1,58 @@
+"""The guest's kernel under QEMU with nothing of Bulkhead, for benchmarks to compare with."""
+
+import itertools
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness import processes, settings
+from harness.client import Container
+from harness.waiting import read_until
+
+MACHINE_OPTIONS = {"-M", "-accel", "-cpu", "-smp", "-m", "-object", "-global", "-append"}
+
+
+def machine_options(container: Container) -> list[str]:
+    """Taken from the container's own emulator, so that the two machines cannot drift apart."""
+    family = processes.family(container.state["Pid"])
+    (emulator,) = (pid for pid in family if processes.name(pid).startswith("qemu"))
+    words = Path(f"/proc/{emulator}/cmdline").read_text().split("\0")
+    pairs = itertools.pairwise(words)
+    return [word for pair in pairs if pair[0] in MACHINE_OPTIONS for word in pair]
+
+
+def size(options: list[str]) -> str:
+    cpus, memory = (options[options.index(name) + 1].split(",")[0] for name in ("-smp", "-m"))
+    return f"{cpus} vCPUs and {memory} MiB"
+
+
+def _initramfs(init: str, *files: Path) -> Path:
+    root = settings.user_directory()
+    for file in (Path("/bin/busybox"), *files):
+        shutil.copy(file, root)
+    (root / "init").write_text(init)
+    (root / "init").chmod(0o755)
+    command = ["/bin/busybox", "cpio", "-o", "-H", "newc"]
+    members = "".join(f"{path.name}\n" for path in root.iterdir()).encode()
+    packed = subprocess.run(command, input=members, cwd=root, capture_output=True, check=True)
+    (root / "cpio").write_bytes(packed.stdout)
+    return root / "cpio"
+
+
+@contextmanager
+def booted(options: list[str], init: str, *files: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    """Yields the emulator, whose stdio is the console, once `init` has printed "ready"."""
+    command = [
+        *("qemu-system-x86_64", *options, "-nodefaults", "-no-user-config", "-no-reboot"),
+        *("-display", "none", "-serial", "stdio"),
+        *("-kernel", f"{settings.BULKHEAD}-vmlinux", "-initrd", str(_initramfs(init, *files))),
+    ]
+    with subprocess.Popen(command, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout
+            read_until(process.stdout.fileno(), b"ready\r\n")
+            yield process
+        finally:
+            process.kill()
