@@ -1,14 +1,21 @@
 //! Undoes a stream's compression, which is told by its first bytes because media types and headers are not reliable.
 
+use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read};
+use std::os::unix::fs::FileExt;
 
 use tokio::sync::mpsc;
 
 const CHUNK: usize = 64 << 10;
 const XZ_MEMORY_LIMIT: u64 = 256 << 20;
 
+pub fn is_gzip(file: &File) -> bool {
+    let mut magic = [0; 3];
+    file.read_exact_at(&mut magic, 0).is_ok() && magic == [0x1f, 0x8b, 0x08]
+}
+
 /// Every gzip member, zstd frame and so on is read, not only the first.
-fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+pub fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
     (&mut source).take(10).read_to_end(&mut magic)?;
     let whole = BufReader::with_capacity(CHUNK, Cursor::new(magic.clone()).chain(source));

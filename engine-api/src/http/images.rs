@@ -8,7 +8,7 @@ use super::inspect::STORAGE_DRIVER;
 use super::request::Request;
 use super::response::{self, Answer};
 use crate::error::{Error, Result};
-use crate::images::{Description, Reference, Removal, Version};
+use crate::images::{Description, Image, Reference, Removal, Version};
 
 /// The tags, and the digests.
 fn names(description: &Description) -> [Vec<String>; 2] {
@@ -22,11 +22,15 @@ fn names(description: &Description) -> [Vec<String>; 2] {
     })
 }
 
+fn parent(image: &Image) -> String {
+    image.parent().map(ToString::to_string).unwrap_or_default()
+}
+
 pub fn summary(description: &Description) -> Value {
     let (Description { image, size, .. }, [tags, digests]) = (description, names(description));
     json!({
         "Id": image.id,
-        "ParentId": "",
+        "ParentId": parent(image),
         "RepoTags": tags,
         "RepoDigests": digests,
         "Created": image.created().map_or(0, |created| format::since_epoch(created).as_secs()),
@@ -52,7 +56,7 @@ pub async fn list(request: Request) -> Result<Answer> {
         &request
             .engine
             .images
-            .list(&filters)?
+            .list(&filters, request.flag("all"))?
             .iter()
             .map(summary)
             .collect(),
@@ -66,7 +70,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
         "Id": image.id,
         "RepoTags": tags,
         "RepoDigests": digests,
-        "Parent": "",
+        "Parent": parent(image),
         "Comment": image.config.comment,
         "Created": format::time(image.created()),
         "DockerVersion": image.config.docker_version,
@@ -83,30 +87,60 @@ pub async fn inspect(request: Request) -> Result<Answer> {
     })))
 }
 
+pub async fn history(request: Request) -> Result<Answer> {
+    let entries = request.engine.images.history(&request.name)?;
+    let rendered = entries.into_iter().map(|entry| {
+        let tags: Vec<_> = entry.tags.iter().map(Reference::familiar).collect();
+        json!({
+            "Id": entry.image.map_or_else(|| "<missing>".to_owned(), String::from),
+            "Created": entry.created.map_or(0, |created| format::since_epoch(created).as_secs()),
+            "CreatedBy": entry.step.created_by,
+            "Tags": Some(tags).filter(|tags| !tags.is_empty()),
+            "Size": entry.size,
+            "Comment": entry.step.comment,
+        })
+    });
+    Ok(response::json(&rendered.collect()))
+}
+
+/// The name that `repo` and `tag` give to an image.
+pub fn new_name(request: &Request) -> Result<Option<Reference>> {
+    let Some(mut name) = request.parsed::<Reference>("repo")? else {
+        return Ok(None);
+    };
+    name.version = request.parsed::<Version>("tag")?.unwrap_or(name.version);
+    name.require_tag().map(|()| Some(name))
+}
+
 pub async fn tag(request: Request) -> Result<Answer> {
-    let mut reference: Reference = request
-        .parsed("repo")?
+    let name = new_name(&request)?
         .ok_or_else(|| Error::invalid("repository name must have at least one component"))?;
-    reference.version = request
-        .parsed::<Version>("tag")?
-        .unwrap_or(reference.version);
-    request.engine.images.tag(&request.name, &reference)?;
+    request.engine.images.tag(&request.name, &name)?;
     Ok(response::empty(StatusCode::CREATED))
 }
 
-pub async fn remove(request: Request) -> Result<Answer> {
+fn render_removals(removals: Vec<Removal>) -> Value {
     let render = |removal| match removal {
         Removal::Untagged(reference) => json!({"Untagged": reference.familiar()}),
         Removal::Deleted(digest) => json!({"Deleted": digest}),
     };
+    removals.into_iter().map(render).collect()
+}
+
+pub async fn remove(request: Request) -> Result<Answer> {
+    let (force, parents) = (request.flag("force"), !request.flag("noprune"));
     let users = request.engine.containers.image_users();
+    let removals = request
+        .engine
+        .images
+        .remove(&request.name, force, parents, &users)?;
+    Ok(response::json(&render_removals(removals)))
+}
+
+pub async fn prune(request: Request) -> Result<Answer> {
+    let users = request.engine.containers.image_users();
+    let (removals, reclaimed) = request.engine.images.prune(&request.filters()?, &users)?;
     Ok(response::json(
-        &request
-            .engine
-            .images
-            .remove(&request.name, request.flag("force"), &users)?
-            .into_iter()
-            .map(render)
-            .collect(),
+        &json!({"ImagesDeleted": render_removals(removals), "SpaceReclaimed": reclaimed}),
     ))
 }

@@ -16,6 +16,7 @@ mod images;
 mod inspect;
 mod logs;
 mod networks;
+mod progress;
 mod pull;
 mod request;
 mod response;

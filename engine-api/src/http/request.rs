@@ -90,6 +90,15 @@ impl Request {
             .filter(|value| !value.is_empty())
     }
 
+    /// Every value of a key that may be repeated.
+    pub fn texts(&self, key: &str) -> Vec<String> {
+        let given = self
+            .query
+            .iter()
+            .filter(|(name, value)| name == key && !value.is_empty());
+        given.map(|(_, value)| value.clone()).collect()
+    }
+
     pub fn flag(&self, key: &str) -> bool {
         self.text(key).is_some_and(|value| {
             !["", "0", "no", "false", "none"].contains(&value.trim().to_lowercase().as_str())

@@ -139,7 +139,7 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
 pub async fn disk_usage(Request { engine, .. }: Request) -> Result<Answer> {
     let (uses, users) = (engine.images.layer_uses(), engine.containers.image_users());
     let mut images = Vec::new();
-    for description in engine.images.list(&Filters::default())? {
+    for description in engine.images.list(&Filters::default(), false)? {
         let shared = description
             .image
             .config

@@ -1,13 +1,15 @@
-//! Layers as registries served them. They are the truth; the root disks are a cache built from them.
+//! Layers, as they arrived or as they were pushed. They are the truth; the root disks are a cache built from them.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufWriter, Write as _};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 use tokio::sync::mpsc;
 
 use crate::digest::{Digest, Hasher};
@@ -37,14 +39,56 @@ pub struct Tar {
     diff_id: Digest,
 }
 
-impl Tar {
-    fn open(path: &Path, diff_id: &Digest) -> Result<Self> {
-        let file = File::open(path).context(format_args!("open layer {diff_id}"))?;
+/// A file on its way into the store, hashed as it is written. It is deleted if dropped.
+pub struct LayerWriter {
+    file: BufWriter<NamedTempFile>,
+    hasher: Hasher,
+}
+
+impl LayerWriter {
+    pub fn new(directory: &Path) -> Result<Self> {
+        let file = NamedTempFile::new_in(directory).context("create a file for the layer")?;
         Ok(Self {
+            file: BufWriter::with_capacity(64 << 10, file),
+            hasher: Hasher::default(),
+        })
+    }
+
+    pub fn append(&mut self, chunk: &[u8]) -> Result<()> {
+        self.write_all(chunk).context("write the layer")
+    }
+
+    /// The file, its digest and its length.
+    pub(super) fn finish(self) -> Result<(TempPath, Digest, u64)> {
+        let file = self
+            .file
+            .into_inner()
+            .map_err(io::IntoInnerError::into_error)
+            .context("write the layer")?;
+        let length = self.hasher.length;
+        Ok((file.into_temp_path(), self.hasher.finish(), length))
+    }
+}
+
+impl io::Write for LayerWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        self.hasher.update(&bytes[..written]);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl Tar {
+    fn new(file: File, diff_id: &Digest) -> Self {
+        Self {
             chunks: compression::chunks(file),
             hasher: Hasher::default(),
             diff_id: diff_id.clone(),
-        })
+        }
     }
 
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
@@ -99,28 +143,92 @@ impl Layers {
             .is_some_and(|layer| self.path(&layer).exists())
     }
 
+    pub fn writer(&self) -> Result<LayerWriter> {
+        LayerWriter::new(&self.store.partial()?)
+    }
+
     /// Keeps `file`, whose digest is `blob`, if it holds the layer `diff_id`.
-    pub async fn add(&self, file: NamedTempFile, blob: Digest, diff_id: &Digest) -> Result<()> {
-        let layer = Layer {
-            blob,
-            size: Tar::open(file.path(), diff_id)?.verified_length().await?,
-        };
-        tokio::task::block_in_place(|| file.as_file().sync_all())
+    pub async fn add(&self, file: TempPath, blob: Digest, diff_id: &Digest) -> Result<()> {
+        let tar = Tar::new(File::open(&file).context("open the layer")?, diff_id);
+        let size = tar.verified_length().await?;
+        self.keep(file, diff_id, Layer { blob, size })
+    }
+
+    /// Keeps a tar that we have hashed ourselves, unless we have that layer.
+    pub fn add_plain(&self, file: TempPath, diff_id: &Digest, size: u64) -> Result<()> {
+        if self.has(diff_id) {
+            return Ok(());
+        }
+        self.keep(
+            file,
+            diff_id,
+            Layer {
+                blob: diff_id.clone(),
+                size,
+            },
+        )
+    }
+
+    fn keep(&self, file: TempPath, diff_id: &Digest, layer: Layer) -> Result<()> {
+        tokio::task::block_in_place(|| File::open(&file)?.sync_all())
             .context("write the layer to disk")?;
-        let mut known = lock(&self.known);
-        file.persist(self.path(&layer)).context("store the layer")?;
+        let (mut known, path) = (lock(&self.known), self.path(&layer));
+        file.persist(&path).context("store the layer")?;
         self.store
             .commit([Write::put(Table::Layers, diff_id, &layer)?])?;
-        known.insert(diff_id.clone(), layer);
+        let replaced = known
+            .insert(diff_id.clone(), layer)
+            .map(|old| self.path(&old));
+        let _ = replaced.filter(|old| *old != path).map(fs::remove_file);
         Ok(())
     }
 
+    /// Under the lock, because the file may be replaced by another with the same tar in it.
+    fn open_blob(&self, diff_id: &Digest) -> Result<(File, Layer)> {
+        let missing =
+            || Error::Internal(format!("layer {diff_id} is missing; pull the image again"));
+        let known = lock(&self.known);
+        let layer = known.get(diff_id).ok_or_else(missing)?;
+        match File::open(self.path(layer)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing()),
+            file => Ok((
+                file.context(format_args!("open layer {diff_id}"))?,
+                layer.clone(),
+            )),
+        }
+    }
+
     pub fn open(&self, diff_id: &Digest) -> Result<Tar> {
-        let layer = self.get(diff_id).filter(|layer| self.path(layer).exists());
-        let layer = layer.ok_or_else(|| {
-            Error::Internal(format!("layer {diff_id} is missing; pull the image again"))
-        })?;
-        Tar::open(&self.path(&layer), diff_id)
+        Ok(Tar::new(self.open_blob(diff_id)?.0, diff_id))
+    }
+
+    /// The layer in gzip, which every registry takes, and that file's digest. It replaces a file in any other form,
+    /// so a layer is compressed once and has the same digest in every push.
+    pub async fn gzipped(&self, diff_id: &Digest) -> Result<(File, Digest)> {
+        let (file, Layer { blob, size }) = self.open_blob(diff_id)?;
+        if compression::is_gzip(&file) {
+            return Ok((file, blob));
+        }
+        let mut tar = Tar::new(file, diff_id);
+        let mut encoder = GzEncoder::new(self.writer()?, Compression::default());
+        while let Some(chunk) = tar.next().await? {
+            let compress = move || encoder.write_all(&chunk).map(|()| encoder);
+            encoder = tokio::task::spawn_blocking(compress)
+                .await
+                .context("compress the layer")?
+                .context("write the layer")?;
+        }
+        let (path, blob, _) = encoder.finish().context("write the layer")?.finish()?;
+        let file = File::open(&path).context("open the layer")?;
+        self.keep(
+            path,
+            diff_id,
+            Layer {
+                blob: blob.clone(),
+                size,
+            },
+        )?;
+        Ok((file, blob))
     }
 
     /// Reads a layer through. One that has rotted on disk is dropped, so that the next pull fetches it.
@@ -139,18 +247,18 @@ impl Layers {
             })
     }
 
-    /// Deletes all other layers, and returns their diff ids.
-    pub fn keep_only(&self, wanted: &HashSet<Digest>) -> Result<Vec<Digest>> {
+    /// Deletes all other layers, and returns their diff ids and sizes.
+    pub fn keep_only(&self, wanted: &HashSet<Digest>) -> Result<Vec<(Digest, u64)>> {
         let mut known = lock(&self.known);
         let unwanted: Vec<_> = known
-            .keys()
-            .filter(|diff_id| !wanted.contains(diff_id))
-            .cloned()
+            .iter()
+            .filter(|(diff_id, _)| !wanted.contains(diff_id))
+            .map(|(diff_id, layer)| (diff_id.clone(), layer.size))
             .collect();
         self.store.commit(
             unwanted
                 .iter()
-                .map(|diff_id| Write::delete(Table::Layers, diff_id)),
+                .map(|(diff_id, _)| Write::delete(Table::Layers, diff_id)),
         )?;
         known.retain(|diff_id, _| wanted.contains(diff_id));
         sweep(

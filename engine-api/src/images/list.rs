@@ -31,8 +31,8 @@ fn glob(pattern: &str) -> Option<Regex> {
 }
 
 impl Images {
-    /// Newest first.
-    pub fn list(&self, filters: &Filters) -> Result<Vec<Description>> {
+    /// Newest first. A build's intermediate images are left out, unless `all` are wanted.
+    pub fn list(&self, filters: &Filters, all: bool) -> Result<Vec<Description>> {
         filters.allow_only(&[
             "before",
             "dangling",
@@ -68,6 +68,7 @@ impl Images {
                 .any(|pattern| names.iter().any(|name| pattern.is_match(name)))
         };
 
+        let parents = catalog.parents();
         let mut found: Vec<_> = catalog
             .images
             .values()
@@ -77,10 +78,21 @@ impl Images {
             |Description {
                  image, references, ..
              }| {
-                let is_dangling = !references.iter().any(Reference::is_tag);
+                let (is_tagged, is_parent) = (
+                    references.iter().any(Reference::is_tag),
+                    parents.contains(&image.id),
+                );
+                let is_hidden = references.is_empty() && is_parent && !all;
                 references.retain(|reference| patterns.is_empty() || is_wanted(reference));
                 (patterns.is_empty() || !references.is_empty())
-                    && dangling.is_none_or(|dangling| dangling == is_dangling)
+                    && !is_hidden
+                    && dangling.is_none_or(|dangling| {
+                        if dangling {
+                            !is_tagged && !is_parent
+                        } else {
+                            is_tagged
+                        }
+                    })
                     && before.iter().all(|time| image.created() < *time)
                     && since.iter().all(|time| image.created() > *time)
                     && (until.is_none() || image.created() < until)
@@ -91,10 +103,10 @@ impl Images {
         Ok(found)
     }
 
-    /// How many images use each layer.
+    /// How many images use each layer, not counting intermediate ones.
     pub fn layer_uses(&self) -> HashMap<Digest, usize> {
         let mut uses = HashMap::new();
-        for image in lock(&self.catalog).images.values() {
+        for Description { image, .. } in self.list(&Filters::default(), false).unwrap_or_default() {
             image
                 .config
                 .rootfs

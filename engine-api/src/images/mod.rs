@@ -1,7 +1,9 @@
 //! Images: their names, their layers, and the disks built from them.
 
+mod catalog;
 mod config;
 pub mod derive;
+mod history;
 mod layers;
 mod list;
 mod pull;
@@ -11,33 +13,40 @@ mod remove;
 mod roots;
 mod turns;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::fs::File;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::config::{Healthcheck, ImageConfig, Platform, RunConfig, word_or_words};
+use self::catalog::Catalog;
+pub use self::config::{Healthcheck, ImageConfig, Platform, Present, RunConfig, Step, word_or_words};
+pub use self::layers::LayerWriter;
 use self::layers::Layers;
 pub use self::pull::{LayerStep, Progress, PullRequest};
-pub use self::reference::{Reference, Version, split as split_reference};
-pub use self::registry::{Credentials, Registries};
+pub use self::reference::{Reference, Repository, Version, split as split_reference};
+pub use self::registry::{Credentials, Keyring, Registries};
 pub use self::remove::{Removal, User};
 use self::roots::Roots;
 use self::turns::Turns;
-use crate::digest::{Digest, is_hexadecimal};
+use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::events::{Event, Events, Subject};
 use crate::host::Host;
 use crate::store::{Store, Table, Write};
 use crate::{go_json, lock};
 
+/// Docker's overlay driver stops just short of this.
+const MAX_LAYERS: usize = 128;
+
 #[derive(Clone, Serialize, Deserialize)]
 struct Record {
     /// Byte for byte, since the image's id is its digest.
     config: String,
     tagged: Option<SystemTime>,
+    /// The image that this one was built or committed from, on this engine.
+    parent: Option<Digest>,
 }
 
 pub struct Image {
@@ -57,13 +66,41 @@ impl Image {
         }))
     }
 
+    fn parse(config: String) -> Result<Arc<Self>> {
+        Self::new(Record {
+            config,
+            tagged: None,
+            parent: None,
+        })
+    }
+
+    pub fn raw_config(&self) -> &str {
+        &self.record.config
+    }
+
+    pub fn parent(&self) -> Option<&Digest> {
+        self.record.parent.as_ref()
+    }
+
+    /// Why the image cannot be used, if it cannot. `layers` is how many came with it.
+    fn objection(&self, layers: usize) -> Option<String> {
+        let (platform, diff_ids) = (self.config.platform(), self.config.rootfs.diff_ids.len());
+        if !["", "linux"].contains(&platform.os.as_str()) {
+            Some(format!(
+                "is for {platform}, which cannot be used on this platform"
+            ))
+        } else if layers != diff_ids {
+            Some(format!(
+                "has {layers} layers in its manifest, and {diff_ids} in its configuration"
+            ))
+        } else {
+            (layers > MAX_LAYERS)
+                .then(|| format!("has {layers} layers, over the limit of {MAX_LAYERS}"))
+        }
+    }
+
     pub fn created(&self) -> Option<SystemTime> {
-        self.config
-            .created
-            .parse::<jiff::Timestamp>()
-            .ok()?
-            .try_into()
-            .ok()
+        config::parse_time(&self.config.created)
     }
 
     pub fn tagged(&self) -> Option<SystemTime> {
@@ -81,57 +118,11 @@ pub struct Description {
 /// Keeps a list of layers, and the disk built from them, from being collected.
 pub type Pin = Arc<[Digest]>;
 
-#[derive(Default)]
-struct Catalog {
-    images: BTreeMap<Digest, Arc<Image>>,
-    references: BTreeMap<Reference, Digest>,
-    pins: Vec<Weak<[Digest]>>,
-}
-
-impl Catalog {
-    /// The image, and the reference if `name` is one and not an id.
-    fn find(&self, name: &str) -> Result<(Arc<Image>, Option<Reference>)> {
-        let reference = name.parse::<Reference>();
-        if let Some(image) = reference
-            .as_ref()
-            .ok()
-            .and_then(|reference| self.images.get(self.references.get(reference)?))
-        {
-            return Ok((image.clone(), reference.ok()));
-        }
-        let prefix = name.strip_prefix("sha256:").unwrap_or(name);
-        let mut found = self
-            .images
-            .values()
-            .filter(|image| is_hexadecimal(prefix) && image.id.id().as_str().starts_with(prefix));
-        match (found.next(), found.next()) {
-            (Some(image), None) => Ok((image.clone(), None)),
-            _ if prefix.len() == 64 && is_hexadecimal(prefix) => {
-                Err(Error::NotFound(format!("No such image: sha256:{prefix}")))
-            }
-            _ => Err(Error::NotFound(format!(
-                "No such image: {}",
-                reference?.familiar()
-            ))),
-        }
-    }
-
-    fn references_to(&self, id: &Digest) -> Vec<Reference> {
-        self.references
-            .iter()
-            .filter(|(_, target)| *target == id)
-            .map(|(reference, _)| reference.clone())
-            .collect()
-    }
-
-    fn pin(&mut self, diff_ids: &[Digest]) -> Pin {
-        let pin = Pin::from(diff_ids);
-        if self.pins.len() == self.pins.capacity() {
-            self.pins.retain(|pin| pin.strong_count() > 0);
-        }
-        self.pins.push(Arc::downgrade(&pin));
-        pin
-    }
+/// A stored layer that no image may have yet. It is not collected while this lives.
+pub struct HeldLayer {
+    pub diff_id: Digest,
+    pub size: u64,
+    _pin: Pin,
 }
 
 pub struct Images {
@@ -179,6 +170,21 @@ impl Images {
         Ok(lock(&self.catalog).find(name)?.0.id.clone())
     }
 
+    pub fn get(&self, id: &Digest) -> Option<Arc<Image>> {
+        lock(&self.catalog).images.get(id).cloned()
+    }
+
+    /// The images built on `parent`, or those built on none.
+    pub fn children(&self, parent: Option<&Digest>) -> Vec<Arc<Image>> {
+        let catalog = lock(&self.catalog);
+        catalog
+            .images
+            .values()
+            .filter(|image| image.parent() == parent)
+            .cloned()
+            .collect()
+    }
+
     /// Finds an image for a container, which keeps its layers even if the image is removed.
     pub fn find_and_pin(&self, name: &str) -> Result<(Arc<Image>, Pin)> {
         let mut catalog = lock(&self.catalog);
@@ -212,44 +218,92 @@ impl Images {
             .sum()
     }
 
-    pub fn tag(&self, name: &str, reference: &Reference) -> Result<()> {
-        if !reference.is_tag() {
-            return Err(Error::invalid(
-                "refusing to create a tag with a digest reference",
-            ));
+    pub fn layer_writer(&self) -> Result<LayerWriter> {
+        self.layers.writer()
+    }
+
+    pub fn keep_layer(&self, writer: LayerWriter) -> Result<HeldLayer> {
+        let (file, diff_id, size) = writer.finish()?;
+        let _pin = self.pin(std::slice::from_ref(&diff_id));
+        self.layers.add_plain(file, &diff_id, size)?;
+        Ok(HeldLayer {
+            diff_id,
+            size,
+            _pin,
+        })
+    }
+
+    /// Records an image without a name. The caller has stored its layers, and holds them.
+    pub fn register(&self, config: String, parent: Option<&Digest>) -> Result<Arc<Image>> {
+        let image = Image::parse(config)?;
+        let diff_ids = &image.config.rootfs.diff_ids;
+        if let Some(objection) = image.objection(diff_ids.len()) {
+            return Err(Error::Invalid(format!("the image {objection}")));
         }
         let mut catalog = lock(&self.catalog);
-        let image = Image::new(Record {
-            tagged: Some(SystemTime::now()),
-            ..catalog.find(name)?.0.record.clone()
-        })?;
-        self.save(&mut catalog, &image, std::slice::from_ref(reference))?;
+        if let Some(missing) = diff_ids
+            .iter()
+            .find(|diff_id| self.layers.get(diff_id).is_none())
+        {
+            return Err(Error::Internal(format!("layer {missing} is missing")));
+        }
+        // Taking a descendant for a parent would make a loop.
+        let parent = parent.filter(|parent| {
+            catalog.images.contains_key(parent)
+                && catalog
+                    .lineage(parent)
+                    .all(|ancestor| ancestor.id != image.id)
+        });
+        self.record(&mut catalog, &image, &[], |record| {
+            record.parent = parent.cloned().or(record.parent.take());
+        })
+    }
+
+    pub fn tag(&self, name: &str, reference: &Reference) -> Result<()> {
+        reference.require_tag()?;
+        let mut catalog = lock(&self.catalog);
+        let (image, _) = catalog.find(name)?;
+        self.record(
+            &mut catalog,
+            &image,
+            std::slice::from_ref(reference),
+            |record| {
+                record.tagged = Some(SystemTime::now());
+            },
+        )?;
         self.announce(&image, "tag", &image.id, reference.familiar());
         Ok(())
     }
 
-    /// Records an image, and points these names at it.
-    fn save(
+    /// Records an image, or amends its record, and points these names at it. No image gets a name in any other way.
+    fn record(
         &self,
         catalog: &mut Catalog,
         image: &Arc<Image>,
-        references: &[Reference],
-    ) -> Result<()> {
-        let names = references
+        names: &[Reference],
+        amend: impl FnOnce(&mut Record),
+    ) -> Result<Arc<Image>> {
+        let mut record = catalog
+            .images
+            .get(&image.id)
+            .unwrap_or(image)
+            .record
+            .clone();
+        amend(&mut record);
+        let image = Image::new(record)?;
+        let writes = names
             .iter()
-            .map(|reference| Write::put(Table::References, reference, &image.id));
+            .map(|name| Write::put(Table::References, name, &image.id));
         self.store.commit(
-            names
+            writes
                 .chain([Write::put(Table::Images, &image.id, &image.record)])
                 .collect::<Result<Vec<_>>>()?,
         )?;
-        catalog.references.extend(
-            references
-                .iter()
-                .map(|reference| (reference.clone(), image.id.clone())),
-        );
+        catalog
+            .references
+            .extend(names.iter().map(|name| (name.clone(), image.id.clone())));
         catalog.images.insert(image.id.clone(), image.clone());
-        Ok(())
+        Ok(image)
     }
 
     fn announce(&self, image: &Image, action: &str, id: impl ToString, name: String) {
@@ -274,11 +328,11 @@ impl Images {
         stack.finish().await
     }
 
-    /// Deletes the layers and disks that no image, container or pull needs, and returns the layers' diff ids.
-    pub fn collect_garbage(&self) -> Vec<Digest> {
+    /// Deletes the layers and disks that no image has and nobody has pinned. Returns the layers, with their sizes.
+    pub fn collect_garbage(&self) -> Vec<(Digest, u64)> {
         // Held throughout, so that nothing can be pinned between the marking and the sweep.
         let catalog = lock(&self.catalog);
-        let pins: Vec<Pin> = catalog.pins.iter().filter_map(Weak::upgrade).collect();
+        let pins = catalog.pins();
         let of_images = catalog
             .images
             .values()

@@ -6,14 +6,12 @@ use tokio::sync::{Semaphore, oneshot};
 
 use super::reference::Repository;
 use super::registry::{Credentials, Descriptor, Manifest, Registry, Transfer};
-use super::{Image, Images, Platform, Record, Reference, Version};
+use super::{Image, Images, Platform, Reference, Version};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::lock;
 
 const CONCURRENT_DOWNLOADS: usize = 3;
-/// Docker's overlay driver stops just short of this.
-const MAX_LAYERS: usize = 128;
 
 pub struct PullRequest {
     pub repository: Repository,
@@ -115,15 +113,16 @@ impl Images {
             .resolve(&reference, platform.unwrap_or(&Platform::host()))
             .await?;
         report(Progress::Started(reference.clone()));
-        let known = lock(&self.catalog).images.get(&config.digest).cloned();
+        let known = self.get(&config.digest);
         let image = match &known {
             Some(image) => image.clone(),
-            None => Image::new(Record {
-                config: registry.config(&config).await?,
-                tagged: None,
-            })?,
+            None => Image::parse(registry.config(&config).await?)?,
         };
-        if let Some(objection) = objection(&image, &layers, platform) {
+        let actual = image.config.platform();
+        let mismatch = platform.filter(|wanted| wanted.distance(&actual).is_none()).map(|wanted| {
+            format!("was found but does not match the specified platform: wanted {wanted}, actual: {actual}")
+        });
+        if let Some(objection) = mismatch.or_else(|| image.objection(layers.len())) {
             return Err(Error::Invalid(format!(
                 "image with reference {} {objection}",
                 reference.familiar()
@@ -145,7 +144,12 @@ impl Images {
         };
         let mut catalog = lock(&self.catalog);
         let changed = catalog.references.get(&reference) != Some(&image.id);
-        self.save(&mut catalog, &image, &[reference.clone(), by_digest])?;
+        self.record(
+            &mut catalog,
+            &image,
+            &[reference.clone(), by_digest],
+            |_| (),
+        )?;
         self.announce(
             &image,
             "pull",
@@ -228,32 +232,10 @@ impl Images {
             .download(blob, file.as_file_mut(), progress)
             .await?;
         step(LayerStep::Verifying);
-        self.layers.add(file, blob.digest.clone(), diff_id).await?;
+        self.layers
+            .add(file.into_temp_path(), blob.digest.clone(), diff_id)
+            .await?;
         step(LayerStep::Downloaded);
         Ok(())
     }
-}
-
-/// Why the image cannot be used, if it cannot.
-fn objection(image: &Image, layers: &[Descriptor], wanted: Option<&Platform>) -> Option<String> {
-    let (actual, diff_ids, layers) = (
-        image.config.platform(),
-        image.config.rootfs.diff_ids.len(),
-        layers.len(),
-    );
-    Some(match wanted {
-        Some(wanted) if wanted.distance(&actual).is_none() => {
-            format!(
-                "was found but does not match the specified platform: wanted {wanted}, actual: {actual}"
-            )
-        }
-        _ if !["", "linux"].contains(&actual.os.as_str()) => {
-            format!("is for {actual}, which cannot be used on this platform")
-        }
-        _ if layers != diff_ids => {
-            format!("has {layers} layers in its manifest, and {diff_ids} in its configuration")
-        }
-        _ if layers > MAX_LAYERS => format!("has {layers} layers, over the limit of {MAX_LAYERS}"),
-        _ => return None,
-    })
 }

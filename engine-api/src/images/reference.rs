@@ -35,6 +35,32 @@ fn malformed(detail: &str) -> Error {
     Error::Invalid(format!("invalid reference format{detail}"))
 }
 
+/// The registry that an address such as `https://index.docker.io/v1/` or `lab.example:5000` stands for.
+pub fn domain_of(address: &str) -> Result<&str> {
+    let rest = ["https://", "http://"]
+        .iter()
+        .find_map(|scheme| address.strip_prefix(scheme))
+        .unwrap_or(address);
+    match rest.split('/').next().unwrap_or_default() {
+        "index.docker.io" | "registry-1.docker.io" => Ok(DOCKER_HUB),
+        domain if fits(&DOMAIN, domain) => Ok(domain),
+        _ => Err(Error::Invalid(format!(
+            "invalid registry address {address:?}"
+        ))),
+    }
+}
+
+/// The registry that `name` starts with, or Docker Hub, and the rest of it.
+pub fn split_domain(name: &str) -> (&str, &str) {
+    let is_domain = |first: &str| {
+        first.contains(['.', ':']) || first == "localhost" || first.contains(char::is_uppercase)
+    };
+    match name.split_once('/').filter(|(first, _)| is_domain(first)) {
+        Some(("index.docker.io", path)) => (DOCKER_HUB, path),
+        other => other.unwrap_or((DOCKER_HUB, name)),
+    }
+}
+
 /// A registry and a path in it, both in full.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Repository {
@@ -44,18 +70,7 @@ pub struct Repository {
 
 impl Repository {
     fn parse(name: &str) -> Result<Self> {
-        let is_domain = |first: &str| {
-            first.contains(['.', ':']) || first == "localhost" || first.contains(char::is_uppercase)
-        };
-        let (domain, path) = name
-            .split_once('/')
-            .filter(|(first, _)| is_domain(first))
-            .unwrap_or((DOCKER_HUB, name));
-        let domain = if domain == "index.docker.io" {
-            DOCKER_HUB
-        } else {
-            domain
-        };
+        let (domain, path) = split_domain(name);
         let path = if domain == DOCKER_HUB && !path.contains('/') {
             format!("{OFFICIAL}{path}")
         } else {
@@ -166,6 +181,13 @@ pub fn split(text: &str) -> Result<(Repository, Option<Version>)> {
 impl Reference {
     pub fn is_tag(&self) -> bool {
         matches!(self.version, Version::Tag(_))
+    }
+
+    /// For a name that the user gives to an image. Only a registry's manifest can vouch for a digest.
+    pub fn require_tag(&self) -> Result<()> {
+        self.is_tag()
+            .then_some(())
+            .ok_or_else(|| Error::invalid("refusing to create a tag with a digest reference"))
     }
 
     fn suffix(&self) -> String {

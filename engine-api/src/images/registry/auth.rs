@@ -1,5 +1,7 @@
 //! Answers a registry's challenge, with a password or with a token from the service that it names.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
 use reqwest::{Client, Response};
@@ -7,6 +9,7 @@ use serde::Deserialize;
 
 use super::setback::{Attempt, Setback, read_document};
 use crate::error::Error;
+use crate::images::reference::{Repository, domain_of};
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
@@ -21,6 +24,22 @@ pub struct Credentials {
     /// A token for the registry itself.
     #[serde(rename = "registrytoken")]
     registry_token: String,
+}
+
+/// Credentials by the address of their registry, as clients keep them.
+#[derive(Clone, Default)]
+pub struct Keyring(pub BTreeMap<String, Credentials>);
+
+impl Keyring {
+    pub fn of(&self, repository: &Repository) -> Credentials {
+        let found = self
+            .0
+            .iter()
+            .find(|(address, _)| domain_of(address) == Ok(repository.domain()));
+        found
+            .map(|(_, credentials)| credentials.clone())
+            .unwrap_or_default()
+    }
 }
 
 #[derive(Default, Deserialize)]

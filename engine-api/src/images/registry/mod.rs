@@ -15,7 +15,7 @@ use reqwest::{Client, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use self::auth::Credentials;
+pub use self::auth::{Credentials, Keyring};
 use self::endpoint::Endpoint;
 pub use self::endpoint::Registries;
 use self::manifest::{Choice, Document};
