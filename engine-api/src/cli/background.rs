@@ -15,7 +15,7 @@ use super::Options;
 use super::serve::READY;
 use crate::store::create_private_directory;
 
-/// Only the line that points clients at the daemon goes to standard output, so that a shell can `eval` it.
+/// Only the lines that set clients up go to standard output, so that a shell can `eval` them.
 pub fn up(options: &Options) -> anyhow::Result<()> {
     let socket = options.socket.path()?;
     if UnixStream::connect(&socket).is_ok() {
@@ -27,6 +27,8 @@ pub fn up(options: &Options) -> anyhow::Result<()> {
         "export DOCKER_HOST={}",
         quoted(&format!("unix://{}", socket.display()))
     );
+    // With buildx installed, clients would otherwise ask for BuildKit.
+    println!("export DOCKER_BUILDKIT=0");
     let program = std::env::current_exe()?;
     let flag = options
         .socket

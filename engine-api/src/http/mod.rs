@@ -18,6 +18,7 @@ mod logs;
 mod networks;
 mod progress;
 mod pull;
+mod registries;
 mod request;
 mod response;
 mod routes;

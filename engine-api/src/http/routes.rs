@@ -10,7 +10,7 @@ use super::request::Request;
 use super::response::{self, Answer};
 use super::{
     archive, attach, build, checkpoints, commit, containers, create, events, exec, images, inspect,
-    logs, networks, pull, stats, system, top,
+    logs, networks, pull, registries, stats, system, top,
 };
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -39,6 +39,10 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
     POST "/images/prune" => images::prune,
     GET "/images/{name}/json" => images::inspect,
     GET "/images/{name}/history" => images::history,
+    POST "/images/{name}/push" => registries::push,
+    GET "/images/search" => registries::search,
+    GET "/distribution/{name}/json" => registries::inspect,
+    POST "/auth" => registries::login,
     POST "/images/{name}/tag" => images::tag,
     DELETE "/images/{name}" => images::remove,
     POST "/build" => build::build,

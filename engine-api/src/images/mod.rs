@@ -6,7 +6,9 @@ pub mod derive;
 mod history;
 mod layers;
 mod list;
+mod media_types;
 mod pull;
+mod push;
 mod reference;
 mod registry;
 mod remove;
@@ -21,12 +23,15 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use self::catalog::Catalog;
-pub use self::config::{Healthcheck, ImageConfig, Platform, Present, RunConfig, Step, word_or_words};
+pub use self::config::{
+    Healthcheck, ImageConfig, Platform, Present, RunConfig, Step, word_or_words,
+};
 pub use self::layers::LayerWriter;
 use self::layers::Layers;
 pub use self::pull::{LayerStep, Progress, PullRequest};
+pub use self::push::{PushProgress, PushRequest, PushStep};
 pub use self::reference::{Reference, Repository, Version, split as split_reference};
-pub use self::registry::{Credentials, Keyring, Registries};
+pub use self::registry::{Credentials, Delivery, Keyring, Registries};
 pub use self::remove::{Removal, User};
 use self::roots::Roots;
 use self::turns::Turns;
@@ -133,6 +138,7 @@ pub struct Images {
     layers: Layers,
     roots: Roots,
     downloads: Turns,
+    uploads: Turns,
 }
 
 impl Images {
@@ -150,6 +156,7 @@ impl Images {
         for (reference, id) in store.load(Table::References)? {
             catalog.references.insert(reference.parse()?, id);
         }
+        let registries = registries.with_settings(&host.settings.registries)?;
         let (layers, roots) = (Layers::load(store.clone())?, Roots::new(&store, host)?);
         Ok(Self {
             registries,
@@ -159,6 +166,7 @@ impl Images {
             layers,
             roots,
             downloads: Turns::default(),
+            uploads: Turns::default(),
         })
     }
 

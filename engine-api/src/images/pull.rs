@@ -52,10 +52,10 @@ impl Images {
     /// Tries the mirrors and then the registry itself, whose error is the one that counts.
     pub async fn pull(&self, request: &PullRequest, report: Report<'_>) -> Result<()> {
         let mut mirror_errors = String::new();
-        for endpoint in self.registries.endpoints(&request.repository) {
+        for endpoint in self.registries.endpoints(request.repository.domain()) {
             let attempt = async {
                 let registry =
-                    Registry::connect(&endpoint, &request.repository, &request.credentials).await?;
+                    Registry::to_pull(&endpoint, &request.repository, &request.credentials).await?;
                 self.pull_from(&registry, request, report).await
             };
             let Err(error) = attempt.await else { break };
@@ -220,7 +220,7 @@ impl Images {
         let mut file =
             NamedTempFile::new_in(self.store.partial()?).context("create a file for the layer")?;
         let progress = |transfer| match transfer {
-            Transfer::Received(done) => step(LayerStep::Downloading {
+            Transfer::Moved(done) => step(LayerStep::Downloading {
                 done,
                 total: blob.size,
             }),

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-pub use self::registries::RegistrySettings;
+pub use self::registries::{RegistryAccess, RegistrySettings};
 pub use self::start::StartSettings;
 use crate::error::{Error, Result};
 

@@ -1,17 +1,18 @@
 //! Answers a registry's challenge, with a password or with a token from the service that it names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
 use reqwest::{Client, Response};
 use serde::Deserialize;
 
+use super::session::STALL;
 use super::setback::{Attempt, Setback, read_document};
 use crate::error::Error;
 use crate::images::reference::{Repository, domain_of};
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Credentials {
     username: String,
@@ -58,6 +59,18 @@ fn header(scheme: &str, secret: &str) -> Attempt<HeaderValue> {
 }
 
 impl Credentials {
+    pub(super) fn password(username: &str, password: &str) -> Self {
+        Self {
+            username: username.to_owned(),
+            password: password.to_owned(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_anonymous(&self) -> bool {
+        *self == Self::default()
+    }
+
     fn basic(&self) -> Attempt<Option<HeaderValue>> {
         let encoded = if self.username.is_empty() {
             self.auth.clone()
@@ -74,7 +87,7 @@ impl Credentials {
         &self,
         client: &Client,
         refusal: &Response,
-        repository: &str,
+        scope: Option<&str>,
     ) -> Attempt<HeaderValue> {
         let headers = refusal.headers().get_all(WWW_AUTHENTICATE).iter();
         let challenges: Vec<_> = headers
@@ -100,10 +113,13 @@ impl Credentials {
                 .map(|(_, value)| value.to_unescaped())
         };
         let realm = parameter("realm").unwrap_or_default();
-        let mut fields = vec![("scope", format!("repository:{repository}:pull"))];
-        fields.extend(parameter("service").map(|service| ("service", service)));
+        // The registry may ask for more than we foresaw, such as the repository that a blob is mounted from.
+        let demanded = parameter("scope").unwrap_or_default();
+        let scopes: BTreeSet<_> = demanded.split_whitespace().chain(scope).collect();
+        let mut fields = Vec::from_iter(parameter("service").map(|service| ("service", service)));
 
         let request = if self.identity_token.is_empty() {
+            fields.extend(scopes.into_iter().map(|scope| ("scope", scope.to_owned())));
             client.get(realm).query(&fields).headers(
                 self.basic()?
                     .map(|basic| (AUTHORIZATION, basic))
@@ -115,11 +131,12 @@ impl Credentials {
                 ("grant_type", "refresh_token"),
                 ("refresh_token", &self.identity_token),
                 ("client_id", "bulkhead"),
+                ("scope", &Vec::from_iter(scopes).join(" ")),
             ];
             fields.extend(refresh.map(|(name, value)| (name, value.to_owned())));
             client.post(realm).form(&fields)
         };
-        let response = Setback::unless_success(request.send().await?).await?;
+        let response = Setback::unless_success(request.timeout(STALL).send().await?).await?;
         let grant: Grant = super::parse(&read_document(response).await?, "token")?;
         header(
             "Bearer",

@@ -1,39 +1,89 @@
 //! Manifests and indexes, in Docker's schema 2 and in OCI's, which differ only in their media types.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::ser::{PrettyFormatter, Serializer};
 
 use crate::digest::Digest;
-use crate::error::{Error, Result};
-use crate::images::Platform;
+use crate::error::{Context, Error, Result};
+use crate::filters::Labels;
+use crate::images::{Platform, media_types};
+
+pub const MAX_INDEX_DEPTH: usize = 4;
 
 pub const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const CONFIG_TYPES: [&str; 4] = [
-    "application/vnd.oci.image.config.v1+json",
-    "application/vnd.docker.container.image.v1+json",
+    media_types::OCI_CONFIG,
+    media_types::DOCKER_CONFIG,
     "application/octet-stream",
     "",
 ];
 
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
     #[serde(default)]
-    media_type: String,
-    pub digest: Digest,
+    pub media_type: String,
     pub size: u64,
-    platform: Option<Platform>,
+    pub digest: Digest,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub platform: Option<Platform>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub annotations: Labels,
 }
 
+impl Descriptor {
+    pub fn new(media_type: &str, digest: Digest, size: u64) -> Self {
+        Self {
+            media_type: media_type.to_owned(),
+            size,
+            digest,
+            platform: None,
+            annotations: Labels::new(),
+        }
+    }
+
+    pub fn of(media_type: &str, bytes: &[u8]) -> Self {
+        Self::new(media_type, Digest::of(bytes), bytes.len() as u64)
+    }
+}
+
+#[derive(Serialize)]
 pub struct Manifest {
     pub config: Descriptor,
     pub layers: Vec<Descriptor>,
 }
 
+impl Manifest {
+    /// Laid out as Docker does it, so that an image which Docker pushed keeps its digest when we push it.
+    pub fn encode(&self, media_type: &str) -> Result<Vec<u8>> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Whole<'a> {
+            schema_version: u8,
+            media_type: &'a str,
+            #[serde(flatten)]
+            manifest: &'a Manifest,
+        }
+        let mut writer =
+            Serializer::with_formatter(Vec::new(), PrettyFormatter::with_indent(b"   "));
+        Whole {
+            schema_version: 2,
+            media_type,
+            manifest: self,
+        }
+        .serialize(&mut writer)
+        .context("encode the manifest")?;
+        Ok(writer.into_inner())
+    }
+}
+
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Document {
-    manifests: Option<Vec<Descriptor>>,
+    media_type: String,
+    /// An index has these, and a manifest the rest.
+    pub manifests: Option<Vec<Descriptor>>,
     config: Option<Descriptor>,
     layers: Vec<Descriptor>,
 }
@@ -45,35 +95,46 @@ pub enum Choice {
 }
 
 impl Document {
+    /// Only OCI's may leave it out.
+    pub fn media_type(&self) -> &str {
+        match (self.media_type.as_str(), &self.manifests) {
+            ("", Some(_)) => media_types::OCI_INDEX,
+            ("", None) => media_types::OCI_MANIFEST,
+            (given, _) => given,
+        }
+    }
+
     /// Attestations are for the platform `unknown/unknown`, so they never match.
-    pub fn choose(self, wanted: &Platform) -> Result<Choice> {
+    pub fn choose(mut self, wanted: &Platform) -> Result<Choice> {
+        let Some(entries) = self.manifests.take_if(|_| self.config.is_none()) else {
+            return self.into_manifest().map(Choice::Image);
+        };
+        let rank = |entry: Descriptor| {
+            let distance = entry
+                .platform
+                .as_ref()
+                .map_or(Some(u8::MAX), |offered| wanted.distance(offered));
+            Some((distance?, entry.digest))
+        };
+        let best = entries
+            .into_iter()
+            .filter_map(rank)
+            .min_by_key(|(distance, _)| *distance);
+        best.map(|(_, digest)| Choice::Follow(digest))
+            .ok_or_else(|| {
+                Error::NotFound(format!(
+                    "no matching manifest for {wanted} in the manifest list entries"
+                ))
+            })
+    }
+
+    pub fn into_manifest(self) -> Result<Manifest> {
         match (self.manifests, self.config) {
-            (Some(entries), None) => {
-                let rank = |entry: Descriptor| {
-                    Some((
-                        entry
-                            .platform
-                            .as_ref()
-                            .map_or(Some(u8::MAX), |offered| wanted.distance(offered))?,
-                        entry.digest,
-                    ))
-                };
-                let best = entries
-                    .into_iter()
-                    .filter_map(rank)
-                    .min_by_key(|(distance, _)| *distance);
-                best.map(|(_, digest)| Choice::Follow(digest))
-                    .ok_or_else(|| {
-                        Error::NotFound(format!(
-                            "no matching manifest for {wanted} in the manifest list entries"
-                        ))
-                    })
-            }
             (None, Some(config)) if CONFIG_TYPES.contains(&config.media_type.as_str()) => {
-                Ok(Choice::Image(Manifest {
+                Ok(Manifest {
                     config,
                     layers: self.layers,
-                }))
+                })
             }
             (None, Some(config)) => Err(Error::Invalid(format!(
                 "unsupported media type {}: this is not a container image",

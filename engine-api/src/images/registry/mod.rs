@@ -3,38 +3,42 @@
 mod auth;
 mod endpoint;
 mod manifest;
+mod questions;
+mod session;
 mod setback;
+mod upload;
 
 use std::fs::File;
 use std::io::Write;
-use std::sync::Mutex;
 use std::time::Duration;
 
-use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_RANGE, HeaderValue, LINK, RANGE};
-use reqwest::{Client, Response, StatusCode, Url};
+use reqwest::header::{ACCEPT, CONTENT_RANGE, LINK, RANGE};
+use reqwest::{Client, Response, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 pub use self::auth::{Credentials, Keyring};
 use self::endpoint::Endpoint;
 pub use self::endpoint::Registries;
-use self::manifest::{Choice, Document};
-pub use self::manifest::{Descriptor, Manifest};
-use self::setback::{Attempt, Setback, read_document};
+use self::manifest::Choice;
+pub use self::manifest::{Descriptor, Document, MAX_INDEX_DEPTH, Manifest};
+use self::session::{Intent, Session};
+pub use self::session::{STALL, client_for};
+pub use self::setback::MAX_DOCUMENT;
+use self::setback::{Attempt, Setback, persevere, read_document};
+pub use self::upload::Delivery;
 use super::reference::Repository;
 use super::{Platform, Reference, Version};
 use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
-use crate::{go_json, lock};
+use crate::go_json;
 
-const MAX_INDEX_DEPTH: usize = 4;
 const MAX_TAG_PAGES: usize = 1000;
 const ATTEMPTS: u32 = 5;
-/// How long a registry may stay silent.
-const STALL: Duration = Duration::from_secs(30);
 
 pub enum Transfer {
-    Received(u64),
+    /// The bytes so far.
+    Moved(u64),
     Retrying(Duration),
 }
 
@@ -52,124 +56,86 @@ fn verify(found: &Digest, expected: &Digest, what: &str) -> Result<()> {
 }
 
 pub struct Registry<'a> {
-    client: Client,
+    session: Session,
     /// Up to and including `/v2/NAME/`.
     base: Url,
-    repository: &'a Repository,
-    credentials: &'a Credentials,
-    authorization: Mutex<Option<HeaderValue>>,
+    pub repository: &'a Repository,
     /// A mirror that is in trouble is not waited for long, since there is somewhere else to go.
     document_attempts: u32,
 }
 
 impl<'a> Registry<'a> {
-    /// Finds the scheme that the endpoint speaks, and fails at once if it cannot be reached.
-    pub async fn connect(
+    pub async fn to_pull(
         endpoint: &Endpoint,
         repository: &'a Repository,
-        credentials: &'a Credentials,
+        given: &Credentials,
     ) -> Result<Self> {
-        let mut root =
-            Url::parse(&format!("{}v2/", endpoint.url)).context("read the registry's address")?;
-        let builder = Client::builder()
-            .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(STALL / 2)
-            .read_timeout(STALL)
-            .tls_built_in_root_certs(!endpoint.insecure)
-            .danger_accept_invalid_certs(endpoint.insecure);
-        let builder = if endpoint::is_loopback(&root) {
-            builder.no_proxy()
-        } else {
-            builder
-        };
-        let client = builder.build().context("set up an HTTP client")?;
+        Self::connect(endpoint, repository, Intent::Pull(repository), given).await
+    }
 
-        let mut reached = client.get(root.clone()).send().await;
-        if reached.is_err()
-            && endpoint.insecure
-            && root.scheme() == "https"
-            && root.set_scheme("http").is_ok()
-        {
-            reached = client.get(root.clone()).send().await;
-        }
-        reached.context("reach the registry")?;
-        let base = root
+    pub async fn to_push(
+        endpoint: &Endpoint,
+        repository: &'a Repository,
+        given: &Credentials,
+    ) -> Result<Self> {
+        Self::connect(endpoint, repository, Intent::Push(repository), given).await
+    }
+
+    async fn connect(
+        endpoint: &Endpoint,
+        repository: &'a Repository,
+        intent: Intent<'_>,
+        given: &Credentials,
+    ) -> Result<Self> {
+        let session = Session::connect(endpoint, intent, endpoint.credentials(given)?).await?;
+        let base = session
+            .root
             .join(&format!("{}/", repository.path()))
             .context("read the repository's address")?;
         let document_attempts = if endpoint.is_mirror { 2 } else { ATTEMPTS };
         Ok(Self {
-            client,
+            session,
             base,
             repository,
-            credentials,
-            authorization: Mutex::default(),
             document_attempts,
         })
     }
 
-    /// One GET from byte `offset`, repeated with fresh credentials if it is challenged: tokens expire during a pull.
-    async fn get(&self, path: &str, offset: u64) -> Attempt<Response> {
+    fn url(&self, path: &str) -> Result<Url> {
         let url = self
             .base
             .join(path)
             .ok()
             .filter(|url| url.origin() == self.base.origin());
-        let url = url.ok_or_else(|| {
-            Error::Internal(format!("the registry points outside itself, to {path}"))
-        })?;
-        let send = || {
-            let mut request = self
-                .client
-                .get(url.clone())
-                .header(ACCEPT, manifest::ACCEPTED);
+        url.ok_or_else(|| Error::Internal(format!("the registry points outside itself, to {path}")))
+    }
+
+    /// One GET from byte `offset`.
+    async fn get(&self, path: &str, offset: u64) -> Attempt<Response> {
+        let url = self.url(path)?;
+        let request = |client: &Client| {
+            let request = client.get(url.clone()).header(ACCEPT, manifest::ACCEPTED);
             if offset > 0 {
-                request = request.header(RANGE, format!("bytes={offset}-"));
+                request.header(RANGE, format!("bytes={offset}-"))
+            } else {
+                request
             }
-            request
-                .headers(
-                    lock(&self.authorization)
-                        .clone()
-                        .map(|value| (AUTHORIZATION, value))
-                        .into_iter()
-                        .collect(),
-                )
-                .send()
         };
-        let mut response = send().await?;
-        // A host that we were redirected to has no claim on the registry's credentials.
-        if response.status() == StatusCode::UNAUTHORIZED && response.url().origin() == url.origin()
-        {
-            let answer = self
-                .credentials
-                .answer(&self.client, &response, self.repository.path())
-                .await?;
-            *lock(&self.authorization) = Some(answer);
-            response = send().await?;
-        }
-        Setback::unless_success(response).await
+        Setback::unless_success(self.session.send(request).await?).await
     }
 
     /// The body, and where the next page is.
     async fn document(&self, path: &str) -> Result<(Vec<u8>, Option<String>)> {
-        let mut failures = 0;
-        loop {
-            let attempt = async {
-                let response = self.get(path, 0).await?;
-                let link = response
-                    .headers()
-                    .get(LINK)
-                    .and_then(|link| link.to_str().ok()?.strip_prefix('<')?.split_once('>'));
-                let next = link.map(|(next, _)| next.to_owned());
-                Attempt::Ok((read_document(response).await?, next))
-            };
-            failures += 1;
-            match attempt.await {
-                Ok(document) => return Ok(document),
-                Err(setback) => {
-                    tokio::time::sleep(setback.wait(failures, self.document_attempts)?).await
-                }
-            }
-        }
+        let attempt = || async {
+            let response = self.get(path, 0).await?;
+            let link = response
+                .headers()
+                .get(LINK)
+                .and_then(|link| link.to_str().ok()?.strip_prefix('<')?.split_once('>'));
+            let next = link.map(|(next, _)| next.to_owned());
+            Ok((read_document(response).await?, next))
+        };
+        persevere(self.document_attempts, drop, attempt).await
     }
 
     /// Registries do not tell a private repository from a missing one.
@@ -211,6 +177,23 @@ impl<'a> Registry<'a> {
         )))
     }
 
+    /// A manifest or index that `reference` has led to.
+    async fn manifest(
+        &self,
+        reference: &Reference,
+        version: &Version,
+    ) -> Result<(Descriptor, Document)> {
+        let fetched = self.document(&format!("manifests/{version}")).await;
+        let (body, _) =
+            fetched.map_err(|error| self.explain_refusal(error, &reference.familiar()))?;
+        let document: Document = parse(&body, "manifest")?;
+        let descriptor = Descriptor::of(document.media_type(), &body);
+        if let Version::Digest(expected) = version {
+            verify(&descriptor.digest, expected, "manifest")?;
+        }
+        Ok((descriptor, document))
+    }
+
     /// The digest that the name leads to, and the manifest for `platform` under it.
     pub async fn resolve(
         &self,
@@ -219,15 +202,9 @@ impl<'a> Registry<'a> {
     ) -> Result<(Digest, Manifest)> {
         let (mut version, mut outermost) = (reference.version.clone(), None);
         for _ in 0..MAX_INDEX_DEPTH {
-            let fetched = self.document(&format!("manifests/{version}")).await;
-            let (body, _) =
-                fetched.map_err(|error| self.explain_refusal(error, &reference.familiar()))?;
-            let found = Digest::of(&body);
-            if let Version::Digest(expected) = &version {
-                verify(&found, expected, "manifest")?;
-            }
-            let outermost = outermost.get_or_insert(found);
-            match parse::<Document>(&body, "manifest")?.choose(platform)? {
+            let (found, document) = self.manifest(reference, &version).await?;
+            let outermost = outermost.get_or_insert(found.digest);
+            match document.choose(platform)? {
                 Choice::Image(manifest) => return Ok((outermost.clone(), manifest)),
                 Choice::Follow(digest) => version = Version::Digest(digest),
             }
@@ -307,7 +284,7 @@ impl<'a> Registry<'a> {
             file.write_all(&chunk[skipped..])
                 .context("write the layer")?;
             hasher.update(&chunk[skipped..]);
-            report(Transfer::Received(hasher.length));
+            report(Transfer::Moved(hasher.length));
         }
         Ok(())
     }

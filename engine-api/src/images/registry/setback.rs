@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::error::{Error, chain};
 use crate::go_json;
 
-const MAX_DOCUMENT: usize = 8 << 20;
+pub const MAX_DOCUMENT: usize = 8 << 20;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
@@ -65,9 +65,10 @@ impl Setback {
             .map(|first| first.message.chars().take(500).collect());
         let said: String = said.unwrap_or_else(|| format!("the registry answered {status}"));
         Err(match status {
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+            StatusCode::UNAUTHORIZED => {
                 Self::Final(Error::Unauthorized(format!("unauthorized: {said}")))
             }
+            StatusCode::FORBIDDEN => Self::Final(Error::Unauthorized(format!("denied: {said}"))),
             StatusCode::NOT_FOUND => Self::Final(Error::NotFound(said)),
             StatusCode::TOO_MANY_REQUESTS => {
                 Self::Passing(Error::Internal(format!("toomanyrequests: {said}")), wait)
@@ -87,6 +88,24 @@ impl Setback {
             }
             Self::Passing(error, _) | Self::Final(error) => Err(error),
         }
+    }
+}
+
+/// Makes up to `attempts` attempts. `waiting` hears of each pause.
+pub async fn persevere<T, F: Future<Output = Attempt<T>>>(
+    attempts: u32,
+    waiting: impl Fn(Duration),
+    attempt: impl Fn() -> F,
+) -> Result<T, Error> {
+    let mut failures = 0;
+    loop {
+        failures += 1;
+        let wait = match attempt().await {
+            Ok(outcome) => return Ok(outcome),
+            Err(setback) => setback.wait(failures, attempts)?,
+        };
+        waiting(wait);
+        tokio::time::sleep(wait).await;
     }
 }
 
