@@ -38,13 +38,20 @@ pub fn mount_for_container() -> Reply<()> {
     mount("/dev/vdb", SCRATCH, MountFlags::empty(), ",discard")
 }
 
-/// Applies a layer to the image disk. The disk is clean and unmounted afterwards, so that the host can seal it.
-pub fn apply_layer(layer: impl Read + Send) -> Reply<()> {
+/// Runs `work` with the image disk mounted. It is clean and unmounted afterwards, so that the host can take it.
+pub fn with_image(work: impl FnOnce() -> Reply<()>) -> Reply<()> {
     mount("/dev/vda", IMAGE, MountFlags::NOATIME, "")?;
-    fs::create_dir_all(IMAGE_TREE).context("create the image's root")?;
-    let applied = root::within(IMAGE_TREE, || {
-        archive::unpack(layer, "/".as_ref(), Mode::Layer)?;
-        rustix::fs::syncfs(File::open("/")?).context("write the layer to disk")
-    });
-    applied.and(unmount(IMAGE, UnmountFlags::empty()).context("unmount the image"))
+    let done = fs::create_dir_all(IMAGE_TREE)
+        .context("create the image's root")
+        .and_then(|()| work());
+    done.and(unmount(IMAGE, UnmountFlags::empty()).context("unmount the image"))
+}
+
+pub fn apply_layer(layer: impl Read + Send) -> Reply<()> {
+    with_image(|| {
+        root::within(IMAGE_TREE, || {
+            archive::unpack(layer, "/".as_ref(), Mode::Layer)?;
+            rustix::fs::syncfs(File::open("/")?).context("write the layer to disk")
+        })
+    })
 }

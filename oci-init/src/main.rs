@@ -16,6 +16,7 @@ mod server;
 mod top;
 mod users;
 mod warm;
+mod workbench;
 
 fn main() {
     if std::env::args_os()

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
-use bulkhead_protocol::{EtcFiles, Failure, Reply};
+use bulkhead_protocol::{BUILD_SCRIPT, EtcFiles, Failure, Reply};
 use rustix::mount::{MountFlags, mount_bind};
 use rustix::process::{chdir, chroot};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
@@ -92,7 +92,7 @@ fn make_mount_points() -> std::io::Result<()> {
 }
 
 /// The topmost layer decides a directory's owner and mode, so one that covers the image's must repeat them.
-fn make_directory_like(path: &str, model: &str) -> std::io::Result<()> {
+pub fn make_directory_like(path: &str, model: &str) -> std::io::Result<()> {
     fs::create_dir(path)?;
     match fs::symlink_metadata(model) {
         Ok(model) if model.is_dir() => {
@@ -105,7 +105,7 @@ fn make_directory_like(path: &str, model: &str) -> std::io::Result<()> {
 
 /// Whether the engine, and not the container, put this path in the upper layer.
 pub fn is_engine_file(path: &Path) -> bool {
-    path.ends_with(mini_init::PATH.trim_start_matches('/'))
+    path.ends_with(mini_init::PATH.trim_start_matches('/')) || path == Path::new(BUILD_SCRIPT)
 }
 
 /// Runs `work` on a thread whose root is `directory`, so that no symbolic link leads out of it.

@@ -12,7 +12,9 @@ use serde::Serialize;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::error::Context;
-use crate::{archive, boot, cgroup, changes, copy, disks, network, process, root, top, warm};
+use crate::{
+    archive, boot, cgroup, changes, copy, disks, network, process, root, top, warm, workbench,
+};
 
 /// Held shared by each copy, so that one under way outlasts the workload's exit.
 static COPIES: RwLock<()> = RwLock::new(());
@@ -42,7 +44,7 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
     let request = frame::receive(host)?;
     let is_copy = matches!(
         request,
-        Request::Export | Request::ReadArchive(_) | Request::WriteArchive(_)
+        Request::Export | Request::Commit | Request::ReadArchive(_) | Request::WriteArchive(_)
     );
     let _copying = is_copy.then(|| COPIES.read());
     match request {
@@ -89,6 +91,23 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
         Request::ApplyLayer => {
             two_replies(host, Ok(()), |()| disks::apply_layer(DataReader::new(host)))
         }
+        Request::Commit => two_replies(host, Ok(()), |()| {
+            io::copy(&mut DataReader::new(host), &mut io::sink())?;
+            rustix::fs::sync();
+            send_tar(host, "/", |sink| changes::CONTAINER.pack(sink))
+        }),
+        Request::MakeLayer(placement) => two_replies(host, Ok(()), |()| {
+            send_tar(host, "/", |sink| {
+                workbench::make_layer(&placement, host, sink)
+            })
+        }),
+        Request::ReadSources(patterns) => two_replies(host, Ok(()), |()| {
+            disks::with_image(|| {
+                send_tar(host, disks::IMAGE_TREE, |sink| {
+                    workbench::pack_sources(&patterns, sink)
+                })
+            })
+        }),
         Request::Finish => {
             process::wait_for_streams();
             let _no_copies = COPIES.write();

@@ -47,3 +47,28 @@ pub enum ChangeKind {
     /// Only the image has it.
     Deleted,
 }
+
+/// The file, in the root directory, from which a build runs a script. It never counts as a change.
+pub const BUILD_SCRIPT: &str = ".dockerfile-script";
+
+/// What `COPY`, `ADD` or `WORKDIR` does to an image.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Placement {
+    /// Absolute. It names a file only if there is one source, a file, and neither a final slash nor a directory.
+    pub destination: String,
+    /// A `user[:group]` that owns the files, and the directories that are made for them.
+    pub owner: Option<String>,
+    /// The mode of all that the sources hold.
+    pub mode: Option<u32>,
+    /// One for each tar that follows.
+    pub sources: Vec<SourceKind>,
+}
+
+/// What the tar of a source holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SourceKind {
+    /// One file, under its base name.
+    File,
+    /// What is to be in the destination.
+    Tree,
+}

@@ -17,7 +17,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 pub use failure::{Failure, FailureKind, Reply};
-pub use files::{Change, ChangeKind, Extraction, PathStatus};
+pub use files::{BUILD_SCRIPT, Change, ChangeKind, Extraction, PathStatus, Placement, SourceKind};
 pub use network::{Interface, Interfaces, RESOLVER};
 pub use process::{
     ExecRequest, Exit, Limits, Process, ProcessName, ResourceLimit, TerminalSize, Tmpfs, Workload,
@@ -69,6 +69,15 @@ pub enum Request {
     WriteArchive(Extraction),
     /// Applies a layer to the image disk, and leaves that disk unmounted. Frames as for `WriteArchive`.
     ApplyLayer,
+    /// After the reply, init waits for an end frame, and keeps the VM meanwhile even if the workload ends. It then syncs
+    /// the disks, and sends the container's changes as a layer, as for `Export`: no bytes at all if there are none.
+    Commit,
+    /// After the reply the host sends a tar for each source, as for `WriteArchive`. The layer that puts them into the
+    /// image follows as for `Commit`. The image disk is left unmounted, and is fit only to be thrown away.
+    MakeLayer(Placement),
+    /// After the reply: a tar, as for `Export`, of what these patterns match on the image disk. Each match has a
+    /// numbered directory to itself.
+    ReadSources(Vec<String>),
     /// Writes everything to disk, before the VM is ended.
     Finish,
 }

@@ -1,10 +1,9 @@
 //! Tar archives, to and from a file system. Callers confine the thread first: links in the tree are followed.
 
 mod pack;
-mod reader;
 #[cfg(test)]
 mod tests;
 mod unpack;
 
-pub use pack::pack;
-pub use unpack::{Mode, unpack};
+pub use pack::{Packer, pack};
+pub use unpack::{Mode, unpack, unpack_adjusted};

@@ -1,128 +1,149 @@
-//! Writes a tree as a tar.
+//! Writes files as a tar.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::fs::{self, File, Metadata};
+use std::collections::hash_map::{self, HashMap};
+use std::ffi::OsString;
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_protocol::Reply;
+use bulkhead_protocol::frame::MAX_DATA;
+use bulkhead_tar::{END, Entry, EntryType, padding};
 use rustix::fs::{FileType, lgetxattr, major, minor};
-use tar_core::builder::EntryBuilder;
-use tar_core::{EntryType, HeaderError};
 
+use super::unpack::WHITEOUT_PREFIX;
 use crate::error::Context;
 
-const BLOCK: u64 = 512;
+/// The one attribute that Docker puts in an archive.
 const CAPABILITY_XATTR: &str = "security.capability";
+
+pub struct Packer<'a> {
+    sink: &'a mut dyn Write,
+    /// By device and inode, for the files that have more than one name.
+    first_names: HashMap<(u64, u64), PathBuf>,
+    buffer: Vec<u8>,
+}
 
 /// Packs `source` under `name`. With an empty name, only what `source` holds is packed.
 pub fn pack(source: &Path, name: &Path, sink: &mut dyn Write) -> Reply<()> {
-    let mut first_names = HashMap::new();
-    let mut pending = vec![(source.to_owned(), name.to_owned())];
-    while let Some((path, name)) = pending.pop() {
-        match add(&path, &name, &mut first_names, sink) {
-            Ok(children) => pending.extend(
+    let mut packer = Packer::new(sink);
+    packer.add_tree(source, name)?;
+    packer.finish()
+}
+
+/// A running workload may remove what we have listed.
+fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(T::default()),
+        other => other,
+    }
+}
+
+fn sorted_names(directory: &Path) -> io::Result<Vec<OsString>> {
+    let mut names = fs::read_dir(directory)?
+        .map(|child| Ok(child?.file_name()))
+        .collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(sink: &'a mut dyn Write) -> Self {
+        Self {
+            sink,
+            first_names: HashMap::new(),
+            buffer: vec![0; MAX_DATA],
+        }
+    }
+
+    pub fn finish(self) -> Reply<()> {
+        Ok(self.sink.write_all(END)?)
+    }
+
+    pub fn add_tree(&mut self, source: &Path, name: &Path) -> Reply<()> {
+        let mut pending = vec![(source.to_owned(), name.to_owned())];
+        while let Some((path, name)) = pending.pop() {
+            let children = self.write(&path, &name).and_then(|is_directory| {
+                if is_directory {
+                    sorted_names(&path)
+                } else {
+                    Ok(Vec::new())
+                }
+            });
+            let children = unless_gone(children).context(format_args!("pack {path:?}"))?;
+            pending.extend(
                 children
                     .iter()
                     .rev()
                     .map(|child| (path.join(child), name.join(child))),
-            ),
-            // A running workload may remove what we have listed.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            failed => drop(failed.context(format_args!("pack {path:?}"))?),
+            );
         }
+        Ok(())
     }
-    Ok(sink.write_all(&[0; 1024])?)
-}
 
-/// Writes one entry, and returns the sorted names inside it.
-fn add(
-    path: &Path,
-    name: &Path,
-    first_names: &mut HashMap<(u64, u64), PathBuf>,
-    sink: &mut dyn Write,
-) -> io::Result<Vec<PathBuf>> {
-    let metadata = fs::symlink_metadata(path)?;
-    let (mut kind, mut target) = match FileType::from_raw_mode(metadata.mode()) {
-        FileType::RegularFile => (EntryType::Regular, None),
-        FileType::Directory => (EntryType::Directory, None),
-        FileType::Symlink => (EntryType::Symlink, Some(fs::read_link(path)?)),
-        FileType::CharacterDevice => (EntryType::Char, None),
-        FileType::BlockDevice => (EntryType::Block, None),
-        FileType::Fifo => (EntryType::Fifo, None),
-        FileType::Socket | FileType::Unknown => return Ok(Vec::new()),
-    };
-    if metadata.is_file() && metadata.nlink() > 1 {
-        match first_names.entry((metadata.dev(), metadata.ino())) {
-            Entry::Occupied(first) => (kind, target) = (EntryType::Link, Some(first.get().clone())),
-            Entry::Vacant(first) => drop(first.insert(name.to_owned())),
+    /// Adds a file, or a directory without what it holds.
+    pub fn add_one(&mut self, path: &Path, name: &Path) -> io::Result<()> {
+        unless_gone(self.write(path, name)).map(drop)
+    }
+
+    /// Adds the mark by which a layer deletes `name`.
+    pub fn add_whiteout(&mut self, name: &Path) -> io::Result<()> {
+        let mut mark = OsString::from(WHITEOUT_PREFIX);
+        mark.push(name.file_name().unwrap_or_default());
+        self.sink
+            .write_all(&Entry::new(EntryType::Regular, name.with_file_name(mark), 0o600).header()?)
+    }
+
+    /// Says whether it is a directory.
+    fn write(&mut self, path: &Path, name: &Path) -> io::Result<bool> {
+        let metadata = fs::symlink_metadata(path)?;
+        let (mut kind, mut link_target) = match FileType::from_raw_mode(metadata.mode()) {
+            FileType::RegularFile => (EntryType::Regular, PathBuf::new()),
+            FileType::Directory => (EntryType::Directory, PathBuf::new()),
+            FileType::Symlink => (EntryType::Symlink, fs::read_link(path)?),
+            FileType::CharacterDevice => (EntryType::Char, PathBuf::new()),
+            FileType::BlockDevice => (EntryType::Block, PathBuf::new()),
+            FileType::Fifo => (EntryType::Fifo, PathBuf::new()),
+            FileType::Socket | FileType::Unknown => return Ok(false),
+        };
+        if metadata.is_file() && metadata.nlink() > 1 {
+            match self.first_names.entry((metadata.dev(), metadata.ino())) {
+                hash_map::Entry::Occupied(first) => {
+                    (kind, link_target) = (EntryType::Link, first.get().clone())
+                }
+                hash_map::Entry::Vacant(first) => drop(first.insert(name.to_owned())),
+            }
         }
+        let content = (kind == EntryType::Regular)
+            .then(|| File::open(path))
+            .transpose()?;
+        let mut entry = Entry {
+            link_target,
+            owner: (metadata.uid(), metadata.gid()),
+            modified: metadata.mtime(),
+            device: (major(metadata.rdev()), minor(metadata.rdev())),
+            size: content.as_ref().map_or(0, |_| metadata.len()),
+            ..Entry::new(kind, name, metadata.mode() & 0o7777)
+        };
+        let mut capabilities = [0; 64];
+        if let Ok(length) = lgetxattr(path, CAPABILITY_XATTR, &mut capabilities) {
+            entry
+                .xattrs
+                .push((CAPABILITY_XATTR.into(), capabilities[..length].to_vec()));
+        }
+        if !name.as_os_str().is_empty() {
+            self.sink.write_all(&entry.header()?)?;
+        }
+        if let Some(file) = content {
+            // The header has promised this length, even if the file changes meanwhile.
+            let mut content = file.chain(io::repeat(0)).take(entry.size);
+            while content.limit() > 0 {
+                let count = content.read(&mut self.buffer)?;
+                self.sink.write_all(&self.buffer[..count])?;
+            }
+            self.sink.write_all(padding(entry.size))?;
+        }
+        Ok(metadata.is_dir())
     }
-    let content = (kind == EntryType::Regular)
-        .then(|| File::open(path))
-        .transpose()?;
-    if !name.as_os_str().is_empty() {
-        sink.write_all(
-            &header(path, name, kind, target.as_deref(), &metadata).map_err(io::Error::other)?,
-        )?;
-    }
-    if let Some(file) = content {
-        // The header has promised this length, even if the file changes meanwhile.
-        let copied = io::copy(&mut file.take(metadata.len()), sink)?;
-        io::copy(
-            &mut io::repeat(0).take(metadata.len().next_multiple_of(BLOCK) - copied),
-            sink,
-        )?;
-    }
-    let mut children = Vec::new();
-    if metadata.is_dir() {
-        children = fs::read_dir(path)?
-            .map(|child| Ok(child?.file_name().into()))
-            .collect::<io::Result<_>>()?;
-        children.sort();
-    }
-    Ok(children)
-}
-
-fn header(
-    path: &Path,
-    name: &Path,
-    kind: EntryType,
-    target: Option<&Path>,
-    metadata: &Metadata,
-) -> Result<Vec<u8>, HeaderError> {
-    let name = if metadata.is_dir() {
-        name.join("")
-    } else {
-        name.to_owned()
-    };
-    let mut builder = EntryBuilder::new_ustar();
-    builder
-        .path(name.as_os_str().as_bytes())
-        .entry_type(kind)
-        .mode(metadata.mode() & 0o7777)?;
-    builder
-        .uid(metadata.uid().into())?
-        .gid(metadata.gid().into())?
-        .mtime(metadata.mtime().try_into().unwrap_or(0))?;
-    builder.size(if kind == EntryType::Regular {
-        metadata.len()
-    } else {
-        0
-    })?;
-    builder.device(major(metadata.rdev()), minor(metadata.rdev()))?;
-    if let Some(target) = target {
-        builder.link_name(target.as_os_str().as_bytes());
-    }
-    let mut capabilities = [0; 64];
-    if let Ok(length) = lgetxattr(path, CAPABILITY_XATTR, &mut capabilities) {
-        builder.add_pax(
-            &format!("SCHILY.xattr.{CAPABILITY_XATTR}"),
-            &capabilities[..length],
-        );
-    }
-    Ok(builder.finish_bytes())
 }

@@ -2,14 +2,20 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use bulkhead_tar::{Entry, EntryType};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tar_core::EntryType;
-use tar_core::builder::EntryBuilder;
 use tempfile::tempdir;
 
 use super::{Mode, pack, unpack};
+
+pub fn own_identity() -> (u32, u32) {
+    (
+        rustix::process::getuid().as_raw(),
+        rustix::process::getgid().as_raw(),
+    )
+}
 
 /// A tar with no end blocks, of files that hold their own names. A trailing slash makes a directory.
 fn tar(names: &[&str]) -> Vec<u8> {
@@ -20,23 +26,12 @@ fn tar(names: &[&str]) -> Vec<u8> {
         } else {
             (EntryType::Regular, *name)
         };
-        let mut builder = EntryBuilder::new_ustar();
-        builder
-            .path(name)
-            .entry_type(kind)
-            .mode(0o755)
-            .unwrap()
-            .size(content.len() as u64)
-            .unwrap();
-        builder
-            .uid(rustix::process::getuid().as_raw().into())
-            .unwrap();
-        builder
-            .gid(rustix::process::getgid().as_raw().into())
-            .unwrap()
-            .mtime(0)
-            .unwrap();
-        bytes.extend(builder.finish_bytes());
+        let entry = Entry {
+            owner: own_identity(),
+            size: content.len() as u64,
+            ..Entry::new(kind, name, 0o755)
+        };
+        bytes.extend(entry.header().unwrap());
         bytes.extend(content.as_bytes());
         bytes.resize(bytes.len().next_multiple_of(512), 0);
     }

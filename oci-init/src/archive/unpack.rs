@@ -6,20 +6,19 @@ use std::fs::{self, OpenOptions, Permissions};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use bulkhead_protocol::Reply;
+use bulkhead_tar::{Entry, EntryType, Reader, clean};
 use rustix::fs::{
     AtFlags, CWD, FileType, Timespec, Timestamps, XattrFlags, lsetxattr, makedev, mknodat,
     utimensat,
 };
 use rustix::io::Errno;
-use tar_core::EntryType;
 
-use super::reader::{Entry, Reader};
 use crate::error::Context;
 
-const WHITEOUT_PREFIX: &[u8] = b".wh.";
+pub const WHITEOUT_PREFIX: &str = ".wh.";
 const OPAQUE_MARKER: &[u8] = b".wh..opq";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +44,16 @@ struct Unpacker<R> {
 }
 
 pub fn unpack(source: impl Read, destination: &Path, mode: Mode) -> Reply<()> {
+    unpack_adjusted(source, destination, mode, |_| Ok(()))
+}
+
+/// Passes each entry through `adjust` first.
+pub fn unpack_adjusted(
+    source: impl Read,
+    destination: &Path,
+    mode: Mode,
+    adjust: impl Fn(&mut Entry) -> io::Result<()>,
+) -> Reply<()> {
     let mut unpacker = Unpacker {
         reader: Reader::new(source),
         destination: destination.to_owned(),
@@ -53,9 +62,9 @@ pub fn unpack(source: impl Read, destination: &Path, mode: Mode) -> Reply<()> {
         last_parent: None,
         directory_times: Vec::new(),
     };
-    while let Some(entry) = unpacker.reader.next_entry().context("read the archive")? {
-        unpacker
-            .apply(&entry)
+    while let Some(mut entry) = unpacker.reader.next_entry().context("read the archive")? {
+        adjust(&mut entry)
+            .and_then(|()| unpacker.apply(&entry))
             .context(format_args!("unpack {:?}", entry.path))?;
     }
     for (directory, time) in &unpacker.directory_times {
@@ -63,23 +72,6 @@ pub fn unpack(source: impl Read, destination: &Path, mode: Mode) -> Reply<()> {
         let _ = set_time(directory, *time);
     }
     Ok(())
-}
-
-/// The path relative to the destination, with no `.` or `..` left.
-fn clean(path: &Path) -> io::Result<PathBuf> {
-    let mut cleaned = PathBuf::new();
-    for component in path.components() {
-        match component {
-            Component::Normal(name) => cleaned.push(name),
-            Component::ParentDir if !cleaned.pop() => {
-                return Err(io::Error::other(format!(
-                    "the path {path:?} escapes the root"
-                )));
-            }
-            _ => {}
-        }
-    }
-    Ok(cleaned)
 }
 
 impl<R: Read> Unpacker<R> {
@@ -90,9 +82,10 @@ impl<R: Read> Unpacker<R> {
             return Ok(());
         };
         let parent = self.make_parent(parent)?;
-        if let (Mode::Layer, Some(hidden)) =
-            (self.mode, name.as_bytes().strip_prefix(WHITEOUT_PREFIX))
-        {
+        if let (Mode::Layer, Some(hidden)) = (
+            self.mode,
+            name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes()),
+        ) {
             self.last_parent = None;
             return match hidden {
                 OPAQUE_MARKER => self.hide_children(&parent),
@@ -193,12 +186,10 @@ impl<R: Read> Unpacker<R> {
             )?)
         };
         match entry.kind {
-            EntryType::Regular | EntryType::Continuous | EntryType::GnuSparse => {
-                self.reader.write_content(
-                    entry,
-                    &mut OpenOptions::new().write(true).create_new(true).open(path)?,
-                )
-            }
+            EntryType::Regular => self.reader.write_content(
+                entry,
+                &mut OpenOptions::new().write(true).create_new(true).open(path)?,
+            ),
             EntryType::Directory => fs::create_dir(path),
             EntryType::Symlink => symlink(&entry.link_target, path),
             EntryType::Link => {

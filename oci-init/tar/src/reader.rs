@@ -1,35 +1,24 @@
 //! Streams the entries of a tar.
 
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use tar_core::parse::{Limits, ParseEvent, ParsedEntry, Parser};
 use tar_core::{EntryType, SparseEntry};
 
-const BLOCK: usize = 512;
+use crate::entry::{BLOCK, Entry, padding};
 
-pub struct Entry {
-    pub kind: EntryType,
-    pub path: PathBuf,
-    pub link_target: PathBuf,
-    pub mode: u32,
-    pub owner: (u32, u32),
-    pub modified: i64,
-    pub device: (u32, u32),
-    pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
-    /// For a sparse file: where the stored bytes go, and the full length.
-    sparse: Option<(Vec<SparseEntry>, u64)>,
-}
-
+/// Reads one entry after another. As a reader itself, it gives the stored bytes of the latest.
 pub struct Reader<R> {
     source: R,
     parser: Parser,
     /// What is left of the current entry's content.
     unread: u64,
     padding: u64,
+    /// Where the current entry's stored bytes go, if it is sparse.
+    pieces: Option<Vec<SparseEntry>>,
     buffer: Vec<u8>,
 }
 
@@ -41,19 +30,27 @@ fn invalid(cause: impl ToString) -> io::Error {
 }
 
 impl Entry {
-    fn new(parsed: &ParsedEntry, sparse: Option<(Vec<SparseEntry>, u64)>) -> io::Result<Self> {
+    fn from_parsed(parsed: &ParsedEntry) -> io::Result<Self> {
         let path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
         let id = |id: u64| {
             u32::try_from(id).map_err(|_| invalid(format_args!("owner {id} is out of range")))
         };
-        // Before ustar, a trailing slash was all that marked a directory.
-        let old_directory = parsed.is_file() && parsed.path.ends_with(b"/");
+        let kind = match parsed.entry_type {
+            // Before ustar, a trailing slash was all that marked a directory.
+            _ if parsed.is_file() && parsed.path.ends_with(b"/") => EntryType::Directory,
+            EntryType::Continuous | EntryType::GnuSparse => EntryType::Regular,
+            other => other,
+        };
+        let header_only = [
+            EntryType::Directory,
+            EntryType::Link,
+            EntryType::Symlink,
+            EntryType::Char,
+            EntryType::Block,
+            EntryType::Fifo,
+        ];
         Ok(Self {
-            kind: if old_directory {
-                EntryType::Directory
-            } else {
-                parsed.entry_type
-            },
+            kind,
             path: path(&parsed.path),
             link_target: path(parsed.link_target.as_deref().unwrap_or_default()),
             mode: parsed.mode & 0o7777,
@@ -65,12 +62,17 @@ impl Entry {
                 .iter()
                 .map(|(name, value)| (name.to_vec(), value.to_vec()))
                 .collect(),
-            sparse,
+            size: if header_only.contains(&kind) {
+                0
+            } else {
+                parsed.size
+            },
         })
     }
 }
 
 impl<R: Read> Reader<R> {
+    /// `source` is a plain tar.
     pub fn new(source: R) -> Self {
         let mut parser = Parser::new(Limits::default());
         parser.set_allow_empty_path(true);
@@ -81,6 +83,7 @@ impl<R: Read> Reader<R> {
             parser,
             unread: 0,
             padding: 0,
+            pieces: None,
             buffer: vec![0; 64 << 10],
         }
     }
@@ -120,38 +123,46 @@ impl<R: Read> Reader<R> {
                     ..
                 } => (entry, Some((sparse_map, real_size))),
             };
-            let entry = Entry::new(&parsed, sparse)?;
-            let header_only = [
-                EntryType::Directory,
-                EntryType::Link,
-                EntryType::Symlink,
-                EntryType::Char,
-                EntryType::Block,
-                EntryType::Fifo,
-            ];
-            self.unread = if header_only.contains(&entry.kind) {
-                0
-            } else {
-                parsed.size
-            };
-            self.padding = self.unread.wrapping_neg() % BLOCK as u64;
+            let mut entry = Entry::from_parsed(&parsed)?;
+            (self.unread, self.padding) = (entry.size, padding(entry.size).len() as u64);
+            self.pieces = sparse.map(|(pieces, length)| {
+                entry.size = length;
+                pieces
+            });
             return Ok(Some(entry));
         }
     }
 
-    /// Writes the content of `entry`, which must be the latest, to `file`.
-    pub fn write_content(&mut self, entry: &Entry, file: &mut File) -> io::Result<()> {
-        let Some((pieces, length)) = &entry.sparse else {
+    /// Appends the content of `entry`, which must be the latest, to `file`. Holes stay holes.
+    pub fn write_content(
+        &mut self,
+        entry: &Entry,
+        file: &mut (impl Write + Seek),
+    ) -> io::Result<()> {
+        let Some(pieces) = self.pieces.take() else {
             return self.copy_out(self.unread, file);
         };
-        for piece in pieces {
-            file.seek(SeekFrom::Start(piece.offset))?;
-            self.copy_out(piece.length, file)?;
+        let mut position = 0;
+        let skip = |file: &mut dyn Seek, length: u64| {
+            file.seek(SeekFrom::Current(length.try_into().map_err(invalid)?))
+        };
+        for SparseEntry { offset, length } in pieces.into_iter().filter(|piece| piece.length > 0) {
+            let end = offset
+                .checked_add(length)
+                .filter(|end| position <= offset && *end <= entry.size);
+            let end = end.ok_or_else(|| invalid("a sparse map is out of order"))?;
+            skip(file, offset - position)?;
+            self.copy_out(length, file)?;
+            position = end;
         }
-        file.set_len(*length)
+        if position < entry.size {
+            skip(file, entry.size - position - 1)?;
+            file.write_all(&[0])?;
+        }
+        Ok(())
     }
 
-    fn copy_out(&mut self, mut length: u64, sink: &mut impl io::Write) -> io::Result<()> {
+    fn copy_out(&mut self, mut length: u64, sink: &mut impl Write) -> io::Result<()> {
         self.unread = self
             .unread
             .checked_sub(length)
@@ -165,5 +176,16 @@ impl<R: Read> Reader<R> {
             length -= count as u64;
         }
         Ok(())
+    }
+}
+
+impl<R: Read> Read for Reader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = (&mut self.source).take(self.unread).read(buffer)?;
+        if count == 0 && self.unread > 0 && !buffer.is_empty() {
+            return Err(invalid("unexpected EOF"));
+        }
+        self.unread -= count as u64;
+        Ok(count)
     }
 }

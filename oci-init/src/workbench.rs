@@ -1,0 +1,173 @@
+//! The file steps of a Dockerfile. They work on an image disk whose changes the host throws away.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+
+use bulkhead_protocol::frame::DataReader;
+use bulkhead_protocol::{Failure, FailureKind, Placement, Reply, SourceKind};
+use bulkhead_tar::{Entry, EntryType, expand, has_wildcard, rooted};
+use rustix::mount::{MountFlags, UnmountFlags, unmount};
+
+use crate::archive::{self, Mode, Packer};
+use crate::changes::Overlay;
+use crate::disks::{self, IMAGE_TREE};
+use crate::error::{Context, describe};
+use crate::users::Database;
+use crate::{boot, root};
+
+const DRAFT: Overlay = Overlay {
+    upper: "/disks/image/upper",
+    lowers: &[IMAGE_TREE],
+};
+const WORK: &str = "/disks/image/work";
+const MERGED: &str = "/workbench";
+
+/// Puts the sources that come from `host` into the image, and writes the layer that does the same.
+pub fn make_layer(
+    placement: &Placement,
+    host: impl Read + Send,
+    sink: &mut dyn Write,
+) -> Reply<()> {
+    disks::with_image(|| {
+        fs::create_dir(WORK)
+            .and_then(|()| root::make_directory_like(DRAFT.upper, IMAGE_TREE))
+            .context("prepare the disk")?;
+        let options = format!(
+            "lowerdir={IMAGE_TREE},upperdir={},workdir={WORK},index=off,xino=off,metacopy=off,redirect_dir=off,volatile",
+            DRAFT.upper
+        );
+        boot::mount("overlay", MERGED, "overlay", MountFlags::empty(), &options)?;
+        let placed = root::within(MERGED, || place(placement, host));
+        placed.and(unmount(MERGED, UnmountFlags::empty()).context("unmount the draft"))?;
+        DRAFT.pack(sink)?;
+        // What is deleted in time is never written to the disk.
+        fs::remove_dir_all(DRAFT.upper).context("remove the draft")
+    })
+}
+
+/// Where `path` leads under the thread's root.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    Ok(Path::new("/").join(bulkhead_tar::resolve(path, |link| {
+        fs::read_link(link).ok()
+    })?))
+}
+
+/// A user alone stands for the group of that name or number too.
+fn find_owner(name: &str) -> Reply<(u32, u32)> {
+    let database = Database::load();
+    let with_group = if name.contains(':') {
+        name
+    } else {
+        &format!("{name}:{name}")
+    };
+    let identity = database
+        .resolve(with_group, &[])
+        .or_else(|_| database.resolve(name, &[]))?;
+    Ok((identity.uid, identity.gid))
+}
+
+/// Only the directories that it has to make go to `owner`.
+fn make_directories(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
+    let missing: Vec<_> = path
+        .ancestors()
+        .take_while(|directory| !directory.is_dir())
+        .collect();
+    for directory in missing.into_iter().rev() {
+        fs::create_dir(directory).map_err(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => {
+                io::Error::other(format!("{} is not a directory", directory.display()))
+            }
+            _ => error,
+        })?;
+        owner.map_or(Ok(()), |(uid, gid)| chown(directory, Some(uid), Some(gid)))?;
+    }
+    Ok(())
+}
+
+fn place(placement: &Placement, mut host: impl Read) -> Reply<()> {
+    let Placement {
+        destination: named,
+        owner,
+        mode,
+        sources,
+    } = placement;
+    let owner = owner.as_deref().map(find_owner).transpose()?;
+    let destination = resolve(named.as_ref()).context(format_args!("find {named}"))?;
+    let is_directory =
+        named.ends_with('/') || destination.is_dir() || sources[..] != [SourceKind::File];
+    if is_directory {
+        make_directories(&destination, owner).context(format_args!("create {named}"))?;
+    }
+    for source in sources {
+        let adjust = |entry: &mut Entry| {
+            entry.owner = owner.unwrap_or(entry.owner);
+            entry.mode = mode
+                .filter(|_| entry.kind != EntryType::Symlink)
+                .unwrap_or(entry.mode);
+            if *source == SourceKind::File {
+                entry.path = if is_directory {
+                    resolve(&destination.join(&entry.path))?
+                } else {
+                    destination.clone()
+                };
+                if entry.path.is_dir() {
+                    return Err(io::ErrorKind::IsADirectory.into());
+                }
+                make_directories(entry.path.parent().unwrap_or(&entry.path), owner)?;
+            }
+            Ok(())
+        };
+        let within = if *source == SourceKind::File {
+            Path::new("/")
+        } else {
+            &destination
+        };
+        let mode = Mode::Copy {
+            allow_type_change: true,
+            owner: None,
+        };
+        archive::unpack_adjusted(DataReader::new(&mut host), within, mode, adjust)?;
+    }
+    Ok(())
+}
+
+fn names_in(directory: &Path) -> Vec<OsString> {
+    let entries = fs::read_dir(Path::new("/").join(directory));
+    entries
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name())
+        .collect()
+}
+
+/// Packs what `patterns` name under the thread's root, each in a numbered directory of its own.
+pub fn pack_sources(patterns: &[String], sink: &mut dyn Write) -> Reply<()> {
+    let matching = |pattern: &String| {
+        let path = rooted(pattern.as_ref());
+        if has_wildcard(pattern) {
+            expand(&path, names_in)
+        } else {
+            vec![path]
+        }
+    };
+    let mut packer = Packer::new(sink);
+    for (index, path) in patterns.iter().flat_map(matching).enumerate() {
+        let found = resolve(&path).and_then(fs::canonicalize).map_err(|error| {
+            let cause = match error.kind() {
+                io::ErrorKind::NotFound => "file does not exist".to_owned(),
+                _ => describe(&error),
+            };
+            Failure::new(
+                FailureKind::Invalid,
+                format!("stat {}: {cause}", path.display()),
+            )
+        })?;
+        let name = path.file_name().unwrap_or("root".as_ref());
+        packer.add_tree(&found, &Path::new(&format!("{index:010}")).join(name))?;
+    }
+    packer.finish()
+}

@@ -1,0 +1,98 @@
+//! Paths within a tree. Each result is relative to the tree's root, and holds no `.` or `..`.
+
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+/// As many as Linux follows.
+const MAX_LINKS: usize = 40;
+
+/// Fails if the path leads out of the root.
+pub fn clean(path: &Path) -> io::Result<PathBuf> {
+    let mut cleaned = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => cleaned.push(name),
+            Component::ParentDir if !cleaned.pop() => {
+                return Err(io::Error::other(format!(
+                    "the path {path:?} escapes the root"
+                )));
+            }
+            _ => {}
+        }
+    }
+    Ok(cleaned)
+}
+
+/// Takes the root for its own parent.
+pub fn rooted(path: &Path) -> PathBuf {
+    resolve(path, |_| None).unwrap_or_default()
+}
+
+/// Where `path` leads, whether or not anything is there. `read_link` gives the target of a symbolic link.
+pub fn resolve(path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> io::Result<PathBuf> {
+    let (mut resolved, mut rest) = (PathBuf::new(), path.to_owned());
+    for _ in 0..=MAX_LINKS {
+        let mut components = rest.components();
+        let target = loop {
+            match components.next() {
+                None => return Ok(resolved),
+                Some(Component::RootDir) => resolved.clear(),
+                Some(Component::ParentDir) => drop(resolved.pop()),
+                Some(Component::Normal(name)) => {
+                    resolved.push(name);
+                    if let Some(target) = read_link(&resolved) {
+                        resolved.pop();
+                        break target;
+                    }
+                }
+                Some(_) => {}
+            }
+        };
+        rest = target.join(components.as_path());
+    }
+    Err(io::Error::other(format!("too many links in {path:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn follow(path: &str) -> io::Result<PathBuf> {
+        let links = [
+            ("bin", "usr/bin"),
+            ("usr/out", "../../../etc"),
+            ("usr/root", "/"),
+            ("loop", "loop"),
+        ];
+        let read_link = |path: &Path| {
+            links
+                .iter()
+                .find(|(name, _)| path == Path::new(name))
+                .map(|(_, to)| to.into())
+        };
+        resolve(path.as_ref(), read_link)
+    }
+
+    #[test]
+    fn links_are_followed_within_the_root() {
+        for (path, wanted) in [
+            ("/bin/sh", "usr/bin/sh"),
+            ("bin/../lib", "usr/lib"),
+            ("usr/out/passwd", "etc/passwd"),
+            ("usr/root/bin", "usr/bin"),
+            ("../..", ""),
+        ] {
+            assert_eq!(follow(path).unwrap(), Path::new(wanted));
+        }
+    }
+
+    #[test]
+    fn a_loop_is_an_error() {
+        assert!(
+            follow("loop/x")
+                .unwrap_err()
+                .to_string()
+                .contains("too many links")
+        );
+    }
+}
