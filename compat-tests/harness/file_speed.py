@@ -27,7 +27,7 @@ SHELL = """echo ready
 while read step count; do
   case $step in
     unpack) tar -xf /tmp/$count.tar -C /share && echo "files: $count" ;;
-    walk) echo "files: $(find /share/tree -type f -size +0 | wc -l)" ;;
+    walk) echo "files: $(cd /share && find . -type f -size +0 | wc -l)" ;;
   esac
   echo finished
 done
@@ -60,19 +60,19 @@ class Guest:
 
     def measure(self, count: int) -> list[float]:
         seconds = [self._time(step, count) for step in STEPS]
-        shutil.rmtree(self.share / "tree")
+        for directory in self.share.iterdir():
+            shutil.rmtree(directory)
         # The next turn should not pay for this one's writing back.
         os.sync()
         return seconds
 
 
 def archive(count: int) -> Path:
-    """Files of 1 byte to 8 KiB, a hundred to a directory, three directories deep."""
+    """Files of 1 byte to 8 KiB, a hundred to a directory."""
     generator, entries = random.Random(count), []
     for number in range(count):
-        place = f"tree/{number // 1000}/{number // 100 % 10}"
         content = generator.randbytes(generator.randint(1, 8192))
-        entries.append(images.file(f"{place}/{number}", content))
+        entries.append(images.file(f"{number // 100}/{number}", content))
     path = settings.user_directory() / f"{count}.tar"
     path.write_bytes(images.tar(*entries))
     return path
