@@ -14,9 +14,6 @@ const LANDLOCK_WARNING: &str = "this kernel lacks Landlock (Linux 5.13, and in t
     so nothing keeps QEMU from the user's files";
 
 const KERNEL: &str = "bulkhead-vmlinux";
-/// The host pays only for what a guest touches, and for 16 MiB of page metadata in each GiB.
-const DEFAULT_MEMORY: u64 = 4 << 30;
-const DEFAULT_CPUS: u32 = 8;
 const BUILDER_MEMORY_MIB: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -141,6 +138,10 @@ impl Host {
         engine_name(&self.engine)
     }
 
+    pub fn can_save_vms(&self) -> bool {
+        matches!(self.engine, Engine::Kvm)
+    }
+
     pub fn warnings(&self) -> Vec<&'static str> {
         warnings(&self.engine, bulkhead_vmm::jail::has_landlock())
     }
@@ -150,8 +151,11 @@ impl Host {
         let memory = memory.min(self.memory);
         // The guest's kernel, its page metadata and init need room beside the workload.
         let needed = memory + memory / 32 + (256 << 20);
-        let mebibytes = (needed.max(DEFAULT_MEMORY.min(self.memory)) >> 20).next_multiple_of(2);
-        let cpus = cpus.max(DEFAULT_CPUS).min(self.cpus);
+        let usual = u64::from(self.settings.start.memory_mib) << 20;
+        let mebibytes = (needed.max(usual.min(self.memory)) >> 20).next_multiple_of(2);
+        let cpus = cpus
+            .max(self.settings.start.cpus.get().into())
+            .min(self.cpus);
         MachineConfig {
             engine: self.engine.clone(),
             kernel: self.kernel.clone(),
@@ -160,6 +164,7 @@ impl Host {
                 .try_into()
                 .map_or(MAX_CPUS, |cpus: u8| cpus.min(MAX_CPUS)),
             network: true,
+            snapshot: None,
         }
     }
 

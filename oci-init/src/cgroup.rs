@@ -72,6 +72,13 @@ pub fn set_up() -> Reply<()> {
     write(GUARD, "pids.max", tasks.saturating_sub(RESERVED_TASKS))
 }
 
+/// Replaces the workload's group, which must be empty, so that its counters start from zero.
+pub fn renew() -> Reply<()> {
+    fs::remove_dir(WORKLOAD)
+        .and_then(|()| fs::create_dir(WORKLOAD))
+        .context("renew the control group")
+}
+
 /// Moves the calling process into the workload's group.
 pub fn join() -> Reply<()> {
     write(WORKLOAD, "cgroup.procs", 0)

@@ -48,7 +48,7 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
     );
     let _copying = is_copy.then(|| COPIES.read());
     match request {
-        Request::Warm(warming) => frame::send(host, &warm::handle(warming)),
+        Request::Warm(warming) => warm::handle(connection, warming),
         Request::Prepare(preparation) => frame::send(host, &prepare(&preparation)),
         Request::Run(workload) => process::run(connection, workload),
         Request::Exec(exec) => process::exec(connection, *exec),
@@ -117,7 +117,7 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
     }
 }
 
-fn prepare(preparation: &Preparation) -> Reply<()> {
+pub fn prepare(preparation: &Preparation) -> Reply<()> {
     boot::set_clock(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
     root::mount(&preparation.files)

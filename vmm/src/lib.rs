@@ -14,6 +14,7 @@ pub mod network;
 mod qemu;
 pub mod records;
 pub mod runner;
+pub mod sparse;
 pub mod task;
 mod virtio;
 

@@ -11,7 +11,7 @@ use anyhow::Context;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-pub use crate::kvm::{Unusable as KvmUnusable, check as check_kvm};
+pub use crate::kvm::{Unusable as KvmUnusable, check as check_kvm, processor as kvm_processor};
 pub use crate::qemu::{PROGRAM as QEMU_PROGRAM, Qemu};
 use crate::virtio::Device;
 use crate::{kvm, lock, qemu};
@@ -46,6 +46,9 @@ pub struct MachineConfig {
     pub cpus: u8,
     /// Whether it has a network device.
     pub network: bool,
+    /// A snapshot to restore in place of booting the kernel, on KVM. The VM is halted until it is told to proceed.
+    #[serde(default)]
+    pub snapshot: Option<PathBuf>,
 }
 
 /// A running VM.
@@ -54,6 +57,14 @@ pub(crate) trait Machine: Send + Sync {
     fn set_paused(&self, paused: bool);
     /// Ends it for good. No guest code runs once this returns.
     fn stop(&self);
+    /// Writes a snapshot to an empty file. Whether or not that works, its CPUs and devices may be left halted.
+    fn save(&self, _file: &File) -> anyhow::Result<()> {
+        anyhow::bail!("only the KVM engine can save a VM")
+    }
+    /// Lets a VM that has been saved or restored run.
+    fn proceed(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
 }
 
 /// What an engine builds a VM from.

@@ -1,5 +1,6 @@
 //! Containers. Each has one task, its lifecycle, that owns its state; everything else reads a view or sends a command.
 
+mod checkpoints;
 mod commit;
 mod console;
 mod container;
@@ -15,6 +16,7 @@ mod networking;
 mod options;
 mod record;
 mod resources;
+mod supply;
 mod vm;
 
 use std::collections::{BTreeMap, HashMap};
@@ -22,9 +24,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use bulkhead_vmm::disk::BlankDisk;
 use futures_util::future::join_all;
-use tokio::sync::OnceCell;
 
 pub use self::console::Output;
 pub use self::container::{Container, Stop, View, WaitCondition};
@@ -38,6 +38,7 @@ pub use self::networking::transport_name;
 pub use self::options::{Options, Restart};
 pub use self::record::Record;
 pub use self::resources::Resources;
+use self::supply::Supply;
 use crate::digest::Id;
 use crate::error::{Context, Error, Result};
 use crate::events::Events;
@@ -54,7 +55,7 @@ pub struct Containers {
     images: Arc<Images>,
     networks: Arc<Networks>,
     directory: PathBuf,
-    blank_disk: OnceCell<BlankDisk>,
+    pub supply: Arc<Supply>,
     index: Mutex<Index>,
     execs: Mutex<HashMap<String, Arc<Exec>>>,
 }
@@ -94,7 +95,8 @@ impl Containers {
             store.directory("containers")?,
             store.load::<Record>(Table::Containers)?,
         );
-        let (blank_disk, index, execs) = Default::default();
+        let supply = Supply::new(host.clone(), &store)?;
+        let (index, execs) = Default::default();
         let containers = Arc::new(Self {
             store,
             host,
@@ -102,7 +104,7 @@ impl Containers {
             images,
             networks,
             directory,
-            blank_disk,
+            supply,
             index,
             execs,
         });
@@ -128,6 +130,7 @@ impl Containers {
             .into_iter()
             .for_each(|lifecycle| drop(tokio::spawn(lifecycle.run())));
         containers.refresh_gateways();
+        containers.supply.keep_pools_full();
         Ok(containers)
     }
 

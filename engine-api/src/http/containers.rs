@@ -36,12 +36,13 @@ pub async fn start(request: Request) -> Result<Answer> {
             "starting container with non-empty request body was removed in API v1.24",
         ));
     }
-    if request.text("checkpoint").is_some() {
-        return Err(Error::Unsupported(
-            "Bulkhead does not support checkpoint".to_owned(),
-        ));
+    super::checkpoints::refuse_directory(request.text("checkpoint-dir"))?;
+    let container = request.container()?;
+    match request.parsed("checkpoint")? {
+        Some(checkpoint) => container.start_from(&checkpoint).await,
+        None => container.start().await,
     }
-    request.container()?.start().await.map(done_unless_already)
+    .map(done_unless_already)
 }
 
 pub async fn stop(request: Request) -> Result<Answer> {

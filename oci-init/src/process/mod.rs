@@ -12,12 +12,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bulkhead_protocol::{
-    ExecRequest, Exit, Failure, ProcessName, Reply, TerminalSize, Workload, frame,
+    ExecRequest, Exit, Failure, Limits, ProcessName, Reply, TerminalSize, Workload, frame,
 };
 use rustix::process::{Pid, WaitStatus};
 use socket2::Socket;
 
 use self::launch::Role;
+use self::streams::Line;
 use crate::error::{Context, check};
 use crate::{cgroup, network};
 
@@ -28,6 +29,7 @@ struct Running {
     /// The guest has four million pids, so this one is not reused while the entry lingers.
     pid: Pid,
     terminal: Option<Arc<File>>,
+    line: Arc<Line>,
 }
 
 static RUNNING: Mutex<BTreeMap<ProcessName, Running>> = Mutex::new(BTreeMap::new());
@@ -65,20 +67,23 @@ fn supervise(
     timeout: Option<Duration>,
 ) -> io::Result<()> {
     let kills_before = (name == ProcessName::Workload).then(cgroup::out_of_memory_kills);
-    let child = match role.and_then(launch::launch) {
+    let mut child = match role.and_then(launch::launch) {
         Ok(child) => child,
         Err(failure) => return frame::send(&**host, &Reply::<()>::Err(failure)),
     };
+    let line = Line::new(host, &mut child, name == ProcessName::Workload);
     running().insert(
         name.clone(),
         Running {
             pid: child.pid,
             terminal: child.terminal.clone(),
+            line: line.clone(),
         },
     );
     // The process runs on, and must be reaped, even if the host has gone.
     let _ = frame::send(&**host, &Reply::Ok(()));
-    let exit = streams::relay(host, child, timeout);
+    let exit = streams::relay(&line, child, timeout);
+    let host = &line.host();
     if name == ProcessName::Workload {
         network::wait_until_sent();
     }
@@ -105,6 +110,28 @@ pub fn workload_pid() -> Reply<Pid> {
         .get(&ProcessName::Workload)
         .map(|workload| workload.pid)
         .ok_or_else(Failure::not_running)
+}
+
+fn workload_line() -> Reply<Arc<Line>> {
+    running()
+        .get(&ProcessName::Workload)
+        .map(|workload| workload.line.clone())
+        .ok_or_else(Failure::not_running)
+}
+
+/// Output that a snapshot held would be delivered twice: by this guest, and by the restored one.
+pub fn suspend() -> Reply<()> {
+    cgroup::set_frozen(true)?;
+    workload_line().map(|line| line.flush())
+}
+
+pub fn resume(host: &Arc<Socket>, limits: &Limits) -> io::Result<()> {
+    let moved = cgroup::set_limits(limits).and_then(|()| Ok(workload_line()?.move_to(host)?));
+    // The reply must come before any output.
+    frame::send(&**host, &moved)?;
+    moved
+        .and_then(|()| cgroup::set_frozen(false))
+        .map_err(io::Error::other)
 }
 
 pub fn signal_workload(signal: i32) -> Reply<()> {

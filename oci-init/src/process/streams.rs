@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,14 +15,77 @@ use socket2::Socket;
 use super::STREAM_GRACE;
 use super::launch::Child;
 
-/// Relays until the process has ended and all that it wrote is sent.
-pub fn relay(host: &Arc<Socket>, mut child: Child, timeout: Option<Duration>) -> io::Result<Exit> {
-    if let Some(stdin) = child.stdin.take() {
-        let host = host.clone();
-        thread::Builder::new().spawn(move || feed(&host, &stdin))?;
+/// A process's connection to the host. A restored guest has lost it, and gives the workload another.
+pub struct Line {
+    /// Held while output is between a pipe and the socket.
+    host: Mutex<Arc<Socket>>,
+    forwarded: Condvar,
+    stdin: Mutex<Option<Arc<File>>>,
+    outputs: Vec<Arc<File>>,
+    /// Whether input stays open when the connection breaks.
+    is_movable: bool,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Line {
+    pub fn new(host: &Arc<Socket>, child: &mut Child, is_movable: bool) -> Arc<Self> {
+        Arc::new(Self {
+            host: Mutex::new(host.clone()),
+            forwarded: Condvar::new(),
+            stdin: Mutex::new(child.stdin.take()),
+            outputs: child.outputs.clone(),
+            is_movable,
+        })
     }
+
+    pub fn host(&self) -> Arc<Socket> {
+        lock(&self.host).clone()
+    }
+
+    pub fn move_to(self: &Arc<Self>, host: &Arc<Socket>) -> io::Result<()> {
+        *lock(&self.host) = host.clone();
+        self.start_feeding()
+    }
+
+    /// Returns once all that a frozen process has written has been sent.
+    pub fn flush(&self) {
+        let has_output = |_: &mut Arc<Socket>| {
+            let mut watched: Vec<_> = self
+                .outputs
+                .iter()
+                .map(|file| PollFd::new(file, PollFlags::IN))
+                .collect();
+            let _ = poll(&mut watched, Some(&Timespec::default()));
+            watched
+                .iter()
+                .any(|watched| watched.revents().contains(PollFlags::IN))
+        };
+        drop(self.forwarded.wait_while(lock(&self.host), has_output));
+    }
+
+    /// Dropping `stdin` closes a pipe. A terminal stays open, as on Docker.
+    fn start_feeding(self: &Arc<Self>) -> io::Result<()> {
+        let Some(stdin) = lock(&self.stdin).clone() else {
+            return Ok(());
+        };
+        let (line, host) = (self.clone(), self.host());
+        let feeder = move || {
+            if feed(&host, &stdin).is_ok() || !line.is_movable {
+                *lock(&line.stdin) = None;
+            }
+        };
+        thread::Builder::new().spawn(feeder).map(drop)
+    }
+}
+
+/// Relays until the process has ended and all that it wrote is sent.
+pub fn relay(line: &Arc<Line>, mut child: Child, timeout: Option<Duration>) -> io::Result<Exit> {
+    line.start_feeding()?;
     let mut outputs = Outputs {
-        host,
+        line,
         open: [Kind::Stdout, Kind::Stderr]
             .into_iter()
             .zip(child.outputs)
@@ -51,20 +114,21 @@ pub fn relay(host: &Arc<Socket>, mut child: Child, timeout: Option<Duration>) ->
     })
 }
 
-/// Dropping `stdin` closes a pipe. A terminal stays open, as on Docker.
-fn feed(host: &Socket, mut stdin: &File) {
-    while let Ok(frame::Frame {
+/// Fails if the connection breaks before the input has ended.
+fn feed(host: &Socket, mut stdin: &File) -> io::Result<()> {
+    while let frame::Frame {
         kind: Kind::Data,
         payload,
-    }) = frame::read(host)
+    } = frame::read(host)?
     {
         // What a process refuses is discarded, so that its client is not left blocked.
         let _ = stdin.write_all(&payload);
     }
+    Ok(())
 }
 
 struct Outputs<'a> {
-    host: &'a Socket,
+    line: &'a Line,
     open: Vec<(Kind, Arc<File>)>,
     buffer: Vec<u8>,
 }
@@ -91,6 +155,7 @@ impl Outputs<'_> {
             .map(|watched| !watched.revents().is_empty())
             .collect::<Vec<_>>()
             .into_iter();
+        let host = lock(&self.line.host);
         self.open.retain(|(kind, file)| {
             if ready.next() != Some(true) {
                 return true;
@@ -99,10 +164,11 @@ impl Outputs<'_> {
             let count = (&**file).read(&mut self.buffer).unwrap_or(0);
             if count > 0 {
                 // With no host to hear it, output is discarded and the process runs on.
-                let _ = frame::write(self.host, *kind, &self.buffer[..count]);
+                let _ = frame::write(&**host, *kind, &self.buffer[..count]);
             }
             count > 0
         });
+        self.line.forwarded.notify_all();
         Ok(ready.next() == Some(true))
     }
 

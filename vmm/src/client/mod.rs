@@ -1,6 +1,7 @@
 //! How the daemon starts a runner, or finds one again, and speaks to it.
 
 mod connection;
+mod warm;
 
 use std::fs::{self, File};
 use std::io::{self, Read};

@@ -29,7 +29,13 @@ const COMMON: &[c_long] = &[
 ];
 
 /// It cannot open a pidfd, so the only process that it can signal through one is its QEMU.
-const RUNNER: &[c_long] = &[SYS_accept4, SYS_fdatasync, SYS_wait4, SYS_pidfd_send_signal];
+const RUNNER: &[c_long] = &[
+    SYS_accept4,
+    SYS_fdatasync,
+    SYS_copy_file_range,
+    SYS_wait4,
+    SYS_pidfd_send_signal,
+];
 
 const GATEWAY: &[c_long] = &[SYS_connect, SYS_getsockopt, SYS_getpeername];
 

@@ -6,6 +6,7 @@ use std::os::fd::{FromRawFd, IntoRawFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use kvm_ioctls::{IoEventAddress, VmFd};
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_mmio::VIRTIO_MMIO_QUEUE_NOTIFY;
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
@@ -14,8 +15,8 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::architecture::{SERIAL_INTERRUPT, SERIAL_PORT, VIRTIO_INTERRUPTS, VIRTIO_REGISTERS};
 use crate::lock;
 use crate::machine::{Console, Ending};
-use crate::virtio::mmio::Transport;
-use crate::virtio::{Device, Memory};
+use crate::virtio::mmio::{self, Transport};
+use crate::virtio::{Device, Fault, Memory};
 
 const PAGE: u64 = 4096;
 const SERIAL_REGISTERS: u8 = 8;
@@ -33,6 +34,14 @@ impl Trigger for Line {
 pub struct Bus {
     serial: Mutex<Serial<Line, NoEvents, Console>>,
     transports: Vec<Mutex<Transport>>,
+}
+
+/// The devices, in a snapshot.
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    /// The registers that Linux sets once and relies on, each with its value.
+    serial: [(u8, u8); 3],
+    transports: Vec<mmio::Saved>,
 }
 
 /// A new eventfd, which `register` hands to KVM.
@@ -92,6 +101,44 @@ impl Bus {
         let argument =
             |(address, interrupt)| format!(" virtio_mmio.device=4K@{address:#x}:{interrupt}");
         slots().take(self.transports.len()).map(argument).collect()
+    }
+
+    /// Once this returns, no device touches the guest's memory or its disks until [`Self::proceed`].
+    pub fn halt(&self) -> Saved {
+        const INTERRUPT_ENABLE: u8 = 1;
+        const LINE_CONTROL: u8 = 3;
+        const MODEM_CONTROL: u8 = 4;
+        let halt = |transport: &Mutex<Transport>| {
+            let mut transport = lock(transport);
+            transport.halt();
+            transport.save()
+        };
+        let serial = lock(&self.serial).state();
+        Saved {
+            serial: [
+                (INTERRUPT_ENABLE, serial.interrupt_enable),
+                (LINE_CONTROL, serial.line_control),
+                (MODEM_CONTROL, serial.modem_control),
+            ],
+            transports: self.transports.iter().map(halt).collect(),
+        }
+    }
+
+    pub fn proceed(&self) -> Result<(), Fault> {
+        self.transports
+            .iter()
+            .try_for_each(|transport| lock(transport).proceed())
+    }
+
+    pub fn restore(&self, saved: Saved) -> Result<(), Fault> {
+        if saved.transports.len() != self.transports.len() {
+            return Err(Fault::Protocol("the snapshot has another set of devices"));
+        }
+        for (register, value) in saved.serial {
+            let _ = lock(&self.serial).write(register, value);
+        }
+        let mut pairs = self.transports.iter().zip(saved.transports);
+        pairs.try_for_each(|(transport, saved)| lock(transport).restore(saved))
     }
 
     fn transport(&self, address: u64) -> Option<(MutexGuard<'_, Transport>, u32)> {

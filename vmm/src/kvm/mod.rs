@@ -1,23 +1,23 @@
 //! The KVM engine: our own VMM, inside the runner. All that is particular to x86-64 is in `x86_64`.
 
 mod bus;
+mod memory;
+mod snapshot;
 mod vcpu;
 mod x86_64;
 
+use std::fs::File;
 use std::io;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
-use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::{Kvm, VmFd};
-use rustix::mm::{Advice, madvise};
-use vm_memory::{GuestMemory, GuestMemoryRegion};
 
 use self::bus::Bus;
+use self::memory::Ram;
 use self::vcpu::Vcpus;
 use self::x86_64 as architecture;
 use crate::machine::{KERNEL_ARGUMENTS, Launch, Machine, MachineConfig, Parts};
-use crate::virtio::Memory;
 use crate::virtio::balloon::Balloon;
 use crate::virtio::net::Net;
 
@@ -46,11 +46,28 @@ pub fn check() -> Result<(), Unusable> {
         .map_err(|error| Unusable::Refused(error.into()))
 }
 
+/// Names the host's CPU and what KVM offers of it.
+pub fn processor() -> io::Result<String> {
+    Ok(format!(
+        "{:?}",
+        architecture::Processor::of_host(&Kvm::new()?)?
+    ))
+}
+
+/// What must be opened before the jail closes.
+struct Host {
+    kvm: Kvm,
+    /// Only a snapshot needs it.
+    page_map: io::Result<File>,
+}
+
 struct Vm {
+    host: Host,
     vcpus: Vcpus,
-    _descriptor: VmFd,
+    bus: Arc<Bus>,
+    descriptor: VmFd,
     /// KVM and the vCPUs use this mapping for as long as they exist.
-    _memory: Arc<Memory>,
+    ram: Ram,
 }
 
 impl Machine for Vm {
@@ -61,58 +78,72 @@ impl Machine for Vm {
     fn stop(&self) {
         self.vcpus.stop();
     }
+
+    fn save(&self, file: &File) -> anyhow::Result<()> {
+        snapshot::save(self, file)
+    }
+
+    fn proceed(&self) -> anyhow::Result<()> {
+        self.bus.proceed().context("start the devices")?;
+        self.vcpus.set_paused(false);
+        Ok(())
+    }
 }
 
 pub(crate) fn prepare(config: &MachineConfig, parts: Parts) -> anyhow::Result<Launch> {
-    let kvm = Kvm::new().context("open /dev/kvm")?;
+    let host = Host {
+        kvm: Kvm::new().context("open /dev/kvm")?,
+        page_map: File::open("/proc/self/pagemap"),
+    };
+    let open =
+        |path| File::open(path).with_context(|| format!("open {}", std::path::Path::display(path)));
+    let snapshot = config.snapshot.as_deref().map(open).transpose()?;
     let config = config.clone();
-    Ok(Box::new(move || Ok(Box::new(start(&kvm, &config, parts)?))))
+    Ok(Box::new(move || {
+        Ok(Box::new(match snapshot {
+            Some(file) => {
+                snapshot::restore(host, &config, parts, &file).context("restore the snapshot")?
+            }
+            None => boot(host, &config, parts)?,
+        }))
+    }))
 }
 
-fn start(kvm: &Kvm, config: &MachineConfig, mut parts: Parts) -> anyhow::Result<Vm> {
+/// A VM with its memory and its devices.
+fn assemble(kvm: &Kvm, ram: &Ram, parts: &mut Parts) -> anyhow::Result<(VmFd, Arc<Bus>)> {
     let vm = kvm.create_vm().context("create a VM")?;
-    let memory = Arc::new(give_memory(&vm, config.memory_mib).context("give the VM its memory")?);
+    ram.give_to(&vm).context("give the VM its memory")?;
     architecture::add_interrupt_controller(&vm).context("create the interrupt controller")?;
-    if let Some(gateway) = parts.network {
-        parts.devices.push(Arc::new(Mutex::new(Net::new(gateway)?)));
+    let mut devices = std::mem::take(&mut parts.devices);
+    if let Some(gateway) = parts.network.take() {
+        devices.push(Arc::new(Mutex::new(Net::new(gateway)?)));
     }
-    parts.devices.push(Arc::new(Mutex::new(Balloon)));
-    let bus =
-        Bus::new(&vm, &memory, parts.devices, &parts.ending).context("connect the devices")?;
+    devices.push(Arc::new(Mutex::new(Balloon)));
+    let bus = Bus::new(&vm, &ram.memory, devices, &parts.ending).context("connect the devices")?;
+    Ok((vm, Arc::new(bus)))
+}
+
+fn boot(host: Host, config: &MachineConfig, mut parts: Parts) -> anyhow::Result<Vm> {
+    let ram = Ram::new(config.memory_mib).context("map the VM's memory")?;
+    let (descriptor, bus) = assemble(&host.kvm, &ram, &mut parts)?;
     let arguments = format!("{KERNEL_ARGUMENTS}{}", bus.kernel_arguments());
     let entry = architecture::load_system(
-        &memory,
+        &ram.memory,
         parts.kernel,
         parts.initramfs,
         &arguments,
         config.cpus,
     )
     .context("load the kernel")?;
-    let vcpus =
-        architecture::create_vcpus(kvm, &vm, config.cpus, entry).context("create the vCPUs")?;
-    let vcpus = Vcpus::start(vcpus, &Arc::new(bus), &parts.ending).context("start the vCPUs")?;
+    let vcpus = architecture::create_vcpus(&host.kvm, &descriptor, config.cpus, entry)
+        .context("create the vCPUs")?;
+    let vcpus = Vcpus::start(vcpus, &bus, &parts.ending).context("start the vCPUs")?;
+    vcpus.set_paused(false);
     Ok(Vm {
+        host,
         vcpus,
-        _descriptor: vm,
-        _memory: memory,
+        bus,
+        descriptor,
+        ram,
     })
-}
-
-fn give_memory(vm: &VmFd, mebibytes: u32) -> anyhow::Result<Memory> {
-    let memory = Memory::from_ranges(&architecture::memory_ranges((mebibytes as usize) << 20))?;
-    for (slot, region) in (0..).zip(memory.iter()) {
-        // Large pages save most of the faults of a boot. A host without them does as well as it can.
-        // SAFETY: this advice changes no content.
-        let _ = unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
-        let mapping = kvm_userspace_memory_region {
-            slot,
-            flags: 0,
-            guest_phys_addr: region.start_addr().0,
-            memory_size: region.len(),
-            userspace_addr: region.as_ptr() as u64,
-        };
-        // SAFETY: the regions do not overlap, and `Vm` keeps them mapped.
-        unsafe { vm.set_user_memory_region(mapping) }?;
-    }
-    Ok(memory)
 }

@@ -14,8 +14,8 @@ use crate::machine::Ending;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Order {
-    #[default]
     Run,
+    #[default]
     Pause,
     Stop,
 }
@@ -31,24 +31,28 @@ pub struct Vcpus {
     gate: Arc<Gate>,
     /// With each thread, the flag that makes its next `KVM_RUN` return at once.
     threads: Vec<(JoinHandle<()>, &'static AtomicU8)>,
+    /// Each is locked by its thread while that is past the gate.
+    descriptors: Vec<&'static Mutex<VcpuFd>>,
 }
 
 extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
 
 impl Vcpus {
+    /// They start paused.
     pub fn start(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>, ending: &Arc<Ending>) -> io::Result<Self> {
         register_signal_handler(SIGRTMIN(), interrupt_only)?;
         let gate = Arc::new(Gate::default());
-        let mut threads = Vec::new();
+        let (mut threads, mut descriptors) = (Vec::new(), Vec::new());
         for vcpu in vcpus {
             // A runner has one VM for life, and the flag below must outlive the thread.
-            let vcpu = Box::leak(Box::new(vcpu));
+            let vcpu = &*Box::leak(Box::new(Mutex::new(vcpu)));
+            let flag = &raw mut lock(vcpu).get_kvm_run().immediate_exit;
             // SAFETY: the page is shared with the kernel and never unmapped, and we touch this byte only atomically.
-            let leave = unsafe { AtomicU8::from_ptr(&raw mut vcpu.get_kvm_run().immediate_exit) };
+            let leave = unsafe { AtomicU8::from_ptr(flag) };
             let (gate, bus, ending) = (gate.clone(), bus.clone(), ending.clone());
             let thread = crate::spawn("vcpu", move || {
                 while gate.enter(leave) {
-                    let outcome = run(vcpu, &bus);
+                    let outcome = run(&mut lock(vcpu), &bus);
                     gate.leave();
                     if let Err(reason) = outcome {
                         return ending.report(reason);
@@ -56,8 +60,24 @@ impl Vcpus {
                 }
             })?;
             threads.push((thread, leave));
+            descriptors.push(vcpu);
         }
-        Ok(Self { gate, threads })
+        Ok(Self {
+            gate,
+            threads,
+            descriptors,
+        })
+    }
+
+    /// They must be paused. A vCPU leaves the guest only by `EINTR`, so none is in the middle of an instruction.
+    pub fn inspect<T>(
+        &self,
+        read: impl Fn(&VcpuFd) -> anyhow::Result<T>,
+    ) -> anyhow::Result<Vec<T>> {
+        self.descriptors
+            .iter()
+            .map(|vcpu| read(&lock(vcpu)))
+            .collect()
     }
 
     pub fn set_paused(&self, paused: bool) {

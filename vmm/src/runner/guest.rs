@@ -1,7 +1,9 @@
 //! The runner's VM, and the way to its init.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
@@ -22,7 +24,9 @@ pub struct Guest {
     pub image: Drive,
     pub scratch: Drive,
     pub gateway: Option<Gateway>,
-    machine: Box<dyn Machine>,
+    pub machine: Box<dyn Machine>,
+    /// Whether it has a restored workload, which the next run resumes.
+    pub is_suspended: AtomicBool,
     switchboard: Arc<Switchboard>,
     ending: Arc<Ending>,
     /// Whether init came up, once that is known.
@@ -71,6 +75,7 @@ impl Guest {
             scratch,
             gateway,
             machine: launch()?,
+            is_suspended: false.into(),
             switchboard,
             ending,
             booted,
@@ -84,6 +89,11 @@ impl Guest {
             let _ = watched.booted.set(false);
             watched.switchboard.close();
         })?;
+        if config.snapshot.is_some() {
+            // It greeted an earlier runner.
+            let _ = guest.booted.set(true);
+            return Ok(guest);
+        }
         let watched = guest.clone();
         crate::spawn("greeting", move || match greeting.recv_timeout(PATIENCE) {
             Ok(mut stream) => {
@@ -163,16 +173,30 @@ impl Guest {
 
     /// Has init mount the disks, which must be in their drives.
     pub fn prepare(self: &Arc<Self>, files: EtcFiles) -> Reply<()> {
+        self.call(&Request::Prepare(self.preparation(files)?))
+            .map(drop)
+    }
+
+    /// Waits for the boot, so that the time is fresh.
+    pub fn preparation(&self, files: EtcFiles) -> Reply<Preparation> {
         let mut entropy = [0; 32];
         rustix::rand::getrandom(&mut entropy, rustix::rand::GetRandomFlags::empty())
             .map_err(Failure::other)?;
         self.wait_for_boot()?;
-        self.call(&Request::Prepare(Preparation {
+        Ok(Preparation {
             time: SystemTime::now(),
             entropy,
             files,
-        }))
-        .map(drop)
+        })
+    }
+
+    /// Writes a snapshot, and does `meanwhile` before anything in the VM moves again.
+    pub fn save(&self, file: &File, meanwhile: impl FnOnce() -> anyhow::Result<()>) -> Reply<()> {
+        let _no_visits = lock(&self.pause);
+        let saved = self.machine.save(file).and_then(|()| meanwhile());
+        saved
+            .and(self.machine.proceed())
+            .map_err(|error| Failure::other(format!("{error:#}")))
     }
 
     /// Ends the VM and the process.

@@ -6,6 +6,7 @@ pub(crate) mod protocol;
 mod server;
 mod streams;
 mod supervisor;
+mod warm;
 
 use std::convert::Infallible;
 use std::os::fd::AsFd;

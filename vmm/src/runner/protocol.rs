@@ -20,6 +20,19 @@ pub enum Request {
     Watch,
     /// Files: the container's disk, then the image's deltas. The guest mounts them.
     Create(EtcFiles),
+    /// Files: two empty disks. Replies once the guest has been through a start on them, or has been claimed.
+    Rehearse,
+    /// File: an empty one, for a snapshot of a VM that has had no container.
+    SaveTemplate,
+    /// Lets a VM that was restored from a template run.
+    Proceed,
+    /// Files: an empty one for the snapshot, and one of holes for the disk. Replies with the build of the image's disk.
+    /// With `stop`, the workload is then killed without having run again.
+    Checkpoint {
+        stop: bool,
+    },
+    /// As `Create`, for a VM that was restored from a checkpoint. `Start` then resumes its workload.
+    Restore(EtcFiles),
     /// Files: the journal, the log.
     Start(Box<Task>),
     /// Replies with the bytes of output so far. Frames of the workload's output follow.

@@ -4,14 +4,16 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use bulkhead_protocol::{EtcFiles, Failure, Reply, Request as GuestRequest, frame};
+use bulkhead_protocol::{Failure, Reply, Request as GuestRequest, frame};
 
 use super::guest::Guest;
 use super::protocol::{Intent, Kill, Request, VERSION};
 use super::streams::Streams;
 use super::supervisor::{Handle, Order, Supervisor};
-use crate::disk::{FlatDisk, LayeredDisk};
+use super::warm::{self, Tenancy};
+use crate::disk::{BuildId, FlatDisk, LayeredDisk};
 use crate::gateway::Change;
 use crate::task::{Phase, Task};
 use crate::{descriptors, lock};
@@ -20,6 +22,7 @@ pub struct Server {
     guest: Arc<Guest>,
     streams: Arc<Streams>,
     supervisor: OnceLock<Handle>,
+    tenancy: Tenancy,
 }
 
 /// The first of a request's files, and the rest.
@@ -39,6 +42,7 @@ impl Server {
             guest,
             streams: Arc::default(),
             supervisor: OnceLock::new(),
+            tenancy: Tenancy::default(),
         }
     }
 
@@ -56,7 +60,20 @@ impl Server {
             Ok(Request::Input) => return self.streams.take_input_from(&daemon),
             Ok(Request::Connect) => return self.connect(daemon),
             Ok(Request::Shutdown { save }) => self.guest.shut_down(save),
-            Ok(Request::Create(etc)) => self.create(etc, files),
+            Ok(Request::Create(etc)) => self
+                .insert_disks(files)
+                .and_then(|()| self.guest.prepare(etc)),
+            Ok(Request::Restore(etc)) => self
+                .insert_disks(files)
+                .and_then(|()| warm::wake(&self.guest, etc)),
+            Ok(Request::Rehearse) => self.tenancy.rehearse(&self.guest, files),
+            Ok(Request::SaveTemplate) => {
+                split(files).and_then(|(file, _)| self.tenancy.save_template(&self.guest, &file))
+            }
+            Ok(Request::Proceed) => warm::proceed(&self.guest),
+            Ok(Request::Checkpoint { stop }) => {
+                return frame::send(&daemon, &self.checkpoint(stop, files));
+            }
             Ok(Request::Start(task)) => {
                 let started = self.start(*task, files);
                 let answered = frame::send(&daemon, &started);
@@ -110,11 +127,36 @@ impl Server {
             .map_err(io::Error::other)
     }
 
-    fn create(&self, etc: EtcFiles, files: Vec<File>) -> Reply<()> {
+    fn insert_disks(&self, files: Vec<File>) -> Reply<()> {
         let (scratch, deltas) = split(files)?;
+        self.tenancy.claim(&scratch, &deltas)?;
         *lock(&self.guest.image) = Some(Box::new(LayeredDisk::new(deltas, None)?));
         *lock(&self.guest.scratch) = Some(Box::new(FlatDisk::new(scratch)?));
-        self.guest.prepare(etc)
+        Ok(())
+    }
+
+    fn checkpoint(&self, stop: bool, files: Vec<File>) -> Reply<BuildId> {
+        let written = files
+            .iter()
+            .map(File::try_clone)
+            .collect::<io::Result<Vec<_>>>()?;
+        let saved = self
+            .tenancy
+            .checkpoint(&self.guest, files)
+            .and_then(|image| {
+                // A workload is given up only for a checkpoint that is on the disk.
+                if stop {
+                    written.iter().try_for_each(File::sync_data)?;
+                    let _ = self.kill(Kill {
+                        signal: libc::SIGKILL,
+                        intent: Intent::Stop,
+                        deadline: Some(Duration::ZERO),
+                    });
+                }
+                Ok(image)
+            });
+        let _ = self.guest.call(&GuestRequest::SetFrozen(false));
+        saved
     }
 
     fn start(&self, task: Task, files: Vec<File>) -> Reply<()> {

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant, SystemTime};
 
+use bulkhead_protocol::warm::Warming;
 use bulkhead_protocol::{Exit, Failure, Limits, Reply, Request};
 
 use super::guest::Guest;
@@ -175,9 +177,12 @@ impl Supervisor {
     }
 
     fn launch(&mut self) -> Reply<()> {
-        let run = self
-            .guest
-            .call(&Request::Run(Box::new(self.task.workload.clone())))?;
+        let request = if self.guest.is_suspended.swap(false, Ordering::SeqCst) {
+            Request::Warm(Warming::Resume(self.task.workload.limits.clone()))
+        } else {
+            Request::Run(Box::new(self.task.workload.clone()))
+        };
+        let run = self.guest.call(&request)?;
         run.set_read_timeout(None)?;
         self.streams.set_input(run.try_clone()?);
         let (streams, sender) = (self.streams.clone(), self.sender.clone());

@@ -5,9 +5,10 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK};
 use virtio_bindings::virtio_mmio::*;
-use virtio_queue::{Queue, QueueT};
+use virtio_queue::{Queue, QueueState, QueueT};
 
 use super::{Activation, Description, Device, EVENT_INDEX, Fault, Interrupt, Memory, Virtqueue};
 use crate::lock;
@@ -32,14 +33,41 @@ pub struct Transport {
 }
 
 /// What a reset clears.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Registers {
     status: u32,
     device_features_page: u32,
     driver_features_page: u32,
     driver_features: u64,
     selected_queue: usize,
+    #[serde(skip)]
     queues: Vec<Queue>,
+}
+
+/// A halted transport and its device, in a snapshot.
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    kind: u32,
+    registers: Registers,
+    queues: Vec<SavedQueue>,
+    device: serde_json::Value,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedQueue(#[serde(with = "QueueFields")] QueueState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "QueueState")]
+struct QueueFields {
+    max_size: u16,
+    next_avail: u16,
+    next_used: u16,
+    event_idx_enabled: bool,
+    size: u16,
+    ready: bool,
+    desc_table: u64,
+    avail_ring: u64,
+    used_ring: u64,
 }
 
 impl Transport {
@@ -132,6 +160,68 @@ impl Transport {
                 }
             }
         }
+    }
+
+    /// Stops the device between two requests.
+    pub fn halt(&mut self) {
+        let stopped = self
+            .activation
+            .take()
+            .map(Activation::stop)
+            .unwrap_or_default();
+        for (queue, live) in self.registers.queues.iter_mut().zip(stopped) {
+            queue.set_next_avail(live.ring.next_avail());
+            queue.set_next_used(live.ring.next_used());
+        }
+    }
+
+    /// Lets a halted or restored device go on. An interrupt on its way is in no snapshot, and one too many is harmless.
+    pub fn proceed(&mut self) -> Result<(), Fault> {
+        if self.registers.status != 0 {
+            self.set_status(self.registers.status)?;
+            (self.interrupt)();
+        }
+        Ok(())
+    }
+
+    /// The device must be halted.
+    pub fn save(&self) -> Saved {
+        Saved {
+            kind: self.description.kind,
+            registers: Registers {
+                queues: Vec::new(),
+                ..self.registers
+            },
+            queues: self
+                .registers
+                .queues
+                .iter()
+                .map(|queue| SavedQueue(queue.state()))
+                .collect(),
+            device: lock(&self.device).save(),
+        }
+    }
+
+    /// Leaves the device halted.
+    pub fn restore(&mut self, saved: Saved) -> Result<(), Fault> {
+        if (saved.kind, saved.queues.len()) != (self.description.kind, self.registers.queues.len())
+        {
+            return Err(Fault::Protocol(
+                "the snapshot has another device in this slot",
+            ));
+        }
+        let queues = saved
+            .queues
+            .into_iter()
+            .map(|queue| Queue::try_from(queue.0))
+            .collect::<Result<_, _>>()?;
+        self.registers = Registers {
+            queues,
+            ..saved.registers
+        };
+        lock(&self.device)
+            .restore(saved.device)
+            .map_err(|error| Fault::Io(error.into()))
     }
 
     fn reset(&mut self) {

@@ -72,4 +72,14 @@ pub trait Device: Send {
 
     /// Does all that can be done without waiting for the driver. `queues` has the described length.
     fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault>;
+
+    /// What a snapshot must hold of it besides its queues.
+    fn save(&self) -> serde_json::Value {
+        serde_json::Value::Null
+    }
+
+    /// Takes up what an earlier device saved.
+    fn restore(&mut self, _saved: serde_json::Value) -> serde_json::Result<()> {
+        Ok(())
+    }
 }

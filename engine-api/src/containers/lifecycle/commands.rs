@@ -9,6 +9,7 @@ use bulkhead_vmm::task::{Phase, RestartPolicy};
 
 use super::{Lifecycle, Target};
 use crate::containers::files::Lease;
+use crate::containers::supply::Stopwatch;
 use crate::containers::vm::{self, Vm};
 use crate::containers::{Name, Record, Resources, Restart, linux};
 use crate::error::{Error, Result};
@@ -61,7 +62,9 @@ impl Lifecycle {
     async fn try_launch(&mut self) -> std::result::Result<(), (Error, u8)> {
         let other = |error| (error, FAILED_TO_START);
         let runner = self.running_vm().await.map_err(other)?;
+        self.time(Stopwatch::skip);
         self.join_networks(&runner).await.map_err(other)?;
+        self.time(|stopwatch| stopwatch.lap("network"));
         let directory = &self.container.directory;
         let files =
             vm::new_journal(directory).and_then(|journal| Ok((journal, vm::open_log(directory)?)));
@@ -72,6 +75,11 @@ impl Lifecycle {
             .store(&self.record)
             .and_then(|()| self.record.task())
             .map_err(other)?;
+        self.vm
+            .iter_mut()
+            .try_for_each(|vm| vm.keep_restored_disk(&self.container.directory))
+            .map_err(other)?;
+        self.time(|stopwatch| stopwatch.lap("record"));
         self.container.console.connect(&runner).await;
         runner.start(task, journal, log).await.map_err(|failure| {
             let exit_code = failure.exit_code();
@@ -81,7 +89,20 @@ impl Lifecycle {
             )
         })?;
         self.follow_journal().await;
+        if let Some(Vm { stopwatch, .. }) = &mut self.vm {
+            stopwatch.lap("process");
+            self.containers
+                .supply
+                .starts
+                .note_start(&self.record.id, stopwatch);
+        }
         Ok(())
+    }
+
+    fn time(&mut self, note: impl FnOnce(&mut Stopwatch)) {
+        if let Some(vm) = &mut self.vm {
+            note(&mut vm.stopwatch);
+        }
     }
 
     /// A runner whose task has ended goes on for a moment, to write the guest's cache to disk.
@@ -100,6 +121,7 @@ impl Lifecycle {
                     &self.container.directory,
                     &self.record,
                     &self.layers,
+                    None,
                 )
                 .await?
             }
@@ -250,14 +272,15 @@ impl Lifecycle {
                 .announce("kill", [("signal", linux::SIGKILL.to_string())]);
         }
         // The disk is about to go, so the VM is ended without asking the guest, which may be hung.
-        if let Some(vm) = self.vm.take() {
+        let vm = self.vm.take();
+        if let Some(vm) = vm.as_ref().filter(|_| self.record.status.is_active()) {
             vm.runner.discard().await;
         }
         self.close_run(String::new()).await;
         self.containers
             .store
             .commit([Write::delete(Table::Containers, &self.record.id)])?;
-        let _ = tokio::task::block_in_place(|| std::fs::remove_dir_all(&self.container.directory));
+        vm::tear_down(&self.containers, &self.container.directory, vm);
 
         let mut index = lock(&self.containers.index);
         index.by_id.remove(self.record.id.as_str());

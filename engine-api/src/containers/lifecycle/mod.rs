@@ -1,5 +1,6 @@
 //! The one owner of a container's state. It takes commands in turn, and between them follows the runner's journal.
 
+mod checkpoints;
 mod commands;
 mod journal;
 mod network;
@@ -14,6 +15,7 @@ use bulkhead_vmm::task::Phase;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
+use super::checkpoints::{Checkpoint, CheckpointName};
 use super::container::Ending;
 use super::files::Lease;
 use super::vm::Vm;
@@ -30,6 +32,9 @@ pub type Answer<T> = oneshot::Sender<Result<T>>;
 
 pub enum Command {
     Start(Answer<bool>),
+    Restore(Checkpoint, Answer<bool>),
+    /// With whether to stop it.
+    Checkpoint(CheckpointName, bool, Answer<u32>),
     /// The signal itself is sent by the caller, so that a hung guest cannot hold up other commands.
     PrepareSignal(Intent, Answer<Target>),
     SetPaused(bool, Answer<()>),
@@ -147,6 +152,12 @@ impl Lifecycle {
     async fn obey(&mut self, command: Command) {
         match command {
             Command::Start(answer) => drop(answer.send(self.start().await)),
+            Command::Restore(checkpoint, answer) => {
+                drop(answer.send(self.restore(&checkpoint).await))
+            }
+            Command::Checkpoint(name, stop, answer) => {
+                drop(answer.send(self.checkpoint(&name, stop).await))
+            }
             Command::PrepareSignal(intent, answer) => {
                 drop(answer.send(Ok(self.prepare_signal(intent))))
             }

@@ -3,6 +3,7 @@
 mod boot;
 mod cpu;
 mod mp_table;
+mod state;
 
 use std::ops::Range;
 
@@ -11,6 +12,7 @@ use vm_memory::GuestAddress;
 
 pub use boot::load_system;
 pub use cpu::{create_vcpus, has_hardware_virtualization};
+pub use state::{Chipset, Processor, VcpuState};
 
 pub const SERIAL_PORT: u16 = 0x3f8;
 pub const SERIAL_INTERRUPT: u32 = 4;

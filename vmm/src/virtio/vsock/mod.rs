@@ -244,6 +244,25 @@ impl Device for Vsock {
         }
     }
 
+    fn save(&self) -> serde_json::Value {
+        let lines = lock(&self.switchboard.lines);
+        let known = lines.connections.keys().chain(&lines.refusals);
+        let known: Vec<_> = known.map(|ports| [ports.host, ports.guest]).collect();
+        serde_json::json!((lines.dialled, known))
+    }
+
+    /// The host's ends of the streams are gone, so the guest first hears a reset for each.
+    fn restore(&mut self, saved: serde_json::Value) -> serde_json::Result<()> {
+        let (dialled, known): (_, Vec<[u32; 2]>) = serde_json::from_value(saved)?;
+        let mut lines = lock(&self.switchboard.lines);
+        lines.dialled = dialled;
+        lines.refusals = known
+            .into_iter()
+            .map(|[host, guest]| Ports { host, guest })
+            .collect();
+        Ok(())
+    }
+
     fn host_events(&self) -> Option<BorrowedFd<'_>> {
         Some(self.switchboard.events.as_fd())
     }

@@ -1,0 +1,62 @@
+//! Requests about a VM that waits for a container, and about snapshots.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use bulkhead_protocol::{EtcFiles, Reply};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::{COMPLAINTS, Runner, SOCKET, within};
+use crate::disk::BuildId;
+use crate::runner::protocol::Request;
+
+impl Runner {
+    /// Moves its socket to `directory`, where a later daemon will look for it.
+    pub fn move_to(&self, directory: &Path) -> io::Result<Self> {
+        let directory = File::open(directory)?;
+        for name in [COMPLAINTS, SOCKET] {
+            fs::rename(within(&self.directory, name), within(&directory, name))?;
+        }
+        let process: OwnedFd = self.process.get_ref().try_clone()?;
+        // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` holds it.
+        let process = unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) }?;
+        Ok(Self {
+            directory,
+            pid: self.pid,
+            process,
+        })
+    }
+
+    /// Has the guest go through a start on two empty `disks`, so that the real one is quicker.
+    pub async fn rehearse(&self, disks: [File; 2]) -> Reply<()> {
+        self.order(&Request::Rehearse, &disks).await
+    }
+
+    /// Writes a snapshot of a VM that has had no container.
+    pub async fn save_template(&self, snapshot: File) -> Reply<()> {
+        self.order(&Request::SaveTemplate, &[snapshot]).await
+    }
+
+    /// Lets a VM that was spawned from a template run.
+    pub async fn proceed(&self) -> Reply<()> {
+        self.order(&Request::Proceed, &[]).await
+    }
+
+    /// Saves the VM and its disk as of one moment, and names the build of the image's disk that they rest on.
+    /// `disk` must be all holes. With `stop`, the workload is then killed.
+    pub async fn checkpoint(&self, snapshot: File, disk: File, stop: bool) -> Reply<BuildId> {
+        let saved = self
+            .request(&Request::Checkpoint { stop }, &[snapshot, disk])
+            .await;
+        saved.map(|(image, _)| image)
+    }
+
+    /// As [`create`](Self::create), for a VM that was spawned from a checkpoint.
+    pub async fn restore(&self, disk: File, mut image: Vec<File>, files: EtcFiles) -> Reply<()> {
+        image.insert(0, disk);
+        self.order(&Request::Restore(files), &image).await
+    }
+}
