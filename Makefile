@@ -36,8 +36,10 @@ test-kvm: prepare build
 	$(on_kvm) compat-tests/run --engine kvm $(ARGS)
 
 bench: packages-test build
+	scripts/bench-start $(ARGS)
 	scripts/bench-kvm $(ARGS)
 	scripts/bench-network $(ARGS)
+	scripts/bench-files $(ARGS)
 
 prepare: packages-test
 	compat-tests/prepare

@@ -1,6 +1,7 @@
 """Starts and stops the engine under test."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -23,7 +24,12 @@ class Daemon:
     in_use: ClassVar[set["Daemon"]] = set()
     process: "subprocess.Popen[bytes]"
 
-    def __init__(self, *mirrors: str, config: str = "") -> None:
+    def __init__(self, *mirrors: str, config: str = "", engine: str = settings.ENGINE) -> None:
+        """Unless `config` has a [start] table, no VM is booted but for a container or an image."""
+        if "[start]" not in config:
+            config += "\n[start]\npool-size = 0\ntemplates = false\n"
+        self.engine = engine
+        self.environment: dict[str, str] = {}
         self.home = settings.user_directory()
         self.socket = self.home / "api.sock"
         self.data = self.home / "data"
@@ -34,15 +40,15 @@ class Daemon:
         self.docker = Docker(self.host)
         self._mirrors = mirrors
         self._bridge = settings.unique("br")
-        if not settings.IS_BULKHEAD:
+        if engine == "dockerd":
             subprocess.run(["ip", "link", "add", self._bridge, "type", "bridge"], check=True)
 
     def _command(self) -> list[str]:
         common = ["--data-root", str(self.data)]
         for mirror in self._mirrors:
             common += ["--registry-mirror", mirror]
-        if settings.IS_BULKHEAD:
-            own = ["--socket", str(self.socket), "--engine", settings.ENGINE]
+        if self.engine != "dockerd":
+            own = ["--socket", str(self.socket), "--engine", self.engine]
             own += ["--config", str(self.config)]
             return [str(settings.BULKHEAD), "serve", *own, *common]
         (self.home / "daemon.json").write_text("{}")
@@ -63,7 +69,7 @@ class Daemon:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={"PATH": os.environ["PATH"], "HOME": str(self.home)},
+                env={"PATH": os.environ["PATH"], "HOME": str(self.home), **self.environment},
                 **settings.as_user(),
             )
         self.in_use.add(self)
@@ -90,3 +96,18 @@ class Daemon:
 
     def files(self, directory: str) -> set[Path]:
         return {path for path in (self.data / directory).rglob("*") if not path.is_dir()}
+
+    def await_pool(self) -> None:
+        def is_full() -> bool:
+            status = dict(self.docker.api.get("/info").json["DriverStatus"])["Warm pool"]
+            return bool(re.match(r"(\d+) of \1 ready", status))
+
+        until(is_full, "the warm pool to fill")
+
+    def starts(self, container: str = "") -> list[dict[str, str]]:
+        """What the log says of each: the source of its VM, and the time of each phase."""
+        lines = re.findall(rf"started container {container[:12]}\w*: (.*)", self.log.read_text())
+        return [dict(field.split("=") for field in line.split()) for line in lines]
+
+    def source_of(self, container: str) -> str:
+        return self.starts(container)[-1]["source"]

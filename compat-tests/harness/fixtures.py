@@ -26,7 +26,7 @@ def registry() -> Iterator[Registry]:
 @pytest.fixture(scope="session")
 def daemon(registry: Registry) -> Iterator[Daemon]:
     """The daemon that most tests share."""
-    started = Daemon(registry.url)
+    started = Daemon(registry.url, config="[start]")
     started.start()
     with closing(started):
         yield started

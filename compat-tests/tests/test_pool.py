@@ -1,0 +1,83 @@
+"""The warm pool: VMs that wait for a container."""
+
+import os
+import signal
+import time
+from contextlib import closing
+
+import pytest
+
+from harness import network, processes
+from harness.daemon import Daemon
+from harness.waiting import until
+
+pytestmark = pytest.mark.ours
+
+
+@pytest.fixture(scope="module")
+def pooled(registry):
+    daemon = Daemon(registry.url, config="[start]\npool-size = 1\nmemory-mib = 512")
+    daemon.start()
+    with closing(daemon):
+        daemon.docker("pull", "busybox")
+        yield daemon
+
+
+def spare(daemon):
+    """The one runner of a daemon that has no container."""
+    daemon.docker.remove_containers()
+    until(lambda: daemon.await_pool() or len(daemon.runners()) == 1, "other runners to end")
+    return daemon.runners()[0]
+
+
+def test_container_with_ports_and_a_network_claims_a_vm_that_shows_no_past(pooled):
+    waiting = spare(pooled)
+    with closing(network.Networks(pooled.docker)) as new_network:
+        container = pooled.docker.idle("-p80", f"--network={new_network()}", "--hostname=mine")
+        assert container.state["Pid"] == waiting
+        assert pooled.source_of(container.id) == "pool"
+        seen = container.sh(
+            "hostname; cat /etc/hostname; ls /sys/class/net; ls /sbin 2>/dev/null;:"
+        )
+        assert seen.split() == ["mine", "mine", "eth0", "lo"]
+        assert "192.0.2" not in container.sh("ip address; ip route")
+        assert pooled.docker("diff", container.id) == ""
+        assert abs(int(container.sh("date +%s")) - time.time()) < 30
+        assert 400 << 10 < int(container.sh("grep MemTotal /proc/meminfo").split()[1]) < 512 << 10
+        container.sh("echo served >/tmp/index.html; httpd -h /tmp")
+        port = network.published(container, "80/tcp")
+        assert network.exchange("127.0.0.1", port, b"GET / HTTP/1.0\r\n\r\n").endswith(b"served\n")
+    assert spare(pooled) != waiting
+    assert not processes.alive(waiting)
+
+
+def test_container_that_needs_another_machine_leaves_the_pool_alone(pooled):
+    waiting = spare(pooled)
+    assert pooled.docker("run", "--network=none", "busybox", "ls", "/sys/class/net") == "lo"
+    assert spare(pooled) == waiting
+
+
+@pytest.mark.qemu
+def test_claim_of_a_dead_vm_falls_back_to_a_cold_boot(pooled):
+    # The runner lives on, so the pool cannot know.
+    _, emulator = processes.family(spare(pooled))
+    os.kill(emulator, signal.SIGKILL)
+    container = pooled.docker.start("busybox", "echo", "ran")
+    assert (container.wait(), container.logs()) == (0, "ran")
+    assert pooled.source_of(container.id) == "cold"
+
+
+def test_waiting_vm_that_dies_is_replaced(pooled):
+    dead = spare(pooled)
+    os.kill(dead, signal.SIGKILL)
+    assert until(lambda: set(pooled.runners()) - {dead}, "another VM")
+
+
+def test_claimed_vm_outlives_the_daemon_and_waiting_ones_do_not(pooled):
+    claimed = spare(pooled)
+    container = pooled.docker.idle()
+    (waiting,) = until(lambda: set(pooled.runners()) - {claimed}, "another VM")
+    pooled.stop(signal.SIGKILL)
+    until(lambda: not processes.alive(waiting), "the waiting VM to end")
+    pooled.start()
+    assert (container.state["Pid"], container.sh("echo here")) == (claimed, "here")
