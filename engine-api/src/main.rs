@@ -31,6 +31,11 @@ fn main() -> ExitCode {
     {
         bulkhead_vmm::runner::main(&config.to_string_lossy(), OCI_INIT);
     }
+    if let [_, subcommand, rules] = &std::env::args_os().collect::<Vec<_>>()[..]
+        && subcommand == bulkhead_vmm::files::SUBCOMMAND
+    {
+        bulkhead_vmm::files::main(&rules.to_string_lossy());
+    }
     cli::run().unwrap_or_else(|error| {
         eprintln!("bulkhead: {error:#}");
         ExitCode::FAILURE

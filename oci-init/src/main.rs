@@ -8,6 +8,7 @@ mod copy;
 mod disks;
 mod error;
 mod mini_init;
+mod mounts;
 mod netlink;
 mod network;
 mod process;

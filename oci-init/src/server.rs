@@ -13,7 +13,8 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::error::Context;
 use crate::{
-    archive, boot, cgroup, changes, copy, disks, network, process, root, top, warm, workbench,
+    archive, boot, cgroup, changes, copy, disks, mounts, network, process, root, top, warm,
+    workbench,
 };
 
 /// Held shared by each copy, so that one under way outlasts the workload's exit.
@@ -50,6 +51,8 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
     match request {
         Request::Warm(warming) => warm::handle(connection, warming),
         Request::Prepare(preparation) => frame::send(host, &prepare(&preparation)),
+        Request::Mount(wanted) => frame::send(host, &mounts::set_up(wanted)),
+        Request::FillMount(target) => frame::send(host, &mounts::fill(&target)),
         Request::Run(workload) => process::run(connection, workload),
         Request::Exec(exec) => process::exec(connection, *exec),
         Request::Signal(signal) => frame::send(host, &process::signal_workload(signal)),
@@ -73,17 +76,17 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
             })
         }),
         Request::StatPath(path) => {
-            frame::send(host, &root::within(root::ROOT, || copy::status(&path)))
+            frame::send(host, &root::within(mounts::view(), || copy::status(&path)))
         }
         Request::ReadArchive(path) => two_replies(
             host,
-            root::within(root::ROOT, || copy::status(&path)),
-            |_| send_tar(host, root::ROOT, |sink| copy::pack(&path, sink)),
+            root::within(mounts::view(), || copy::status(&path)),
+            |_| send_tar(host, mounts::view(), |sink| copy::pack(&path, sink)),
         ),
         Request::WriteArchive(extraction) => {
-            let checked = root::within(root::ROOT, || copy::check_destination(&extraction));
+            let checked = root::within(mounts::view(), || copy::check_destination(&extraction));
             two_replies(host, checked, |()| {
-                root::within(root::ROOT, || {
+                root::within(mounts::view(), || {
                     copy::unpack(DataReader::new(host), &extraction)
                 })
             })
@@ -111,7 +114,8 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
         Request::Finish => {
             process::wait_for_streams();
             let _no_copies = COPIES.write();
-            rustix::fs::sync();
+            // Not `sync`, which through a mount would wait for all of the host's disk.
+            let _ = std::fs::File::open(disks::SCRATCH).map(rustix::fs::syncfs);
             frame::send(host, &Reply::Ok(()))
         }
     }

@@ -17,11 +17,17 @@ const FULL: usize = 2 << 20;
 
 /// Makes the socket non-blocking.
 pub fn split(socket: UnixStream) -> io::Result<(Inbox, Outbox)> {
+    split_with_limit(socket, MAX_FRAME)
+}
+
+/// For other messages than Ethernet's, of at most `limit` bytes.
+pub fn split_with_limit(socket: UnixStream, limit: usize) -> io::Result<(Inbox, Outbox)> {
     socket.set_nonblocking(true)?;
     rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20)?;
     let inbox = Inbox {
         socket: socket.try_clone()?,
-        buffer: vec![0; 4 * MAX_FRAME],
+        buffer: vec![0; 4 * limit],
+        limit,
         unread: 0..0,
     };
     Ok((
@@ -29,6 +35,7 @@ pub fn split(socket: UnixStream) -> io::Result<(Inbox, Outbox)> {
         Outbox {
             socket,
             buffer: Vec::new(),
+            limit,
         },
     ))
 }
@@ -37,6 +44,7 @@ pub struct Inbox {
     pub socket: UnixStream,
     buffer: Vec<u8>,
     unread: Range<usize>,
+    limit: usize,
 }
 
 impl Inbox {
@@ -45,7 +53,7 @@ impl Inbox {
         loop {
             if let Some((prefix, rest)) = self.buffer[self.unread.clone()].split_first_chunk() {
                 let length = u32::from_be_bytes(*prefix) as usize;
-                if length > MAX_FRAME {
+                if length > self.limit {
                     return Err(io::Error::new(
                         io::ErrorKind::InvalidData,
                         "a frame is over the MTU",
@@ -72,10 +80,15 @@ impl Inbox {
 
 pub struct Outbox {
     socket: UnixStream,
+    limit: usize,
     buffer: Vec<u8>,
 }
 
 impl Outbox {
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
     pub fn is_congested(&self) -> bool {
         self.buffer.len() >= CONGESTED
     }
@@ -87,7 +100,7 @@ impl Outbox {
             .extend(u32::try_from(length).unwrap_or(0).to_be_bytes());
         self.buffer.resize(start + PREFIX + length, 0);
         let filled = fill(&mut self.buffer[start + PREFIX..]);
-        if start >= FULL || length > MAX_FRAME {
+        if start >= FULL || length > self.limit {
             self.buffer.truncate(start);
         }
         filled

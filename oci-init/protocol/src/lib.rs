@@ -7,6 +7,7 @@
 mod failure;
 mod files;
 pub mod frame;
+pub mod mounts;
 mod network;
 mod process;
 mod usage;
@@ -36,6 +37,10 @@ pub enum Request {
     Warm(warm::Warming),
     /// Mounts the container's root from the two disks, which have just been given their backing.
     Prepare(Preparation),
+    /// Makes the mounts known, once, after `Prepare`.
+    Mount(mounts::Mounts),
+    /// Copies what the image has at the target of this mount into it.
+    FillMount(String),
     /// Starts the workload in fresh namespaces. After the reply, input and output frames flow, and an [`Exit`]
     /// follows the last byte of output.
     Run(Box<Workload>),

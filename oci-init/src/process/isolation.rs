@@ -17,6 +17,7 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::boot::{mount, set_sysctl};
 use crate::error::Context;
+use crate::mounts::{self, Detached, depth};
 use crate::{mini_init, root};
 
 const HARMLESS: MountFlags = MountFlags::NOSUID
@@ -52,8 +53,9 @@ pub fn enter_new(workload: &Workload) -> Reply<()> {
         .iter()
         .try_for_each(|(name, value)| set_sysctl(name, value))?;
 
-    // Both come from init's own tree, which is about to go out of reach.
+    // These come from init's own tree, which is about to go out of reach.
     let devices = devices(workload.privileged).context("list the devices")?;
+    let mounts = mounts::detached()?;
     let init = workload.init.then(|| {
         open_tree(
             CWD,
@@ -70,7 +72,7 @@ pub fn enter_new(workload: &Workload) -> Reply<()> {
         .context("enter the root")?;
     mount_kernel_file_systems(workload)?;
     populate_dev(&devices).context("fill /dev")?;
-    workload.tmpfs.iter().try_for_each(mount_tmpfs)?;
+    mount_parents_first(&workload.tmpfs, mounts)?;
     if let Some(init) = init {
         init.map_err(io::Error::from)
             .and_then(place_init)
@@ -195,6 +197,21 @@ fn populate_dev(devices: &[Device]) -> io::Result<()> {
     DEVICE_LINKS
         .iter()
         .try_for_each(|(name, target)| symlink(target, format!("/dev/{name}")))
+}
+
+fn mount_parents_first(tmpfs: &[Tmpfs], mounts: Vec<Detached>) -> Reply<()> {
+    let mut tmpfs: Vec<_> = tmpfs.iter().collect();
+    tmpfs.sort_by_key(|tmpfs| depth(&tmpfs.path));
+    let mut tmpfs = tmpfs.into_iter().peekable();
+    for detached in mounts {
+        while let Some(above) =
+            tmpfs.next_if(|tmpfs| depth(&tmpfs.path) <= depth(&detached.mount.target))
+        {
+            mount_tmpfs(above)?;
+        }
+        detached.attach()?;
+    }
+    tmpfs.try_for_each(mount_tmpfs)
 }
 
 fn mount_tmpfs(Tmpfs { path, options }: &Tmpfs) -> Reply<()> {

@@ -1,6 +1,7 @@
 //! How the daemon starts a runner, or finds one again, and speaks to it.
 
 mod connection;
+mod mounts;
 mod warm;
 
 use std::fs::{self, File};
@@ -20,6 +21,7 @@ use tokio::net::UnixStream;
 
 use self::connection::lost;
 pub use self::connection::{Connection, FrameReader, FrameWriter};
+pub use self::mounts::Relays;
 use crate::descriptors;
 use crate::machine::MachineConfig;
 use crate::network::{Peer, Port, Settings};

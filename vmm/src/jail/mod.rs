@@ -12,7 +12,10 @@ use landlock::{
     ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
     RulesetCreated, RulesetCreatedAttr, RulesetError, Scope, path_beneath_rules,
 };
+use rustix::fs::FileType;
 use rustix::thread::{CapabilitySet, CapabilitySets};
+
+use crate::files::Share;
 
 /// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
 const LANDLOCK: ABI = ABI::V6;
@@ -43,9 +46,13 @@ pub(crate) enum Error {
 
 /// Whether the host's kernel has Landlock. Without it, nothing keeps QEMU from the user's files.
 pub fn has_landlock() -> bool {
+    supports(AccessFs::ReadFile)
+}
+
+fn supports(access: AccessFs) -> bool {
     let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     required
-        .handle_access(AccessFs::ReadFile)
+        .handle_access(access)
         .and_then(Ruleset::create)
         .is_ok()
 }
@@ -76,6 +83,43 @@ pub(crate) fn confine_emulator(program: &Path, kernel: &File) -> Result<(), Erro
     confine(rules, &system_calls::for_emulator()?)
 }
 
+/// Leaves the caller able to open what is in `shares`, and to change those that are writable. It can make no special
+/// file and no setuid one.
+pub(crate) fn confine_file_server(shares: &[Share]) -> Result<(), Error> {
+    use AccessFs::*;
+    let mut rules = no_access()?;
+    for Share { root, rules: how } in shares {
+        let access = match (
+            FileType::from_raw_mode(rustix::fs::fstat(root)?.st_mode),
+            how.read_only,
+        ) {
+            (FileType::Directory, true) => ReadFile | ReadDir,
+            (FileType::Directory, false) => {
+                ReadFile
+                    | ReadDir
+                    | WriteFile
+                    | Truncate
+                    | MakeReg
+                    | MakeDir
+                    | MakeSym
+                    | RemoveFile
+                    | RemoveDir
+                    | Refer
+            }
+            (FileType::RegularFile, true) => ReadFile.into(),
+            (FileType::RegularFile, false) => ReadFile | WriteFile | Truncate,
+            _ => continue,
+        };
+        rules = rules.add_rule(PathBeneath::new(root, access))?;
+    }
+    // Landlock's first version forbids every move between directories, which a mount cannot do without.
+    let rules = supports(Refer).then_some(rules);
+    // A daemon that is root can use any user's files, and so can its containers where they are bound.
+    let kept = rustix::thread::capabilities(None)?.permitted
+        & (CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);
+    confine_keeping(kept, rules, &system_calls::for_file_server()?)
+}
+
 fn no_access() -> Result<RulesetCreated, RulesetError> {
     Ruleset::default()
         .handle_access(AccessFs::from_all(LANDLOCK))?
@@ -86,15 +130,22 @@ fn no_access() -> Result<RulesetCreated, RulesetError> {
 
 /// Both Landlock and seccomp set `no_new_privs`, so not even root regains its capabilities by an exec.
 fn confine(rules: RulesetCreated, filter: &seccompiler::BpfProgram) -> Result<(), Error> {
-    let none = CapabilitySet::empty();
+    confine_keeping(CapabilitySet::empty(), Some(rules), filter)
+}
+
+fn confine_keeping(
+    kept: CapabilitySet,
+    rules: Option<RulesetCreated>,
+    filter: &seccompiler::BpfProgram,
+) -> Result<(), Error> {
     rustix::thread::set_capabilities(
         None,
         CapabilitySets {
-            effective: none,
-            permitted: none,
-            inheritable: none,
+            effective: kept,
+            permitted: kept,
+            inheritable: CapabilitySet::empty(),
         },
     )?;
-    rules.restrict_self()?;
+    rules.map(RulesetCreated::restrict_self).transpose()?;
     Ok(seccompiler::apply_filter(filter)?)
 }

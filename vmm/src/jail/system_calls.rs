@@ -49,6 +49,14 @@ const EMULATOR: &[c_long] = &[
     SYS_getegid, SYS_gettimeofday, SYS_clock_getres, SYS_nanosleep,
 ];
 
+/// Landlock does not govern modes and attributes, so those are changed only through descriptors, which it does.
+#[rustfmt::skip]
+const FILE_SERVER: &[c_long] = &[
+    SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_getxattr, SYS_lgetxattr, SYS_listxattr, SYS_fsetxattr,
+    SYS_fremovexattr, SYS_utimensat, SYS_ftruncate, SYS_pwritev2, SYS_fsync, SYS_fdatasync, SYS_syncfs, SYS_flock,
+    SYS_mkdirat, SYS_symlinkat, SYS_linkat, SYS_renameat2, SYS_unlinkat,
+];
+
 /// A call, allowed when the argument at this index compares so with this value.
 type Conditional = (c_long, u8, SeccompCmpOp, u64);
 
@@ -80,6 +88,19 @@ pub fn for_runner(gateway: bool) -> Result<BpfProgram, BackendError> {
         &[RUNNER, GATEWAY].concat(),
         [&conditional[..], &sockets].concat(),
     )
+}
+
+pub fn for_file_server() -> Result<BpfProgram, BackendError> {
+    let without = |call, argument, bits: u32| (call, argument, MaskedEq(bits.into()), 0);
+    let conditional = vec![
+        without(SYS_mmap, 2, PROT_EXEC.cast_unsigned()),
+        without(SYS_mprotect, 2, PROT_EXEC.cast_unsigned()),
+        without(SYS_openat, 3, S_ISUID | S_ISGID),
+        without(SYS_fchmod, 1, S_ISUID),
+        (SYS_fcntl, 1, Eq, number(F_OFD_GETLK)),
+        (SYS_fcntl, 1, Eq, number(F_OFD_SETLK)),
+    ];
+    compile(FILE_SERVER, conditional)
 }
 
 pub fn for_emulator() -> Result<BpfProgram, BackendError> {

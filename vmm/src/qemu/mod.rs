@@ -19,7 +19,7 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
 };
 use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_VSOCK};
+use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_VSOCK};
 
 use crate::machine::{Console, KERNEL_ARGUMENTS, Launch, Machine, MachineConfig, Parts};
 use crate::network::MTU;
@@ -131,6 +131,10 @@ fn command(
     for (index, (device, socket)) in parts.devices.iter().zip(sockets).enumerate() {
         let model = match lock(device).describe().kind {
             VIRTIO_ID_BLOCK => "vhost-user-blk,num-queues=1",
+            VIRTIO_ID_FS => &format!(
+                "vhost-user-fs-device,queue-size=1024,tag={}",
+                bulkhead_protocol::mounts::TAG
+            ),
             VIRTIO_ID_VSOCK => "vhost-user-vsock-device",
             other => bail!("QEMU has no vhost-user front end for virtio device {other}"),
         };

@@ -17,17 +17,19 @@ use crate::gateway::Gateway;
 use crate::machine::{self, Ending, Machine, MachineConfig};
 use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive};
+use crate::virtio::fs::{Dock, FileSystem};
 use crate::virtio::vsock::{Guard, Switchboard, Vsock};
 use crate::{jail, lock};
 
 pub struct Guest {
     pub image: Drive,
     pub scratch: Drive,
+    pub files: Arc<Dock>,
     pub gateway: Option<Gateway>,
     pub machine: Box<dyn Machine>,
     /// Whether it has a restored workload, which the next run resumes.
     pub is_suspended: AtomicBool,
-    switchboard: Arc<Switchboard>,
+    pub switchboard: Arc<Switchboard>,
     ending: Arc<Ending>,
     /// Whether init came up, once that is known.
     booted: OnceLock<bool>,
@@ -54,13 +56,14 @@ impl Guest {
     pub fn boot(config: &MachineConfig, init: &[u8]) -> anyhow::Result<Arc<Self>> {
         let (image, scratch, ending) =
             (Drive::default(), Drive::default(), Arc::<Ending>::default());
-        let switchboard = Switchboard::new()?;
+        let (switchboard, files) = (Switchboard::new()?, Dock::new()?);
         let (greeted, greeting) = std::sync::mpsc::channel();
         switchboard.listen_once(READY_PORT, move |stream| drop(greeted.send(stream)));
         let devices: Vec<Arc<Mutex<dyn Device>>> = vec![
             Arc::new(Mutex::new(Block::new(image.clone()))),
             Arc::new(Mutex::new(Block::new(scratch.clone()))),
             Arc::new(Mutex::new(Vsock::new(switchboard.clone()))),
+            Arc::new(Mutex::new(FileSystem::new(files.clone()))),
         ];
         let (card, wire) = config.network.then(UnixStream::pair).transpose()?.unzip();
         let launch = machine::prepare(config, init, devices, card, ending.clone())?;
@@ -73,6 +76,7 @@ impl Guest {
         let guest = Arc::new(Self {
             image,
             scratch,
+            files,
             gateway,
             machine: launch()?,
             is_suspended: false.into(),

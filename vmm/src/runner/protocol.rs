@@ -33,6 +33,11 @@ pub enum Request {
     },
     /// As `Create`, for a VM that was restored from a checkpoint. `Start` then resumes its workload.
     Restore(EtcFiles),
+    /// File: the link to the file server.
+    AttachFiles,
+    /// After the reply, each connection that the guest makes to one of this many sockets is sent as a file, with the
+    /// socket's number as its byte.
+    Relay(u8),
     /// Files: the journal, the log.
     Start(Box<Task>),
     /// Replies with the bytes of output so far. Frames of the workload's output follow.

@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
 use bulkhead_protocol::{Failure, Reply, Request as GuestRequest, frame};
 
 use super::guest::Guest;
@@ -59,6 +61,9 @@ impl Server {
             Ok(Request::Output) => return self.streams.send_output_to(daemon),
             Ok(Request::Input) => return self.streams.take_input_from(&daemon),
             Ok(Request::Connect) => return self.connect(daemon),
+            Ok(Request::Relay(sockets)) => return self.relay(sockets, daemon),
+            Ok(Request::AttachFiles) => split(files)
+                .and_then(|(link, _)| Ok(self.guest.files.attach(OwnedFd::from(link).into())?)),
             Ok(Request::Shutdown { save }) => self.guest.shut_down(save),
             Ok(Request::Create(etc)) => self
                 .insert_disks(files)
@@ -125,6 +130,22 @@ impl Server {
         booted
             .and_then(|()| self.guest.connect(daemon))
             .map_err(io::Error::other)
+    }
+
+    fn relay(&self, sockets: u8, daemon: UnixStream) -> io::Result<()> {
+        frame::send(&daemon, &Reply::Ok(()))?;
+        // The guest's connection is closed if the daemon is away, or far behind.
+        daemon.set_nonblocking(true)?;
+        let daemon = Arc::new(daemon);
+        for number in 0..sockets {
+            let daemon = daemon.clone();
+            self.guest
+                .switchboard
+                .listen(FIRST_RELAY_PORT + u32::from(number), move |stream| {
+                    let _ = descriptors::send(&daemon, number, &[OwnedFd::from(stream).into()]);
+                });
+        }
+        Ok(())
     }
 
     fn insert_disks(&self, files: Vec<File>) -> Reply<()> {

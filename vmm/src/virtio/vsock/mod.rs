@@ -30,9 +30,16 @@ const MAX_REFUSALS: usize = 256;
 /// Below are the ports that the guest may dial.
 const FIRST_DIALLING_PORT: u32 = 1 << 16;
 
-type Listener = Box<dyn FnOnce(UnixStream) + Send>;
+/// The connections that the guest may have dialled at one time.
+const MAX_ANSWERED: usize = 256;
 
-/// The host's side of the device. Only the host adds connections, so the guest cannot raise their number.
+/// It is called with the device's lock held, so it must not block.
+enum Listener {
+    Once(Box<dyn FnOnce(UnixStream) + Send>),
+    Always(Arc<dyn Fn(UnixStream) + Send + Sync>),
+}
+
+/// The host's side of the device.
 pub struct Switchboard {
     events: OwnedFd,
     lines: Mutex<Lines>,
@@ -75,7 +82,16 @@ impl Switchboard {
 
     /// Lets the guest dial `port` once.
     pub fn listen_once(&self, port: u32, listener: impl FnOnce(UnixStream) + Send + 'static) {
-        lock(&self.lines).listeners.insert(port, Box::new(listener));
+        lock(&self.lines)
+            .listeners
+            .insert(port, Listener::Once(Box::new(listener)));
+    }
+
+    /// Lets the guest dial `port` from now on.
+    pub fn listen(&self, port: u32, listener: impl Fn(UnixStream) + Send + Sync + 'static) {
+        lock(&self.lines)
+            .listeners
+            .insert(port, Listener::Always(Arc::new(listener)));
     }
 
     /// Ends every stream, now and from now on, because the guest is gone.
@@ -144,11 +160,25 @@ impl Switchboard {
             connection.receive(header, data);
         } else if is_ours
             && header.operation == REQUEST
+            && lines
+                .connections
+                .keys()
+                .take_while(|ports| ports.host < FIRST_DIALLING_PORT)
+                .count()
+                < MAX_ANSWERED
             && let Some(listener) = lines.listeners.remove(&ports.host)
         {
             let (ours, theirs) = UnixStream::pair()?;
             self.add(lines, ports, ours, State::Answering, None)?;
-            listener(theirs);
+            match listener {
+                Listener::Once(listener) => listener(theirs),
+                Listener::Always(listener) => {
+                    listener(theirs);
+                    lines
+                        .listeners
+                        .insert(ports.host, Listener::Always(listener));
+                }
+            }
             lines
                 .connections
                 .entry(ports)
