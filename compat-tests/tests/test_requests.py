@@ -152,7 +152,6 @@ def test_name_that_looks_like_a_path_is_refused(docker):
 @pytest.mark.parametrize(
     ("option", "field"),
     [
-        ("--volume=/absent:/b", "Binds"),
         ("--device=/dev/null", "Devices"),
         ("--pid=host", "PidMode"),
         ("--network=host", "NetworkMode"),

@@ -12,6 +12,7 @@ use crate::images::{Images, Registries};
 use crate::networks::Networks;
 use crate::networks::host::watch_resolver;
 use crate::store::{Store, Table, Write};
+use crate::volumes::Volumes;
 
 pub struct Engine {
     /// Stays the same for as long as the data root does.
@@ -21,6 +22,7 @@ pub struct Engine {
     pub events: Arc<Events>,
     pub images: Arc<Images>,
     pub networks: Arc<Networks>,
+    pub volumes: Arc<Volumes>,
     pub containers: Arc<Containers>,
 }
 
@@ -39,12 +41,14 @@ impl Engine {
             registries,
         )?);
         let networks = Arc::new(Networks::load(store.clone(), events.clone())?);
+        let volumes = Arc::new(Volumes::load(store.clone(), events.clone())?);
         let containers = Containers::load(
             store.clone(),
             host.clone(),
             events.clone(),
             images.clone(),
             networks.clone(),
+            volumes.clone(),
         )
         .await?;
         let watched = containers.clone();
@@ -64,6 +68,7 @@ impl Engine {
             events,
             images,
             networks,
+            volumes,
             containers,
         })
     }

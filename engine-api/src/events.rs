@@ -14,15 +14,14 @@ use crate::lock;
 const KEPT: usize = 256;
 /// A follower this far behind is cut off, and so knows that it has missed something.
 const BACKLOG: usize = 4096;
-const OTHER_SUBJECTS: [&str; 7] = [
-    "config", "daemon", "node", "plugin", "secret", "service", "volume",
-];
+const OTHER_SUBJECTS: [&str; 6] = ["config", "daemon", "node", "plugin", "secret", "service"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     Container,
     Image,
     Network,
+    Volume,
 }
 
 impl Subject {
@@ -31,6 +30,7 @@ impl Subject {
             Self::Container => "container",
             Self::Image => "image",
             Self::Network => "network",
+            Self::Volume => "volume",
         }
     }
 }
@@ -68,6 +68,7 @@ impl Event {
             && filters.any("container", is_named)
             && filters.any("image", |wanted| is_image(image, wanted) || is_image(&self.id, wanted))
             && filters.any("network", |wanted| self.subject == Subject::Network && is_named(wanted))
+            && filters.any("volume", |wanted| self.subject == Subject::Volume && is_named(wanted))
             && filters.any("scope", |wanted| wanted == "local")
             && OTHER_SUBJECTS.iter().all(|other| filters.values(other).is_empty())
             && filters.match_labels(&self.attributes)

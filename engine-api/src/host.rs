@@ -36,6 +36,8 @@ pub struct Host {
     pub cpus: u32,
     pub memory: u64,
     pub settings: Settings,
+    /// The API's, once it is known.
+    pub socket: PathBuf,
 }
 
 /// Looks on `PATH`, and in the directories that an ordinary user's `PATH` leaves out.
@@ -131,6 +133,7 @@ impl Host {
             cpus,
             memory,
             settings,
+            socket: PathBuf::new(),
         })
     }
 
@@ -192,6 +195,7 @@ mod tests {
             cpus: host_cpus,
             memory: host_gib << 30,
             settings: Settings::default(),
+            socket: PathBuf::new(),
         };
         let machine = host.machine(gib << 30, cpus);
         (machine.memory_mib, machine.cpus)

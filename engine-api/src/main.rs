@@ -15,9 +15,11 @@ mod go_json;
 mod host;
 mod http;
 mod images;
+mod mounts;
 mod networks;
 mod settings;
 mod store;
+mod volumes;
 
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -54,14 +54,9 @@ async fn serve(options: &Options, detached: bool) -> anyhow::Result<()> {
     let mut stop_everything = signal(SignalKind::user_defined1())?;
     let socket = options.socket.path()?;
     let registries = Registries::new(&options.registry_mirror, &options.insecure_registry)?;
-    let engine = Arc::new(
-        Engine::open(
-            &options.data_root()?,
-            Host::probe(options.engine, options.settings()?)?,
-            registries,
-        )
-        .await?,
-    );
+    let mut host = Host::probe(options.engine, options.settings()?)?;
+    host.socket.clone_from(&socket);
+    let engine = Arc::new(Engine::open(&options.data_root()?, host, registries).await?);
     let listener = listen(&socket).with_context(|| format!("listen on {}", socket.display()))?;
 
     info!(

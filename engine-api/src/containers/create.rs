@@ -1,15 +1,15 @@
 //! `docker create`: merges a request with its image, checks it, and stores it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::networking::check_attachment;
 use super::record::variable_name;
-use super::{Container, Containers, Name, Options, Record, Resources};
+use super::{Caller, Container, Containers, Name, Options, Record, Resources};
 use crate::digest::Id;
 use crate::error::{Error, Result};
-use crate::images::{Healthcheck, Platform, RunConfig};
+use crate::images::{Healthcheck, Pin, Platform, RunConfig};
 use crate::lock;
 use crate::networks::Attachment;
 use crate::store::{Table, Write};
@@ -17,6 +17,7 @@ use crate::store::{Table, Write};
 const MAX_HOSTNAME: usize = 64;
 
 pub struct CreateRequest {
+    pub caller: Caller,
     pub name: Option<Name>,
     pub platform: Option<Platform>,
     pub config: RunConfig,
@@ -52,12 +53,6 @@ impl Containers {
         check_config(&request.config)?;
         let id = Id::random();
         let config = merge(request.config, &image.config.config, &id);
-        for path in config.volumes.iter().flat_map(|volumes| volumes.keys()) {
-            warnings.push(format!(
-                "Bulkhead has no volumes: the image's VOLUME {path} is kept on \
-                 the container's own disk"
-            ));
-        }
         let mut record = Record {
             id,
             name: request.name.clone().unwrap_or_else(|| Name::random(false)),
@@ -68,6 +63,7 @@ impl Containers {
             options: request.options.with_defaults(),
             resources: request.resources,
             attachments: request.attachments,
+            mounts: Vec::new(),
             published: Vec::new(),
             linked: Default::default(),
             status: Default::default(),
@@ -85,8 +81,24 @@ impl Containers {
             return Err(Error::invalid("no command specified"));
         }
 
+        let registered = self
+            .choose_mounts(&mut record, &request.caller)
+            .and_then(|()| self.register(record.clone(), request.name.is_some(), pin));
+        if registered.is_err() {
+            self.release_volumes(&record);
+            self.remove_anonymous_volumes(&record);
+        }
+        Ok((registered?, warnings))
+    }
+
+    fn register(
+        self: &Arc<Self>,
+        mut record: Record,
+        is_named: bool,
+        pin: Pin,
+    ) -> Result<Arc<Container>> {
         let mut index = lock(&self.index);
-        while request.name.is_none() && index.names.contains_key(&record.name) {
+        while !is_named && index.names.contains_key(&record.name) {
             record.name = Name::random(true);
         }
         index.check_free(&record.name)?;
@@ -95,7 +107,7 @@ impl Containers {
         let (container, lifecycle) = self.add(&mut index, record, pin);
         container.announce("create", []);
         tokio::spawn(lifecycle.run());
-        Ok((container, warnings))
+        Ok(container)
     }
 }
 
@@ -142,7 +154,13 @@ fn merge(mut config: RunConfig, image: &RunConfig, id: &Id) -> RunConfig {
     inherit(&mut config.working_dir, &image.working_dir);
     inherit(&mut config.stop_signal, &image.stop_signal);
     inherit(&mut config.shell, &image.shell);
-    config.volumes.clone_from(&image.volumes);
+    let volumes = image
+        .volumes
+        .clone()
+        .into_iter()
+        .chain(config.volumes)
+        .flatten();
+    config.volumes = Some(volumes.collect()).filter(|volumes: &BTreeMap<_, _>| !volumes.is_empty());
     config.exposed_ports.extend(image.exposed_ports.clone());
     config.labels = image
         .labels

@@ -14,6 +14,7 @@ use super::lifecycle::Command;
 use super::vm::DISK;
 use crate::compression;
 use crate::error::{Context, Error, Result};
+use crate::mounts;
 
 /// Bounds what a guest can make us hold for one list.
 const MAX_LIST_BYTES: u64 = 256 << 20;
@@ -115,8 +116,14 @@ impl Container {
         source: impl Read + Send + 'static,
     ) -> Result<()> {
         let view = self.view();
-        if view.options.readonly_rootfs {
-            return Err(Error::invalid("container rootfs is marked read-only"));
+        match mounts::holding(&view.mounts, path) {
+            Some(mount) if mount.read_only => {
+                return Err(Error::invalid("mounted volume is marked read-only"));
+            }
+            None if view.options.readonly_rootfs => {
+                return Err(Error::invalid("container rootfs is marked read-only"));
+            }
+            _ => {}
         }
         let owner = Some(view.config.user.clone()).filter(|user| as_user && !user.is_empty());
         let request = Request::WriteArchive(Extraction {

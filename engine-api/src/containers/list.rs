@@ -96,9 +96,8 @@ impl Containers {
             .iter()
             .map(|name| self.networks.find(name).ok())
             .collect();
-        // No container has a volume, or is a swarm's task.
-        let wants_the_absent =
-            !filters.values("volume").is_empty() || filters.flag("is-task")? == Some(true);
+        // No container is a swarm's task.
+        let wants_the_absent = filters.flag("is-task")? == Some(true);
 
         let is_wanted = |view: &View| {
             (all || limit.is_some() || !states.is_empty() || view.status.is_active())
@@ -136,6 +135,9 @@ impl Containers {
                 && before.iter().all(|time| view.created < *time)
                 && since.iter().all(|time| view.created > *time)
                 && filters.any("id", |prefix| view.id.as_str().starts_with(prefix))
+                && filters.any("volume", |wanted| {
+                    view.mounts.iter().any(|mount| mount.is_known_as(wanted))
+                })
                 && filters.any("isolation", |isolation| isolation == "default")
                 && filters.match_labels(&view.config.labels)
         };

@@ -1,5 +1,6 @@
 //! Containers. Each has one task, its lifecycle, that owns its state; everything else reads a view or sends a command.
 
+mod caller;
 mod checkpoints;
 mod commit;
 mod console;
@@ -11,6 +12,7 @@ mod lifecycle;
 mod linux;
 mod list;
 mod logs;
+mod mounting;
 mod name;
 mod networking;
 mod options;
@@ -25,7 +27,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::join_all;
+use tokio::sync::mpsc;
 
+pub use self::caller::Caller;
 pub use self::console::Output;
 pub use self::container::{Container, Stop, View, WaitCondition};
 pub use self::create::CreateRequest;
@@ -33,6 +37,7 @@ pub use self::exec::{Exec, ExecConfig, ExecState};
 pub use self::files::Download;
 use self::lifecycle::Lifecycle;
 pub use self::logs::LogRequest;
+pub use self::mounting::Relayed;
 pub use self::name::Name;
 pub use self::networking::transport_name;
 pub use self::options::{Options, Restart};
@@ -45,8 +50,11 @@ use crate::events::Events;
 use crate::host::Host;
 use crate::images::{Images, Pin, User};
 use crate::lock;
+use crate::mounts::Mount;
 use crate::networks::Networks;
+use crate::settings::SocketRelay;
 use crate::store::{Store, Table};
+use crate::volumes::Volumes;
 
 pub struct Containers {
     store: Arc<Store>,
@@ -54,6 +62,9 @@ pub struct Containers {
     events: Arc<Events>,
     images: Arc<Images>,
     networks: Arc<Networks>,
+    volumes: Arc<Volumes>,
+    relayed: mpsc::UnboundedSender<Relayed>,
+    arrivals: tokio::sync::Mutex<mpsc::UnboundedReceiver<Relayed>>,
     directory: PathBuf,
     pub supply: Arc<Supply>,
     index: Mutex<Index>,
@@ -90,6 +101,7 @@ impl Containers {
         events: Arc<Events>,
         images: Arc<Images>,
         networks: Arc<Networks>,
+        volumes: Arc<Volumes>,
     ) -> Result<Arc<Self>> {
         let (directory, records) = (
             store.directory("containers")?,
@@ -97,18 +109,27 @@ impl Containers {
         );
         let supply = Supply::new(host.clone(), &store)?;
         let (index, execs) = Default::default();
+        let (relayed, arrivals) = mpsc::unbounded_channel();
         let containers = Arc::new(Self {
             store,
             host,
             events,
             images,
             networks,
+            volumes,
+            relayed,
+            arrivals: arrivals.into(),
             directory,
             supply,
             index,
             execs,
         });
         let add = |(_, record): (String, Record)| {
+            for name in record.mounts.iter().filter_map(Mount::volume) {
+                if let Err(error) = containers.volumes.add_user(name, &record.id) {
+                    tracing::warn!("container {}: {error}", record.id);
+                }
+            }
             let pin = containers.images.pin(&record.layers);
             containers.add(&mut lock(&containers.index), record, pin).1
         };
@@ -170,6 +191,22 @@ impl Containers {
             ))),
             (None, _) => Err(no_such_container(name)),
         }
+    }
+
+    /// The next connection that a container makes to the API.
+    pub async fn next_relayed(&self) -> Option<Relayed> {
+        self.arrivals.lock().await.recv().await
+    }
+
+    /// Who makes a request: the owner, unless it came through this container's relay.
+    pub fn caller(&self, container: Option<&Id>) -> Result<Caller> {
+        let is_scoped = self.host.settings.socket_relay != SocketRelay::Full;
+        container.map_or(Ok(Caller::Owner), |id| {
+            Ok(Caller::Container {
+                view: self.find(id.as_str())?.view(),
+                is_scoped,
+            })
+        })
     }
 
     pub fn all(&self) -> Vec<Arc<Container>> {

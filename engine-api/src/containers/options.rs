@@ -6,6 +6,7 @@ use bulkhead_vmm::task::RestartPolicy;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+use crate::mounts::MountSpec;
 use crate::networks::{BRIDGE, PortBindings};
 
 const DEFAULT_LOG_LIMIT: u64 = 100 << 20;
@@ -19,6 +20,7 @@ const READ_ONLY_PATHS: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysr
 pub struct Options {
     pub annotations: BTreeMap<String, String>,
     pub auto_remove: bool,
+    pub binds: Vec<String>,
     pub cap_add: Vec<String>,
     pub cap_drop: Vec<String>,
     pub cgroupns_mode: String,
@@ -37,6 +39,8 @@ pub struct Options {
     pub links: Vec<String>,
     pub log_config: LogConfig,
     pub masked_paths: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<MountSpec>,
     pub network_mode: String,
     pub oom_score_adj: i32,
     pub port_bindings: PortBindings,
@@ -52,6 +56,8 @@ pub struct Options {
     pub tmpfs: BTreeMap<String, String>,
     pub ulimits: Vec<Ulimit>,
     pub userns_mode: String,
+    pub volume_driver: String,
+    pub volumes_from: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

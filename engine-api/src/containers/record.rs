@@ -12,6 +12,7 @@ use crate::digest::{Digest, Id};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::images::RunConfig;
+use crate::mounts::{Mount, Source};
 use crate::networks::{Attachment, Published};
 use bulkhead_vmm::machine::MachineConfig;
 
@@ -29,6 +30,7 @@ pub struct Record {
     pub options: Options,
     pub resources: Resources,
     pub attachments: Vec<Attachment>,
+    pub mounts: Vec<Mount>,
     /// While it runs.
     pub published: Vec<Published>,
     pub linked: Linked,
@@ -144,6 +146,13 @@ impl Record {
             path: path.clone(),
             options: options.split_terminator(',').map(str::to_owned).collect(),
         };
+        let mounted_tmpfs = |mount: &Mount| match &mount.source {
+            Source::Tmpfs(options) => Some(Tmpfs {
+                path: mount.target.clone(),
+                options: options.clone(),
+            }),
+            _ => None,
+        };
         let workload = Workload {
             process: Process {
                 stdin: config.open_stdin,
@@ -154,7 +163,12 @@ impl Record {
             init: options.init == Some(true),
             privileged: options.privileged,
             read_only_root: options.readonly_rootfs,
-            tmpfs: options.tmpfs.iter().map(tmpfs).collect(),
+            tmpfs: options
+                .tmpfs
+                .iter()
+                .map(tmpfs)
+                .chain(self.mounts.iter().filter_map(mounted_tmpfs))
+                .collect(),
             shared_memory_size: options.shm_size,
             sysctls: options.sysctls.clone(),
             masked_paths: options.masked_paths.clone().unwrap_or_default(),

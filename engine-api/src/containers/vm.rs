@@ -115,6 +115,11 @@ impl Vm {
             );
             vm = Self::new(supply::spawn(directory, &machine).await?, &machine);
         }
+        if let Err(error) = containers.attach_mounts(&vm.runner, record).await {
+            vm.runner.discard().await;
+            return Err(error);
+        }
+        vm.stopwatch.lap("mounts");
         containers.supply.starts.note_boot(vm.stopwatch.source);
         let runner = vm.runner.clone();
         tokio::spawn(async move {

@@ -88,11 +88,17 @@ pub async fn remove(request: Request) -> Result<Answer> {
     if request.flag("link") {
         return Err(Error::invalid("Bulkhead does not support link"));
     }
-    request
-        .container()?
-        .remove(request.flag("force"))
-        .await
-        .map(done)
+    let (container, force) = (request.container()?, request.flag("force"));
+    if request.flag("v") {
+        request
+            .engine
+            .containers
+            .remove_with_volumes(&container, force)
+            .await
+            .map(done)
+    } else {
+        container.remove(force).await.map(done)
+    }
 }
 
 /// The CLI sends start only once it has this answer's head.

@@ -10,12 +10,10 @@ use crate::error::{Error, Result};
 use crate::go_json::member;
 use crate::images::RunConfig;
 
-const NO_MOUNTS: &str = "it has no volumes or binds; use --tmpfs, or docker cp";
 const OWN_KERNEL: &str = "each container has a kernel of its own";
 
 /// Fields of `HostConfig`, and why they are refused.
-const REFUSED: [(&str, &str); 3] = [
-    ("Binds Mounts VolumesFrom VolumeDriver", NO_MOUNTS),
+const REFUSED: [(&str, &str); 2] = [
     (
         "PidMode UTSMode Cgroup CgroupParent Devices DeviceCgroupRules DeviceRequests",
         OWN_KERNEL,
@@ -82,11 +80,12 @@ pub async fn create(mut request: Request) -> Result<Answer> {
         ));
     }
     let mut warnings = screen(host_config)?;
-    refuse_if(uses(&body, "Volumes"), "Volumes", NO_MOUNTS)?;
+
     let options = decode(host_config)?;
     let attachments = super::endpoints::attachments(&request.engine.networks, &body, &options)?;
     let (name, platform) = (request.parsed("name")?, request.parsed("platform")?);
     let creation = CreateRequest {
+        caller: request.caller.clone(),
         name,
         platform,
         config,
@@ -95,6 +94,7 @@ pub async fn create(mut request: Request) -> Result<Answer> {
         resources: decode(host_config)?,
     };
     let (container, more) = request.engine.containers.create(creation)?;
+    request.engine.containers.fill_volumes(&container).await;
     warnings.extend(more);
     Ok(response::json_with(
         StatusCode::CREATED,

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::request::Request;
 use super::response::{self, Answer};
-use super::{endpoints, format};
+use super::{endpoints, format, volumes};
 use crate::containers::{Container, View};
 use crate::engine::Engine;
 use crate::error::Result;
@@ -72,18 +72,12 @@ fn state(view: &View) -> Value {
 /// The fields that create refuses or discards, as Docker shows them when they are not set.
 fn unset_host_config() -> Value {
     let kinds = [
-        (
-            "Binds VolumesFrom Devices DeviceCgroupRules DeviceRequests",
-            json!([]),
-        ),
+        ("Devices DeviceCgroupRules DeviceRequests", json!([])),
         (
             "BlkioWeightDevice BlkioDeviceReadBps BlkioDeviceWriteBps BlkioDeviceReadIOps BlkioDeviceWriteIOps",
             json!([]),
         ),
-        (
-            "VolumeDriver Cgroup CgroupParent PidMode UTSMode CpusetMems",
-            json!(""),
-        ),
+        ("Cgroup CgroupParent PidMode UTSMode CpusetMems", json!("")),
         (
             "CpuShares BlkioWeight CpuRealtimePeriod CpuRealtimeRuntime CpuCount CpuPercent",
             json!(0),
@@ -118,7 +112,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
         "ExecIDs": (!execs.is_empty()).then_some(execs),
         "Config": view.config,
         "HostConfig": merged([unset_host_config(), json!(view.options), json!(view.resources)]),
-        "Mounts": [],
+        "Mounts": volumes::mounts(&request.engine.volumes, &view.mounts),
         "NetworkSettings": endpoints::network_settings(&request.engine.networks, &view),
         "ResolvConfPath": "", "HostnamePath": "", "HostsPath": "", "LogPath": "",
         "MountLabel": "", "ProcessLabel": "", "AppArmorProfile": "",
@@ -176,7 +170,7 @@ pub async fn summary(
         "Status": status_line(view),
         "HostConfig": {"NetworkMode": view.options.network_mode},
         "NetworkSettings": {"Networks": endpoints::by_network(&engine.networks, view)},
-        "Mounts": [],
+        "Mounts": volumes::mounts(&engine.volumes, &view.mounts),
     });
     merged([summary, sizes(engine, container, with_sizes).await])
 }

@@ -22,9 +22,11 @@ mod registries;
 mod request;
 mod response;
 mod routes;
+mod scope;
 mod stats;
 mod system;
 mod top;
+mod volumes;
 
 use std::convert::Infallible;
 use std::io;
@@ -41,12 +43,15 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
 use self::response::Answer;
+use crate::containers::Relayed;
+use crate::digest::Id;
 use crate::engine::Engine;
 
 pub async fn serve(listener: UnixListener, engine: Arc<Engine>) {
+    tokio::spawn(serve_relays(engine.clone()));
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, engine.clone()))),
+            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, engine.clone(), None))),
             Err(error) => {
                 // Out of descriptors, and there is no event for when some are free.
                 tracing::warn!("accept a connection: {error}");
@@ -56,15 +61,32 @@ pub async fn serve(listener: UnixListener, engine: Arc<Engine>) {
     }
 }
 
+async fn serve_relays(engine: Arc<Engine>) {
+    while let Some(Relayed {
+        container,
+        stream,
+        place,
+    }) = engine.containers.next_relayed().await
+    {
+        tokio::spawn(
+            serve_connection(stream, engine.clone(), Some(container)).map(|_| drop(place)),
+        );
+    }
+}
+
 /// hyper hands a connection over only after a 101, but some clients hijack after a 200. So a handler that wants the
 /// connection never answers hyper: we stop driving hyper, take the socket back, and write the head ourselves.
-async fn serve_connection(stream: UnixStream, engine: Arc<Engine>) -> io::Result<()> {
+async fn serve_connection(
+    stream: UnixStream,
+    engine: Arc<Engine>,
+    relay: Option<Id>,
+) -> io::Result<()> {
     let observer = UnixStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?;
     let (takeover, mut takeovers) = mpsc::channel(1);
     let service = service_fn(move |request| {
         // On a task of its own, a request is carried through even if its client leaves.
         let (handled, takeover) = (
-            tokio::spawn(routes::dispatch(engine.clone(), request)),
+            tokio::spawn(routes::dispatch(engine.clone(), relay.clone(), request)),
             takeover.clone(),
         );
         async move {

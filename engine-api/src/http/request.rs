@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Handle;
 
-use crate::containers::Container;
+use crate::containers::{Caller, Container};
 use crate::engine::Engine;
 use crate::error::{Error, Result, chain};
 use crate::filters::{Filters, parse_time};
@@ -26,10 +26,13 @@ const MAX_JSON: usize = 4 << 20;
 
 pub struct Request {
     pub engine: Arc<Engine>,
+    pub caller: Caller,
     /// The `{name}` of the route.
     pub name: String,
     /// The `{item}` of the route.
     pub item: String,
+    /// That of the API, if the path names one.
+    pub version: Option<(u32, u32)>,
     pub headers: HeaderMap,
     query: Vec<(String, String)>,
     pub body: Body,
@@ -50,6 +53,7 @@ impl Request {
     /// would end the connection or be taken for standard input.
     pub async fn read(
         engine: Arc<Engine>,
+        caller: Caller,
         (name, item): (String, String),
         request: hyper::Request<Incoming>,
     ) -> Result<Self> {
@@ -69,8 +73,10 @@ impl Request {
             .collect();
         Ok(Self {
             engine,
+            caller,
             name,
             item,
+            version: super::routes::version_in(head.uri.path()),
             headers: head.headers,
             query,
             body,
@@ -97,6 +103,10 @@ impl Request {
             .iter()
             .filter(|(name, value)| name == key && !value.is_empty());
         given.map(|(_, value)| value.clone()).collect()
+    }
+
+    pub fn set_text(&mut self, key: &str, value: &str) {
+        self.query.insert(0, (key.to_owned(), value.to_owned()));
     }
 
     pub fn flag(&self, key: &str) -> bool {

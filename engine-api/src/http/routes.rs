@@ -10,8 +10,9 @@ use super::request::Request;
 use super::response::{self, Answer};
 use super::{
     archive, attach, build, checkpoints, commit, containers, create, events, exec, images, inspect,
-    logs, networks, pull, registries, stats, system, top,
+    logs, networks, pull, registries, scope, stats, system, top, volumes,
 };
+use crate::digest::Id;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 
@@ -79,6 +80,11 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
     POST "/exec/{name}/start" => exec::start,
     POST "/exec/{name}/resize" => exec::resize,
     GET "/exec/{name}/json" => exec::inspect,
+    GET "/volumes" => volumes::list,
+    POST "/volumes/create" => volumes::create,
+    POST "/volumes/prune" => volumes::prune,
+    GET "/volumes/{name}" => volumes::inspect,
+    DELETE "/volumes/{name}" => volumes::remove,
     GET "/networks" => networks::list,
     GET "/networks/" => networks::list,
     POST "/networks/create" => networks::create,
@@ -92,6 +98,10 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
 fn parse_version(text: &str) -> Option<(u32, u32)> {
     let (major, minor) = text.split_once('.').unwrap_or((text, "0"));
     Some((major.parse().ok()?, minor.parse().ok()?))
+}
+
+pub fn version_in(path: &str) -> Option<(u32, u32)> {
+    parse_version(path.strip_prefix("/v")?.split_once('/')?.0)
 }
 
 /// The path without its version, which must be one that we speak.
@@ -132,20 +142,28 @@ fn fit<'a>(pattern: &str, path: &'a str) -> Option<(&'a str, &'a str)> {
     Some((name?, item))
 }
 
-fn find(method: &str, path: &str) -> Result<(Handler, (String, String))> {
+fn find(method: &str, path: &str) -> Result<(&'static str, Handler, (String, String))> {
     let decoded = percent_encoding::percent_decode_str(strip_version(path)?).decode_utf8_lossy();
     let mut routes = ROUTES.iter().filter(|(wanted, ..)| *wanted == method);
     let found = routes.find_map(|(_, pattern, handler)| {
         let (name, item) = fit(pattern, &decoded)?;
-        Some((*handler, (name.to_owned(), item.to_owned())))
+        Some((*pattern, *handler, (name.to_owned(), item.to_owned())))
     });
     found.ok_or_else(|| Error::NotFound("page not found".to_owned()))
 }
 
-pub async fn dispatch(engine: Arc<Engine>, request: hyper::Request<Incoming>) -> Answer {
+/// `relay` is the container whose socket the request came through.
+pub async fn dispatch(
+    engine: Arc<Engine>,
+    relay: Option<Id>,
+    request: hyper::Request<Incoming>,
+) -> Answer {
     let handle = async {
-        let (handler, names) = find(request.method().as_str(), request.uri().path())?;
-        handler(Request::read(engine, names, request).await?).await
+        let (pattern, handler, names) = find(request.method().as_str(), request.uri().path())?;
+        let caller = engine.containers.caller(relay.as_ref())?;
+        let mut request = Request::read(engine, caller, names, request).await?;
+        scope::check(&mut request, pattern)?;
+        handler(request).await
     };
     handle
         .await

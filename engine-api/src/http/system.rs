@@ -103,7 +103,7 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
         "LoggingDriver": "json-file",
         "CgroupDriver": "cgroupfs",
         "CgroupVersion": "2",
-        "Plugins": {"Volume": [], "Network": ["bridge", "null"], "Log": ["json-file", "local"]},
+        "Plugins": {"Volume": ["local"], "Network": ["bridge", "null"], "Log": ["json-file", "local"]},
         "Runtimes": {"bulkhead": {}},
         "DefaultRuntime": "bulkhead",
         "OperatingSystem": "Bulkhead",
@@ -166,7 +166,7 @@ pub async fn disk_usage(Request { engine, .. }: Request) -> Result<Answer> {
         "LayersSize": engine.images.size_of(uses.keys()),
         "Images": images,
         "Containers": containers,
-        "Volumes": [],
+        "Volumes": super::volumes::disk_usage(&engine.volumes)?,
         "BuildCache": [],
     })))
 }

@@ -1,1 +1,236 @@
+//! The server against a guest that does not keep to what a kernel would send.
 
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use rustix::io::Errno;
+use tempfile::TempDir;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::guise::Guise;
+use super::session::{Replies, Session};
+use super::wire::opcode::*;
+use super::wire::{Entry, ROOT, ReplyHeader, RequestHeader, SetAttributes, set};
+use super::{Rules, Share};
+
+/// Shares 0 and 1 are binds, the second read-only, and 2 is a volume.
+struct Guest {
+    session: Session,
+    replies: UnixStream,
+    top: TempDir,
+}
+
+impl Guest {
+    fn new() -> Self {
+        let top = tempfile::tempdir().unwrap();
+        for name in ["outside", "work", "fixed", "volume"] {
+            let directory = top.path().join(name);
+            fs::create_dir_all(directory.join("directory")).unwrap();
+            fs::write(directory.join("file"), name).unwrap();
+            symlink("../outside", directory.join("out")).unwrap();
+            symlink("../outside/file", directory.join("secret")).unwrap();
+        }
+        let share = |(name, read_only, is_volume)| Share {
+            root: File::open(top.path().join(name)).unwrap(),
+            rules: Rules {
+                read_only,
+                is_volume,
+            },
+        };
+        let shares = [
+            ("work", false, false),
+            ("fixed", true, false),
+            ("volume", false, true),
+        ]
+        .map(share);
+        let (ours, replies) = UnixStream::pair().unwrap();
+        let session = Session::new(
+            shares.into(),
+            rustix::process::geteuid().as_raw(),
+            Replies::new(ours),
+        )
+        .unwrap();
+        Self {
+            session,
+            replies,
+            top,
+        }
+    }
+
+    fn send(&mut self, opcode: u32, node: u64, body: &[u8]) {
+        let mut header = RequestHeader::default();
+        (header.opcode, header.node) = (opcode, node);
+        self.session.serve(&[header.as_bytes(), body].concat());
+    }
+
+    fn ask(&mut self, opcode: u32, node: u64, body: &[u8]) -> Result<Vec<u8>, Errno> {
+        self.send(opcode, node, body);
+        self.replies.read_exact(&mut [0; 4]).unwrap();
+        let header = ReplyHeader::read_from_io(&self.replies).unwrap();
+        let mut body = vec![0; header.length as usize - size_of_val(&header)];
+        self.replies.read_exact(&mut body).unwrap();
+        if header.error == 0 {
+            Ok(body)
+        } else {
+            Err(Errno::from_raw_os_error(-header.error))
+        }
+    }
+
+    fn find(&mut self, path: &str) -> Result<Entry, Errno> {
+        path.split(' ').try_fold(
+            Entry {
+                node: ROOT,
+                ..Entry::default()
+            },
+            |parent, name| {
+                Ok(Entry::read_from_bytes(&self.ask(
+                    LOOKUP,
+                    parent.node,
+                    format!("{name}\0").as_bytes(),
+                )?)
+                .unwrap())
+            },
+        )
+    }
+}
+
+fn survey(path: &Path) -> Vec<(PathBuf, u32, i64, i64)> {
+    let found = fs::symlink_metadata(path).unwrap();
+    let children = found
+        .is_dir()
+        .then(|| fs::read_dir(path).unwrap())
+        .into_iter()
+        .flatten();
+    let own = (
+        path.to_owned(),
+        found.mode(),
+        found.ctime(),
+        found.ctime_nsec(),
+    );
+    children
+        .flat_map(|child| survey(&child.unwrap().path()))
+        .chain([own])
+        .collect()
+}
+
+#[test]
+fn no_name_or_link_leads_out_of_a_share() {
+    let mut guest = Guest::new();
+    for path in [
+        "0 ..",
+        "0 .",
+        "0 ../outside",
+        "0 out/file",
+        "0 /",
+        "0 out file",
+        "3",
+        "..",
+    ] {
+        assert!(guest.find(path).is_err(), "{path}");
+    }
+    let link = guest.find("0 secret").unwrap().node;
+    assert_eq!(guest.ask(OPEN, link, &[0; 8]), Err(Errno::PERM));
+    assert_eq!(guest.ask(READLINK, link, &[]).unwrap(), b"../outside/file");
+}
+
+#[test]
+fn nothing_is_linked_or_moved_between_shares() {
+    let mut guest = Guest::new();
+    let [work, volume, fixed_file] =
+        ["0", "2", "1 file"].map(|path| guest.find(path).unwrap().node);
+    assert_eq!(
+        guest.ask(LINK, work, &[fixed_file.as_bytes(), b"new\0"].concat()),
+        Err(Errno::XDEV)
+    );
+    assert_eq!(
+        guest.ask(RENAME, work, &[volume.as_bytes(), b"file\0new\0"].concat()),
+        Err(Errno::XDEV)
+    );
+}
+
+#[test]
+fn a_mode_set_on_the_host_replaces_the_guests_and_keeps_its_owner() {
+    let mut guest = Guest::new();
+    let (file, mut change) = (guest.find("0 file").unwrap().node, SetAttributes::default());
+    (change.valid, change.mode, change.uid) = (set::MODE | set::UID, 0o4555, 7);
+    guest.ask(SETATTR, file, change.as_bytes()).unwrap();
+    let path = guest.top.path().join("work/file");
+    assert_eq!(path.metadata().unwrap().mode(), 0o100_555);
+    assert_eq!(guest.find("0 file").unwrap().attributes.mode, 0o104_555);
+    fs::set_permissions(path, fs::Permissions::from_mode(0o640)).unwrap();
+    let seen = guest.find("0 file").unwrap().attributes;
+    assert_eq!((seen.mode, seen.uid), (0o100_640, 7));
+}
+
+#[test]
+fn the_stored_form_of_a_guise_is_read() {
+    assert_eq!(
+        "20644 259 5 6".parse(),
+        Ok(Guise {
+            mode: 0o20_644,
+            device: 259,
+            owner: Some((5, 6))
+        })
+    );
+    assert_eq!(
+        "120777 0".parse(),
+        Ok(Guise {
+            mode: 0o120_777,
+            device: 0,
+            owner: None
+        })
+    );
+}
+
+/// Words that are likely to mean something as flags, modes, nodes and handles, and then names.
+fn any_body() -> impl Strategy<Value = Vec<u8>> {
+    let telling = prop::sample::select(vec![0o1002, 0o106_777, 0o20_666, 0o60_666, 0x3f, 0xfff]);
+    let word = prop_oneof![4 => Just(0_u32), 4 => 0..12_u32, 3 => telling, 1 => any::<u32>()];
+    let name = prop::sample::select(vec![
+        "file",
+        "new",
+        "out",
+        "secret",
+        "directory",
+        "..",
+        "out/new",
+        "../outside/file",
+        "user.a",
+    ]);
+    let words = prop::sample::select(vec![0_usize, 2, 4, 10, 12, 22])
+        .prop_flat_map(move |count| vec(word.clone(), count));
+    (words, name.clone(), name).prop_map(|(words, first, second)| {
+        [words.as_bytes(), format!("{first}\0{second}\0").as_bytes()].concat()
+    })
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(60))]
+
+    #[test]
+    fn no_requests_change_what_is_not_writable_or_make_a_special_file(requests in vec((0..47_u32, 0..14_u64, any_body()), 100)) {
+        let mut guest = Guest::new();
+        let top = guest.top.path().to_owned();
+        let guarded = || ["outside", "fixed"].map(|name| survey(&top.join(name)));
+        let before = guarded();
+        for share in 0..3 {
+            for name in ["file", "out", "secret"] {
+                guest.find(&format!("{share} {name}")).unwrap();
+            }
+        }
+        // One could fill the disk, and the other the link, which nothing reads meanwhile.
+        for (opcode, node, body) in requests.into_iter().filter(|(opcode, ..)| ![FALLOCATE, READ].contains(opcode)) {
+            guest.send(opcode, node, &body);
+            let _ = rustix::net::recv(&guest.replies, &mut vec![0; 1 << 20][..], rustix::net::RecvFlags::DONTWAIT);
+        }
+        prop_assert_eq!(guarded(), before);
+        for (path, mode, ..) in survey(&top) {
+            prop_assert!(mode & 0o6000 == 0 && [libc::S_IFREG, libc::S_IFDIR, libc::S_IFLNK].contains(&(mode & libc::S_IFMT)), "{path:?}");
+        }
+    }
+}

@@ -115,7 +115,7 @@ impl FileSystem {
             })?;
             if chain.clone().writable().next().is_none() {
                 queue.complete(&chain, 0)?;
-            } else if self.pending.len() == MAX_QUEUE_SIZE.into()
+            } else if self.pending.len() == usize::from(MAX_QUEUE_SIZE)
                 || self.pending.insert(header.unique, (index, chain)).is_some()
             {
                 return Err(Fault::Protocol("a file request was offered twice"));

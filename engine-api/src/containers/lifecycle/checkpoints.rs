@@ -6,6 +6,7 @@ use super::Lifecycle;
 use crate::containers::checkpoints::{Checkpoint, CheckpointName};
 use crate::containers::vm::Vm;
 use crate::error::{Error, Result};
+use crate::mounts::Source;
 
 impl Lifecycle {
     fn require_kvm(&self) -> Result<()> {
@@ -24,6 +25,13 @@ impl Lifecycle {
         let runner = self.container.runner()?;
         let obstacle = if self.record.status.phase == Phase::Paused {
             Some("it is paused")
+        } else if self
+            .record
+            .mounts
+            .iter()
+            .any(|mount| !matches!(mount.source, Source::Tmpfs(_)))
+        {
+            Some("it has volumes or binds, whose open files cannot be saved")
         } else if stop && self.record.options.auto_remove {
             Some("--rm would remove the checkpoint with it: use --leave-running")
         } else {

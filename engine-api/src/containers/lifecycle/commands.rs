@@ -113,6 +113,7 @@ impl Lifecycle {
     }
 
     async fn running_vm(&mut self) -> Result<Arc<Runner>> {
+        self.fill_volumes().await?;
         let vm = match self.vm.take() {
             Some(vm) => vm,
             None => {
@@ -281,6 +282,10 @@ impl Lifecycle {
             .store
             .commit([Write::delete(Table::Containers, &self.record.id)])?;
         vm::tear_down(&self.containers, &self.container.directory, vm);
+        self.containers.release_volumes(&self.record);
+        if self.record.options.auto_remove {
+            self.containers.remove_anonymous_volumes(&self.record);
+        }
 
         let mut index = lock(&self.containers.index);
         index.by_id.remove(self.record.id.as_str());

@@ -26,13 +26,20 @@ impl Lifecycle {
             self.follow_journal().await;
             self.resume_membership();
             match self.vm.as_ref().map(|vm| vm.runner.clone()) {
-                Some(runner) => drop(
-                    tokio::time::timeout(
-                        ADOPTION_PATIENCE,
-                        self.container.console.connect(&runner),
-                    )
-                    .await,
-                ),
+                Some(runner) => {
+                    let reconnect = async {
+                        self.container.console.connect(&runner).await;
+                        if let Err(error) =
+                            self.containers.start_relays(&runner, &self.record).await
+                        {
+                            tracing::warn!(
+                                "relay the sockets of container {}: {error}",
+                                self.record.id
+                            );
+                        }
+                    };
+                    let _ = tokio::time::timeout(ADOPTION_PATIENCE, reconnect).await;
+                }
                 None => self.note_vm_gone().await,
             }
         }
@@ -89,7 +96,10 @@ impl Lifecycle {
         let verdict = |status: &Status| status.health.as_ref().map(|health| health.verdict);
         let announce = |action| self.container.announce_at(time, action, []);
         match (cause, verdict(&self.record.status)) {
-            (Cause::Started, _) => announce("start"),
+            (Cause::Started, _) => {
+                self.containers.announce_volumes(&self.record, "mount");
+                announce("start");
+            }
             (Cause::Paused, _) => announce("pause"),
             (Cause::Resumed, _) => announce("unpause"),
             (Cause::Probed, now) if now == verdict(&before) => {}
@@ -111,6 +121,7 @@ impl Lifecycle {
             out_of_memory,
             ..
         } = self.record.status;
+        self.containers.announce_volumes(&self.record, "unmount");
         if out_of_memory {
             self.container.announce_at(time, "oom", []);
         }

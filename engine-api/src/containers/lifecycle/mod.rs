@@ -4,6 +4,7 @@ mod checkpoints;
 mod commands;
 mod journal;
 mod network;
+mod volumes;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
