@@ -38,6 +38,11 @@ pub fn mount_for_container() -> Reply<()> {
     mount("/dev/vdb", SCRATCH, MountFlags::empty(), ",discard")
 }
 
+/// Not `sync`, which through a mount would wait for all of the host's disk.
+pub fn sync_scratch() -> Reply<()> {
+    rustix::fs::syncfs(File::open(SCRATCH)?).context("write the container's files to disk")
+}
+
 /// Runs `work` with the image disk mounted. It is clean and unmounted afterwards, so that the host can take it.
 pub fn with_image(work: impl FnOnce() -> Reply<()>) -> Reply<()> {
     mount("/dev/vda", IMAGE, MountFlags::NOATIME, "")?;

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{self, BufWriter, Write};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, RwLock};
 use std::thread;
 
@@ -19,6 +20,8 @@ use crate::{
 
 /// Held shared by each copy, so that one under way outlasts the workload's exit.
 static COPIES: RwLock<()> = RwLock::new(());
+/// The same for commits. One may be waiting for a workload that then fails to start, and is not waited for in turn.
+static COMMITS: RwLock<()> = RwLock::new(());
 
 pub fn serve() -> Reply<Infallible> {
     let open = || Socket::new(Domain::VSOCK, Type::STREAM, None).context("open a vsock socket");
@@ -45,9 +48,10 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
     let request = frame::receive(host)?;
     let is_copy = matches!(
         request,
-        Request::Export | Request::Commit | Request::ReadArchive(_) | Request::WriteArchive(_)
+        Request::Export | Request::ReadArchive(_) | Request::WriteArchive(_)
     );
     let _copying = is_copy.then(|| COPIES.read());
+    let _committing = matches!(request, Request::Commit).then(|| COMMITS.read());
     match request {
         Request::Warm(warming) => warm::handle(connection, warming),
         Request::Prepare(preparation) => frame::send(host, &prepare(&preparation)),
@@ -96,7 +100,7 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
         }
         Request::Commit => two_replies(host, Ok(()), |()| {
             io::copy(&mut DataReader::new(host), &mut io::sink())?;
-            rustix::fs::sync();
+            disks::sync_scratch()?;
             send_tar(host, "/", |sink| changes::CONTAINER.pack(sink))
         }),
         Request::MakeLayer(placement) => two_replies(host, Ok(()), |()| {
@@ -114,14 +118,17 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
         Request::Finish => {
             process::wait_for_streams();
             let _no_copies = COPIES.write();
-            // Not `sync`, which through a mount would wait for all of the host's disk.
-            let _ = std::fs::File::open(disks::SCRATCH).map(rustix::fs::syncfs);
+            let _no_commits = process::HAS_RUN
+                .load(Ordering::SeqCst)
+                .then(|| COMMITS.write());
+            let _ = disks::sync_scratch();
             frame::send(host, &Reply::Ok(()))
         }
     }
 }
 
 pub fn prepare(preparation: &Preparation) -> Reply<()> {
+    process::HAS_RUN.store(false, Ordering::SeqCst);
     boot::set_clock(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
     root::mount(&preparation.files)

@@ -148,7 +148,7 @@ fn inherit<T: Clone + Default + PartialEq>(own: &mut T, image: &T) {
     }
 }
 
-fn merge(mut config: RunConfig, image: &RunConfig, id: &Id) -> RunConfig {
+pub(super) fn merge(mut config: RunConfig, image: &RunConfig, id: &Id) -> RunConfig {
     inherit(&mut config.hostname, &id.short().to_owned());
     inherit(&mut config.user, &image.user);
     inherit(&mut config.working_dir, &image.working_dir);

@@ -57,7 +57,7 @@ pub(super) async fn collect<T: DeserializeOwned>(mut frames: FrameReader) -> Res
 }
 
 impl Container {
-    async fn ask_about_files<T: DeserializeOwned>(
+    pub(super) async fn ask_about_files<T: DeserializeOwned>(
         &self,
         request: &Request,
     ) -> Result<(T, Connection, Lease)> {

@@ -16,7 +16,7 @@ use crate::mounts::{Mount, Source};
 use crate::networks::{Attachment, Published};
 use bulkhead_vmm::machine::MachineConfig;
 
-const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {

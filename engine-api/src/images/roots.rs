@@ -107,8 +107,8 @@ pub struct Stack<'a> {
     builder: Option<Builder>,
 }
 
-struct Builder {
-    runner: Runner,
+pub struct Builder {
+    pub runner: Runner,
     _lease: Watch,
     _directory: TempDir,
 }
@@ -126,6 +126,19 @@ impl Stack<'_> {
         }
         self.dismiss_builder().await;
         Ok(self.deltas)
+    }
+
+    /// The deltas so far.
+    pub fn deltas(&self) -> Result<Vec<File>> {
+        self.deltas
+            .iter()
+            .map(File::try_clone)
+            .collect::<std::io::Result<_>>()
+            .context("open the image's disk")
+    }
+
+    pub fn has_builder(&self) -> bool {
+        self.builder.is_some()
     }
 
     async fn extend(&mut self, diff_id: Option<&Digest>, progress: impl FnMut(u64)) -> Result<()> {
@@ -190,12 +203,7 @@ impl Stack<'_> {
             .map(|diff_id| self.layers.open(diff_id))
             .transpose()?;
         let delta = self.new_delta()?;
-        let below = self
-            .deltas
-            .iter()
-            .map(File::try_clone)
-            .collect::<std::io::Result<_>>()
-            .context("open the image's disk")?;
+        let below = self.deltas()?;
         let builder = match self.builder.take() {
             Some(builder) => builder,
             None => Builder::start(self.roots).await?,
@@ -212,7 +220,7 @@ impl Stack<'_> {
 }
 
 impl Builder {
-    async fn start(roots: &Roots) -> Result<Self> {
+    pub(super) async fn start(roots: &Roots) -> Result<Self> {
         let directory =
             TempDir::new_in(&roots.partial).context("create the builder's directory")?;
         let (runner, lease) = Runner::spawn(directory.path(), &roots.host.builder_machine())

@@ -8,6 +8,7 @@ mod streams;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -34,6 +35,8 @@ struct Running {
 
 static RUNNING: Mutex<BTreeMap<ProcessName, Running>> = Mutex::new(BTreeMap::new());
 static ONE_FINISHED: Condvar = Condvar::new();
+/// Whether the container's workload has ever started in this VM.
+pub static HAS_RUN: AtomicBool = AtomicBool::new(false);
 
 fn running() -> MutexGuard<'static, BTreeMap<ProcessName, Running>> {
     RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
@@ -80,6 +83,7 @@ fn supervise(
             line: line.clone(),
         },
     );
+    HAS_RUN.fetch_or(name == ProcessName::Workload, Ordering::SeqCst);
     // The process runs on, and must be reaped, even if the host has gone.
     let _ = frame::send(&**host, &Reply::Ok(()));
     let exit = streams::relay(&line, child, timeout);
