@@ -1,0 +1,54 @@
+"""Builds through the API, from contexts made in memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness import images
+from harness.api import Reply
+from harness.client import Docker
+from harness.images import Entry
+
+
+@dataclass(frozen=True)
+class Built:
+    reply: Reply
+
+    @property
+    def output(self) -> str:
+        return "".join(line.get("stream", "") for line in self.reply.lines)
+
+    @property
+    def error(self) -> str:
+        """Whether it came as a status or within the stream."""
+        return str(self.reply.lines[-1]["error" if self.reply.status == 200 else "message"])
+
+    @property
+    def id(self) -> str:
+        if "Successfully built" not in self.output:
+            raise AssertionError(f"{self.output}\n{self.reply.lines[-1]}")
+        return str([line["aux"]["ID"] for line in self.reply.lines if "aux" in line][-1])
+
+    @property
+    def cached(self) -> list[bool]:
+        """For each step but FROM."""
+        steps = self.output.split("Step ")[1:]
+        return ["Using cache" in step for step in steps if " : FROM " not in step]
+
+
+def context(dockerfile: str, *entries: Entry) -> bytes:
+    return images.tar(images.file("Dockerfile", dockerfile), *entries)
+
+
+def build(docker: Docker, dockerfile: str, /, *entries: Entry, **query: Any) -> Built:
+    return Built(
+        docker.api.post("/build", context(dockerfile, *entries), **{"forcerm": 1, **query})
+    )
+
+
+def inspect(docker: Docker, image: str) -> Any:
+    return docker.api.get(f"/images/{image}/json").json
+
+
+def files(docker: Docker, image: str) -> dict[str, Entry]:
+    container = docker.create(image, "unused")
+    return images.untar(docker.api.get(f"{container.route}/export").body)
