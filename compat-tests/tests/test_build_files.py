@@ -58,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(302 if self.path == "/moved" else 200 if body else 404)
         self.send_header("Location", "/files/note.txt")
         self.send_header("Last-Modified", self.date_time_string(MTIME))
-        self.send_header("Content-Type", "text/plain")
+        self.send_header("Content-Type", "application/gzip" if "tgz" in self.path else "text/plain")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)

@@ -46,20 +46,42 @@ struct Layer {
 
 impl Layer {
     fn write(&mut self, entry: Entry, content: &str) {
-        let entry = Entry { owner: own_identity(), size: content.len() as u64, ..entry };
-        self.tar.extend([&entry.header().unwrap(), content.as_bytes(), padding(entry.size)].concat());
+        let entry = Entry {
+            owner: own_identity(),
+            size: content.len() as u64,
+            ..entry
+        };
+        self.tar.extend(
+            [
+                &entry.header().unwrap(),
+                content.as_bytes(),
+                padding(entry.size),
+            ]
+            .concat(),
+        );
     }
 
     fn add(&mut self, path: &Path, node: Node) {
         match &node {
             Node::Directory(None) => {}
-            Node::Directory(Some(mode)) => self.write(Entry::new(EntryType::Directory, path, *mode), ""),
+            Node::Directory(Some(mode)) => {
+                self.write(Entry::new(EntryType::Directory, path, *mode), "")
+            }
             Node::File(number, mode) => {
-                self.write(Entry::new(EntryType::Regular, path, *mode), &number.to_string());
+                self.write(
+                    Entry::new(EntryType::Regular, path, *mode),
+                    &number.to_string(),
+                );
                 self.latest_file = Some(path.to_owned());
             }
             Node::Symlink(target) => {
-                self.write(Entry { link_target: target.clone(), ..Entry::new(EntryType::Symlink, path, 0o777) }, "");
+                self.write(
+                    Entry {
+                        link_target: target.clone(),
+                        ..Entry::new(EntryType::Symlink, path, 0o777)
+                    },
+                    "",
+                );
             }
         }
         self.added.insert(path.to_owned(), node);
@@ -67,16 +89,31 @@ impl Layer {
 
     /// Passes over a wish that contradicts an earlier one. A parent can do without an entry unless it replaces something.
     fn grant(&mut self, lower: &Tree, (path, wish, names_parents): &(PathBuf, Wish, bool)) {
-        let parents: Vec<_> = path.ancestors().skip(1).filter(|parent| parent.file_name().is_some()).collect();
+        let parents: Vec<_> = path
+            .ancestors()
+            .skip(1)
+            .filter(|parent| parent.file_name().is_some())
+            .collect();
         for parent in parents.into_iter().rev() {
-            let replaces = lower.get(parent).is_some_and(|node| !matches!(node, Node::Directory(_)));
+            let replaces = lower
+                .get(parent)
+                .is_some_and(|node| !matches!(node, Node::Directory(_)));
             match self.added.get(parent) {
                 Some(Node::Directory(_)) => {}
                 Some(_) => return,
-                None => self.add(parent, Node::Directory((*names_parents || replaces).then_some(0o711))),
+                None => self.add(
+                    parent,
+                    Node::Directory((*names_parents || replaces).then_some(0o711)),
+                ),
             }
         }
-        let marker = |name: &str| Entry::new(EntryType::Regular, path.with_file_name(format!(".wh.{name}")), 0o600);
+        let marker = |name: &str| {
+            Entry::new(
+                EntryType::Regular,
+                path.with_file_name(format!(".wh.{name}")),
+                0o600,
+            )
+        };
         match (wish, self.latest_file.clone()) {
             (Wish::Whiteout, _) => {
                 self.write(marker(path.file_name().unwrap().to_str().unwrap()), "");
@@ -89,8 +126,16 @@ impl Layer {
             _ if self.added.contains_key(path) => {}
             (Wish::Add(node), _) => self.add(path, node.clone()),
             (Wish::HardLink, Some(link_target)) => {
-                let Node::File(number, mode) = self.added[&link_target] else { unreachable!() };
-                self.write(Entry { link_target, ..Entry::new(EntryType::Link, path, mode) }, "");
+                let Node::File(number, mode) = self.added[&link_target] else {
+                    unreachable!()
+                };
+                self.write(
+                    Entry {
+                        link_target,
+                        ..Entry::new(EntryType::Link, path, mode)
+                    },
+                    "",
+                );
                 self.added.insert(path.clone(), Node::File(number, mode));
             }
             (Wish::HardLink, None) => {}
@@ -99,7 +144,12 @@ impl Layer {
 
     fn apply_to(self, tree: &mut Tree) {
         tree.retain(|path, _| !self.whiteouts.iter().any(|gone| path.starts_with(gone)));
-        tree.retain(|path, _| !self.opaque.iter().any(|directory| path != directory && path.starts_with(directory)));
+        tree.retain(|path, _| {
+            !self
+                .opaque
+                .iter()
+                .any(|directory| path != directory && path.starts_with(directory))
+        });
         for (path, node) in self.added {
             match (tree.get(&path), &node) {
                 (Some(Node::Directory(_)), Node::Directory(None)) => continue,
@@ -114,7 +164,10 @@ impl Layer {
 /// `inodes` has the inode of each file's number.
 fn read_tree(root: &Path, directory: &Path, model: &Tree, inodes: &mut HashMap<u64, u64>) -> Tree {
     let mut tree = Tree::new();
-    for child in fs::read_dir(root.join(directory)).unwrap().map(Result::unwrap) {
+    for child in fs::read_dir(root.join(directory))
+        .unwrap()
+        .map(Result::unwrap)
+    {
         let (path, metadata) = (directory.join(child.file_name()), child.metadata().unwrap());
         let mode = metadata.mode() & 0o7777;
         let node = if metadata.is_dir() {
@@ -124,7 +177,11 @@ fn read_tree(root: &Path, directory: &Path, model: &Tree, inodes: &mut HashMap<u
             Node::Symlink(fs::read_link(child.path()).unwrap())
         } else {
             let number = fs::read_to_string(child.path()).unwrap().parse().unwrap();
-            assert_eq!(*inodes.entry(number).or_insert(metadata.ino()), metadata.ino(), "{path:?} is a copy");
+            assert_eq!(
+                *inodes.entry(number).or_insert(metadata.ino()),
+                metadata.ino(),
+                "{path:?} is a copy"
+            );
             Node::File(number, mode)
         };
         tree.insert(path, node);
@@ -143,7 +200,11 @@ fn wishes() -> impl Strategy<Value = (PathBuf, Wish, bool)> {
         2 => Just(Wish::Whiteout),
         1 => Just(Wish::Opaque),
     ];
-    ("([abc]/){0,3}[abc]".prop_map(PathBuf::from), wish, any::<bool>())
+    (
+        "([abc]/){0,3}[abc]".prop_map(PathBuf::from),
+        wish,
+        any::<bool>(),
+    )
 }
 
 proptest! {
