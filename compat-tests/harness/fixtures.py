@@ -79,9 +79,8 @@ def shared(host: str) -> Iterator[Container]:
         yield client.idle()
 
 
-@pytest.fixture
-def new_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
-    """Starts daemons, with the given mirrors and settings, that a test may damage."""
+@contextmanager
+def _daemons(registry: Registry) -> Iterator[Callable[..., Daemon]]:
     with ExitStack() as stack:
 
         def start(*mirrors: str, config: str = "") -> Daemon:
@@ -89,6 +88,19 @@ def new_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
             started.start()
             return stack.enter_context(closing(started))
 
+        yield start
+
+
+@pytest.fixture
+def new_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
+    """Starts daemons, with the given mirrors and settings, that a test may damage."""
+    with _daemons(registry) as start:
+        yield start
+
+
+@pytest.fixture(scope="module")
+def module_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
+    with _daemons(registry) as start:
         yield start
 
 

@@ -14,8 +14,9 @@ from harness import images, programs, settings
 from harness.client import Container, Docker, Result, execute
 from harness.waiting import read_until
 
-# Both are reserved for documentation. `run` gives the first to the host and no route to the second.
+# All are reserved for documentation. `run` gives the host the first two, and no route to the last.
 OUTSIDE = "192.0.2.1"
+ELSEWHERE = "192.0.2.2"
 UNROUTED = "192.0.2.200"
 # Where the probe listens in a container.
 PORT = 7000
