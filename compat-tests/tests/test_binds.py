@@ -19,7 +19,7 @@ FIEMAP, NOT_YET_ALLOCATED = 0xC020660B, 4
 def top():
     root = mounts.tree(
         {
-            "work/": "",
+            "work/alice/": "",
             "readonly/file": "fixed",
             "readonly/hole/": "",
             "hole/": "",
@@ -116,7 +116,8 @@ def test_host_and_container_see_each_others_changes_at_once(container, work):
 
 def test_open_file_shows_what_the_host_writes(container, work):
     (work / "followed").write_text("one\n")
-    script = "exec 3</work/followed; cat <&3; read go; cat <&3"
+    # Not cat, whose sendfile takes the guest's cached size on trust.
+    script = "exec 3</work/followed; dd <&3; read go; dd <&3"
     with container.docker.spawn("exec", "-i", container.id, "sh", "-c", script) as reader:
         read_until(reader.stdout.fileno(), b"one\n")
         with (work / "followed").open("a") as file:

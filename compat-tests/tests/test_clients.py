@@ -22,7 +22,7 @@ REDIS = ["redis-server", "--protected-mode", "no"]
 POSTGRES = """set -e
 PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
 if [ ! -s "$PGDATA/PG_VERSION" ]; then
-  initdb --no-locale --auth=trust
+  initdb --no-locale --no-sync --auth=trust
   echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"
 fi
 exec postgres -c 'listen_addresses=*' -c unix_socket_directories=/tmp -c jit=off
@@ -63,7 +63,9 @@ def postgres_image(registry, tools_image):
 
 
 def test_compose_keeps_postgres_data_across_down_and_up(compose, postgres_image):
-    health = {"test": ["CMD", "pg_isready", "-h127.0.0.1"], "interval": "3s", "retries": 200}
+    # Emulation makes pg_isready dear, so it is not run while initdb is at work.
+    check = "test -S /tmp/.s.PGSQL.5432 && pg_isready -h127.0.0.1"
+    health = {"test": check, "interval": "5s", "retries": 200}
     visit = "create table if not exists visits (); insert into visits default values"
     count = "select 'visits: ' || count(*) from visits"
     app = f'psql -qAt -c "{visit}" -c "{count}" && exec sleep 86400'

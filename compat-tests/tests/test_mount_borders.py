@@ -181,6 +181,19 @@ def test_no_setuid_file_or_device_appears_on_the_host(guest, top, module_volume,
         assert stat.S_IFMT(mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK), path
 
 
+def test_hosts_own_setuid_file_loses_the_bit_when_it_is_changed(guest, top):
+    changes = ("echo x >>$file", "echo x >$file", "truncate -s 1 $file", "fileprobe map $file x")
+    for number, script in enumerate(changes):
+        path = top / f"work/setuid{number}"
+        path.write_text("the host's")
+        os.chown(path, *mounts.OWNER)
+        path.chmod(0o6755)
+        guest.sh(script, f"-efile=/work/{path.name}")
+        mode = stat.S_IMODE(path.stat().st_mode)
+        path.unlink()
+        assert mode == 0o755, script
+
+
 def test_volume_holds_no_link_that_a_host_program_could_follow(guest, module_volume, volumes):
     guest.sh("ln -s file /volume/pointer")
     assert stat.S_ISREG((module_volume.directory(volumes["volume"]) / "pointer").lstat().st_mode)

@@ -287,13 +287,21 @@ def test_export_and_diff_leave_out_what_is_in_mounts(docker, first):
     assert ("seen" in exported, "data/unseen" in exported) == (True, False)
 
 
-def test_subpath_must_exist_and_stay_in_the_volume(docker, first, volumes):
-    outside = mounts.tree({"secret": "secret"})
-    first.sh(f"ln -s {outside} /data/out")
-    for subpath in ("absent", "out", "out/secret"):
-        option = f"--mount=src={volumes.data},dst=/m,volume-subpath={subpath}"
-        result = docker.attempt("run", option, "busybox", "true")
-        assert (result.code >= 125, "path" in result.err) == (True, True), result.err
+@pytest.mark.parametrize("subpath", ["absent", "out", "out/secret"])
+def test_subpath_must_exist_and_stay_in_the_volume(docker, first, volumes, subpath):
+    first.sh(f"ln -sfn {mounts.tree({'secret': 'secret'})} /data/out")
+    option = f"--mount=src={volumes.data},dst=/m,volume-subpath={subpath}"
+    result = docker.attempt("run", option, "busybox", "ls", "-lR", "/m")
+    assert (result.code >= 125, "path" in result.err) == (True, True), result
+
+
+def test_subpath_may_pass_through_a_link_within_the_volume(docker, first, volumes):
+    first.sh(
+        "mkdir -p releases/3; echo three >releases/3/name; ln -s releases/3 current", "-w/data"
+    )
+    mount = f"--mount=src={volumes.data},volume-subpath=current"
+    options = (f"{mount},dst=/whole", f"{mount}/name,dst=/name")
+    assert docker("run", *options, "busybox", "cat", "/whole/name", "/name") == "three\nthree"
 
 
 def test_automatic_removal_takes_anonymous_volumes_and_tells_of_it(api, docker, new_volume):
