@@ -144,6 +144,9 @@ impl Stage<'_> {
                 .get(index)
                 .map(|stage| stage.origin.clone())
                 .ok_or_else(|| Error::invalid("no earlier stage has that number")),
+            Err(_) if self.name == Some(name.to_lowercase()) => {
+                Err(Error::invalid("refers to current build stage"))
+            }
             Err(_) => self.build.origin(name, None, self.earlier).await,
         };
         origin.map_err(|error| error.prefixed(format_args!("invalid from flag value {name}")))

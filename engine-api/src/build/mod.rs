@@ -166,7 +166,7 @@ impl Build {
                     .await
                     .map_err(|failure| failure.on_line(statement.line))?;
             }
-            let result = stage.finish(planned.base.name.clone()).await?;
+            let result = stage.finish().await?;
             finished.push(result);
         }
         let unused = variables.unused();

@@ -54,6 +54,8 @@ pub fn describe(sources: &[Source]) -> Result<String> {
             .pack(false, &mut sink)
             .and_then(|()| sink.flush())
             .context("read the build's files")?;
+        // An archive gives other files than the same bytes do if they are not unpacked.
+        sink.get_mut().0.update(&[source.is_archive.into()]);
         let kind = if source.is_directory() { "dir" } else { "file" };
         Ok(format!("{kind}:{}", sink.into_parts().0.0.finish().id()))
     };

@@ -22,6 +22,7 @@ pub struct Finished {
 
 pub struct Stage<'a> {
     pub build: &'a Build,
+    pub name: Option<String>,
     pub earlier: &'a [Finished],
     pub variables: &'a mut Variables,
     /// What the steps so far have made.
@@ -79,6 +80,7 @@ impl<'a> Stage<'a> {
         );
         let mut stage = Self {
             build,
+            name: base.name.clone(),
             earlier,
             variables,
             current,
@@ -108,7 +110,7 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    pub async fn finish(self, name: Option<String>) -> Result<Finished> {
+    pub async fn finish(self) -> Result<Finished> {
         self.workbench.close(&self.current.layers).await?;
         if let Some(image) = &self.current.image {
             self.build
@@ -116,7 +118,7 @@ impl<'a> Stage<'a> {
                 .await;
         }
         Ok(Finished {
-            name,
+            name: self.name,
             origin: self.current,
         })
     }
@@ -182,6 +184,7 @@ impl<'a> Stage<'a> {
             self.current.image.as_ref().map(|image| &image.id),
             &self.platform,
             &self.config,
+            &self.author,
             words,
         ))
     }

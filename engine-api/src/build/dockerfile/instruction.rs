@@ -130,9 +130,13 @@ impl<'a> Flags<'a> {
     }
 }
 
-/// The strings of a JSON array. What is not JSON at all is taken as plain text.
+/// The strings of a JSON array, which a comment may follow. What is not JSON at all is taken as plain text.
 fn json_list(text: &str) -> Result<Option<Vec<String>>> {
-    let Ok(items) = serde_json::from_str::<Vec<serde_json::Value>>(text) else {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Vec<serde_json::Value>>();
+    let (Some(Ok(items)), None | Some('#')) = (
+        values.next(),
+        text[values.byte_offset()..].trim_start().chars().next(),
+    ) else {
         return Ok(None);
     };
     let strings: Option<_> = items

@@ -113,6 +113,15 @@ fn other_arrows_open_no_heredoc() {
 }
 
 #[test]
+fn only_a_comment_may_follow_a_json_array() {
+    assert_eq!(
+        instructions("CMD [\"a\"] # why"),
+        instructions("CMD [\"a\"]")
+    );
+    assert_eq!(run("RUN [ \"$A\" ] && b").0, "[ \"$A\" ] && b");
+}
+
+#[test]
 fn a_trigger_keeps_its_heredoc() {
     let [Instruction::Set(Setting::OnBuild(trigger))] =
         &instructions("ONBUILD RUN <<END\ntrue\nEND")[..]
@@ -125,6 +134,10 @@ fn a_trigger_keeps_its_heredoc() {
 #[test]
 fn words_expand_as_in_a_shell() {
     for (word, wanted) in [
+        (
+            r"${FILE/\//_} ${FILE//./$A} ${FILE/y*./$} ${A#\*}",
+            "_x/y.tar.gz /x/yonetaronegz /x/$gz one",
+        ),
         ("$A/${A}x$UNSET$", "one/onex$"),
         (r#"'$A' "$A \$A \x \"" \$A"#, r#"$A one $A \x " $A"#),
         ("${EMPTY:-a}${EMPTY-b}${UNSET-c}${UNSET:-${A}}", "acone"),

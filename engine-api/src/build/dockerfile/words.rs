@@ -3,13 +3,13 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+use regex_lite::{NoExpand, Regex};
+
 use crate::error::{Error, Result};
 
 const MAX_DEPTH: usize = 32;
 /// A few lines that each double a variable must not fill the memory.
 const MAX_LENGTH: usize = 4 << 20;
-/// Cutting a pattern off a value tries every length.
-const MAX_TRIMMED: usize = 4096;
 
 /// Splits at spaces outside quotes. The words keep their quotes and escapes.
 pub fn split(text: &str, escape: char) -> Vec<&str> {
@@ -45,6 +45,8 @@ enum Within {
     Word,
     DoubleQuotes,
     Braces,
+    /// Up to this character.
+    Pattern(char),
     Heredoc,
 }
 
@@ -67,30 +69,50 @@ fn take_name(rest: &mut Rest) -> String {
     std::iter::from_fn(|| rest.next_if(belongs)).collect()
 }
 
-/// `value` without the prefix (`#`) or suffix (`%`) that `pattern` matches.
-fn trim<'a>(value: &'a str, operator: char, longest: bool, pattern: &str) -> Result<&'a str> {
-    if value.len().max(pattern.len()) > MAX_TRIMMED {
-        return Err(Error::Invalid(format!(
-            "the modifier {operator} takes at most {MAX_TRIMMED} bytes"
-        )));
-    }
-    let cuts = (0..=value.len()).filter_map(|place| value.split_at_checked(place));
-    let cuts = cuts.map(|(start, end)| {
-        if operator == '#' {
-            (start, end)
-        } else {
-            (end, start)
+fn too_long() -> Error {
+    Error::Invalid(format!(
+        "the result is over the limit of {MAX_LENGTH} bytes"
+    ))
+}
+
+/// The shell's `pattern` between two pieces of a regular expression. Each `*` becomes `star`.
+fn compile(before: &str, pattern: &str, star: &str, after: &str) -> Result<Regex> {
+    let (mut expression, mut rest) = (format!("(?s){before}"), pattern.chars().peekable());
+    while let Some(found) = rest.next() {
+        let escaped = rest.next_if(|next| found == '\\' && "*?".contains(*next));
+        match found {
+            '*' => expression += star,
+            '?' => expression += ".",
+            _ => expression += &regex_lite::escape(&escaped.unwrap_or(found).to_string()),
         }
-    });
-    let kept = cuts
-        .filter(|(cut, _)| bulkhead_tar::matches(pattern, cut))
-        .map(|(_, kept)| kept);
-    let kept = if longest {
-        kept.min_by_key(|kept| kept.len())
-    } else {
-        kept.max_by_key(|kept| kept.len())
+    }
+    Regex::new(&(expression + after)).map_err(|_| Error::invalid("the pattern is too long"))
+}
+
+/// `value` without the prefix (`#`) or suffix (`%`) that `pattern` matches.
+fn trim(value: &str, operator: char, longest: bool, pattern: &str) -> Result<String> {
+    let expression = match (operator, longest) {
+        ('#', true) => compile("^", pattern, ".*", "(.*)$"),
+        ('#', false) => compile("^", pattern, ".*?", "(.*)$"),
+        (_, true) => compile("^(.*?)", pattern, ".*", "$"),
+        (_, false) => compile("^(.*)", pattern, ".*", "$"),
     };
-    Ok(kept.unwrap_or(value))
+    Ok(expression?.replace(value, "$1").into_owned())
+}
+
+fn replace(value: &str, everywhere: bool, pattern: &str, replacement: &str) -> Result<String> {
+    let expression = compile("", pattern, ".*", "")?;
+    let count = if everywhere {
+        expression.find_iter(value).count()
+    } else {
+        1
+    };
+    if count.saturating_mul(replacement.len()) > MAX_LENGTH {
+        return Err(too_long());
+    }
+    Ok(expression
+        .replacen(value, count, NoExpand(replacement))
+        .into_owned())
 }
 
 impl Expander {
@@ -122,24 +144,32 @@ impl Expander {
             return Err(Error::invalid("substitutions are nested too deeply"));
         }
         let mut text = String::new();
+        let is_bare = !matches!(within, Within::DoubleQuotes | Within::Heredoc);
         loop {
             match (rest.next(), within) {
                 (None, Within::DoubleQuotes) => return Err(unclosed("double-quote")),
+                (None, Within::Pattern(end)) => {
+                    return Err(Error::Invalid(format!("syntax error: missing '{end}'")));
+                }
                 (None, Within::Braces) => return Err(Error::invalid("syntax error: missing '}'")),
                 (None, _) | (Some('"'), Within::DoubleQuotes) | (Some('}'), Within::Braces) => {
                     return Ok(text);
                 }
+                (Some(found), Within::Pattern(end)) if found == end => return Ok(text),
                 (Some('$'), _) => text += &self.substitute(rest, depth)?,
-                (Some('"'), Within::Word | Within::Braces) => {
+                (Some('"'), _) if is_bare => {
                     text += &self.scan(rest, Within::DoubleQuotes, depth + 1)?
                 }
-                (Some('\''), Within::Word | Within::Braces) => {
+                (Some('\''), _) if is_bare => {
                     text.extend(std::iter::from_fn(|| rest.next_if(|found| *found != '\'')));
                     rest.next().ok_or_else(|| unclosed("single-quote"))?;
                 }
-                (Some(found), Within::Word | Within::Braces) if found == self.escape => {
-                    text.extend(rest.next())
+                (Some(found), Within::Pattern(_))
+                    if found == self.escape && matches!(rest.peek(), Some('*' | '?')) =>
+                {
+                    text.push('\\')
                 }
+                (Some(found), _) if is_bare && found == self.escape => text.extend(rest.next()),
                 (Some(found), _) if found == self.escape => {
                     let is_special = |next: &char| {
                         ['$', self.escape].contains(next)
@@ -150,9 +180,7 @@ impl Expander {
                 (Some(found), _) => text.push(found),
             }
             if text.len() > MAX_LENGTH {
-                return Err(Error::Invalid(format!(
-                    "the result is over the limit of {MAX_LENGTH} bytes"
-                )));
+                return Err(too_long());
             }
         }
     }
@@ -173,7 +201,26 @@ impl Expander {
         let operator = rest
             .next()
             .ok_or_else(|| Error::invalid("syntax error: missing '}'"))?;
-        let is_doubled = "#%".contains(operator) && rest.next_if_eq(&operator).is_some();
+        if !has_colon && "#%/".contains(operator) {
+            let (value, is_doubled) = (
+                value.unwrap_or_default(),
+                rest.next_if_eq(&operator).is_some(),
+            );
+            let pattern = self.scan(
+                rest,
+                Within::Pattern(if operator == '/' { '/' } else { '}' }),
+                depth + 1,
+            )?;
+            return match operator {
+                '/' => replace(
+                    value,
+                    is_doubled,
+                    &pattern,
+                    &self.scan(rest, Within::Braces, depth + 1)?,
+                ),
+                _ => trim(value, operator, is_doubled, &pattern),
+            };
+        }
         let word = self.scan(rest, Within::Braces, depth + 1)?;
         match (
             operator,
@@ -186,9 +233,6 @@ impl Expander {
                 "{name}: is not allowed to be unset"
             ))),
             ('?', None) => Err(Error::Invalid(format!("{name}: {word}"))),
-            ('#' | '%', value) if !has_colon => {
-                trim(value.unwrap_or_default(), operator, is_doubled, &word).map(str::to_owned)
-            }
             _ => Err(Error::Invalid(format!(
                 "unsupported modifier ({operator}) in substitution"
             ))),
