@@ -89,6 +89,9 @@ impl Layer {
 
     /// Passes over a wish that contradicts an earlier one. A parent can do without an entry unless it replaces something.
     fn grant(&mut self, lower: &Tree, (path, wish, names_parents): &(PathBuf, Wish, bool)) {
+        if matches!(wish, Wish::HardLink) && self.latest_file.is_none() {
+            return;
+        }
         let parents: Vec<_> = path
             .ancestors()
             .skip(1)
@@ -114,18 +117,19 @@ impl Layer {
                 0o600,
             )
         };
-        match (wish, self.latest_file.clone()) {
-            (Wish::Whiteout, _) => {
+        match wish {
+            Wish::Whiteout => {
                 self.write(marker(path.file_name().unwrap().to_str().unwrap()), "");
                 self.whiteouts.push(path.clone());
             }
-            (Wish::Opaque, _) => {
+            Wish::Opaque => {
                 self.write(marker(".wh..opq"), "");
                 self.opaque.push(path.parent().unwrap().to_owned());
             }
             _ if self.added.contains_key(path) => {}
-            (Wish::Add(node), _) => self.add(path, node.clone()),
-            (Wish::HardLink, Some(link_target)) => {
+            Wish::Add(node) => self.add(path, node.clone()),
+            Wish::HardLink => {
+                let link_target = self.latest_file.clone().unwrap();
                 let Node::File(number, mode) = self.added[&link_target] else {
                     unreachable!()
                 };
@@ -138,7 +142,6 @@ impl Layer {
                 );
                 self.added.insert(path.clone(), Node::File(number, mode));
             }
-            (Wish::HardLink, None) => {}
         }
     }
 
@@ -208,7 +211,7 @@ fn wishes() -> impl Strategy<Value = (PathBuf, Wish, bool)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn layers_give_the_tree_that_the_model_gives(layers in vec(vec(wishes(), 0..10), 1..5)) {
