@@ -3,10 +3,10 @@
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::format;
 use super::inspect::STORAGE_DRIVER;
 use super::request::Request;
 use super::response::{self, Answer};
+use super::{format, image_archives, pull};
 use crate::error::{Error, Result};
 use crate::images::{Description, Image, Reference, Removal, Version};
 
@@ -61,6 +61,13 @@ pub async fn list(request: Request) -> Result<Answer> {
             .map(summary)
             .collect(),
     ))
+}
+
+pub async fn create(request: Request) -> Result<Answer> {
+    match request.text("fromImage") {
+        Some(_) => pull::pull(request).await,
+        None => image_archives::import(request).await,
+    }
 }
 
 pub async fn inspect(request: Request) -> Result<Answer> {

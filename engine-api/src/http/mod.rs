@@ -12,6 +12,7 @@ mod events;
 mod exec;
 mod format;
 mod hijack;
+mod image_archives;
 mod images;
 mod inspect;
 mod logs;

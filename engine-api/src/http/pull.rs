@@ -1,4 +1,4 @@
-//! The pull of `POST /images/create`, and the credentials that clients send for registries.
+//! `docker pull`, and the credentials that clients send for registries.
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use futures_util::FutureExt;

@@ -9,8 +9,8 @@ use hyper::body::Incoming;
 use super::request::Request;
 use super::response::{self, Answer};
 use super::{
-    archive, attach, build, checkpoints, commit, containers, create, events, exec, images, inspect,
-    logs, networks, pull, registries, scope, stats, system, top, volumes,
+    archive, attach, build, checkpoints, commit, containers, create, events, exec, image_archives,
+    images, inspect, logs, networks, registries, scope, stats, system, top, volumes,
 };
 use crate::digest::Id;
 use crate::engine::Engine;
@@ -36,7 +36,10 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
     GET "/system/df" => system::disk_usage,
     GET "/events" => events::follow,
     GET "/images/json" => images::list,
-    POST "/images/create" => pull::pull,
+    POST "/images/create" => images::create,
+    POST "/images/load" => image_archives::load,
+    GET "/images/get" => image_archives::save,
+    GET "/images/{name}/get" => image_archives::save,
     POST "/images/prune" => images::prune,
     GET "/images/{name}/json" => images::inspect,
     GET "/images/{name}/history" => images::history,

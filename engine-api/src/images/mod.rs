@@ -1,9 +1,11 @@
 //! Images: their names, their layers, and the disks built from them.
 
+pub mod archive;
 mod catalog;
 mod config;
 pub mod derive;
 mod history;
+mod import;
 mod layers;
 mod list;
 mod media_types;
@@ -26,6 +28,7 @@ use self::catalog::Catalog;
 pub use self::config::{
     Healthcheck, ImageConfig, Platform, Present, RunConfig, Step, word_or_words,
 };
+pub use self::import::ImportRequest;
 pub use self::layers::LayerWriter;
 use self::layers::Layers;
 pub use self::pull::{LayerStep, Progress, PullRequest};

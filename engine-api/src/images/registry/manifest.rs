@@ -8,8 +8,6 @@ use crate::error::{Context, Error, Result};
 use crate::filters::Labels;
 use crate::images::{Platform, media_types};
 
-pub const MAX_INDEX_DEPTH: usize = 4;
-
 pub const ACCEPTED: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 const CONFIG_TYPES: [&str; 4] = [

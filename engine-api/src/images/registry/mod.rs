@@ -21,7 +21,7 @@ pub use self::auth::{Credentials, Keyring};
 use self::endpoint::Endpoint;
 pub use self::endpoint::Registries;
 use self::manifest::Choice;
-pub use self::manifest::{Descriptor, Document, MAX_INDEX_DEPTH, Manifest};
+pub use self::manifest::{Descriptor, Document, Manifest};
 use self::session::{Intent, Session};
 pub use self::session::{STALL, client_for};
 pub use self::setback::MAX_DOCUMENT;
@@ -33,6 +33,7 @@ use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
 use crate::go_json;
 
+const MAX_INDEX_DEPTH: usize = 4;
 const MAX_TAG_PAGES: usize = 1000;
 const ATTEMPTS: u32 = 5;
 

@@ -1,0 +1,125 @@
+//! The routes on which images come and go as tars: load, save and import.
+
+use futures_util::FutureExt;
+use reqwest::Url;
+use serde_json::{Value, json};
+
+use super::images;
+use super::progress::{self, Lines};
+use super::request::Request;
+use super::response::{self, Answer};
+use crate::build::apply_changes;
+use crate::error::{Error, Result};
+use crate::images::archive::LoadProgress;
+use crate::images::{ImportRequest, Platform, RunConfig};
+
+fn render(progress: LoadProgress) -> Value {
+    let text = match progress {
+        LoadProgress::Unpacking {
+            diff_id,
+            done,
+            total,
+        } => return progress::bar(diff_id.id().short(), "Loading layer", done, total),
+        LoadProgress::Renamed(name, former) => format!(
+            "The image {} already exists, renaming the old one with ID {former} to empty string\n",
+            name.familiar()
+        ),
+        LoadProgress::Named(name) => format!("Loaded image: {}\n", name.familiar()),
+        LoadProgress::Unnamed(id) => format!("Loaded image ID: {id}\n"),
+    };
+    json!({"stream": text})
+}
+
+/// docker-py tells a bad archive from a failed request by the error being in the stream.
+pub async fn load(request: Request) -> Result<Answer> {
+    let (quiet, images) = (request.flag("quiet"), request.engine.images.clone());
+    let loading = async move |lines: Lines| {
+        let report = |progress| {
+            if !(quiet && matches!(progress, LoadProgress::Unpacking { .. })) {
+                lines.send(render(progress));
+            }
+        };
+        images.load_archive(request.body, &report).await
+    };
+    Ok(progress::stream_with_errors(|lines| loading(lines).boxed()).await)
+}
+
+pub async fn save(request: Request) -> Result<Answer> {
+    let names = if request.name.is_empty() {
+        request.texts("names")
+    } else {
+        vec![request.name]
+    };
+    let mut saving = request.engine.images.save(&names)?;
+    Ok(response::streamed("application/x-tar", async move |sink| {
+        while let Some(chunk) = saving.next().await? {
+            sink.send(chunk).await;
+        }
+        Ok(())
+    }))
+}
+
+/// `-` is the request's body. An address with no scheme is HTTP, as on Docker.
+fn source_url(source: &str) -> Result<Option<Url>> {
+    if source == "-" {
+        return Ok(None);
+    }
+    let scheme = if source.contains("://") {
+        ""
+    } else {
+        "http://"
+    };
+    let url = Url::parse(&format!("{scheme}{source}"))
+        .ok()
+        .filter(|_| !source.starts_with('/'));
+    url.filter(|url| ["http", "https"].contains(&url.scheme()))
+        .map(Some)
+        .ok_or_else(|| {
+            Error::Invalid(format!(
+                "fromSrc must be - or an http:// or https:// URL, not {source:?}"
+            ))
+        })
+}
+
+pub async fn import(request: Request) -> Result<Answer> {
+    let source = request
+        .text("fromSrc")
+        .ok_or_else(|| Error::invalid("give fromImage or fromSrc"))?;
+    let url = source_url(source)?;
+    // A password in the URL must not end up in the image.
+    let shown = url.clone().map_or_else(
+        || source.to_owned(),
+        |mut url| {
+            let _ = url.set_password(None);
+            url.into()
+        },
+    );
+    let mut config = RunConfig::default();
+    apply_changes(&mut config, &request.texts("changes"))?;
+    let import = ImportRequest {
+        name: images::new_name(&request)?,
+        comment: request
+            .text("message")
+            .map_or_else(|| format!("Imported from {shown}"), str::to_owned),
+        config,
+        platform: request.parsed("platform")?.unwrap_or_else(Platform::host),
+    };
+    let images = request.engine.images.clone();
+    let importing = async move |lines: Lines| {
+        let image = match url {
+            None => images.import(&import, request.body).await?,
+            Some(url) => {
+                lines.send(json!({"status": format!("Downloading from {shown}")}));
+                let report = |done, total: Option<u64>| {
+                    total
+                        .into_iter()
+                        .for_each(|total| lines.send(progress::bar("", "Importing", done, total)))
+                };
+                images.import_from(&import, url, report).await?
+            }
+        };
+        lines.send(json!({"status": image.id}));
+        Ok(())
+    };
+    progress::stream(|lines| importing(lines).boxed()).await
+}

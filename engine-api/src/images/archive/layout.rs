@@ -1,0 +1,268 @@
+//! The OCI image layout: blobs under their digests, and an index that names some of them.
+
+use std::collections::{BTreeMap, HashSet};
+
+use bulkhead_tar::{Entry, EntryType, padding};
+use serde_json::json;
+
+use crate::digest::Digest;
+use crate::error::{Context, Error, Result};
+use crate::go_json;
+use crate::images::registry::Document;
+pub use crate::images::registry::{Descriptor, MAX_DOCUMENT, Manifest};
+use crate::images::{Platform, Reference, Version, media_types};
+
+pub(super) const INDEX: &str = "index.json";
+const FULL_NAME: &str = "io.containerd.image.name";
+/// Some tools put a whole name here, and others only a tag.
+const SHORT_NAME: &str = "org.opencontainers.image.ref.name";
+const ATTESTATION_MARKS: [&str; 2] = [
+    "io.containerd.manifest.subject",
+    "vnd.docker.reference.type",
+];
+
+pub fn blob_path(digest: &Digest) -> String {
+    format!("blobs/sha256/{}", digest.id())
+}
+
+pub fn header(path: &str, size: u64) -> Result<Vec<u8>> {
+    Entry {
+        size,
+        ..Entry::new(EntryType::Regular, path, 0o644)
+    }
+    .header()
+    .context("write the archive")
+}
+
+/// A whole member of the archive.
+pub fn member(path: &str, content: &[u8]) -> Result<Vec<u8>> {
+    let size = content.len() as u64;
+    Ok([&header(path, size)?, content, padding(size)].concat())
+}
+
+/// The members that make a directory of blobs into a layout.
+pub fn index(entries: &[Descriptor]) -> Result<Vec<u8>> {
+    let index =
+        json!({"schemaVersion": 2, "mediaType": media_types::OCI_INDEX, "manifests": entries});
+    let version = member("oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
+    Ok([version, member(INDEX, index.to_string().as_bytes())?].concat())
+}
+
+/// The index's entries for one image: one for each name, or one without.
+pub fn entries(target: &Descriptor, names: &[Reference]) -> Vec<Descriptor> {
+    let named = |name: &Reference| {
+        let mut entry = target.clone();
+        entry
+            .annotations
+            .insert(FULL_NAME.to_owned(), name.to_string());
+        entry.annotations.extend(
+            name.is_tag()
+                .then(|| (SHORT_NAME.to_owned(), name.version.to_string())),
+        );
+        entry
+    };
+    names
+        .iter()
+        .map(named)
+        .chain(names.is_empty().then(|| target.clone()))
+        .collect()
+}
+
+fn name_of(entry: &Descriptor) -> Result<Option<Reference>> {
+    let short = entry
+        .annotations
+        .get(SHORT_NAME)
+        .filter(|name| name.contains(['/', ':']));
+    let Some(text) = entry.annotations.get(FULL_NAME).or(short) else {
+        return Ok(None);
+    };
+    let name: Reference = text
+        .parse()
+        .map_err(|error: Error| error.prefixed(format_args!("the name {text:?}")))?;
+    match &name.version {
+        Version::Digest(digest) if *digest != entry.digest => Err(Error::Invalid(format!(
+            "the name {text:?} is given to {}",
+            entry.digest
+        ))),
+        _ => Ok(Some(name)),
+    }
+}
+
+/// Lower is better. An image for another CPU is a last resort; attestations and other systems' images do not count.
+fn rank(entry: &Descriptor) -> Option<u8> {
+    let host = Platform::host();
+    match &entry.platform {
+        _ if ATTESTATION_MARKS
+            .iter()
+            .any(|mark| entry.annotations.contains_key(*mark)) =>
+        {
+            None
+        }
+        None => Some(u8::MAX - 1),
+        Some(platform) => host
+            .distance(platform)
+            .or((platform.os == host.os).then_some(u8::MAX)),
+    }
+}
+
+fn parse(body: &[u8]) -> Result<Document> {
+    go_json::from_slice(body)
+        .map_err(|error| Error::Invalid(format!("invalid manifest or index: {error}")))
+}
+
+/// The manifest under `root` that suits this machine best, of those that `read` has: a store keeps the whole index
+/// of an image, but only the platforms that it pulled.
+pub fn find_image(
+    root: &Descriptor,
+    mut read: impl FnMut(&Digest) -> Result<Option<Vec<u8>>>,
+) -> Result<Option<Manifest>> {
+    let (mut pending, mut seen) = (vec![root.clone()], HashSet::new());
+    while let Some(entry) = pending.pop() {
+        if rank(&entry).is_some()
+            && seen.insert(entry.digest.clone())
+            && let Some(body) = read(&entry.digest)?
+        {
+            let mut document = parse(&body)?;
+            let Some(mut entries) = document.manifests.take() else {
+                return document.into_manifest().map(Some);
+            };
+            entries.sort_by_key(rank);
+            pending.extend(entries.into_iter().rev());
+        }
+    }
+    Ok(None)
+}
+
+/// The images of `index.json`. Entries that differ only in their platform are one image.
+pub(super) fn images(
+    index: &[u8],
+    read: impl Fn(&Digest) -> Result<Option<Vec<u8>>>,
+) -> Result<Vec<(Option<Reference>, Manifest)>> {
+    let mut entries = parse(index)?.manifests.unwrap_or_default();
+    entries.retain(|entry| rank(entry).is_some());
+    entries.sort_by_key(rank);
+    let (mut found, mut ranks) = (Vec::new(), BTreeMap::new());
+    for entry in &entries {
+        let name = name_of(entry)?;
+        let best = ranks.entry(name.clone()).or_insert(None);
+        let is_outranked = entry.platform.is_some() && best.is_some() && *best < rank(entry);
+        if !is_outranked && let Some(manifest) = find_image(entry, &read)? {
+            *best = best.or(rank(entry));
+            found.push((name, manifest));
+        }
+    }
+    match ranks.into_iter().find(|(_, best)| best.is_none()) {
+        Some((name, _)) => {
+            let name = name.map_or_else(|| "an image".to_owned(), |name| name.familiar());
+            Err(Error::Invalid(format!(
+                "the archive lists {name}, but holds no manifest of it for Linux"
+            )))
+        }
+        None => Ok(found),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use proptest::prelude::*;
+    use serde_json::Value;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Blobs(HashMap<Digest, Vec<u8>>);
+
+    impl Blobs {
+        fn add(&mut self, document: &Value) -> Descriptor {
+            let descriptor = Descriptor::of("", document.to_string().as_bytes());
+            self.0
+                .insert(descriptor.digest.clone(), document.to_string().into_bytes());
+            descriptor
+        }
+
+        /// The size of its configuration tells it from the others.
+        fn image(&mut self, platform: &str, number: u64) -> Descriptor {
+            let config = Descriptor::new("", Digest::of(b""), number);
+            Descriptor {
+                platform: platform.parse().ok(),
+                ..self.add(&json!({"config": config}))
+            }
+        }
+
+        fn load(&self, entries: &[Descriptor]) -> Result<Vec<(Option<String>, u64)>> {
+            let index = json!({"manifests": entries}).to_string();
+            let found = images(index.as_bytes(), |digest| Ok(self.0.get(digest).cloned()))?;
+            Ok(found
+                .into_iter()
+                .map(|(name, image)| (name.map(|name| name.familiar()), image.config.size))
+                .collect())
+        }
+    }
+
+    fn annotated(entry: &Descriptor, key: &str, value: &str) -> Descriptor {
+        Descriptor {
+            annotations: [(key.to_owned(), value.to_owned())].into(),
+            ..entry.clone()
+        }
+    }
+
+    #[test]
+    fn a_name_is_a_whole_reference_and_a_digest_in_it_must_be_true() {
+        let mut blobs = Blobs::default();
+        let image = blobs.image("amd64", 1);
+        let name = |key, value: &str| {
+            blobs
+                .load(&[annotated(&image, key, value)])
+                .map(|found| found[0].0.clone())
+        };
+        let (honest, forged) = (
+            format!("app@{}", image.digest),
+            format!("app@{}", Digest::of(b"")),
+        );
+        assert_eq!(name(SHORT_NAME, "v1"), Ok(None));
+        assert_eq!(name(SHORT_NAME, "app:v1"), Ok(Some("app:v1".to_owned())));
+        assert_eq!(name(FULL_NAME, &honest), Ok(Some(honest)));
+        assert!(name(FULL_NAME, &forged).is_err() && name(FULL_NAME, "UPPER").is_err());
+    }
+
+    #[test]
+    fn indexes_that_repeat_themselves_are_read_once() {
+        let mut blobs = Blobs::default();
+        let absent = Descriptor::of("", b"absent");
+        let top = (0..64).fold(absent, |below, _| {
+            blobs.add(&json!({"manifests": [below, below]}))
+        });
+        assert!(
+            blobs
+                .load(&[top])
+                .unwrap_err()
+                .to_string()
+                .contains("no manifest")
+        );
+    }
+
+    const BEST_FIRST: [&str; 4] = ["linux/amd64", "linux/386", "linux/arm64", "unknown/unknown"];
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_best_platform_that_is_present_is_taken(
+            order in Just(vec![0, 1, 2, 3]).prop_shuffle(), present in any::<[bool; 4]>(), nested in any::<bool>(),
+        ) {
+            let mut blobs = Blobs::default();
+            let mut entries = Vec::new();
+            for place in order {
+                let store = if present[place] { &mut blobs } else { &mut Blobs::default() };
+                entries.push(store.image(BEST_FIRST[place], place as u64));
+            }
+            if nested {
+                entries = vec![blobs.add(&json!({"manifests": entries}))];
+            }
+            let best = present[..3].iter().position(|present| *present);
+            prop_assert_eq!(blobs.load(&entries).ok(), best.map(|place| vec![(None, place as u64)]));
+        }
+    }
+}
