@@ -33,7 +33,7 @@ fn render(progress: LoadProgress) -> Value {
 /// docker-py tells a bad archive from a failed request by the error being in the stream.
 pub async fn load(request: Request) -> Result<Answer> {
     let (quiet, images) = (request.flag("quiet"), request.engine.images.clone());
-    let loading = async move |lines: Lines| {
+    let loading = |lines: Lines| async move {
         let report = |progress| {
             if !(quiet && matches!(progress, LoadProgress::Unpacking { .. })) {
                 lines.send(render(progress));
@@ -105,7 +105,7 @@ pub async fn import(request: Request) -> Result<Answer> {
         platform: request.parsed("platform")?.unwrap_or_else(Platform::host),
     };
     let images = request.engine.images.clone();
-    let importing = async move |lines: Lines| {
+    let importing = |lines: Lines| async move {
         let image = match url {
             None => images.import(&import, request.body).await?,
             Some(url) => {

@@ -36,7 +36,8 @@ pub fn with_common_headers(mut response: Response<Body>) -> Response<Body> {
     let server = concat!("Bulkhead/", env!("CARGO_PKG_VERSION"), " (linux)");
     for (name, value) in [
         ("api-version", API_VERSION),
-        ("docker-experimental", "false"),
+        // The CLI offers checkpoints only to such a daemon.
+        ("docker-experimental", "true"),
         ("ostype", "linux"),
         ("server", server),
     ] {

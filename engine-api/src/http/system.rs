@@ -41,6 +41,7 @@ pub async fn version(request: Request) -> Result<Answer> {
         "GoVersion": "",
     });
     let mut version = details.clone();
+    version["Experimental"] = json!(true);
     version["Version"] = json!(VERSION);
     version["Platform"] = json!({"Name": "Bulkhead"});
     let own = json!({"CPU engine": request.engine.host.engine_name()});
@@ -130,6 +131,7 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
         "PidsLimit",
         "IPv4Forwarding",
         "LiveRestoreEnabled",
+        "ExperimentalBuild",
     ] {
         info[feature] = json!(true);
     }
