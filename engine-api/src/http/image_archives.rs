@@ -32,7 +32,8 @@ fn render(progress: LoadProgress) -> Value {
 
 /// docker-py tells a bad archive from a failed request by the error being in the stream.
 pub async fn load(request: Request) -> Result<Answer> {
-    let (quiet, images) = (request.flag("quiet"), request.engine.images.clone());
+    let quiet = request.text("quiet").is_none() || request.flag("quiet");
+    let images = request.engine.images.clone();
     let loading = |lines: Lines| async move {
         let report = |progress| {
             if !(quiet && matches!(progress, LoadProgress::Unpacking { .. })) {
