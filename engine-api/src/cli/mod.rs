@@ -2,6 +2,8 @@
 
 mod background;
 mod boot;
+#[cfg(feature = "containerd")]
+mod containerd;
 mod doctor;
 mod serve;
 
@@ -47,6 +49,13 @@ enum Command {
         #[arg(long, value_enum, default_value_t)]
         engine: EngineChoice,
     },
+    /// Copy images from a local containerd to the running daemon
+    ImportContainerd {
+        #[command(flatten)]
+        socket: Socket,
+        #[command(flatten)]
+        source: ContainerdSource,
+    },
     /// Boot one empty VM for the benchmark
     #[command(hide = true)]
     Boot {
@@ -60,6 +69,23 @@ struct Socket {
     /// The API socket [default: $XDG_RUNTIME_DIR/bulkhead.sock]
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct ContainerdSource {
+    /// containerd's socket
+    #[arg(
+        long,
+        value_name = "PATH",
+        default_value = "/run/containerd/containerd.sock"
+    )]
+    address: PathBuf,
+    /// containerd's namespace: Kubernetes uses k8s.io, and Docker moby
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    namespace: String,
+    /// The images to copy [default: all]
+    #[arg(value_name = "IMAGE")]
+    images: Vec<String>,
 }
 
 #[derive(Args)]
@@ -137,6 +163,14 @@ pub fn run() -> anyhow::Result<ExitCode> {
             socket,
             keep_containers,
         } => background::down(&socket.path()?, keep_containers)?,
+        #[cfg(feature = "containerd")]
+        Command::ImportContainerd { socket, source } => containerd::run(&socket.path()?, &source)?,
+        #[cfg(not(feature = "containerd"))]
+        Command::ImportContainerd { .. } => {
+            anyhow::bail!(
+                "this binary lacks containerd's client: use `make build FEATURES=containerd`"
+            )
+        }
         Command::Doctor { engine } => return Ok(doctor::run(engine)),
         Command::Boot { engine } => boot::run(engine)?,
     }
