@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import subprocess
 import tarfile
@@ -52,6 +53,24 @@ class Image:
     architecture: str = "amd64"
     os: str = "linux"
     oci: bool = False
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def configuration(self) -> Blob:
+        """Its digest is the image's id."""
+        document = {
+            "architecture": self.architecture,
+            "os": self.os,
+            "created": "2020-09-13T12:26:40Z",
+            "config": self.config,
+            "rootfs": {"type": "layers", "diff_ids": [layer.diff_id for layer in self.layers]},
+            **({"history": self.history} if self.history else {}),
+        }
+        return Blob.of(json.dumps(document).encode())
+
+    @property
+    def id(self) -> str:
+        return self.configuration.digest
 
 
 def file(name: str, content: str | bytes = b"", **attributes: Any) -> Entry:

@@ -19,7 +19,10 @@ TLS_HANDSHAKE = b"\x16"
 
 @dataclass
 class Exchange:
-    """A request and the registry's answer to it, which a rule may change before it is sent."""
+    """A request and the registry's answer to it, which a rule may change before it is sent.
+
+    A request that writes goes to the rule first, and on to the registry if the rule did not answer.
+    """
 
     method: str
     path: str
@@ -99,24 +102,39 @@ class _Handler(BaseHTTPRequestHandler):
             else:
                 super().handle()
 
-    def do_GET(self) -> None:
-        headers = {key.lower(): ", ".join(self.headers.get_all(key, [])) for key in self.headers}
-        exchange = Exchange(self.command, self.path, headers)
+    def _body(self) -> bytes:
+        if "Transfer-Encoding" not in self.headers:
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while chunk := self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]:
+            body += chunk
+        return body
+
+    def _forward(self, exchange: Exchange, body: bytes | None) -> None:
+        headers = {k: v for k, v in exchange.request_headers.items() if k != "transfer-encoding"}
         with closing(http.client.HTTPConnection(self.server.upstream, timeout=TIMEOUT)) as upstream:
-            upstream.request(self.command, self.path, headers=headers)
+            upstream.request(self.command, self.path, body, headers)
             response = upstream.getresponse()
             exchange.status, exchange.body = response.status, response.read()
             exchange.headers = dict(response.getheaders())
+
+    def do_GET(self) -> None:
+        headers = {key.lower(): ", ".join(self.headers.get_all(key, [])) for key in self.headers}
+        exchange = Exchange(self.command, self.path, headers)
+        body = None if self.command in ("GET", "HEAD") else self._body()
+        if body is None:
+            self._forward(exchange, None)
         self.server.exchanges.append(exchange)
         if self.server.rule:
             self.server.rule(exchange)
+        if not exchange.headers:
+            self._forward(exchange, body)
         self.send_response_only(exchange.status)
         for key, value in {**exchange.headers, "Connection": "close"}.items():
             if key != "Transfer-Encoding":
                 self.send_header(key, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(exchange.body[: exchange.cut_after])
 
-    def do_HEAD(self) -> None:
-        self.do_GET()
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_GET  # noqa: N815

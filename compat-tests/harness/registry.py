@@ -69,14 +69,7 @@ class Registry:
     def put_image(self, image: Image, name: str, tag: str) -> dict[str, Any]:
         """Returns the descriptor of the image's manifest."""
         types = OCI_TYPES if image.oci else DOCKER_TYPES
-        configuration = {
-            "architecture": image.architecture,
-            "os": image.os,
-            "created": "2020-09-13T12:26:40Z",
-            "config": image.config,
-            "rootfs": {"type": "layers", "diff_ids": [layer.diff_id for layer in image.layers]},
-        }
-        config = self._put_blob(name, Blob.of(json.dumps(configuration).encode()), types["config"])
+        config = self._put_blob(name, image.configuration, types["config"])
         layers = [self._put_blob(name, layer.blob, types["layer"]) for layer in image.layers]
         return self._put_manifest(name, tag, types["manifest"], config=config, layers=layers)
 

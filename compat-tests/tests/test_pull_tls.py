@@ -48,6 +48,7 @@ def fronts(registry, certificates):
             request = Request(registry.url + self.path, headers={"Accept": self.headers["Accept"]})
             with urlopen(request, timeout=settings.TIMEOUT) as answer:
                 self.send_response(answer.status)
+                self.send_header("Content-Length", answer.headers["Content-Length"])
                 self.end_headers()
                 self.wfile.write(answer.read())
 
@@ -69,12 +70,12 @@ def pull_with(registry, fronts):
     registry.publish(images.Image([]), "secure/empty")
     with ExitStack() as stack:
 
-        def pull(variables=(), flags=()):
+        def pull(variables=(), flags=(), config=""):
             class Configured(Daemon):
                 def _command(self):
                     return ["env", *variables, *super()._command(), *flags]
 
-            daemon = Configured()
+            daemon = Configured(config=config)
             daemon.start()
             docker = stack.enter_context(closing(daemon)).docker
             return {
@@ -94,6 +95,16 @@ def test_unknown_certificate_and_plain_http_are_refused(pull_with):
 def test_certificate_from_the_hosts_store_is_trusted(pull_with, certificates):
     pulls = pull_with(variables=[f"SSL_CERT_FILE={certificates}/authority.pem"])
     assert (pulls["https"].code, pulls["http"].code) == (0, 1)
+
+
+def test_authority_in_the_settings_is_trusted_for_its_registry_alone(
+    pull_with, fronts, certificates
+):
+    for scheme, codes in (("https", (0, 1)), ("http", (1, 1))):
+        pulls = pull_with(
+            config=f'registries."{fronts[scheme]}".ca-file = "{certificates}/authority.pem"'
+        )
+        assert (pulls["https"].code, pulls["http"].code) == codes
 
 
 def test_insecure_registry_may_have_any_certificate_or_none(pull_with, fronts):
