@@ -1,5 +1,7 @@
 # ARGS goes to `bulkhead up` for run, to pytest for test-kvm, and is the number of rounds for bench.
 ARGS =
+# Cargo features for the binary: containerd.
+FEATURES =
 
 venv := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/venv
 on_kvm := scripts/kvm-rig --unless-hardware
@@ -10,7 +12,7 @@ on_qemu := compat-tests/run --engine qemu
 .PHONY: build run lint test test-kvm bench prepare packages-build packages-run packages-test
 
 build: packages-build
-	cargo build --release --locked -p bulkhead
+	cargo build --release --locked -p bulkhead --features "$(FEATURES)"
 	kernel=$$(scripts/build-kernel) && install -C -m 644 "$$kernel" target/release/bulkhead-vmlinux
 
 run: packages-run build
@@ -18,9 +20,12 @@ run: packages-run build
 
 lint: prepare
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 	scripts/lint-shell
 	cd compat-tests && "$(venv)/bin/ruff" check && "$(venv)/bin/ruff" format --check && "$(venv)/bin/mypy"
+
+# One build serves every test, so it has every feature.
+test test-kvm: FEATURES = containerd
 
 test: prepare build lint
 	cargo test --locked --workspace

@@ -1,4 +1,4 @@
-"""`bulkhead import-containerd`, against a real containerd. It needs the cargo feature `containerd`."""
+"""`bulkhead import-containerd` against a real containerd. It needs the cargo feature."""
 
 import os
 import subprocess
@@ -25,7 +25,8 @@ def address():
         root = "{home}/root"
         state = "{home}/state"
         disabled_plugins = [
-            "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime", "io.containerd.cri.v1.images",
+            "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime",
+            "io.containerd.cri.v1.images",
             "io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri",
             "io.containerd.snapshotter.v1.aufs", "io.containerd.snapshotter.v1.overlayfs",
         ]
