@@ -144,6 +144,12 @@ def test_exactly_one_of_concurrent_creates_gets_the_name(docker, api):
         )
 
 
+def test_swarm_routes_say_that_this_node_is_in_none(docker, api):
+    replies = [api.post("/swarm/leave", force=1), *map(api.get, ("/swarm", "/services", "/nodes"))]
+    assert [reply.status for reply in replies] == [503] * 4
+    assert "no such object" in docker.attempt("inspect", settings.unique()).err.lower()
+
+
 def test_name_that_looks_like_a_path_is_refused(docker):
     assert "Invalid container name" in docker.attempt("create", "--name=../x", "busybox").err
 

@@ -22,6 +22,8 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(String),
     #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
     Internal(String),
 }
 
@@ -38,6 +40,7 @@ impl Error {
         | Self::NotFound(message)
         | Self::Conflict(message)
         | Self::Unsupported(message)
+        | Self::Unavailable(message)
         | Self::Internal(message)) = &mut self;
         *message = format!("{prefix}: {message}");
         self

@@ -152,7 +152,17 @@ fn find(method: &str, path: &str) -> Result<(&'static str, Handler, (String, Str
         let (name, item) = fit(pattern, &decoded)?;
         Some((*pattern, *handler, (name.to_owned(), item.to_owned())))
     });
-    found.ok_or_else(|| Error::NotFound("page not found".to_owned()))
+    found.ok_or_else(|| refusal(&decoded))
+}
+
+/// Clients tell a node outside any swarm by its 503, and take a 404 for a fault or for a missing object.
+fn refusal(path: &str) -> Error {
+    match path.split('/').nth(1) {
+        Some("swarm" | "services" | "nodes" | "tasks" | "secrets" | "configs") => Error::Unavailable(
+            "This node is not a swarm manager, and not part of a swarm: Bulkhead has no swarm mode".to_owned(),
+        ),
+        _ => Error::NotFound("page not found".to_owned()),
+    }
 }
 
 /// `relay` is the container whose socket the request came through.
