@@ -5,11 +5,15 @@ import gzip
 import json
 import lzma
 import subprocess
+import threading
 from dataclasses import replace
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from harness import archives, images, settings
+from harness.network import OUTSIDE
 
 COMPRESSORS = {
     "plain": bytes,
@@ -157,13 +161,20 @@ def test_import_applies_changes_and_the_image_runs(docker, api, root_tar):
     assert docker("run", "--rm", identity) == "hi /tmp"
 
 
-def test_import_downloads_from_a_url(docker, api, registry):
+def test_import_downloads_from_a_url(docker, api, scratch):
     layer = images.busybox_layer()
-    url = f"{registry.url}/v2/library/busybox/blobs/{layer.blob.digest}"
-    found = details(api, docker("import", "--platform=linux/arm64", url).split()[-1])
+    (scratch / "root.tgz").write_bytes(layer.blob.content)
+    handler = partial(SimpleHTTPRequestHandler, directory=scratch)
+    with ThreadingHTTPServer((OUTSIDE, 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://{OUTSIDE}:{server.server_port}/root.tgz"
+        imported = docker.attempt("import", "--platform=linux/arm64", url)
+        absent = docker.attempt("import", f"{url}.absent")
+        server.shutdown()
+    assert (imported.code, "404" in absent.err) == (0, True)
+    found = details(api, imported.out.split()[-1])
     assert (found["Comment"], found["Architecture"]) == (f"Imported from {url}", "arm64")
     assert (found["RootFS"]["Layers"], found["RepoTags"]) == ([layer.diff_id], [])
-    assert "404" in docker.attempt("import", f"{registry.url}/absent").err
 
 
 def test_bad_import_is_refused_and_makes_no_image(docker, api):

@@ -1,4 +1,4 @@
-//! The only place where a build fetches a URL: for `ADD`, and for a remote context.
+//! The only place where the daemon fetches a URL for a client: for `ADD`, a remote context or an import.
 
 use std::fs::File;
 use std::io::{Seek, Write};
@@ -69,7 +69,7 @@ async fn get(url: &Url) -> Result<Response> {
         .find(|address| is_off_limits(*address))
     {
         return Err(Error::Forbidden(format!(
-            "a build may not fetch from {host}: {address} is a loopback or link-local address"
+            "the daemon may not fetch from {host}: {address} is a loopback or link-local address"
         )));
     }
     let client = Client::builder()

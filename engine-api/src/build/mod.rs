@@ -26,6 +26,7 @@ use self::cache::Cache;
 pub use self::cache::{CacheUse, prune};
 pub use self::configure::apply_changes;
 pub use self::context::BuildContext;
+pub use self::fetch::fetch;
 pub use self::plan::Plan;
 pub use self::run::{Cleanup, Sandbox};
 use self::stage::{Finished, Stage};

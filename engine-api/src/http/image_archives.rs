@@ -8,7 +8,7 @@ use super::images;
 use super::progress::{self, Lines};
 use super::request::Request;
 use super::response::{self, Answer};
-use crate::build::apply_changes;
+use crate::build::{apply_changes, fetch};
 use crate::error::{Error, Result};
 use crate::images::archive::LoadProgress;
 use crate::images::{ImportRequest, Platform, RunConfig};
@@ -60,42 +60,21 @@ pub async fn save(request: Request) -> Result<Answer> {
     }))
 }
 
-/// `-` is the request's body. An address with no scheme is HTTP, as on Docker.
-fn source_url(source: &str) -> Result<Option<Url>> {
-    if source == "-" {
-        return Ok(None);
-    }
-    let scheme = if source.contains("://") {
-        ""
-    } else {
-        "http://"
-    };
-    let url = Url::parse(&format!("{scheme}{source}"))
+/// The source as the image's history will have it: without any password.
+fn without_password(source: &str) -> String {
+    let cleaned = Url::parse(source)
         .ok()
-        .filter(|_| !source.starts_with('/'));
-    url.filter(|url| ["http", "https"].contains(&url.scheme()))
-        .map(Some)
-        .ok_or_else(|| {
-            Error::Invalid(format!(
-                "fromSrc must be - or an http:// or https:// URL, not {source:?}"
-            ))
-        })
+        .and_then(|mut url| url.set_password(None).ok().map(|()| url));
+    cleaned.map_or_else(|| source.to_owned(), String::from)
 }
 
+/// `fromSrc` is a URL, or `-` for the request's body.
 pub async fn import(request: Request) -> Result<Answer> {
     let source = request
         .text("fromSrc")
-        .ok_or_else(|| Error::invalid("give fromImage or fromSrc"))?;
-    let url = source_url(source)?;
-    // A password in the URL must not end up in the image.
-    let shown = url.clone().map_or_else(
-        || source.to_owned(),
-        |mut url| {
-            let _ = url.set_password(None);
-            url.into()
-        },
-    );
-    let mut config = RunConfig::default();
+        .ok_or_else(|| Error::invalid("give fromImage or fromSrc"))?
+        .to_owned();
+    let (shown, mut config) = (without_password(&source), RunConfig::default());
     apply_changes(&mut config, &request.texts("changes"))?;
     let import = ImportRequest {
         name: images::new_name(&request)?,
@@ -105,19 +84,16 @@ pub async fn import(request: Request) -> Result<Answer> {
         config,
         platform: request.parsed("platform")?.unwrap_or_else(Platform::host),
     };
-    let images = request.engine.images.clone();
+    let Request { engine, body, .. } = request;
     let importing = |lines: Lines| async move {
-        let image = match url {
-            None => images.import(&import, request.body).await?,
-            Some(url) => {
-                lines.send(json!({"status": format!("Downloading from {shown}")}));
-                let report = |done, total: Option<u64>| {
-                    total
-                        .into_iter()
-                        .for_each(|total| lines.send(progress::bar("", "Importing", done, total)))
-                };
-                images.import_from(&import, url, report).await?
-            }
+        let image = if source == "-" {
+            engine.images.import(import, body).await?
+        } else {
+            lines.send(json!({"status": format!("Downloading from {shown}")}));
+            engine
+                .images
+                .import(import, fetch(&engine, &source).await?.file)
+                .await?
         };
         lines.send(json!({"status": image.id}));
         Ok(())

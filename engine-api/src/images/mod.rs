@@ -129,7 +129,6 @@ pub type Pin = Arc<[Digest]>;
 /// A stored layer that no image may have yet. It is not collected while this lives.
 pub struct HeldLayer {
     pub diff_id: Digest,
-    pub size: u64,
     _pin: Pin,
 }
 
@@ -185,17 +184,6 @@ impl Images {
         lock(&self.catalog).images.get(id).cloned()
     }
 
-    /// The images built on `parent`, or those built on none.
-    pub fn children(&self, parent: Option<&Digest>) -> Vec<Arc<Image>> {
-        let catalog = lock(&self.catalog);
-        catalog
-            .images
-            .values()
-            .filter(|image| image.parent() == parent)
-            .cloned()
-            .collect()
-    }
-
     /// Finds an image for a container, which keeps its layers even if the image is removed.
     pub fn find_and_pin(&self, name: &str) -> Result<(Arc<Image>, Pin)> {
         let mut catalog = lock(&self.catalog);
@@ -237,11 +225,7 @@ impl Images {
         let (file, diff_id, size) = writer.finish()?;
         let _pin = self.pin(std::slice::from_ref(&diff_id));
         self.layers.add_plain(file, &diff_id, size)?;
-        Ok(HeldLayer {
-            diff_id,
-            size,
-            _pin,
-        })
+        Ok(HeldLayer { diff_id, _pin })
     }
 
     /// Records an image without a name. The caller has stored its layers, and holds them.

@@ -23,7 +23,6 @@ pub use self::endpoint::Registries;
 use self::manifest::Choice;
 pub use self::manifest::{Descriptor, Document, Manifest};
 use self::session::{Intent, Session};
-pub use self::session::{STALL, client_for};
 pub use self::setback::MAX_DOCUMENT;
 use self::setback::{Attempt, Setback, persevere, read_document};
 pub use self::upload::Delivery;

@@ -32,17 +32,6 @@ pub struct Session {
     authorization: Mutex<Option<HeaderValue>>,
 }
 
-pub fn client_for(url: &Url) -> ClientBuilder {
-    let builder = Client::builder()
-        .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
-        .connect_timeout(STALL / 2);
-    if is_loopback(url) {
-        builder.no_proxy()
-    } else {
-        builder
-    }
-}
-
 impl Session {
     /// Finds the scheme that the endpoint speaks, and fails at once if it cannot be reached.
     pub async fn connect(
@@ -52,9 +41,16 @@ impl Session {
     ) -> Result<Self> {
         let mut root =
             Url::parse(&format!("{}v2/", endpoint.url)).context("read the registry's address")?;
-        let builder = client_for(&root)
+        let builder = Client::builder()
+            .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(STALL / 2)
             .tls_built_in_root_certs(!endpoint.insecure)
             .danger_accept_invalid_certs(endpoint.insecure);
+        let builder = if is_loopback(&root) {
+            builder.no_proxy()
+        } else {
+            builder
+        };
         let builder = endpoint
             .authorities()?
             .into_iter()
