@@ -106,9 +106,11 @@ def stock(program: str, options: list[str], archives: list[Path]) -> Iterator[Gu
         *("-chardev", f"socket,id=share,path={socket}"),
         *("-device", "vhost-user-fs-device,chardev=share,tag=stock"),
     ]
-    with subprocess.Popen([*wrapper, "sh", *server]) as process:
+    with subprocess.Popen([*wrapper, "sh", *server], stderr=subprocess.PIPE, text=True) as process:
         try:
-            until(socket.exists, "the stock server")
+            until(lambda: socket.exists() or process.poll() is not None, "the stock server")
+            if process.returncode is not None:
+                sys.exit(f"bench-files: {process.communicate()[1]}")
             with plain_guest.booted([*options, *device], INIT, *archives) as console:
                 yield Guest(console, share)
         finally:

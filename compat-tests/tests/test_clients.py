@@ -22,7 +22,8 @@ REDIS = ["redis-server", "--protected-mode", "no"]
 POSTGRES = """set -e
 PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
 if [ ! -s "$PGDATA/PG_VERSION" ]; then
-  initdb --no-locale --no-sync --auth=trust
+  initdb --no-locale --no-sync --auth=trust "${DRAFT:-$PGDATA}"
+  [ -z "$DRAFT" ] || cp -r "$DRAFT"/* "$PGDATA"
   echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"
 fi
 exec postgres -c 'listen_addresses=*' -c unix_socket_directories=/tmp -c jit=off
@@ -59,6 +60,9 @@ def postgres_image(registry, tools_image):
     )
     config = {"User": "alice", "Volumes": {"/data": {}}, "StopSignal": "SIGINT"}
     environment = ["PGDATA=/data", "PGDATABASE=postgres", "TZ=UTC"]
+    if settings.ENGINE == "qemu":
+        # initdb takes minutes on a volume where each request to the file server is emulated.
+        environment.append("DRAFT=/tmp/draft")
     return publish_tools(registry, own, Cmd=["sh", "/start"], Env=environment, **config)
 
 
