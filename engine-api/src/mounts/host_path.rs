@@ -1,16 +1,20 @@
 //! Paths of the host that are bound. Guests can make links in what they have, so a path is checked with its links
 //! resolved, and then opened without following any.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Component, Path, PathBuf};
 
+use bulkhead_vmm::files::{self, Rules};
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
+
+const MAX_LINKS: usize = 40;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostPath {
@@ -55,42 +59,63 @@ pub fn resolve(path: &Path) -> PathBuf {
     resolved.unwrap_or_else(|| path.to_owned())
 }
 
-/// Opens `path` below `start` with `O_PATH`, and fails at a link. What is missing is made, as directories, if asked.
-pub fn open_beneath(start: File, path: &Path, create: bool) -> io::Result<File> {
-    let mut steps = path
-        .components()
-        .filter(|step| !matches!(step, Component::RootDir | Component::CurDir));
-    steps.try_fold(start, |directory, step| {
-        let Component::Normal(name) = step else {
-            return Err(Errno::INVAL.into());
-        };
-        let open = || {
-            openat(
-                &directory,
-                name,
-                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-        };
-        let file = File::from(match open() {
-            Err(Errno::NOENT) if create => {
-                match mkdirat(&directory, name, Mode::from_raw_mode(0o755)) {
-                    Ok(()) | Err(Errno::EXIST) => open(),
-                    Err(error) => Err(error),
-                }
-            }
-            opened => opened,
-        }?);
-        if file.metadata()?.is_symlink() {
-            Err(io::Error::other(format!("{name:?} is a symbolic link")))
-        } else {
-            Ok(file)
-        }
-    })
+fn open_step(directory: &File, name: &OsStr) -> rustix::io::Result<File> {
+    openat(
+        directory,
+        name,
+        OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+        Mode::empty(),
+    )
+    .map(File::from)
 }
 
+/// Opens a clean path with `O_PATH`, and fails at a link. What is missing is made, as directories, if asked.
 pub fn open(resolved: &Path, create: bool) -> io::Result<File> {
-    open_beneath(File::open("/")?, resolved, create)
+    resolved
+        .iter()
+        .skip(1)
+        .try_fold(File::open("/")?, |directory, name| {
+            let file = match open_step(&directory, name) {
+                Err(Errno::NOENT) if create => {
+                    match mkdirat(&directory, name, Mode::from_raw_mode(0o755)) {
+                        Ok(()) | Err(Errno::EXIST) => open_step(&directory, name),
+                        Err(error) => Err(error),
+                    }
+                }
+                opened => opened,
+            }?;
+            if file.metadata()?.is_symlink() {
+                Err(io::Error::other(format!("{name:?} is a symbolic link")))
+            } else {
+                Ok(file)
+            }
+        })
+}
+
+/// Opens a volume's subpath. Its links are followed as a guest sees them, for as long as they stay in the volume.
+pub fn open_within(root: File, subpath: &Path, rules: Rules) -> io::Result<File> {
+    let steps = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
+    let leads_out = || io::Error::other("it leads out of the volume");
+    let (mut opened, mut pending, mut links) = (Vec::new(), steps(subpath), 0);
+    while let Some(step) = pending.pop() {
+        match step.to_str() {
+            Some(".") => {}
+            Some("/") => return Err(leads_out()),
+            Some("..") => drop(opened.pop().ok_or_else(leads_out)?),
+            _ => {
+                let file = open_step(opened.last().unwrap_or(&root), &step)?;
+                match files::link_target(&file, rules)? {
+                    Some(_) if links == MAX_LINKS => return Err(Errno::LOOP.into()),
+                    Some(target) => {
+                        links += 1;
+                        pending.extend(steps(&target));
+                    }
+                    None => opened.push(file),
+                }
+            }
+        }
+    }
+    Ok(opened.pop().unwrap_or(root))
 }
 
 impl HostPath {

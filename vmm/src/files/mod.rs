@@ -12,10 +12,13 @@ mod tree;
 pub(crate) mod wire;
 mod xattrs;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::{Context, ensure};
@@ -50,6 +53,15 @@ pub struct Share {
     pub root: File,
     /// How.
     pub rules: Rules,
+}
+
+/// Where `file` leads, if a guest would take it for a symbolic link.
+pub fn link_target(file: &File, rules: Rules) -> io::Result<Option<PathBuf>> {
+    let node = node::Node::new(file.try_clone()?.into(), 0, rules)?;
+    let target = (node.look()?.1.kind() == libc::S_IFLNK)
+        .then(|| node.link_target())
+        .transpose()?;
+    Ok(target.map(|target| OsString::from_vec(target).into()))
 }
 
 /// Starts a server, and returns the link to it. The server ends when that is closed.

@@ -41,37 +41,35 @@ impl Containers {
 
     /// `None` for a mount that the file server has no part in.
     fn open_share(&self, mount: &Mount) -> Result<Option<Share>> {
-        let (root, is_volume) = match &mount.source {
-            Source::Bind { path, create } => (self.open_host_path(path, *create)?, false),
+        let rules = Rules {
+            read_only: mount.read_only,
+            is_volume: mount.host_path().is_none(),
+        };
+        let root = match &mount.source {
+            Source::Bind { path, create } => self.open_host_path(path, *create)?,
             Source::Volume {
                 name,
                 subpath,
                 device,
                 ..
             } => {
+                let path = self.volumes.path(name);
                 let root = match device {
                     Some(device) => Ok(self.open_host_path(device, false)?),
-                    None => File::open(self.volumes.path(name)),
+                    None => File::open(&path),
                 };
                 let root =
-                    root.and_then(|root| host_path::open_beneath(root, subpath.as_ref(), false));
-                let root = root.map_err(|error| {
+                    root.and_then(|root| host_path::open_within(root, subpath.as_ref(), rules));
+                root.map_err(|error| {
                     Error::NotFound(format!(
                         "cannot access path {}: {error}",
-                        self.volumes.path(name).join(subpath).display()
+                        path.join(subpath).display()
                     ))
-                })?;
-                (root, device.is_none())
+                })?
             }
             _ => return Ok(None),
         };
-        Ok(Some(Share {
-            root,
-            rules: Rules {
-                read_only: mount.read_only,
-                is_volume,
-            },
-        }))
+        Ok(Some(Share { root, rules }))
     }
 
     /// The guest must have its root.
