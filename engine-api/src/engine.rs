@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::audit::Audit;
 use crate::containers::Containers;
 use crate::digest::Id;
 use crate::error::{Context, Result};
@@ -20,6 +21,7 @@ pub struct Engine {
     pub host: Arc<Host>,
     pub store: Arc<Store>,
     pub events: Arc<Events>,
+    pub audit: Arc<Audit>,
     pub images: Arc<Images>,
     pub networks: Arc<Networks>,
     pub volumes: Arc<Volumes>,
@@ -34,6 +36,12 @@ impl Engine {
             Arc::new(Store::open(data_root)?),
             Arc::new(Events::default()),
         );
+        let audit = host
+            .settings
+            .audit_log
+            .clone()
+            .unwrap_or_else(|| store.root().join("audit.log"));
+        let audit = Arc::new(Audit::open(audit)?);
         let images = Arc::new(Images::load(
             store.clone(),
             host.clone(),
@@ -49,6 +57,7 @@ impl Engine {
             images.clone(),
             networks.clone(),
             volumes.clone(),
+            audit.clone(),
         )
         .await?;
         let watched = containers.clone();
@@ -66,6 +75,7 @@ impl Engine {
             host,
             store,
             events,
+            audit,
             images,
             networks,
             volumes,

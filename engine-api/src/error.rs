@@ -15,6 +15,12 @@ pub enum Error {
     Unauthorized(String),
     #[error("{0}")]
     Forbidden(String),
+    /// By the setting or label with this key.
+    #[error("{message}")]
+    Refused {
+        limit: &'static str,
+        message: String,
+    },
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]
@@ -32,11 +38,19 @@ impl Error {
         Self::Invalid(message.to_string())
     }
 
+    pub fn refused(limit: &'static str, reason: impl Display) -> Self {
+        Self::Refused {
+            limit,
+            message: format!("refused by policy ({limit}): {reason}"),
+        }
+    }
+
     /// The same kind of error, with words in front.
     pub fn prefixed(mut self, prefix: impl Display) -> Self {
         let (Self::Invalid(message)
         | Self::Unauthorized(message)
         | Self::Forbidden(message)
+        | Self::Refused { message, .. }
         | Self::NotFound(message)
         | Self::Conflict(message)
         | Self::Unsupported(message)

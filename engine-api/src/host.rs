@@ -118,6 +118,15 @@ pub fn warnings(engine: &Engine, has_landlock: bool) -> Vec<&'static str> {
         .collect()
 }
 
+/// The guest's kernel, its page metadata and init need room beside a workload of `memory` bytes.
+pub fn mebibytes_for(memory: u64) -> u32 {
+    let needed = memory + memory / 32 + (256 << 20);
+    (needed >> 20)
+        .next_multiple_of(2)
+        .try_into()
+        .unwrap_or(u32::MAX)
+}
+
 impl Host {
     pub fn probe(choice: EngineChoice, settings: Settings) -> Result<Self> {
         let (engine, reason) = choose_engine(choice)?;
@@ -152,17 +161,18 @@ impl Host {
     /// The default VM, or a larger one if the workload is allowed `memory` bytes and `cpus` that would not fit in it.
     pub fn machine(&self, memory: u64, cpus: u32) -> MachineConfig {
         let memory = memory.min(self.memory);
-        // The guest's kernel, its page metadata and init need room beside the workload.
-        let needed = memory + memory / 32 + (256 << 20);
-        let usual = u64::from(self.settings.start.memory_mib) << 20;
-        let mebibytes = (needed.max(usual.min(self.memory)) >> 20).next_multiple_of(2);
+        let usual = self
+            .settings
+            .start
+            .memory_mib
+            .min(u32::try_from(self.memory >> 20).unwrap_or(u32::MAX));
         let cpus = cpus
             .max(self.settings.start.cpus.get().into())
             .min(self.cpus);
         MachineConfig {
             engine: self.engine.clone(),
             kernel: self.kernel.clone(),
-            memory_mib: mebibytes.try_into().unwrap_or(u32::MAX),
+            memory_mib: mebibytes_for(memory).max(usual.next_multiple_of(2)),
             cpus: cpus
                 .try_into()
                 .map_or(MAX_CPUS, |cpus: u8| cpus.min(MAX_CPUS)),

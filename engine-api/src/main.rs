@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod audit;
 mod build;
 mod cli;
 mod compression;
@@ -15,8 +16,10 @@ mod go_json;
 mod host;
 mod http;
 mod images;
+mod metrics;
 mod mounts;
 mod networks;
+mod policy;
 mod settings;
 mod store;
 mod volumes;

@@ -5,6 +5,7 @@
 pub mod client;
 mod descriptors;
 pub mod disk;
+pub mod egress;
 pub mod files;
 mod frames;
 mod gateway;

@@ -10,6 +10,8 @@ use ipnet::Ipv4Net;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::{Deserialize, Serialize};
 
+use crate::egress::Egress;
+
 /// Each packet costs a guest far more than each byte, and ours never cross a real wire.
 pub const MTU: u16 = 65520;
 
@@ -25,6 +27,10 @@ pub struct Settings {
     pub host: Option<Ipv4Addr>,
     /// All of the engine's networks. The host's routes to these addresses lead somewhere else.
     pub subnets: Vec<Ipv4Net>,
+    /// What the container may reach.
+    pub egress: Egress,
+    /// The tag of the network that containers are on unless they choose one. There, `egress` holds for peers too.
+    pub common_vlan: Option<u16>,
 }
 
 /// A container's place on one network.

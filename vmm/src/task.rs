@@ -18,6 +18,26 @@ pub struct Task {
     pub log_limit: Option<u64>,
     /// Where an earlier VM left off.
     pub status: Status,
+    /// When the runner stops it unasked.
+    #[serde(default)]
+    pub oversight: Oversight,
+}
+
+/// How long a workload has to end by itself once its time is up.
+pub const EXPIRY_GRACE: Duration = Duration::from_secs(5);
+
+/// The reasons for which a runner stops a workload, and how it does.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Oversight {
+    /// When it is stopped for good.
+    pub expires: Option<SystemTime>,
+    /// Whether an unhealthy run is stopped, and counts as failed.
+    pub stop_unhealthy: bool,
+    /// The first signal.
+    pub stop_signal: i32,
+    /// When SIGKILL follows, for an unhealthy run.
+    pub stop_timeout: Duration,
 }
 
 /// When a workload that has exited is run again.
@@ -196,6 +216,8 @@ pub enum Cause {
     Resumed,
     /// A probe ended.
     Probed,
+    /// The gateway refused the destination that the change names.
+    Refused,
     /// Anything that is no event for clients.
     #[serde(other)]
     Other,
@@ -208,6 +230,9 @@ pub struct Change {
     pub time: SystemTime,
     /// Why.
     pub cause: Cause,
+    /// What the cause is about, if it says so.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub subject: String,
     /// The status afterwards.
     pub status: Status,
 }

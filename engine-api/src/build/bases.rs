@@ -35,6 +35,10 @@ impl Build {
             return Ok(stage.origin.clone());
         }
         if name == SCRATCH {
+            self.engine
+                .images
+                .check_arrival(&[])
+                .map_err(|error| error.prefixed(SCRATCH))?;
             return Ok(Origin {
                 image: None,
                 layers: Pin::default(),
@@ -70,12 +74,16 @@ impl Build {
             && suits(&image)
             && (!self.request.pull || is_id(&image))
         {
-            return Ok((image, layers));
+            return images.check_allowed(&image, name).map(|()| (image, layers));
         }
         let Reference {
             repository,
             version,
         } = name.parse()?;
+        self.request
+            .sandbox
+            .caller
+            .check_registry(repository.domain())?;
         let credentials = self.request.keyring.of(&repository);
         let request = PullRequest {
             repository,

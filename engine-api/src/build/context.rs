@@ -15,6 +15,7 @@ use bulkhead_tar::{Entry, EntryType, Reader, clean};
 use super::fetch::{Fetched, fetch};
 use super::{dockerfile, ignore, in_background};
 use crate::compression::decompress;
+use crate::containers::Caller;
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
 
@@ -139,8 +140,8 @@ impl BuildContext {
     }
 
     /// From a URL, which has either a tar or a Dockerfile alone.
-    pub async fn download(engine: &Engine, url: &str) -> Result<Self> {
-        let fetched = fetch(engine, url)
+    pub async fn download(engine: &Engine, caller: &Caller, url: &str) -> Result<Self> {
+        let fetched = fetch(engine, &engine.containers.policy_for(caller)?, url)
             .await
             .map_err(|error| error.prefixed("error downloading remote context"))?;
         if tokio::task::block_in_place(|| {

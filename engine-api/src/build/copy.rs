@@ -163,7 +163,7 @@ impl Stage<'_> {
             if !is_add {
                 return Err(Error::invalid("source can't be a URL for COPY"));
             }
-            let fetched = fetch(&self.build.engine, pattern).await?;
+            let fetched = fetch(&self.build.engine, &self.build.policy, pattern).await?;
             if let Some(wanted) = checksum.filter(|wanted| **wanted != fetched.digest) {
                 return Err(Error::Invalid(format!(
                     "digest mismatch: the download has {}, not {wanted}",

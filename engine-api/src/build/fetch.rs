@@ -9,13 +9,13 @@ use std::time::Duration;
 use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::percent_decode_str;
 use reqwest::header::{CONTENT_DISPOSITION, HeaderName, LAST_MODIFIED, LOCATION};
-use reqwest::redirect::Policy;
-use reqwest::{Client, Response, Url};
+use reqwest::{Client, Response, Url, redirect};
 
 use super::context::MAX_BYTES;
 use crate::digest::{Digest, Hasher};
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
+use crate::policy::Policy;
 
 const MAX_REDIRECTS: usize = 10;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -59,10 +59,20 @@ fn is_off_limits(address: IpAddr) -> bool {
 }
 
 /// The client dials only the addresses that were checked. With none, only a proxy can get it there.
-async fn get(url: &Url) -> Result<Response> {
+async fn get(url: &Url, policy: &Policy) -> Result<Response> {
     let host = url.host_str().unwrap_or_default();
+    policy.check_destination(host, url.port_or_known_default().unwrap_or(0))?;
     let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), 0)).await;
-    let addresses: Vec<SocketAddr> = found.into_iter().flatten().collect();
+    let mut addresses: Vec<SocketAddr> = found.into_iter().flatten().collect();
+    if !policy.egress.is_open() && !addresses.is_empty() {
+        addresses.retain(|address| matches!(address.ip(), IpAddr::V4(address) if policy.egress.may_resolve_to(address)));
+        if addresses.is_empty() {
+            return Err(Error::refused(
+                "egress",
+                format_args!("{host} has no public IPv4 address"),
+            ));
+        }
+    }
     if let Some(address) = addresses
         .iter()
         .map(SocketAddr::ip)
@@ -73,7 +83,7 @@ async fn get(url: &Url) -> Result<Response> {
         )));
     }
     let client = Client::builder()
-        .redirect(Policy::none())
+        .redirect(redirect::Policy::none())
         .resolve_to_addrs(host, &addresses);
     let client = client
         .connect_timeout(PATIENCE)
@@ -98,9 +108,9 @@ fn header(response: &Response, name: HeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-async fn follow(mut url: Url) -> Result<Response> {
+async fn follow(mut url: Url, policy: &Policy) -> Result<Response> {
     for _ in 0..=MAX_REDIRECTS {
-        let response = get(&url).await?;
+        let response = get(&url, policy).await?;
         let status = response.status();
         url = match header(&response, LOCATION).and_then(|location| url.join(location).ok()) {
             Some(next) if status.is_redirection() => next,
@@ -132,7 +142,7 @@ fn file_name(url: &Url, disposition: Option<&str>) -> Option<String> {
     Some(Path::new(name).file_name()?.to_str()?.to_owned())
 }
 
-pub async fn fetch(engine: &Engine, text: &str) -> Result<Fetched> {
+pub async fn fetch(engine: &Engine, policy: &Policy, text: &str) -> Result<Fetched> {
     if is_git(text) {
         return Err(Error::invalid(
             "Bulkhead does not support Git sources, which would be unpacked on the host: clone it and send the files",
@@ -141,7 +151,7 @@ pub async fn fetch(engine: &Engine, text: &str) -> Result<Fetched> {
     let url = Url::parse(text).ok().filter(|_| is_url(text));
     let url =
         url.ok_or_else(|| Error::Invalid(format!("{text:?} is not an http:// or https:// URL")))?;
-    let mut response = follow(url.clone()).await?;
+    let mut response = follow(url.clone(), policy).await?;
     let name = file_name(&url, header(&response, CONTENT_DISPOSITION));
     let modified = header(&response, LAST_MODIFIED)
         .and_then(|time| DateTimeParser::new().parse_timestamp(time).ok());

@@ -35,6 +35,7 @@ use crate::digest::{Digest, Id};
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
 use crate::images::{Keyring, Platform, Progress, Reference};
+use crate::policy::Policy;
 
 pub struct BuildRequest {
     pub tags: Vec<Reference>,
@@ -86,10 +87,12 @@ impl From<Error> for Failure {
 
 impl Failure {
     fn on_line(self, line: usize) -> Self {
-        Self {
-            error: Error::Invalid(format!("{} (Dockerfile line {line})", self.error)),
-            ..self
-        }
+        let message = format!("{} (Dockerfile line {line})", self.error);
+        let error = match self.error {
+            Error::Refused { limit, .. } => Error::Refused { limit, message },
+            _ => Error::Invalid(message),
+        };
+        Self { error, ..self }
     }
 }
 
@@ -101,6 +104,7 @@ pub struct Build {
     request: BuildRequest,
     context: Arc<BuildContext>,
     cache: Cache,
+    policy: Policy,
     /// Bounded, so a slow listener slows the step that writes to it.
     reports: mpsc::Sender<Report>,
 }
@@ -122,11 +126,13 @@ impl Build {
         reports: mpsc::Sender<Report>,
     ) -> Result<Self> {
         let cache = Cache::load(&engine, &request.cache)?;
+        let policy = engine.containers.policy_for(&request.sandbox.caller)?;
         Ok(Self {
             engine,
             request,
             context: Arc::new(context),
             cache,
+            policy,
             reports,
         })
     }
@@ -136,6 +142,17 @@ impl Build {
     }
 
     pub async fn run(self, plan: Plan) -> Outcome<()> {
+        let note = |failure: &Failure| {
+            self.engine.audit.note_failure(
+                &self.request.sandbox.caller.who,
+                "POST /build",
+                &failure.error,
+            )
+        };
+        self.follow(plan).await.inspect_err(note)
+    }
+
+    async fn follow(&self, plan: Plan) -> Outcome<()> {
         for warning in &plan.warnings {
             self.report(Report::Warning(warning.clone())).await;
         }
@@ -158,7 +175,7 @@ impl Build {
         let mut finished: Vec<Finished> = Vec::new();
         for planned in &plan.stages {
             next_step(&planned.from.text).await;
-            let begun = Stage::begin(&self, &planned.base, &finished, &mut variables).await;
+            let begun = Stage::begin(self, &planned.base, &finished, &mut variables).await;
             let mut stage = begun.map_err(|failure| failure.on_line(planned.from.line))?;
             for statement in &planned.steps {
                 next_step(&statement.text).await;

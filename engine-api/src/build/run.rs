@@ -69,11 +69,23 @@ impl Stage<'_> {
             arguments(&run.command, &self.config),
             self.variables.arguments(&self.config.env),
         );
-        let count = (!declared.is_empty()).then(|| format!("|{}", declared.len()));
+        // The action goes into the image's history.
+        let is_secret = |entry: &String| {
+            self.build
+                .policy
+                .secret_env
+                .contains(entry.split('=').next().unwrap_or_default())
+        };
+        let shown: Vec<_> = declared
+            .iter()
+            .filter(|entry| !is_secret(entry))
+            .cloned()
+            .collect();
+        let count = (!shown.is_empty()).then(|| format!("|{}", shown.len()));
         let action = Action(
             count
                 .into_iter()
-                .chain(declared.clone())
+                .chain(shown)
                 .chain(command.clone())
                 .collect(),
         );
@@ -131,6 +143,7 @@ impl Build {
         }
         let request = CreateRequest {
             caller,
+            is_build_step: true,
             name: None,
             platform: None,
             config,

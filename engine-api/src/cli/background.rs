@@ -106,10 +106,15 @@ pub fn down(socket: &Path, keep_containers: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn is_bulkhead(mut connection: UnixStream) -> io::Result<bool> {
+fn is_bulkhead(connection: UnixStream) -> io::Result<bool> {
+    Ok(exchange(connection, "HEAD /_ping")?.contains("Server: Bulkhead/"))
+}
+
+/// The whole answer to a request that has only a method and a path.
+pub fn exchange(mut connection: UnixStream, request: &str) -> io::Result<String> {
     connection.set_read_timeout(Some(Duration::from_secs(30)))?;
-    connection.write_all(b"HEAD /_ping HTTP/1.0\r\n\r\n")?;
-    Ok(io::read_to_string(connection.take(4096))?.contains("Server: Bulkhead/"))
+    connection.write_all(format!("{request} HTTP/1.0\r\n\r\n").as_bytes())?;
+    io::read_to_string(connection.take(1 << 20))
 }
 
 /// `text` as one word of a shell command.

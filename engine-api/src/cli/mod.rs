@@ -6,6 +6,7 @@ mod boot;
 mod containerd;
 mod doctor;
 mod serve;
+mod status;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -43,6 +44,8 @@ enum Command {
         #[arg(long)]
         keep_containers: bool,
     },
+    /// Say what the daemon is running, and under which limits
+    Status(Socket),
     /// Say what this machine lacks, and how to get it
     Doctor {
         /// The CPU engine to check for
@@ -141,13 +144,20 @@ impl Options {
         let default = directory
             .map(|directory| directory.join("bulkhead/config.toml"))
             .filter(|path| path.symlink_metadata().is_ok());
-        Ok(self
+        let mut settings = self
             .config
             .clone()
             .or(default)
             .map(|path| Settings::load(&path))
             .transpose()?
-            .unwrap_or_default())
+            .unwrap_or_default();
+        let state =
+            xdg("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        settings.secret_key_file = settings
+            .secret_key_file
+            .take()
+            .or(state.map(|state| state.join("bulkhead/secret.key")));
+        Ok(settings)
     }
 
     fn data_root(&self) -> anyhow::Result<PathBuf> {
@@ -171,6 +181,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
                 "this binary lacks containerd's client: use `make build FEATURES=containerd`"
             )
         }
+        Command::Status(socket) => status::run(&socket.path()?)?,
         Command::Doctor { engine } => return Ok(doctor::run(engine)),
         Command::Boot { engine } => boot::run(engine)?,
     }

@@ -57,6 +57,12 @@ async fn serve(options: &Options, detached: bool) -> anyhow::Result<()> {
     let mut host = Host::probe(options.engine, options.settings()?)?;
     host.socket.clone_from(&socket);
     let engine = Arc::new(Engine::open(&options.data_root()?, host, registries).await?);
+    if let Some(address) = engine.host.settings.metrics_address {
+        let listener = tokio::net::TcpListener::bind(address)
+            .await
+            .with_context(|| format!("listen on metrics-address {address}"))?;
+        tokio::spawn(crate::http::serve_metrics(listener, engine.clone()));
+    }
     let listener = listen(&socket).with_context(|| format!("listen on {}", socket.display()))?;
 
     info!(

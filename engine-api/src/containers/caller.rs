@@ -3,45 +3,72 @@
 use std::sync::Arc;
 
 use super::{Record, View};
+use crate::audit::Who;
 use crate::error::{Error, Result};
 use crate::mounts::{self, HostPath, Mount, Source};
 
-#[derive(Clone, Default)]
-pub enum Caller {
-    /// Whoever can open the API socket.
-    #[default]
-    Owner,
-    /// A container, through the socket that is bound in it.
-    Container { view: Arc<View>, is_scoped: bool },
+#[derive(Clone)]
+pub struct Caller {
+    pub who: Who,
+    /// The one through whose socket the request came.
+    pub container: Option<Arc<View>>,
+    pub(super) is_scoped: bool,
 }
 
 fn out_of_scope(path: &HostPath) -> Error {
-    Error::Forbidden(format!(
-        "the socket relay is scoped: the calling container has no such access to the host path {}",
-        path.given.display()
-    ))
+    Error::refused(
+        "socket-relay",
+        format_args!(
+            "the calling container has no such access to the host path {}",
+            path.given.display()
+        ),
+    )
 }
 
 impl Caller {
     /// The mounts beyond which it may not go.
     fn scope(&self) -> Option<&[Mount]> {
-        match self {
-            Self::Container {
-                view,
-                is_scoped: true,
-            } => Some(&view.mounts),
-            _ => None,
-        }
+        self.container
+            .as_ref()
+            .filter(|_| self.is_scoped)
+            .map(|view| &view.mounts[..])
     }
 
     /// To enter another container is to have what that one has.
     pub fn check_reach(&self, other: &Record) -> Result<()> {
+        if let Some(own) = self.container.as_ref().filter(|own| own.id != other.id) {
+            if !own.policy.egress.includes(&other.policy.egress) {
+                return Err(Error::refused(
+                    "egress",
+                    format_args!(
+                        "container {} may reach more than the calling one",
+                        other.name
+                    ),
+                ));
+            }
+            if other.has_secrets && other.policy.creator.as_ref() != Some(&own.id) {
+                return Err(Error::refused(
+                    "secret-env",
+                    format_args!(
+                        "container {} has secrets that the calling one did not give it",
+                        other.name
+                    ),
+                ));
+            }
+        }
         let beyond = self
             .scope()
             .and_then(|own| mounts::beyond(own, &other.mounts));
         beyond.map_or(Ok(()), |path| {
             Err(out_of_scope(path).prefixed(format_args!("container {}", other.name)))
         })
+    }
+
+    /// The daemon must not become a guest's way round its egress list.
+    pub fn check_registry(&self, domain: &str) -> Result<()> {
+        self.container
+            .as_ref()
+            .map_or(Ok(()), |own| own.policy.check_destination(domain, 443))
     }
 
     pub(super) fn admit_mount(&self, mount: &mut Mount) -> Result<()> {

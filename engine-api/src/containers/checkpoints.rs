@@ -53,13 +53,14 @@ pub struct Checkpoint {
     basis: Basis,
 }
 
-fn blank_disk(path: &Path) -> io::Result<File> {
+/// Of the same size as `model`, since its size is what bounds a disk.
+fn blank_disk(path: &Path, model: &Path) -> io::Result<File> {
     let file = File::options()
         .read(true)
         .write(true)
         .create_new(true)
         .open(path)?;
-    file.set_len(disk::SIZE).map(|()| file)
+    file.set_len(model.metadata()?.len()).map(|()| file)
 }
 
 impl Checkpoint {
@@ -88,7 +89,7 @@ impl Checkpoint {
     /// The checkpoint stays as it is, so that it can be used again.
     pub fn copy_disk(&self, path: &Path) -> Result<File> {
         let copy = || {
-            let file = blank_disk(path)?;
+            let file = blank_disk(path, &self.directory.join(DISK))?;
             bulkhead_vmm::sparse::copy(&File::open(self.directory.join(DISK))?, &file)?;
             file.sync_data()?;
             file.lock().map(|()| file)
@@ -185,7 +186,8 @@ impl Container {
         let image = runner
             .checkpoint(
                 snapshot,
-                blank_disk(&path(DISK)).context("create the checkpoint")?,
+                blank_disk(&path(DISK), &self.directory.join(DISK))
+                    .context("create the checkpoint")?,
                 stop,
             )
             .await?;

@@ -127,9 +127,10 @@ impl Container {
             queued: queued.clone(),
         }));
         self.announce("attach", []);
-        let output = stream::unfold(receiver, async |mut receiver| {
-            Some((receiver.recv().await?, receiver))
-        });
+        let output = stream::unfold(
+            (receiver, self.activity.begin()),
+            async |(mut receiver, busy)| Some((receiver.recv().await?, (receiver, busy))),
+        );
         Ok(output
             .inspect(move |(_, bytes)| queued.send_modify(|queued| *queued -= bytes.len()))
             .boxed())

@@ -14,13 +14,13 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
 use super::console::Console;
 use super::lifecycle::{Answer, Command, Target};
+use super::lifetime::Activity;
+use super::record::DEFAULT_STOP_TIMEOUT;
 use super::{Name, Record, Resources, Restart, linux, no_such_container};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::events::{Event, Events, Subject};
 use crate::networks::Attachment;
-
-const DEFAULT_STOP_TIMEOUT: i64 = 10;
 
 /// A container at one moment.
 pub struct View {
@@ -67,6 +67,7 @@ pub struct Container {
     pub(super) endings: broadcast::Sender<Ending>,
     pub(super) console: Arc<Console>,
     pub(super) events: Arc<Events>,
+    pub(super) activity: Activity,
     /// Restarts under way, during which an exit does not lead to automatic removal.
     pub(super) restarts: AtomicUsize,
     pub(super) removing: AtomicBool,

@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use serde_json::json;
+
+use super::govern::add_scratch_directories;
 use super::networking::check_attachment;
 use super::record::variable_name;
 use super::{Caller, Container, Containers, Name, Options, Record, Resources};
@@ -18,6 +21,7 @@ const MAX_HOSTNAME: usize = 64;
 
 pub struct CreateRequest {
     pub caller: Caller,
+    pub is_build_step: bool,
     pub name: Option<Name>,
     pub platform: Option<Platform>,
     pub config: RunConfig,
@@ -52,6 +56,10 @@ impl Containers {
         }
         check_config(&request.config)?;
         let id = Id::random();
+        // Before the image's labels are merged in.
+        let policy = self
+            .policy_for(&request.caller)?
+            .tightened(&request.config.labels)?;
         let config = merge(request.config, &image.config.config, &id);
         let mut record = Record {
             id,
@@ -64,11 +72,15 @@ impl Containers {
             resources: request.resources,
             attachments: request.attachments,
             mounts: Vec::new(),
+            policy,
+            has_secrets: false,
+            secrets: None,
             published: Vec::new(),
             linked: Default::default(),
             status: Default::default(),
             runner: None,
         };
+        self.govern(&mut record, &image, request.is_build_step)?;
         record.options.check()?;
         record.resources.check(&self.host)?;
         record
@@ -83,12 +95,18 @@ impl Containers {
 
         let registered = self
             .choose_mounts(&mut record, &request.caller)
-            .and_then(|()| self.register(record.clone(), request.name.is_some(), pin));
+            .and_then(|()| {
+                add_scratch_directories(&mut record);
+                self.register(record.clone(), request.name.is_some(), pin)
+            });
         if registered.is_err() {
             self.release_volumes(&record);
             self.remove_anonymous_volumes(&record);
         }
-        Ok((registered?, warnings))
+        let container = registered?;
+        let details = json!({"container": record.id, "name": container.view().name.as_str(), "image": record.config.image});
+        self.audit.note(&request.caller.who, "create", details);
+        Ok((container, warnings))
     }
 
     fn register(
@@ -102,10 +120,15 @@ impl Containers {
             record.name = Name::random(true);
         }
         index.check_free(&record.name)?;
+        if let Some(Ok(secrets)) = record.secrets.as_ref().filter(|_| record.has_secrets) {
+            self.vault
+                .store(&self.directory.join(record.id.as_str()), secrets)?;
+        }
         self.store
             .commit([Write::put(Table::Containers, &record.id, &record)?])?;
         let (container, lifecycle) = self.add(&mut index, record, pin);
         container.announce("create", []);
+        self.watch_lifetime(&container);
         tokio::spawn(lifecycle.run());
         Ok(container)
     }

@@ -12,12 +12,13 @@ use bulkhead_vmm::task::Phase;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
+use serde_json::json;
 use tokio::sync::{mpsc, watch};
 
 use super::console::output_of;
 use super::create::check_environment;
 use super::record::overlay_environment;
-use super::{Container, Containers, Output, linux};
+use super::{Caller, Container, Containers, Output, linux};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::images::word_or_words;
@@ -72,7 +73,12 @@ fn check_running(container: &Container) -> Result<()> {
 }
 
 impl Containers {
-    pub fn create_exec(&self, container: Arc<Container>, config: ExecConfig) -> Result<Arc<Exec>> {
+    pub fn create_exec(
+        &self,
+        caller: &Caller,
+        container: Arc<Container>,
+        config: ExecConfig,
+    ) -> Result<Arc<Exec>> {
         let arguments = config
             .cmd
             .clone()
@@ -93,6 +99,7 @@ impl Containers {
             return Err(Error::invalid("Cwd must be an absolute path"));
         }
         if config.privileged {
+            container.view().policy.check_privileged()?;
             process.capabilities = linux::ALL_CAPABILITIES;
         }
         let exec = Arc::new(Exec {
@@ -104,6 +111,8 @@ impl Containers {
         });
         lock(&self.execs).insert(exec.id.to_string(), exec.clone());
         exec.announce("exec_create");
+        let details = json!({"container": exec.container.id, "user": exec.process.user, "command": exec.process.arguments});
+        self.audit.note(&caller.who, "exec", details);
         Ok(exec)
     }
 
@@ -133,6 +142,7 @@ impl Containers {
         size: Option<[u16; 2]>,
         has_client: bool,
     ) -> (Output, Result<FrameWriter>) {
+        let busy = exec.container.activity.begin();
         let (sender, receiver) = mpsc::channel(4);
         let (input, frames) = match exec.launch(size, has_client).await {
             Ok(Connection { reader, writer }) => (Ok(writer), Ok(reader)),
@@ -155,7 +165,7 @@ impl Containers {
             };
             // Clients inspect once, straight after the stream ends, and take a missing code for success.
             exec.state.send_replace(ExecState::Exited(code));
-            drop(sender);
+            drop((sender, busy));
             exec.container.announce(
                 "exec_die",
                 [

@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 
 use super::Container;
 use super::lifecycle::Command;
+use super::lifetime::Busy;
 use super::vm::DISK;
 use crate::compression;
 use crate::error::{Context, Error, Result};
@@ -23,6 +24,7 @@ const MAX_LIST_BYTES: u64 = 256 << 20;
 pub struct Lease {
     pub(super) runner: Arc<Runner>,
     pub(super) commands: mpsc::UnboundedSender<Command>,
+    pub(super) busy: Option<Busy>,
 }
 
 impl Drop for Lease {
@@ -71,6 +73,8 @@ impl Container {
             lease = self.command(Command::Borrow).await?;
             asked = lease.runner.ask(request).await;
         }
+        // Lists ask for changes, to show a size.
+        lease.busy = (!matches!(request, Request::Changes)).then(|| self.activity.begin());
         let (reply, connection) = asked?;
         Ok((reply, connection, lease))
     }

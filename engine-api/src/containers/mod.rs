@@ -8,7 +8,9 @@ mod container;
 mod create;
 mod exec;
 mod files;
+mod govern;
 mod lifecycle;
+mod lifetime;
 mod linux;
 mod list;
 mod logs;
@@ -46,6 +48,7 @@ pub use self::options::{Options, Restart};
 pub use self::record::{DEFAULT_PATH, Record, overlay_environment, variable_name};
 pub use self::resources::Resources;
 use self::supply::Supply;
+use crate::audit::{Audit, Who};
 use crate::digest::Id;
 use crate::error::{Context, Error, Result};
 use crate::events::Events;
@@ -54,6 +57,7 @@ use crate::images::{Images, Pin, User};
 use crate::lock;
 use crate::mounts::Mount;
 use crate::networks::Networks;
+use crate::policy::{Admission, Vault};
 use crate::settings::SocketRelay;
 use crate::store::{Store, Table};
 use crate::volumes::Volumes;
@@ -65,6 +69,9 @@ pub struct Containers {
     images: Arc<Images>,
     networks: Arc<Networks>,
     volumes: Arc<Volumes>,
+    audit: Arc<Audit>,
+    admission: Admission,
+    vault: Vault,
     relayed: mpsc::UnboundedSender<Relayed>,
     arrivals: tokio::sync::Mutex<mpsc::UnboundedReceiver<Relayed>>,
     directory: PathBuf,
@@ -104,6 +111,7 @@ impl Containers {
         images: Arc<Images>,
         networks: Arc<Networks>,
         volumes: Arc<Volumes>,
+        audit: Arc<Audit>,
     ) -> Result<Arc<Self>> {
         let (directory, records) = (
             store.directory("containers")?,
@@ -113,6 +121,9 @@ impl Containers {
         let (index, execs) = Default::default();
         let (relayed, arrivals) = mpsc::unbounded_channel();
         let containers = Arc::new(Self {
+            admission: Admission::new(&host.settings.admission),
+            vault: Vault(host.settings.secret_key_file.clone()),
+            audit,
             store,
             host,
             events,
@@ -126,7 +137,12 @@ impl Containers {
             index,
             execs,
         });
-        let add = |(_, record): (String, Record)| {
+        let add = |(_, mut record): (String, Record)| {
+            record.secrets = record.has_secrets.then(|| {
+                containers
+                    .vault
+                    .load(&containers.directory.join(record.id.as_str()))
+            });
             for name in record.mounts.iter().filter_map(Mount::volume) {
                 if let Err(error) = containers.volumes.add_user(name, &record.id) {
                     tracing::warn!("container {}: {error}", record.id);
@@ -152,6 +168,10 @@ impl Containers {
         lifecycles
             .into_iter()
             .for_each(|lifecycle| drop(tokio::spawn(lifecycle.run())));
+        containers
+            .all()
+            .iter()
+            .for_each(|container| containers.watch_lifetime(container));
         containers.refresh_gateways();
         containers.supply.keep_pools_full();
         Ok(containers)
@@ -200,14 +220,16 @@ impl Containers {
         self.arrivals.lock().await.recv().await
     }
 
-    /// Who makes a request: the owner, unless it came through this container's relay.
-    pub fn caller(&self, container: Option<&Id>) -> Result<Caller> {
-        let is_scoped = self.host.settings.socket_relay != SocketRelay::Full;
-        container.map_or(Ok(Caller::Owner), |id| {
-            Ok(Caller::Container {
-                view: self.find(id.as_str())?.view(),
-                is_scoped,
-            })
+    pub fn caller(&self, who: Who) -> Result<Caller> {
+        let container = if let Who::Guest { container } = &who {
+            Some(self.find(container.as_str())?.view())
+        } else {
+            None
+        };
+        Ok(Caller {
+            who,
+            container,
+            is_scoped: self.host.settings.socket_relay() != SocketRelay::Full,
         })
     }
 

@@ -279,6 +279,12 @@ impl Record {
                 .collect(),
             host: host::address(),
             subnets: networks.subnets(),
+            egress: self.policy.egress.clone(),
+            common_vlan: self
+                .seats()
+                .iter()
+                .find(|(attachment, _)| attachment.network == BRIDGE)
+                .map(|(_, seat)| seat.interface.vlan),
         }
     }
 }

@@ -10,6 +10,7 @@ use crate::mounts::MountSpec;
 use crate::networks::{BRIDGE, PortBindings};
 
 const DEFAULT_LOG_LIMIT: u64 = 100 << 20;
+const DOCKERS_LOG_DRIVERS: &str = "awslogs fluentd gcplogs gelf journald splunk syslog";
 const DEFAULT_SHARED_MEMORY: u64 = 64 << 20;
 const MASKED_PATHS: &str = "/proc/asound /proc/acpi /proc/kcore /proc/keys /proc/latency_stats /proc/timer_list \
     /proc/timer_stats /proc/sched_debug /proc/scsi /sys/firmware /sys/devices/virtual/powercap";
@@ -52,6 +53,8 @@ pub struct Options {
     pub runtime: String,
     pub security_opt: Vec<String>,
     pub shm_size: u64,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub storage_opt: BTreeMap<String, String>,
     pub sysctls: BTreeMap<String, String>,
     pub tmpfs: BTreeMap<String, String>,
     pub ulimits: Vec<Ulimit>,
@@ -197,6 +200,11 @@ impl LogConfig {
         match driver.as_str() {
             "none" => return Ok(None),
             "json-file" | "local" => {}
+            _ if !DOCKERS_LOG_DRIVERS.split(' ').any(|known| known == driver) => {
+                return Err(Error::Invalid(format!(
+                    "error looking up logging plugin {driver}: plugin {driver:?} not found"
+                )));
+            }
             _ => {
                 return Err(Error::Invalid(format!(
                     "Bulkhead does not support the log driver {driver:?}, only json-file, local and none"

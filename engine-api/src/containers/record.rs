@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::{Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
-use bulkhead_vmm::task::{HealthCheck, Status, Task};
+use bulkhead_vmm::task::{HealthCheck, Oversight, Status, Task};
 use serde::{Deserialize, Serialize};
 
 use super::networking::Linked;
@@ -14,8 +14,10 @@ use crate::host::Host;
 use crate::images::RunConfig;
 use crate::mounts::{Mount, Source};
 use crate::networks::{Attachment, Published};
+use crate::policy::Policy;
 use bulkhead_vmm::machine::MachineConfig;
 
+pub const DEFAULT_STOP_TIMEOUT: i64 = 10;
 pub const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,6 +33,11 @@ pub struct Record {
     pub resources: Resources,
     pub attachments: Vec<Attachment>,
     pub mounts: Vec<Mount>,
+    pub policy: Policy,
+    pub has_secrets: bool,
+    /// The variables that are kept out of `config`, or why they could not be read back.
+    #[serde(skip)]
+    pub secrets: Option<Result<Vec<String>>>,
     /// While it runs.
     pub published: Vec<Published>,
     pub linked: Linked,
@@ -75,7 +82,7 @@ impl Record {
     pub fn machine(&self, host: &Host) -> MachineConfig {
         MachineConfig {
             network: self.has_network_device(),
-            ..self.resources.machine(host)
+            ..self.policy.ceiling.bound(self.resources.machine(host))
         }
     }
 
@@ -85,6 +92,17 @@ impl Record {
         } else {
             linux::signal(&self.config.stop_signal)
         }
+    }
+
+    /// For a stop that no user asked for, which never waits for ever.
+    pub fn stop_timeout(&self) -> Duration {
+        Duration::from_secs(
+            self.config
+                .stop_timeout
+                .filter(|seconds| *seconds >= 0)
+                .unwrap_or(DEFAULT_STOP_TIMEOUT)
+                .unsigned_abs(),
+        )
     }
 
     /// A process with the container's environment, user and limits.
@@ -103,6 +121,10 @@ impl Record {
         environment.extend(terminal.map(|_| "TERM=xterm".to_owned()));
         environment.extend(self.linked.environment.iter().cloned());
         overlay_environment(&mut environment, &config.env);
+        overlay_environment(
+            &mut environment,
+            &self.secrets.clone().transpose()?.unwrap_or_default(),
+        );
         let capabilities = linux::capabilities(&options.cap_add, &options.cap_drop)?;
         let limit = |limit: &super::options::Ulimit| {
             // -1 is unlimited.
@@ -181,6 +203,12 @@ impl Record {
             health_check: self.health_check()?,
             log_limit: options.log_config.limit()?,
             status: self.status.clone(),
+            oversight: Oversight {
+                expires: self.policy.expires,
+                stop_unhealthy: self.policy.restart_unhealthy,
+                stop_signal: self.stop_signal()?,
+                stop_timeout: self.stop_timeout(),
+            },
         })
     }
 

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::policy::Ceiling;
+use crate::settings::{Cpus, Size};
 
 const MIN_MEMORY: i64 = 6 << 20;
 const DEFAULT_PERIOD: u64 = 100_000;
@@ -21,6 +23,8 @@ pub struct Resources {
     nano_cpus: i64,
     cpu_period: i64,
     cpu_quota: i64,
+    /// Only kept: VMs share the host's CPUs evenly.
+    cpu_shares: i64,
     cpuset_cpus: String,
     pids_limit: Option<i64>,
 }
@@ -40,6 +44,7 @@ impl Resources {
             nano_cpus: pick(change.nano_cpus, self.nano_cpus),
             cpu_period: pick(change.cpu_period, self.cpu_period),
             cpu_quota: pick(change.cpu_quota, self.cpu_quota),
+            cpu_shares: pick(change.cpu_shares, self.cpu_shares),
             cpuset_cpus: if change.cpuset_cpus.is_empty() {
                 self.cpuset_cpus.clone()
             } else {
@@ -123,6 +128,46 @@ impl Resources {
             .iter()
             .find(|(broken, _)| *broken)
             .map_or(Ok(()), |(_, message)| Err(Error::invalid(message)))
+    }
+
+    /// Sets what the request has left unlimited.
+    pub fn fill_in(&mut self, defaults: Ceiling, host: &Host) {
+        if let Some(memory) = defaults.memory.filter(|_| self.memory == 0) {
+            self.memory = memory.0.cast_signed();
+        }
+        if let Some(cpus) = defaults
+            .cpus
+            .filter(|_| self.nano_cpus == 0 && self.cpu_quota == 0)
+        {
+            let nano = cpus
+                .0
+                .cast_signed()
+                .min(i64::from(host.cpus.min(MAX_CPUS.into())) * NANO);
+            match self.cpu_period {
+                0 => self.nano_cpus = nano,
+                period => self.cpu_quota = nano.saturating_mul(period) / NANO,
+            }
+        }
+    }
+
+    pub fn check_within(&self, ceiling: Ceiling) -> Result<()> {
+        let limits = self.limits();
+        let share = |quota: u64| {
+            quota.saturating_mul(NANO.unsigned_abs()) / limits.cpu_period.unwrap_or(DEFAULT_PERIOD)
+        };
+        // A VM has no more CPUs than its ceiling, rounded up.
+        let before_last =
+            u64::from(self.cpus_in_set().unwrap_or(0).saturating_sub(1)) * NANO.unsigned_abs();
+        if let Some(most) = ceiling.cpus.filter(|most| before_last >= most.0) {
+            return Err(Error::refused(
+                "max-cpus",
+                format_args!("the CPUs {} need more than {most}", self.cpuset_cpus),
+            ));
+        }
+        ceiling.check(
+            limits.cpu_quota.map(share).map(Cpus),
+            limits.memory.map(Size),
+        )
     }
 
     pub fn limits(&self) -> Limits {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_vmm::client::{Runner, Watch};
+use bulkhead_vmm::disk::{BlankDisk, Purpose};
 use bulkhead_vmm::machine::MachineConfig;
 use bulkhead_vmm::records::JournalReader;
 use tempfile::TempDir;
@@ -17,6 +18,7 @@ use super::supply::{self, Source, Stopwatch};
 use super::{Containers, Record};
 use crate::error::{Context, Error, Result};
 use crate::images::Pin;
+use crate::settings::Size;
 use crate::store::create_private_directory;
 
 pub const DISK: &str = "disk";
@@ -83,6 +85,7 @@ impl Vm {
         layers: &Pin,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Self> {
+        let _turn = containers.admission.turn_to_boot().await;
         let (urgency, mut stopwatch) = (containers.supply.urgency(), Stopwatch::start());
         create_private_directory(directory)?;
         let machine = MachineConfig {
@@ -148,7 +151,7 @@ impl Vm {
             self.stopwatch.lap("disks");
             self.runner.restore(disk, image, files).await?;
         } else {
-            let disk = open_disk(containers, directory).await?;
+            let disk = open_disk(containers, directory, record.policy.disk).await?;
             self.stopwatch.lap("disks");
             let patience = if self.stopwatch.source == Source::Cold {
                 Duration::MAX
@@ -200,10 +203,16 @@ pub fn tear_down(containers: &Containers, directory: &Path, vm: Option<Vm>) {
 }
 
 /// The lock passes to the runner with the descriptor, so no two VMs ever have one disk, whatever became of the daemon.
-async fn open_disk(containers: &Containers, directory: &Path) -> Result<File> {
+async fn open_disk(containers: &Containers, directory: &Path, size: Option<Size>) -> Result<File> {
     let path = directory.join(DISK);
     if !path.exists() {
-        let blank = containers.supply.blank_disk().await?;
+        let blank = match size {
+            Some(size) => &block_in_place(|| {
+                BlankDisk::format(&containers.host.mke2fs, Purpose::Limited(size.0))
+            })
+            .context("make an empty file system")?,
+            None => containers.supply.blank_disk().await?,
+        };
         let create = || {
             let partial = path.with_extension("partial");
             let file = File::create(&partial)?;

@@ -19,7 +19,7 @@ const REFUSED: [(&str, &str); 2] = [
         OWN_KERNEL,
     ),
     (
-        "CpuRealtimePeriod CpuRealtimeRuntime StorageOpt",
+        "CpuRealtimePeriod CpuRealtimeRuntime",
         "the guest has no such setting",
     ),
 ];
@@ -66,7 +66,7 @@ fn screen(host_config: &Value) -> Result<Vec<String>> {
         .split_whitespace()
         .filter(|field| uses(host_config, field));
     Ok(discarded
-        .map(|field| format!("Bulkhead does not support {field}, so it was discarded"))
+        .map(|field| format!("Bulkhead does not support {field}, so it has no effect"))
         .collect())
 }
 
@@ -86,6 +86,7 @@ pub async fn create(mut request: Request) -> Result<Answer> {
     let (name, platform) = (request.parsed("name")?, request.parsed("platform")?);
     let creation = CreateRequest {
         caller: request.caller.clone(),
+        is_build_step: false,
         name,
         platform,
         config,

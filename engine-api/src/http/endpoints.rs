@@ -88,6 +88,7 @@ pub fn attachment(network: &str, config: &Value) -> Result<Attachment> {
         links,
         address,
         mac: parse_mac(&mac_address)?,
+        options: driver_opts,
         seat: None,
     })
 }
@@ -149,7 +150,7 @@ fn endpoint(networks: &Networks, view: &View, attachment: &Attachment) -> Value 
         "Links": or_null(&attachment.links),
         "Aliases": or_null(&attachment.aliases),
         "DNSNames": or_null(&names),
-        "DriverOpts": null,
+        "DriverOpts": (!attachment.options.is_empty()).then_some(&attachment.options),
         "NetworkID": networks.find(&attachment.network).map(|network| network.id.to_string()).unwrap_or_default(),
         "EndpointID": seat.map(|seat| seat.id.as_str()).unwrap_or_default(),
         "Gateway": interface.filter(|found| !found.internal).map(|found| found.gateway.to_string()).unwrap_or_default(),

@@ -22,10 +22,11 @@ struct Start {
 pub async fn create(mut request: Request) -> Result<Answer> {
     let config: ExecConfig = decode(&request.json().await?)?;
     DetachKeys::parse(Some(&config.detach_keys), config.tty)?;
-    let exec = request
-        .engine
-        .containers
-        .create_exec(request.container()?, config)?;
+    let exec =
+        request
+            .engine
+            .containers
+            .create_exec(&request.caller, request.container()?, config)?;
     Ok(response::json_with(
         StatusCode::CREATED,
         &json!({"Id": exec.id}),

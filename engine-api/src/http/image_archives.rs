@@ -40,7 +40,13 @@ pub async fn load(request: Request) -> Result<Answer> {
                 lines.send(render(progress));
             }
         };
-        images.load_archive(request.body, &report).await
+        let loaded = images.load_archive(request.body, &report).await;
+        loaded.inspect_err(|error| {
+            request
+                .engine
+                .audit
+                .note_failure(&request.caller.who, "POST /images/load", error)
+        })
     };
     Ok(progress::stream_with_errors(|lines| loading(lines).boxed()).await)
 }
@@ -84,16 +90,31 @@ pub async fn import(request: Request) -> Result<Answer> {
         config,
         platform: request.parsed("platform")?.unwrap_or_else(Platform::host),
     };
-    let Request { engine, body, .. } = request;
+    // Before anything is downloaded.
+    request
+        .engine
+        .images
+        .check_arrival(import.name.as_slice())?;
+    let policy = request.engine.containers.policy_for(&request.caller)?;
+    let Request {
+        engine,
+        body,
+        caller,
+        ..
+    } = request;
     let importing = |lines: Lines| async move {
         let image = if source == "-" {
             engine.images.import(import, body).await?
         } else {
             lines.send(json!({"status": format!("Downloading from {shown}")}));
-            engine
-                .images
-                .import(import, fetch(&engine, &source).await?.file)
-                .await?
+            let fetched = fetch(&engine, &policy, &source)
+                .await
+                .inspect_err(|error| {
+                    engine
+                        .audit
+                        .note_failure(&caller.who, "POST /images/create", error)
+                })?;
+            engine.images.import(import, fetched.file).await?
         };
         lines.send(json!({"status": image.id}));
         Ok(())

@@ -9,6 +9,7 @@ use super::{endpoints, format, volumes};
 use crate::containers::{Container, View};
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::policy::Policy;
 
 pub const STORAGE_DRIVER: &str = "bulkhead";
 
@@ -79,7 +80,7 @@ fn unset_host_config() -> Value {
         ),
         ("Cgroup CgroupParent PidMode UTSMode CpusetMems", json!("")),
         (
-            "CpuShares BlkioWeight CpuRealtimePeriod CpuRealtimeRuntime CpuCount CpuPercent",
+            "BlkioWeight CpuRealtimePeriod CpuRealtimeRuntime CpuCount CpuPercent",
             json!(0),
         ),
         ("IOMaximumIOps IOMaximumBandwidth", json!(0)),
@@ -90,6 +91,21 @@ fn unset_host_config() -> Value {
         .iter()
         .flat_map(|(fields, unset)| fields.split(' ').map(|field| (field, unset.clone())))
         .collect()
+}
+
+fn policy(policy: &Policy) -> Value {
+    json!({
+        "Profile": policy.profile,
+        "Ttl": policy.ttl,
+        "ExpiresAt": policy.expires.map(|time| format::time(Some(time))),
+        "IdleTimeout": policy.idle_timeout,
+        "Egress": policy.egress.rules,
+        "SecretEnv": policy.secret_env,
+        "RestartUnhealthy": policy.restart_unhealthy,
+        "MaxCpus": policy.ceiling.cpus,
+        "MaxMemory": policy.ceiling.memory.map(|size| size.0),
+        "Disk": policy.disk.map(|size| size.0),
+    })
 }
 
 pub async fn inspect(request: Request) -> Result<Answer> {
@@ -111,6 +127,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
         "Platform": "linux",
         "ExecIDs": (!execs.is_empty()).then_some(execs),
         "Config": view.config,
+        "Policy": policy(&view.policy),
         "HostConfig": merged([unset_host_config(), json!(view.options), json!(view.resources)]),
         "Mounts": volumes::mounts(&request.engine.volumes, &view.mounts),
         "NetworkSettings": endpoints::network_settings(&request.engine.networks, &view),

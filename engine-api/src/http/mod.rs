@@ -16,6 +16,7 @@ mod image_archives;
 mod images;
 mod inspect;
 mod logs;
+mod metrics;
 mod networks;
 mod progress;
 mod pull;
@@ -43,23 +44,42 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
+pub use self::metrics::serve as serve_metrics;
 use self::response::Answer;
+use crate::audit::Who;
 use crate::containers::Relayed;
-use crate::digest::Id;
 use crate::engine::Engine;
+
+/// Accepting fails for want of descriptors, and there is no event for when some are free.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub async fn serve(listener: UnixListener, engine: Arc<Engine>) {
     tokio::spawn(serve_relays(engine.clone()));
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(serve_connection(stream, engine.clone(), None))),
+            Ok((stream, _)) => {
+                if let Ok(who) = identify(&stream) {
+                    tokio::spawn(serve_connection(stream, engine.clone(), who));
+                }
+            }
             Err(error) => {
-                // Out of descriptors, and there is no event for when some are free.
                 tracing::warn!("accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                tokio::time::sleep(ACCEPT_RETRY).await;
             }
         }
     }
+}
+
+fn identify(client: &UnixStream) -> io::Result<Who> {
+    let credentials = client.peer_cred()?;
+    let program = credentials
+        .pid()
+        .and_then(|pid| std::fs::read_to_string(format!("/proc/{pid}/comm")).ok());
+    Ok(Who::Client {
+        uid: credentials.uid(),
+        pid: credentials.pid(),
+        program: program.unwrap_or_default().trim_end().to_owned(),
+    })
 }
 
 async fn serve_relays(engine: Arc<Engine>) {
@@ -70,24 +90,20 @@ async fn serve_relays(engine: Arc<Engine>) {
     }) = engine.containers.next_relayed().await
     {
         tokio::spawn(
-            serve_connection(stream, engine.clone(), Some(container)).map(|_| drop(place)),
+            serve_connection(stream, engine.clone(), Who::Guest { container }).map(|_| drop(place)),
         );
     }
 }
 
 /// hyper hands a connection over only after a 101, but some clients hijack after a 200. So a handler that wants the
 /// connection never answers hyper: we stop driving hyper, take the socket back, and write the head ourselves.
-async fn serve_connection(
-    stream: UnixStream,
-    engine: Arc<Engine>,
-    relay: Option<Id>,
-) -> io::Result<()> {
+async fn serve_connection(stream: UnixStream, engine: Arc<Engine>, who: Who) -> io::Result<()> {
     let observer = UnixStream::from_std(stream.as_fd().try_clone_to_owned()?.into())?;
     let (takeover, mut takeovers) = mpsc::channel(1);
     let service = service_fn(move |request| {
         // On a task of its own, a request is carried through even if its client leaves.
         let (handled, takeover) = (
-            tokio::spawn(routes::dispatch(engine.clone(), relay.clone(), request)),
+            tokio::spawn(routes::dispatch(engine.clone(), who.clone(), request)),
             takeover.clone(),
         );
         async move {

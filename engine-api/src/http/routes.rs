@@ -10,9 +10,9 @@ use super::request::Request;
 use super::response::{self, Answer};
 use super::{
     archive, attach, build, checkpoints, commit, containers, create, events, exec, image_archives,
-    images, inspect, logs, networks, registries, scope, stats, system, top, volumes,
+    images, inspect, logs, metrics, networks, registries, scope, stats, system, top, volumes,
 };
-use crate::digest::Id;
+use crate::audit::Who;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 
@@ -34,6 +34,7 @@ const ROUTES: &[(&str, &str, Handler)] = routes![
     GET "/version" => system::version,
     GET "/info" => system::info,
     GET "/system/df" => system::disk_usage,
+    GET "/metrics" => metrics::metrics,
     GET "/events" => events::follow,
     GET "/images/json" => images::list,
     POST "/images/create" => images::create,
@@ -165,22 +166,21 @@ fn refusal(path: &str) -> Error {
     }
 }
 
-/// `relay` is the container whose socket the request came through.
-pub async fn dispatch(
-    engine: Arc<Engine>,
-    relay: Option<Id>,
-    request: hyper::Request<Incoming>,
-) -> Answer {
+pub async fn dispatch(engine: Arc<Engine>, who: Who, request: hyper::Request<Incoming>) -> Answer {
+    let (method, uri) = (request.method().clone(), request.uri().clone());
     let handle = async {
         let (pattern, handler, names) = find(request.method().as_str(), request.uri().path())?;
-        let caller = engine.containers.caller(relay.as_ref())?;
-        let mut request = Request::read(engine, caller, names, request).await?;
+        let caller = engine.containers.caller(who.clone())?;
+        let mut request = Request::read(engine.clone(), caller, names, request).await?;
         scope::check(&mut request, pattern)?;
         handler(request).await
     };
-    handle
-        .await
-        .unwrap_or_else(|error| response::failure(&error))
+    handle.await.unwrap_or_else(|error| {
+        engine
+            .audit
+            .note_failure(&who, &format!("{method} {}", uri.path()), &error);
+        response::failure(&error)
+    })
 }
 
 #[cfg(test)]

@@ -135,6 +135,9 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
     ] {
         info[feature] = json!(true);
     }
+    if let Some(rows) = info["DriverStatus"].as_array_mut() {
+        rows.extend(host.settings.limits().iter().map(|row| json!(row)));
+    }
     info["Debug"] = json!(false);
     Ok(response::json(&info))
 }

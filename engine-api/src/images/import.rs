@@ -21,6 +21,7 @@ impl Images {
         request: ImportRequest,
         source: impl Read + Send + 'static,
     ) -> Result<Arc<Image>> {
+        self.check_arrival(request.name.as_slice())?;
         let (mut chunks, mut writer) = (compression::chunks(source), self.layer_writer()?);
         while let Some(chunk) = chunks.recv().await {
             writer.append(
@@ -47,7 +48,7 @@ impl Images {
             },
         })?;
         if let Some(name) = &request.name {
-            self.tag(&image.id.to_string(), name)?;
+            self.give_name(&image.id.to_string(), name)?;
         }
         self.announce(&image, "import", &image.id, image.id.to_string());
         Ok(image)

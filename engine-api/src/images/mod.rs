@@ -1,5 +1,6 @@
 //! Images: their names, their layers, and the disks built from them.
 
+mod allowed;
 pub mod archive;
 mod catalog;
 mod config;
@@ -42,6 +43,7 @@ use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::events::{Event, Events, Subject};
 use crate::host::Host;
+use crate::policy::ImagePattern;
 use crate::store::{Store, Table, Write};
 use crate::{go_json, lock};
 
@@ -134,6 +136,7 @@ pub struct HeldLayer {
 
 pub struct Images {
     pub registries: Registries,
+    allowed: Option<Vec<ImagePattern>>,
     store: Arc<Store>,
     events: Arc<Events>,
     catalog: Mutex<Catalog>,
@@ -159,9 +162,11 @@ impl Images {
             catalog.references.insert(reference.parse()?, id);
         }
         let registries = registries.with_settings(&host.settings.registries)?;
+        let allowed = host.settings.allowed_images.clone();
         let (layers, roots) = (Layers::load(store.clone())?, Roots::new(&store, host)?);
         Ok(Self {
             registries,
+            allowed,
             store,
             events,
             catalog: Mutex::new(catalog),
@@ -255,6 +260,11 @@ impl Images {
     }
 
     pub fn tag(&self, name: &str, reference: &Reference) -> Result<()> {
+        self.check_new_name(name, reference)?;
+        self.give_name(name, reference)
+    }
+
+    fn give_name(&self, name: &str, reference: &Reference) -> Result<()> {
         reference.require_tag()?;
         let mut catalog = lock(&self.catalog);
         let (image, _) = catalog.find(name)?;

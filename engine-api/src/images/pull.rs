@@ -51,6 +51,15 @@ type Report<'a> = &'a (dyn Fn(Progress) + Sync);
 impl Images {
     /// Tries the mirrors and then the registry itself, whose error is the one that counts.
     pub async fn pull(&self, request: &PullRequest, report: Report<'_>) -> Result<()> {
+        // With no version, all of them are pulled.
+        let version = request
+            .version
+            .clone()
+            .unwrap_or_else(|| Version::Tag("*".to_owned()));
+        self.check_arrival(&[Reference {
+            repository: request.repository.clone(),
+            version,
+        }])?;
         let mut mirror_errors = String::new();
         for endpoint in self.registries.endpoints(request.repository.domain()) {
             let attempt = async {

@@ -1,5 +1,6 @@
 //! Which running containers are on a network, and the links between their runners.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -30,6 +31,8 @@ pub struct Attachment {
     pub links: Vec<String>,
     pub address: Option<Ipv4Addr>,
     pub mac: Option<[u8; 6]>,
+    /// Options that mean nothing to the bridge driver, and are only kept.
+    pub options: BTreeMap<String, String>,
     /// While the container runs.
     pub seat: Option<Seat>,
 }

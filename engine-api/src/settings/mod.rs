@@ -1,30 +1,56 @@
 //! The operator's settings, from a TOML file.
 
+mod limits;
 mod registries;
 mod start;
+mod units;
 
-use std::path::Path;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+pub use self::limits::{AdmissionSettings, LabelSettings, ResourceSettings};
 pub use self::registries::{RegistryAccess, RegistrySettings};
 pub use self::start::StartSettings;
+pub use self::units::{Cpus, Size, Span, suggest};
 use crate::error::{Error, Result};
+use crate::policy::{AllowedBind, ImagePattern, Policy};
+
+const MAX_FILE: u64 = 1 << 20;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
-    pub socket_relay: SocketRelay,
+    pub profile: Profile,
+    socket_relay: Option<SocketRelay>,
+    pub allowed_images: Option<Vec<ImagePattern>>,
+    pub allowed_binds: Option<Vec<AllowedBind>>,
+    pub audit_log: Option<PathBuf>,
+    pub metrics_address: Option<SocketAddr>,
+    pub secret_key_file: Option<PathBuf>,
+    pub labels: LabelSettings,
+    pub resources: ResourceSettings,
+    pub admission: AdmissionSettings,
     pub registries: RegistrySettings,
     pub start: StartSettings,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    #[default]
+    Default,
+    Hardened,
+}
+
 /// What a container gets that binds the engine's socket.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum SocketRelay {
     /// The API, without host paths beyond the container's own.
-    #[default]
     Scoped,
     /// The whole API, and so the host's account.
     Full,
@@ -32,19 +58,158 @@ pub enum SocketRelay {
 }
 
 impl Settings {
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut text = String::new();
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_FILE + 1).read_to_string(&mut text));
+        let settings = match read {
+            Ok(length) if length as u64 > MAX_FILE => Err(Error::Invalid(format!(
+                "it is over the limit of {MAX_FILE} bytes"
+            ))),
+            Ok(_) => Self::parse(&text),
+            Err(error) => Err(Error::invalid(error)),
+        };
+        settings.map_err(|error| error.prefixed(path.display()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let settings: Self = toml::from_str(text).map_err(|error| {
+            let line = text
+                .bytes()
+                .take(error.span().unwrap_or_default().start)
+                .filter(|byte| *byte == b'\n')
+                .count()
+                + 1;
+            // serde puts the unknown word first, and then the known ones, each between backticks.
+            let mut words = error.message().split('`').skip(1).step_by(2);
+            let complaint = match words
+                .next()
+                .filter(|_| error.message().starts_with("unknown field"))
+            {
+                Some(key) => format!("unknown key {key}{}", suggest(key, words)),
+                None => error.message().to_owned(),
+            };
+            Error::Invalid(format!("line {line}: {complaint}"))
+        })?;
+        settings.check().map(|()| settings)
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.profile == Profile::Hardened && self.socket_relay() != SocketRelay::Off {
+            return Err(Error::invalid(
+                "socket-relay must be off with the hardened profile",
+            ));
+        }
+        for (key, path) in [
+            ("audit-log", &self.audit_log),
+            ("secret-key-file", &self.secret_key_file),
+        ] {
+            if path.as_ref().is_some_and(|path| path.is_relative()) {
+                return Err(Error::Invalid(format!("{key} must be an absolute path")));
+            }
+        }
+        self.resources.check()?;
+        Policy::of_operator(self).map(drop)
+    }
+
+    pub fn socket_relay(&self) -> SocketRelay {
+        self.socket_relay
+            .unwrap_or(if self.profile == Profile::Hardened {
+                SocketRelay::Off
+            } else {
+                SocketRelay::Scoped
+            })
+    }
+
     pub fn check_socket_relay(&self, path: &str) -> Result<()> {
-        if self.socket_relay == SocketRelay::Off {
-            return Err(Error::Forbidden(format!(
-                "{path} cannot be bound: socket-relay is off in the daemon's settings"
-            )));
+        if self.socket_relay() == SocketRelay::Off {
+            return Err(Error::refused(
+                "socket-relay",
+                format_args!("{path} cannot be bound, since the relay is off"),
+            ));
         }
         Ok(())
     }
 
-    pub fn load(path: &Path) -> Result<Self> {
-        let unusable =
-            |cause: &dyn std::fmt::Display| Error::Invalid(format!("{}: {cause}", path.display()));
-        let text = std::fs::read_to_string(path).map_err(|error| unusable(&error))?;
-        toml::from_str(&text).map_err(|error| unusable(&error))
+    /// Each setting that limits something, by its key.
+    pub fn limits(&self) -> Vec<(String, String)> {
+        let general = json!({
+            "profile": self.profile,
+            "socket-relay": self.socket_relay(),
+            "allowed-images": self.allowed_images,
+            "allowed-binds": self.allowed_binds,
+        });
+        let mut rows = Vec::new();
+        for section in [
+            general,
+            json!(self.labels),
+            json!(self.resources),
+            json!(self.admission),
+        ] {
+            flatten("", &section, &mut rows);
+        }
+        rows
+    }
+}
+
+fn flatten(key: &str, value: &Value, rows: &mut Vec<(String, String)>) {
+    let text = |value: &Value| {
+        value.as_str().map_or_else(
+            || value.to_string().trim_end_matches(".0").to_owned(),
+            str::to_owned,
+        )
+    };
+    match value {
+        Value::Null => {}
+        Value::Object(members) => members
+            .iter()
+            .for_each(|(name, value)| flatten(format!("{key} {name}").trim_start(), value, rows)),
+        Value::Array(items) if items.is_empty() => rows.push((key.to_owned(), "none".to_owned())),
+        Value::Array(items) => rows.push((
+            key.to_owned(),
+            items.iter().map(text).collect::<Vec<_>>().join(", "),
+        )),
+        _ => rows.push((key.to_owned(), text(value))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fault_is_named_with_its_line_or_its_key() {
+        for (text, complaint) in [
+            (
+                "\n[resources]\nmax_memroy = '1g'",
+                "line 3: unknown key max_memroy; did you mean max-memory?",
+            ),
+            ("[lables]", "did you mean labels?"),
+            ("[labels]\nttl = '10'", "line 2: \"10\" is not a duration"),
+            ("[labels]\negress = ['a b']", "egress"),
+            (
+                "[resources]\nmax-cpus = 1\ndefault-cpus = 1.5",
+                "default-cpus is above max-cpus",
+            ),
+            ("[resources]\nmax-disk = '1m'", "max-disk"),
+            (
+                "profile = 'hardened'\nsocket-relay = 'full'",
+                "socket-relay must be off",
+            ),
+            ("allowed-binds = ['work']", "must be absolute"),
+        ] {
+            let error = Settings::parse(text).unwrap_err().to_string();
+            assert!(error.contains(complaint), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_from_another_systems_editor_is_read() {
+        let settings = Settings::parse("\u{feff}[resources]\r\nmax-cpus = 2\r\n").unwrap();
+        assert!(
+            settings
+                .limits()
+                .contains(&("max-cpus".to_owned(), "2".to_owned()))
+        );
     }
 }

@@ -227,6 +227,11 @@ impl Runner {
         Ok(())
     }
 
+    /// The time since the last inbound connection or packet, if there has been one.
+    pub async fn quiet_for(&self) -> Reply<Option<Duration>> {
+        Ok(self.request(&Request::Quiet, &[]).await?.0)
+    }
+
     /// Makes a request of the guest's init, and returns its first reply and the connection.
     pub async fn ask<T: DeserializeOwned>(
         &self,

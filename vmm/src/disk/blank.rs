@@ -19,10 +19,13 @@ pub enum Purpose {
     Image,
     /// Written by a container, whose VM may end at any moment.
     Container,
+    /// The same, of this many bytes.
+    Limited(u64),
 }
 
 /// The few blocks of an empty file system that are not zeros.
 pub struct BlankDisk {
+    size: u64,
     blocks: Vec<(u64, [u8; BLOCK])>,
 }
 
@@ -30,7 +33,12 @@ impl BlankDisk {
     /// Runs the `mke2fs` at `program` on an empty file.
     pub fn format(program: &Path, purpose: Purpose) -> io::Result<Self> {
         let file = File::from(memfd_create("blank-disk", MemfdFlags::CLOEXEC)?);
-        file.set_len(SIZE)?;
+        let size = if let Purpose::Limited(size) = purpose {
+            size - size % BLOCK as u64
+        } else {
+            SIZE
+        };
+        file.set_len(size)?;
         // Naming every feature keeps the host's mke2fs.conf out of it. Backup superblocks would be most of the copy.
         let features = "none,ext_attr,dir_index,filetype,extent,flex_bg,sparse_super,sparse_super2,large_file,\
                         huge_file,uninit_bg,dir_nlink,extra_isize";
@@ -42,8 +50,9 @@ impl BlankDisk {
             "-E",
             "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0",
         ]);
-        if purpose == Purpose::Container {
-            command.args(["-J", "size=64"]);
+        if purpose != Purpose::Image {
+            let mebibytes = (size >> 25).clamp(4, 64);
+            command.args(["-J", &format!("size={mebibytes}")]);
         }
         let output = command
             .arg("/proc/self/fd/0")
@@ -62,12 +71,12 @@ impl BlankDisk {
             blocks.extend((block != [0; BLOCK]).then_some((found, block)));
             offset = found + BLOCK as u64;
         }
-        Ok(Self { blocks })
+        Ok(Self { size, blocks })
     }
 
     /// Makes the empty `file` a container's disk.
     pub fn write_flat(&self, file: &File) -> io::Result<()> {
-        file.set_len(SIZE)?;
+        file.set_len(self.size)?;
         self.blocks
             .iter()
             .try_for_each(|(offset, block)| file.write_all_at(block, *offset))

@@ -13,6 +13,9 @@ use hickory_proto::rr::rdata::{A, PTR};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use socket2::{Domain, Socket, Type};
 
+use super::monitor::Monitor;
+use super::screen;
+use crate::egress::Egress;
 use crate::network::{Endpoint, Peer, Settings};
 
 pub const PORT: u16 = 53;
@@ -30,6 +33,8 @@ pub struct Zone {
     /// By the name under in-addr.arpa.
     pointers: HashMap<String, String>,
     resolvers: Vec<SocketAddr>,
+    egress: Egress,
+    pub monitor: Arc<Monitor>,
 }
 
 impl Zone {
@@ -44,6 +49,7 @@ impl Zone {
             } else {
                 Vec::new()
             },
+            egress: settings.egress.clone(),
             ..Self::default()
         };
         // A name on several networks means those on the first.
@@ -118,8 +124,18 @@ impl Zone {
         Some(respond(question, ResponseCode::NoError, records.collect()))
     }
 
-    /// Asks the resolvers in turn, until one gives an answer that is not its own failure.
+    /// For a question that is not about one of our names.
     pub fn forward(&self, question: &Message, bytes: &[u8], kind: Type) -> Vec<u8> {
+        let ask = |bytes: &[u8]| self.ask_resolvers(question, bytes, kind);
+        if self.egress.rules.is_some() {
+            screen::resolve(&self.egress, &self.monitor, question, ask)
+        } else {
+            ask(bytes)
+        }
+    }
+
+    /// Asks the resolvers in turn, until one gives an answer that is not its own failure.
+    fn ask_resolvers(&self, question: &Message, bytes: &[u8], kind: Type) -> Vec<u8> {
         let is_settled = |answer: &Vec<u8>| {
             let code = answer
                 .get(3)
@@ -161,7 +177,7 @@ pub fn parse(bytes: &[u8]) -> Option<Message> {
     })
 }
 
-fn respond(question: &Message, code: ResponseCode, answers: Vec<Record>) -> Vec<u8> {
+pub fn respond(question: &Message, code: ResponseCode, answers: Vec<Record>) -> Vec<u8> {
     let mut response = Message::error_msg(question.metadata.id, OpCode::Query, code);
     (
         response.metadata.recursion_desired,

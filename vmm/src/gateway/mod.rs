@@ -6,10 +6,12 @@
 mod datagram;
 mod dns;
 mod link;
+mod monitor;
 mod packet;
 mod policy;
 mod published;
 mod router;
+mod screen;
 mod sources;
 mod switch;
 mod tcp;
@@ -25,6 +27,7 @@ use std::time::Duration;
 
 use mio::Waker;
 
+use self::monitor::Monitor;
 use self::packet::FlowKey;
 use self::router::Router;
 use crate::machine::Ending;
@@ -52,6 +55,7 @@ enum Message {
 pub struct Gateway {
     messages: Sender<Message>,
     waker: Arc<Waker>,
+    pub monitor: Arc<Monitor>,
 }
 
 impl Gateway {

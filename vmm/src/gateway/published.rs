@@ -95,16 +95,9 @@ impl Switch {
         let (key, envelope) = self
             .new_client(Protocol::Tcp, client?, port)
             .filter(|_| self.sources.tcp_flows < MAX_TCP_FLOWS)?;
-        self.sources
-            .add(Source::Tcp(TcpFlow::new(
-                key,
-                socket,
-                envelope,
-                &self.large_buffers,
-                &[],
-            )))
-            .ok()
-            .map(drop)
+        let mut flow = TcpFlow::new(key, socket, envelope, &self.large_buffers, &[]);
+        flow.visit = Some(self.gateway.monitor.visit());
+        self.sources.add(Source::Tcp(flow)).ok().map(drop)
     }
 
     fn take_datagram(
@@ -120,6 +113,7 @@ impl Switch {
             .key_of((listener, client))
             .or_else(|| Some(self.new_client(Protocol::Udp, client, port)?.0))?;
         self.clients.note((listener, client), key);
+        self.gateway.monitor.note_packet();
         let envelope = Envelope::from_gateway(
             self.interface(|interface| interface.address == *key.guest.ip())?,
         );

@@ -36,6 +36,7 @@ impl Router {
         watch(poll.registry(), inbox.socket.as_raw_fd(), WIRE)?;
         let gateway = Gateway {
             messages: sender,
+            monitor: Arc::default(),
             waker: Arc::new(Waker::new(poll.registry(), WAKER)?),
         };
         let switch = Switch::new(

@@ -1,7 +1,7 @@
 //! Decides where each of the guest's packets goes.
 
 use std::io;
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ use crate::frames::{MAX_FRAME, Outbox};
 use crate::network::{Settings, mac_for};
 
 pub struct Switch {
-    gateway: Gateway,
+    pub gateway: Gateway,
     pub wire: Outbox,
     pub settings: Arc<Settings>,
     pub sources: Sources,
@@ -32,6 +32,10 @@ pub struct Switch {
     zone: Option<Arc<Zone>>,
     workers: Workers,
     pub buffer: Vec<u8>,
+}
+
+fn port_of(key: FlowKey) -> Option<u16> {
+    (key.protocol != Protocol::Ping).then_some(key.remote.port())
 }
 
 impl Switch {
@@ -130,6 +134,9 @@ impl Switch {
                 Some(Source::Datagram(flow)) => flow.serve(&mut self.wire, &mut self.buffer),
                 Some(Source::Link(link)) => {
                     let next = link.serve(&mut self.wire, &mut self.buffer);
+                    if matches!(next, Next::Again) {
+                        self.gateway.monitor.note_packet();
+                    }
                     self.zone.take_if(|_| matches!(next, Next::Close));
                     next
                 }
@@ -186,6 +193,13 @@ impl Switch {
                 .collect(),
             None => return false,
         };
+        if self.settings.common_vlan == Some(interface.vlan) && !self.settings.egress.is_open() {
+            let port = packet::classify(packet).and_then(|(key, _)| port_of(key));
+            // Routing refuses it aloud.
+            if is_for_all || !self.settings.egress.allows_address(destination, port) {
+                return is_for_all;
+            }
+        }
         let queued: usize = links
             .values()
             .filter_map(|token| self.sources.link(*token))
@@ -245,7 +259,8 @@ impl Switch {
             self.workers.spawn(move || drop(zone.converse(theirs)));
             ours.into()
         } else {
-            let address = policy::destination(&self.settings, interface, *key.remote.ip())
+            let address = self
+                .admit(interface, key)
                 .ok_or(io::ErrorKind::HostUnreachable)?;
             dial(key.protocol, (address, key.remote.port()).into())?
         };
@@ -264,6 +279,24 @@ impl Switch {
         })
     }
 
+    /// The address that the host dials for a new flow, if it may.
+    fn admit(&self, interface: &Interface, key: FlowKey) -> Option<Ipv4Addr> {
+        let (egress, monitor, wanted, port) = (
+            &self.settings.egress,
+            &self.gateway.monitor,
+            *key.remote.ip(),
+            port_of(key),
+        );
+        let address = policy::destination(&self.settings, interface, wanted);
+        if egress.allows_address(wanted, port) || monitor.is_granted(wanted, port) {
+            return address;
+        }
+        monitor.note_refusal(
+            port.map_or_else(|| wanted.to_string(), |port| format!("{wanted}:{port}")),
+        );
+        None
+    }
+
     fn zone(&mut self) -> Arc<Zone> {
         let peers = || {
             self.sources
@@ -273,7 +306,11 @@ impl Switch {
                 .collect::<Vec<_>>()
         };
         self.zone
-            .get_or_insert_with(|| Arc::new(Zone::new(&self.settings, &peers())))
+            .get_or_insert_with(|| {
+                let mut zone = Zone::new(&self.settings, &peers());
+                zone.monitor = self.gateway.monitor.clone();
+                Arc::new(zone)
+            })
             .clone()
     }
 

@@ -15,6 +15,7 @@ use smoltcp::time::Instant as StackTime;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 use socket2::Socket;
 
+use super::monitor::Visit;
 use super::packet::{Envelope, FlowKey, Unreachable};
 use super::sources::Next;
 use crate::frames::Outbox;
@@ -35,6 +36,8 @@ pub struct LargeBuffers(Arc<()>);
 pub struct TcpFlow {
     pub key: FlowKey,
     pub host: Socket,
+    /// Of a connection to a published port.
+    pub visit: Option<Visit>,
     envelope: Envelope,
     budget: LargeBuffers,
     /// The guest's SYN, which is answered only when the host's own dial has been.
@@ -129,6 +132,7 @@ impl TcpFlow {
         Self {
             key,
             host,
+            visit: None,
             envelope,
             budget,
             held: syn.to_vec(),

@@ -59,6 +59,8 @@ pub enum Request {
     RenamePeer(Peer),
     /// Files: a bound socket for each of these ports of the guest.
     Publish(Vec<Port>),
+    /// Replies with the time since the last inbound connection or packet, if there has been one.
+    Quiet,
     /// After the reply, the connection is one to the guest's init.
     Connect,
     /// Files: an empty delta to write, then the deltas below it.

@@ -64,6 +64,14 @@ impl Server {
             Ok(Request::Relay(sockets)) => return self.relay(sockets, daemon),
             Ok(Request::AttachFiles) => split(files)
                 .and_then(|(link, _)| Ok(self.guest.files.attach(OwnedFd::from(link).into())?)),
+            Ok(Request::Quiet) => {
+                let quiet = self
+                    .guest
+                    .gateway
+                    .as_ref()
+                    .and_then(|gateway| gateway.monitor.quiet_for());
+                return frame::send(&daemon, &Reply::Ok(quiet));
+            }
             Ok(Request::Shutdown { save }) => self.guest.shut_down(save),
             Ok(Request::Create(etc)) => self
                 .insert_disks(files)

@@ -16,7 +16,9 @@ use super::health;
 use super::protocol::{Intent, Kill};
 use super::streams::Streams;
 use crate::records::{JournalWriter, LogWriter};
-use crate::task::{Cause, Change, Health, Phase, Probe, RestartPolicy, Status, Task, Verdict};
+use crate::task::{
+    Cause, Change, EXPIRY_GRACE, Health, Phase, Probe, RestartPolicy, Status, Task, Verdict,
+};
 
 /// How long after SIGKILL a guest has to report the exit, before its VM is ended.
 const KILL_GRACE: Duration = Duration::from_secs(10);
@@ -39,6 +41,7 @@ enum Message {
     Ended(io::Result<Exit>, u64),
     /// With the restart count of the run that it probed.
     Probed(Probe, u32),
+    Refused(String),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +51,7 @@ enum Timer {
     Abandon,
     Probe,
     Clock,
+    Expire,
 }
 
 pub struct Handle(Sender<Message>);
@@ -72,6 +76,8 @@ pub struct Supervisor {
     ending: bool,
     /// Whether SIGKILL is on its way.
     killed: bool,
+    /// Whether this run is being stopped for its health.
+    failed: bool,
     probing: bool,
     sender: Sender<Message>,
     messages: Receiver<Message>,
@@ -91,6 +97,12 @@ impl Supervisor {
                 .transpose()?,
         );
         let (sender, messages) = mpsc::channel();
+        if let Some(gateway) = &guest.gateway {
+            let sender = sender.clone();
+            gateway
+                .monitor
+                .report_to(move |destination| drop(sender.send(Message::Refused(destination))));
+        }
         let supervisor = Self {
             guest: guest.clone(),
             streams: streams.clone(),
@@ -100,6 +112,7 @@ impl Supervisor {
             timers: BTreeMap::new(),
             ending: false,
             killed: false,
+            failed: false,
             probing: false,
             sender: sender.clone(),
             messages,
@@ -134,6 +147,9 @@ impl Supervisor {
             }
             (Ok(Message::Ended(exit, output)), _) => self.note_end(exit, output),
             (Ok(Message::Probed(probe, run)), _) => self.note_probe(probe, run),
+            (Ok(Message::Refused(destination)), _) => {
+                self.record_about(Cause::Refused, destination)
+            }
             (Err(_), Some((_, timer))) => {
                 self.timers.remove(&timer);
                 self.fire(timer);
@@ -153,6 +169,10 @@ impl Supervisor {
     }
 
     fn record(&mut self, cause: Cause) {
+        self.record_about(cause, String::new());
+    }
+
+    fn record_about(&mut self, cause: Cause, subject: String) {
         // Whoever hears of the last exit may at once take its ports, or end this runner.
         if let (Some(gateway), Phase::Exited) = (&self.guest.gateway, self.status.phase) {
             gateway.finish();
@@ -160,6 +180,7 @@ impl Supervisor {
         let change = Change {
             time: SystemTime::now(),
             cause,
+            subject,
             status: self.status.clone(),
         };
         if let Err(error) = self.journal.append(&change) {
@@ -204,8 +225,9 @@ impl Supervisor {
             }),
             ..Status::default()
         };
-        self.probing = false;
+        (self.probing, self.killed, self.failed) = (false, false, false);
         self.record(Cause::Started);
+        self.schedule_expiry();
         self.schedule_probe();
         self.set_timer(Timer::Clock, CLOCK_INTERVAL);
         Ok(())
@@ -278,8 +300,19 @@ impl Supervisor {
                     drop(sender.send(Message::Probed(health::probe(guest, &check), run)))
                 });
             }
+            Timer::Expire => {
+                self.obey(Order::Kill(Kill {
+                    signal: self.task.oversight.stop_signal,
+                    intent: Intent::Stop,
+                    deadline: Some(EXPIRY_GRACE),
+                }));
+                self.task.oversight.expires = None;
+                self.send_stop_signal();
+            }
             Timer::Clock if self.status.phase == Phase::Paused => {}
             Timer::Clock => {
+                // The host may have slept, which the timers do not count.
+                self.schedule_expiry();
                 self.in_background(|guest| drop(guest.call(&Request::SetClock(SystemTime::now()))));
                 self.set_timer(Timer::Clock, CLOCK_INTERVAL);
             }
@@ -291,12 +324,17 @@ impl Supervisor {
             // SIGKILL reaches a frozen process, and what follows needs a guest that runs.
             let _ = self.guest.set_paused(false);
         }
-        self.timers.retain(|timer, _| *timer == Timer::Clock);
+        self.timers
+            .retain(|timer, _| matches!(timer, Timer::Clock | Timer::Expire));
         match exit {
             Ok(exit) => {
                 self.status.note_exit(exit.code, String::new());
                 self.status.out_of_memory = exit.out_of_memory;
-                if !self.ending && self.task.restart.restarts(&self.status) {
+                let judged = Status {
+                    exit_code: exit.code.max(self.failed.into()),
+                    ..self.status.clone()
+                };
+                if !self.ending && self.task.restart.restarts(&judged) {
                     self.status.note_restart();
                     self.set_timer(Timer::Restart, self.status.back_off);
                 }
@@ -314,6 +352,22 @@ impl Supervisor {
                 });
             }
         }
+    }
+
+    fn schedule_expiry(&mut self) {
+        if let Some(expires) = self.task.oversight.expires {
+            self.set_timer(
+                Timer::Expire,
+                expires
+                    .duration_since(SystemTime::now())
+                    .unwrap_or_default(),
+            );
+        }
+    }
+
+    fn send_stop_signal(&self) {
+        let signal = Request::Signal(self.task.oversight.stop_signal);
+        self.in_background(move |guest| drop(guest.call(&signal)));
     }
 
     fn since_start(&self, time: SystemTime) -> Duration {
@@ -346,6 +400,14 @@ impl Supervisor {
             self.status.phase,
         ) {
             health::conclude(check, health, probe, since_start);
+            if health.verdict == Verdict::Unhealthy
+                && self.task.oversight.stop_unhealthy
+                && !self.failed
+            {
+                self.failed = true;
+                self.send_stop_signal();
+                self.set_timer(Timer::Kill, self.task.oversight.stop_timeout);
+            }
             self.record(Cause::Probed);
             self.schedule_probe();
         }

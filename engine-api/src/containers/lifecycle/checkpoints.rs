@@ -65,6 +65,7 @@ impl Lifecycle {
                 ));
             }
             self.end_idle_vm().await;
+            drop(self.admit()?);
             let directory = &self.container.directory;
             self.vm = Some(
                 Vm::boot(

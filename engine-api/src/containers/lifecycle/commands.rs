@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bulkhead_vmm::client::{Intent, Runner};
 use bulkhead_vmm::task::{Phase, RestartPolicy};
@@ -14,6 +14,7 @@ use crate::containers::vm::{self, Vm};
 use crate::containers::{Name, Record, Resources, Restart, linux};
 use crate::error::{Error, Result};
 use crate::lock;
+use crate::policy::Ticket;
 use crate::store::{Table, Write};
 
 const FAILED_TO_START: u8 = 128;
@@ -28,6 +29,14 @@ impl Lifecycle {
             }
             Phase::Running | Phase::Restarting => return Ok(false),
             Phase::Created | Phase::Exited => {}
+        }
+        if self
+            .record
+            .policy
+            .expires
+            .is_some_and(|expires| expires <= SystemTime::now())
+        {
+            return Err(Error::refused("ttl", "the container's time is up"));
         }
         self.await_spent_runner().await;
         self.record.status.restart_count = 0;
@@ -61,6 +70,7 @@ impl Lifecycle {
     /// A failure comes with the exit code that inspect will show.
     async fn try_launch(&mut self) -> std::result::Result<(), (Error, u8)> {
         let other = |error| (error, FAILED_TO_START);
+        let _ticket = self.admit().map_err(other)?;
         let runner = self.running_vm().await.map_err(other)?;
         self.time(Stopwatch::skip);
         self.join_networks(&runner).await.map_err(other)?;
@@ -91,12 +101,29 @@ impl Lifecycle {
         self.follow_journal().await;
         if let Some(Vm { stopwatch, .. }) = &mut self.vm {
             stopwatch.lap("process");
-            self.containers
-                .supply
-                .starts
-                .note_start(&self.record.id, stopwatch);
+            self.containers.supply.starts.note_start(
+                &self.record.id,
+                stopwatch,
+                &self.containers.audit.metrics,
+            );
         }
         Ok(())
+    }
+
+    pub(super) fn admit(&self) -> Result<Ticket> {
+        let running = || {
+            self.containers
+                .all()
+                .iter()
+                .filter(|other| other.view().status.is_active())
+                .map(|other| other.id.clone())
+                .collect()
+        };
+        self.containers.admission.admit(
+            &self.record.id,
+            self.record.resources.limits().memory.unwrap_or(0),
+            running,
+        )
     }
 
     fn time(&mut self, note: impl FnOnce(&mut Stopwatch)) {
@@ -137,6 +164,7 @@ impl Lifecycle {
         Ok(Lease {
             runner,
             commands: self.container.commands.clone(),
+            busy: None,
         })
     }
 
@@ -213,6 +241,7 @@ impl Lifecycle {
         let (host, mut updated) = (&self.containers.host, self.record.clone());
         updated.resources = self.record.resources.updated(resources);
         updated.resources.check(host)?;
+        updated.resources.check_within(updated.policy.ceiling)?;
         if !restart.name.is_empty() {
             updated.options.restart_policy = restart;
         }
@@ -223,7 +252,7 @@ impl Lifecycle {
                     .to_owned(),
             ));
         }
-        let needed = updated.resources.machine(host);
+        let needed = updated.machine(host);
         let outgrown = |vm: &Vm| needed.memory_mib > vm.memory_mib || needed.cpus > vm.cpus;
         match self
             .vm

@@ -6,7 +6,9 @@ use bulkhead_vmm::task::{Cause, Change, Phase, RestartPolicy, Status, Verdict};
 use tokio::time::Instant;
 
 use super::Lifecycle;
+use crate::audit::Who;
 use crate::containers::vm::{self, Vm};
+use crate::error::Error;
 
 const KILLED: u8 = 137;
 /// A runner that has been stopped by a signal must not keep the daemon from starting.
@@ -82,6 +84,7 @@ impl Lifecycle {
         Change {
             time,
             cause,
+            subject,
             status,
         }: Change,
     ) {
@@ -97,6 +100,7 @@ impl Lifecycle {
         let announce = |action| self.container.announce_at(time, action, []);
         match (cause, verdict(&self.record.status)) {
             (Cause::Started, _) => {
+                drop(self.container.activity.begin());
                 self.containers.announce_volumes(&self.record, "mount");
                 announce("start");
             }
@@ -110,8 +114,26 @@ impl Lifecycle {
                 self.vm_was_lost = true;
                 self.announce_exit(time);
             }
+            (Cause::Refused, _) => self.announce_refusal(time, subject),
             (Cause::Probed | Cause::Other, _) => {}
         }
+    }
+
+    fn announce_refusal(&self, time: SystemTime, destination: String) {
+        // Each daemon reads the journal from its start.
+        if time > self.containers.audit.inherited_until {
+            let (who, error) = (
+                Who::Guest {
+                    container: self.record.id.clone(),
+                },
+                Error::refused("egress", format_args!("{destination} may not be reached")),
+            );
+            self.containers
+                .audit
+                .note_failure(&who, &destination, &error);
+        }
+        self.container
+            .announce_at(time, "egress_refused", [("destination", destination)]);
     }
 
     fn announce_exit(&self, time: SystemTime) {

@@ -102,6 +102,7 @@ impl Lifecycle {
             commands: sender,
             endings: broadcast::Sender::new(8),
             console: Arc::default(),
+            activity: Default::default(),
             events: containers.events.clone(),
             restarts: 0.into(),
             removing: false.into(),

@@ -9,6 +9,7 @@ use bulkhead_vmm::files::MAX_SHARES;
 use crate::containers::{Caller, Containers, Record};
 use crate::error::{Error, Result};
 use crate::mounts::{HostPath, Mount, Source, Wanted, WantedSource};
+use crate::policy::admit_bind;
 
 /// Where clients that know nothing of `DOCKER_HOST` expect the engine.
 const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
@@ -160,6 +161,11 @@ impl Containers {
 
     fn admit(&self, mount: &mut Mount, caller: &Caller) -> Result<()> {
         caller.admit_mount(mount)?;
+        self.host
+            .settings
+            .allowed_binds
+            .iter()
+            .try_for_each(|allowed| admit_bind(allowed, mount))?;
         match &mount.source {
             Source::Engine(path) => self.host.settings.check_socket_relay(path),
             Source::Bind {

@@ -20,8 +20,10 @@ use tokio::task::block_in_place;
 use self::pool::Pool;
 pub use self::starts::{Source, Starts, Stopwatch};
 use self::templates::Templates;
+use super::Resources;
 use crate::error::{Context, Result};
 use crate::host::Host;
+use crate::policy::Ceiling;
 use crate::store::Store;
 
 pub struct Supply {
@@ -57,11 +59,17 @@ impl Supply {
             (true, settings.pool_size),
             (false, settings.pool_size_without_network),
         ];
+        let ((defaults, ceiling), mut resources) = (
+            host.settings.resources.for_image(&[], Ceiling::default()),
+            Resources::default(),
+        );
+        resources.fill_in(defaults, &host);
+        let usual = ceiling.bound(resources.machine(&host));
         let pools = sizes.map(|(network, size)| {
             Pool::new(
                 MachineConfig {
                     network,
-                    ..host.machine(0, 0)
+                    ..usual.clone()
                 },
                 size,
             )

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::digest::Id;
+use crate::metrics::Metrics;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -60,9 +61,15 @@ impl Starts {
     }
 
     /// A workload runs. `make bench` reads this line.
-    pub fn note_start(&self, container: &Id, Stopwatch { source, laps, .. }: &Stopwatch) {
+    pub fn note_start(
+        &self,
+        container: &Id,
+        Stopwatch { source, laps, .. }: &Stopwatch,
+        metrics: &Metrics,
+    ) {
         let mut line = format!("source={source:?}").to_lowercase();
         for (phase, time) in laps {
+            metrics.time_phase(phase, *time);
             let _ = write!(line, " {phase}={:.1}ms", time.as_secs_f64() * 1e3);
         }
         tracing::info!("started container {}: {line}", container.short());

@@ -139,7 +139,7 @@ pub async fn build(request: Request) -> Result<Answer> {
         ["remote", "dockerfile", "target"].map(|key| request.text(key).map(str::to_owned));
     let (is_quiet, Request { engine, body, .. }) = (request.flag("q"), request);
     let mut context = match remote {
-        Some(url) => BuildContext::download(&engine, &url).await?,
+        Some(url) => BuildContext::download(&engine, &wanted.sandbox.caller, &url).await?,
         None => BuildContext::receive(&engine, body).await?,
     };
     let mut plan = Plan::new(

@@ -131,6 +131,9 @@ impl Images {
         let (mut members, offers) = tokio::task::spawn_blocking(spool)
             .await
             .context("read the archive")??;
+        offers
+            .iter()
+            .try_for_each(|offer| self.check_arrival(&offer.names))?;
         // All from the start: a layer that two images share is taken out of the archive once.
         let pins: Vec<_> = offers
             .iter()
