@@ -182,7 +182,7 @@ fn render(network: &Network, members: &[Member]) -> Value {
         "Created": format::time(Some(network.created)),
         "Scope": "local",
         "Driver": network.driver(),
-        "IPAM": {"Driver": "default", "Options": {}, "Config": pools},
+        "IPAM": {"Driver": "default", "Options": null, "Config": pools},
         "Internal": network.spec.internal,
         "Attachable": network.spec.attachable,
         "Containers": members.iter().map(member).collect::<Value>(),

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use bulkhead_protocol::mounts::TAG;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -18,6 +19,8 @@ use crate::frames::{self, Inbox, Outbox};
 use crate::lock;
 
 const TAG_LENGTH: usize = 36;
+/// Most replies come within this time, and to sleep for one and be woken would take longer.
+const LINGER: Duration = Duration::from_micros(150);
 
 /// Where the file server is attached.
 pub struct Dock {
@@ -161,7 +164,7 @@ impl Device for FileSystem {
 
     fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
         let dock = self.dock.clone();
-        let mut link = lock(&dock.link);
+        let (mut link, earlier) = (lock(&dock.link), self.pending.len());
         loop {
             for (index, queue) in queues.iter_mut().enumerate() {
                 self.forward(index, queue, &mut link)?;
@@ -189,7 +192,14 @@ impl Device for FileSystem {
                 )
                 .map_err(io::Error::from)?;
             }
-            return self.deliver(queues, &mut link.replies);
+            let (awaited, began) = (self.pending.len(), Instant::now());
+            loop {
+                self.deliver(queues, &mut link.replies)?;
+                if awaited <= earlier || self.pending.len() < awaited || began.elapsed() > LINGER {
+                    return Ok(());
+                }
+                std::thread::yield_now();
+            }
         }
     }
 }
