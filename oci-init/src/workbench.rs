@@ -36,7 +36,8 @@ pub fn make_layer(
             .and_then(|()| root::make_directory_like(DRAFT.upper, IMAGE_TREE))
             .context("prepare the disk")?;
         let options = format!(
-            "lowerdir={IMAGE_TREE},upperdir={},workdir={WORK},index=off,xino=off,metacopy=off,redirect_dir=off,volatile",
+            "lowerdir={IMAGE_TREE},upperdir={},workdir={WORK},\
+             index=off,xino=off,metacopy=off,redirect_dir=off,volatile",
             DRAFT.upper
         );
         boot::mount("overlay", MERGED, "overlay", MountFlags::empty(), &options)?;

@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use bulkhead_protocol::Failure;
 use bulkhead_tar::{Entry, EntryType, Reader, clean};
 
 use super::fetch::{Fetched, fetch};
@@ -164,7 +165,10 @@ impl BuildContext {
         );
         context
             .add_all(source)
-            .map_err(|error| Error::Invalid(format!("read the build's files: {error}")))?;
+            .map_err(|error| match error.downcast::<Failure>() {
+                Ok(of_guest) => of_guest.into(),
+                Err(error) => Error::Invalid(format!("read the build's context: {error}")),
+            })?;
         Ok(context)
     }
 

@@ -59,7 +59,7 @@ impl Stage<'_> {
             expand_flag(&copy.mode, &expander)?,
         );
         let flags = [("chown", &owner), ("chmod", &mode)]
-            .map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?)));
+            .map(|(name, value)| Some(format!("--{name}={} ", value.as_ref()?)));
         let flags: String = flags.into_iter().flatten().collect();
         let shown = |files: &str| format!("{keyword} {flags}{files} in {written} ");
 
@@ -110,7 +110,8 @@ impl Stage<'_> {
             0 => return Err(Error::invalid("no source files were specified")),
             2.. if !is_directory => {
                 return Err(Error::Invalid(format!(
-                    "When using {keyword} with more than one source file, the destination must be a directory and end with a /"
+                    "When using {keyword} with more than one source file, \
+                     the destination must be a directory and end with a /"
                 )));
             }
             _ => {}

@@ -16,8 +16,8 @@ use crate::images::derive::Derivation;
 use crate::images::{HeldLayer, Images, Platform, Reference, RunConfig, Step};
 
 pub struct CommitRequest {
-    /// What it leaves unset is the container's.
-    pub config: RunConfig,
+    /// What it leaves unset is the container's. With none, so are the host name and the terminal.
+    pub config: Option<RunConfig>,
     /// Dockerfile lines.
     pub changes: Vec<String>,
     pub author: String,
@@ -54,8 +54,8 @@ impl Container {
     ) -> Result<Option<HeldLayer>> {
         let before = changes.connection.reader.received();
         let stored = changes.store(images).await;
-        // A runner outstays its workload only for so long, and a large layer may take longer. The guest syncs before its
-        // first byte, so once a whole frame has come, another VM finds the same files.
+        // A runner outstays its workload only for so long, and a large layer may take longer. The guest syncs before
+        // its first byte, so once a whole frame has come, another VM finds the same files.
         if stored.is_err()
             && changes.connection.reader.received() - before >= MAX_DATA as u64
             && !self.is_removed()
@@ -82,12 +82,15 @@ impl Containers {
 }
 
 async fn commit(container: &Container, request: CommitRequest, images: &Images) -> Result<Digest> {
-    let (view, hostname) = (container.view(), request.config.hostname.clone());
+    let view = container.view();
     let layers = images.pin(&view.layers);
     // From the record alone: what links or the operator add when a process starts must not end up in an image.
-    let mut config = RunConfig {
-        hostname,
-        ..create::merge(request.config, &view.config, &view.id)
+    let mut config = match request.config {
+        Some(given) => RunConfig {
+            hostname: given.hostname.clone(),
+            ..create::merge(given, &view.config, &view.id)
+        },
+        None => view.config.clone(),
     };
     apply_changes(&mut config, &request.changes)?;
 

@@ -74,8 +74,8 @@ impl Images {
         self.register(document.to_string(), parent.map(|parent| &parent.id))
     }
 
-    /// Stores the layer that a guest sends, or none if it sends nothing. The host only counts and hashes the bytes: they
-    /// are trusted no more than a registry's.
+    /// Stores the layer that a guest sends, or none if it sends nothing. The host only counts and hashes the bytes:
+    /// they are trusted no more than a registry's.
     pub async fn receive_layer(&self, guest: &mut FrameReader) -> Result<Option<HeldLayer>> {
         let (mut writer, mut length) = (self.layer_writer()?, 0);
         while let Some(chunk) = guest.data().await? {

@@ -74,8 +74,8 @@ pub enum Request {
     WriteArchive(Extraction),
     /// Applies a layer to the image disk, and leaves that disk unmounted. Frames as for `WriteArchive`.
     ApplyLayer,
-    /// After the reply, init waits for an end frame, and keeps the VM meanwhile even if the workload ends. It then syncs
-    /// the disk, and sends the container's changes as a layer, as for `Export`: no bytes at all if there are none.
+    /// After the reply, init waits for an end frame, and keeps the VM meanwhile even if the workload ends. It then
+    /// syncs the disk, and sends the container's changes as a layer, as for `Export`: no bytes if there are none.
     Commit,
     /// After the reply the host sends a tar for each source, as for `WriteArchive`. The layer that puts them into the
     /// image follows as for `Commit`. The image disk is left unmounted, and is fit only to be thrown away.

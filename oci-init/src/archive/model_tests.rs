@@ -87,7 +87,7 @@ impl Layer {
         self.added.insert(path.to_owned(), node);
     }
 
-    /// Passes over a wish that contradicts an earlier one. A parent can do without an entry unless it replaces something.
+    /// Passes over a wish that contradicts an earlier one. A parent needs an entry only if it replaces something.
     fn grant(&mut self, lower: &Tree, (path, wish, names_parents): &(PathBuf, Wish, bool)) {
         if matches!(wish, Wish::HardLink) && self.latest_file.is_none() {
             return;
@@ -211,7 +211,7 @@ fn wishes() -> impl Strategy<Value = (PathBuf, Wish, bool)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
     fn layers_give_the_tree_that_the_model_gives(layers in vec(vec(wishes(), 0..10), 1..5)) {

@@ -129,10 +129,11 @@ impl<'a> Lines<'a> {
             let name = Expander::without_variables(self.escape).word(written)?;
             let mut content = String::new();
             loop {
-                let (_, line) = self
-                    .rest
-                    .next()
-                    .ok_or_else(|| Error::Invalid(format!("unterminated heredoc {name}")))?;
+                let (_, line) = self.rest.next().ok_or_else(|| {
+                    Error::Invalid(format!(
+                        "unterminated heredoc: no line is exactly {name:?}, without spaces"
+                    ))
+                })?;
                 let line = if strips_tabs {
                     line.trim_start_matches('\t')
                 } else {

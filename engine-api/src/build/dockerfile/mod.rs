@@ -44,6 +44,12 @@ impl Dockerfile {
                 "the file holds a NUL byte: if it is UTF-16, save it as UTF-8",
             ));
         }
+        if !text.contains('\n') && text.trim_end().contains('\r') {
+            return Err(error_at(
+                1,
+                "the lines end in CR alone: save the file with LF or CRLF",
+            ));
+        }
         let mut lines = Lines::new(text)?;
         let mut statements = Vec::new();
         while let Some((line, text)) = lines.next_statement() {

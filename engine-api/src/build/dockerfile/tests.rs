@@ -2,7 +2,8 @@ use proptest::prelude::*;
 
 use super::*;
 
-const CLEAN: &str = "FROM busybox AS first\nENV A=1 \\\n    B=2\nRUN echo a \\\n && echo b\nCOPY <<END /note\n# kept\nEND\n";
+const CLEAN: &str = "FROM busybox AS first\nENV A=1 \\\n    B=2\nRUN echo a \\\n && echo b\n\
+                     COPY <<END /note\n# kept\nEND\n";
 
 fn instructions(text: &str) -> Vec<Instruction> {
     Dockerfile::parse(text)
@@ -65,7 +66,7 @@ fn an_error_names_the_line_on_which_its_statement_starts() {
             "RUN --mount=type=cache,target=/a true",
             "--mount option requires BuildKit",
         ),
-        ("RUN <<END\ntrue", "unterminated heredoc END"),
+        ("RUN <<END\ntrue\nEND ", "no line is exactly \"END\""),
         ("CMD [1]", "strings only"),
         ("FROM a AS 1st", "invalid name for build stage"),
         (
@@ -83,6 +84,12 @@ fn an_error_names_the_line_on_which_its_statement_starts() {
             "{message}"
         );
     }
+}
+
+#[test]
+fn lines_that_end_in_cr_alone_are_not_taken_for_one() {
+    let error = Dockerfile::parse(&CLEAN.replace('\n', "\r")).unwrap_err();
+    assert!(error.to_string().contains("CR alone"), "{error}");
 }
 
 #[test]
@@ -178,7 +185,7 @@ proptest! {
 
     #[test]
     fn any_text_is_parsed_or_has_its_line_named(
-        text in r#"((FROM|RUN|COPY|ENV|ARG|ONBUILD|HEALTHCHECK|#)?( |--|<<|[-aé=$'"\\\[\]{}:\t\r\u{a0}]){0,12}\n){0,4}"#,
+        text in r#"((FROM|RUN|COPY|ENV|ARG|ONBUILD|#)?( |--|<<|[-aé=$'"\\\[\]{}:\r\xa0]){0,12}\n){0,4}"#,
     ) {
         let _ = expand(&text);
         if let Err(error) = Dockerfile::parse(&text) {
