@@ -5,6 +5,9 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from functools import cache
+
+import pytest
 
 from harness import images, settings
 from harness.daemon import Daemon
@@ -46,7 +49,11 @@ def test_many_files(new_daemon: Callable[[], Daemon], registry: Registry) -> Non
         print(f"\n{settings.ENGINE}: pull and unpack of {count} files: {took:.1f} s", end="")
 
 
-def test_shared_base(new_daemon: Callable[[], Daemon], registry: Registry) -> None:
+def test_shared_base(
+    new_daemon: Callable[[], Daemon], registry: Registry, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    # Uploading the base again for each image would take longer than all that is measured.
+    monkeypatch.setattr(registry, "_put_blob", cache(registry._put_blob))
     daemon = new_daemon()
     base = [random_layer(f"base{number}", BASE_FILES, MEGABYTE) for number in range(BASE_LAYERS)]
     first = registry.publish(images.busybox(*base), "bench/shared", "base") + ":base"

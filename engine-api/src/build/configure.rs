@@ -62,10 +62,9 @@ fn quoted(words: &[String]) -> String {
     )
 }
 
-fn expand_pairs(
-    pairs: &[(String, String)],
-    expander: &Expander,
-) -> Result<(Vec<(String, String)>, Vec<String>)> {
+type Pairs = Vec<(String, String)>;
+
+fn expand_pairs(pairs: &[(String, String)], expander: &Expander) -> Result<(Pairs, Vec<String>)> {
     let pair = |(name, value): &(String, String)| match expander.word(name)? {
         blank if blank.is_empty() => Err(Error::Invalid(format!("the name {name} is blank"))),
         name => Ok((name, expander.word(value)?)),
