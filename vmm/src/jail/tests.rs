@@ -16,7 +16,15 @@ enum Jail {
     Runner,
     Gateway,
     Emulator,
+    FileServer,
 }
+
+const JAILS: [Jail; 4] = [
+    Jail::Runner,
+    Jail::Gateway,
+    Jail::Emulator,
+    Jail::FileServer,
+];
 
 fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
     let kernel = tempfile::tempfile().unwrap();
@@ -24,6 +32,7 @@ fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
         match jail {
             Jail::Runner => confine_runner(false).unwrap(),
             Jail::Gateway => confine_runner(true).unwrap(),
+            Jail::FileServer => confine_file_server(&[]).unwrap(),
             Jail::Emulator => confine_emulator("/usr/bin/cat".as_ref(), &kernel).unwrap(),
         }
         attempt()
@@ -33,7 +42,7 @@ fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
 
 /// The attempt fails in every jail, and works outside, which shows that the jail is what stopped it.
 fn assert_forbidden<T>(attempt: impl Fn() -> io::Result<T> + Sync) {
-    for jail in [Jail::Runner, Jail::Gateway, Jail::Emulator] {
+    for jail in JAILS {
         assert!(
             inside(jail, || attempt().is_err()),
             "allowed in the {jail:?} jail"
@@ -73,7 +82,7 @@ fn no_unix_socket_can_be_dialled_and_no_port_opened() {
 #[test]
 fn no_program_can_be_run() {
     assert_forbidden(|| Command::new("/usr/bin/true").status());
-    for jail in [Jail::Runner, Jail::Gateway, Jail::Emulator] {
+    for jail in JAILS {
         // Were this to work, the test process would end with a failure.
         let error = inside(jail, || Command::new("/usr/bin/false").exec());
         assert!(
@@ -113,10 +122,7 @@ fn only_a_gateway_can_dial_an_ip_address() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = server.local_addr().unwrap();
     let dials = |jail| inside(jail, || std::net::TcpStream::connect(address).is_ok());
-    assert_eq!(
-        [Jail::Runner, Jail::Gateway, Jail::Emulator].map(dials),
-        [false, true, false]
-    );
+    assert_eq!(JAILS.map(dials), [false, true, false, false]);
 }
 
 #[test]
@@ -133,4 +139,34 @@ fn a_socket_of_a_pair_cannot_be_aimed_at_the_api() {
         inside(Jail::Gateway, redial),
         Err(rustix::io::Errno::ISCONN)
     );
+}
+
+#[test]
+fn a_file_server_writes_only_in_its_writable_shares_and_sets_no_setuid_bit() {
+    let top = tempfile::tempdir().unwrap();
+    let share = |(name, read_only)| {
+        fs::create_dir(top.path().join(name)).unwrap();
+        Share {
+            root: File::open(top.path().join(name)).unwrap(),
+            rules: crate::files::Rules {
+                read_only,
+                is_volume: false,
+            },
+        }
+    };
+    let shares = [("work", false), ("fixed", true)].map(share);
+    let confined = || {
+        confine_file_server(&shares).unwrap();
+        assert!(
+            File::create(top.path().join("fixed/new")).is_err()
+                && File::create(top.path().join("new")).is_err()
+        );
+        let file = File::create(top.path().join("work/new")).unwrap();
+        file.set_permissions(Permissions::from_mode(0o755)).unwrap();
+        assert!(
+            file.set_permissions(Permissions::from_mode(0o4755))
+                .is_err()
+        );
+    };
+    std::thread::scope(|scope| scope.spawn(confined).join().unwrap());
 }

@@ -30,14 +30,6 @@ impl Lifecycle {
             Phase::Running | Phase::Restarting => return Ok(false),
             Phase::Created | Phase::Exited => {}
         }
-        if self
-            .record
-            .policy
-            .expires
-            .is_some_and(|expires| expires <= SystemTime::now())
-        {
-            return Err(Error::refused("ttl", "the container's time is up"));
-        }
         self.await_spent_runner().await;
         self.record.status.restart_count = 0;
         self.record.status.back_off = Duration::ZERO;
@@ -111,6 +103,14 @@ impl Lifecycle {
     }
 
     pub(super) fn admit(&self) -> Result<Ticket> {
+        if self
+            .record
+            .policy
+            .expires
+            .is_some_and(|expires| expires <= SystemTime::now())
+        {
+            return Err(Error::refused("ttl", "the container's time is up"));
+        }
         let running = || {
             self.containers
                 .all()

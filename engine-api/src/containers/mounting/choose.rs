@@ -175,7 +175,10 @@ impl Containers {
                 "invalid mount config for type \"bind\": bind source path does not exist: {}",
                 path.given.display()
             ))),
-            _ if !self.needs_copy(mount) => {
+            // Filling it would write where the container may have been allowed only to read.
+            _ if mount.read_only && mount.host_path().is_some_and(|path| path.is_fixed)
+                || !self.needs_copy(mount) =>
+            {
                 mount.forgo_copy();
                 Ok(())
             }
