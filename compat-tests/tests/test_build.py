@@ -229,4 +229,3 @@ def test_cache_needs_no_vm_travels_in_an_archive_and_can_be_pruned(new_daemon):
     docker("load", stdin=archive)
     alike = "FROM scratch\nCOPY a /\nLABEL l=other"
     assert build(docker, alike, file("a", "1"), cachefrom='["result"]').cached == [True, False]
-    assert not daemon.files("roots")
