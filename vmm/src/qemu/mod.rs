@@ -57,6 +57,18 @@ impl Qemu {
             tsc_khz: khz.try_into().unwrap_or(u64::MAX),
         }
     }
+
+    fn kernel_arguments(&self) -> String {
+        const TICKS_PER_SECOND: u64 = 100;
+        // Each further CPU would spin for 0.3 s to measure this.
+        let loops_per_tick = self.tsc_khz.saturating_mul(1000 / TICKS_PER_SECOND);
+        // A device's write does not invalidate code translated from that page; the guest clearing it first does.
+        // Speculation barriers mean nothing to an emulator, and each retpoline costs it two searches for a block.
+        format!(
+            "{KERNEL_ARGUMENTS} tsc_early_khz={} tsc=reliable lpj={loops_per_tick} init_on_alloc=1 mitigations=off",
+            self.tsc_khz
+        )
+    }
 }
 
 struct Child {
@@ -97,7 +109,8 @@ fn command(
         "microvm,acpi=off,x-option-roms=off,rtc=on,memory-backend=ram",
     );
     option("-accel", "tcg,tb-size=64");
-    option("-cpu", "max,-la57,-svm");
+    // With ERMS, Linux and libc copy and clear memory by the byte, which the emulator takes literally.
+    option("-cpu", "max,-la57,-svm,-erms,-mpx");
     // With one possible CPU, QEMU 7.2 drops the memory barriers that devices in another process depend on.
     option("-smp", &format!("{cpus},maxcpus={}", cpus.max(&2)));
     option("-m", &memory_mib.to_string());
@@ -120,14 +133,7 @@ fn command(
         "-initrd",
         &format!("/proc/self/fd/{}", parts.initramfs.as_raw_fd()),
     );
-    // A device's write does not invalidate code translated from that page; the guest clearing it first does.
-    option(
-        "-append",
-        &format!(
-            "{KERNEL_ARGUMENTS} tsc_early_khz={} tsc=reliable init_on_alloc=1",
-            qemu.tsc_khz
-        ),
-    );
+    option("-append", &qemu.kernel_arguments());
     for (index, (device, socket)) in parts.devices.iter().zip(sockets).enumerate() {
         let model = match lock(device).describe().kind {
             VIRTIO_ID_BLOCK => "vhost-user-blk,num-queues=1",
