@@ -128,6 +128,14 @@ def test_what_cannot_be_saved_or_resumed_is_refused_and_nothing_is_lost(docker, 
     assert "--rm" in create(docker.idle("--rm"), "one", stop=True).message
 
 
+@pytest.mark.kvm
+def test_container_with_a_mount_is_refused_and_runs_on(docker, scratch):
+    container = docker.idle(f"-v{scratch}:/bound")
+    assert "volumes or binds" in create(container, "one", stop=True).message
+    container.sh("echo here >/bound/file")
+    assert ((scratch / "file").read_text(), checkpoints(container)) == ("here\n", [])
+
+
 @pytest.mark.qemu
 def test_emulation_refuses_a_checkpoint_and_the_container_runs_on(docker, shared):
     result = docker.attempt("checkpoint", "create", shared.id, "one")

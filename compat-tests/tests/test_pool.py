@@ -30,21 +30,24 @@ def spare(daemon):
     return daemon.runners()[0]
 
 
-def test_container_with_ports_and_a_network_claims_a_vm_that_shows_no_past(pooled):
+def test_container_with_ports_a_network_and_a_bind_claims_a_vm_with_no_past(pooled, scratch):
     waiting = spare(pooled)
     with closing(network.Networks(pooled.docker)) as new_network:
-        container = pooled.docker.idle("-p80", f"--network={new_network()}", "--hostname=mine")
+        options = ("-p80", f"--network={new_network()}", f"-v{scratch}:/tmp", "--hostname=mine")
+        container = pooled.docker.idle(*options)
         assert container.state["Pid"] == waiting
         assert pooled.source_of(container.id) == "pool"
         seen = container.sh(
             "hostname; cat /etc/hostname; ls /sys/class/net; ls /sbin 2>/dev/null;:"
         )
         assert seen.split() == ["mine", "mine", "eth0", "lo"]
+        assert container.sh("nproc") == str(min(8, len(os.sched_getaffinity(0))))
         assert "192.0.2" not in container.sh("ip address; ip route")
         assert pooled.docker("diff", container.id) == ""
         assert abs(int(container.sh("date +%s")) - time.time()) < 30
         assert 400 << 10 < int(container.sh("grep MemTotal /proc/meminfo").split()[1]) < 512 << 10
-        container.sh("echo served >/tmp/index.html; httpd -h /tmp")
+        (scratch / "index.html").write_text("served\n")
+        container.sh("httpd -h /tmp")
         port = network.published(container, "80/tcp")
         assert network.exchange("127.0.0.1", port, b"GET / HTTP/1.0\r\n\r\n").endswith(b"served\n")
     assert spare(pooled) != waiting

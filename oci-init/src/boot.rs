@@ -11,7 +11,7 @@ use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{Context, check};
-use crate::{cgroup, network};
+use crate::{affinity, cgroup, network};
 
 /// Docker's own settings, and those of a usual distribution on which programs in containers rely.
 const SYSCTLS: [(&str, &str); 5] = [
@@ -25,6 +25,7 @@ const SYSCTLS: [(&str, &str); 5] = [
 pub const OPEN_FILE_LIMIT: u64 = 1 << 20;
 
 pub fn set_up() -> Reply<()> {
+    affinity::narrow();
     leave_initramfs()?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     mount("proc", "/proc", "proc", MountFlags::empty(), "")?;

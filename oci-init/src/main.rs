@@ -1,5 +1,6 @@
 //! PID 1 of a Bulkhead guest. It boots knowing nothing, then does what the host asks over vsock.
 
+mod affinity;
 mod archive;
 mod boot;
 mod cgroup;

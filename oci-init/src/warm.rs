@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use bulkhead_protocol::warm::{Rehearsal, STAND_IN, Warming};
 use bulkhead_protocol::{Interfaces, Preparation, Reply, frame};
-use rustix::mount::{MountFlags, UnmountFlags, unmount};
+use rustix::mount::MountFlags;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use socket2::{Domain, Socket, Type};
 
+use crate::disks::{self, IMAGE_TREE};
 use crate::error::{Context, check};
 use crate::{boot, cgroup, network, process, root, server};
 
@@ -78,17 +79,10 @@ fn play(rehearsal: Rehearsal) -> Reply<()> {
 }
 
 fn make_image() -> Reply<()> {
-    let options = "noinit_itable,no_prefetch_block_bitmaps";
-    boot::mount(
-        DRIVES[0],
-        "/disks/image",
-        "ext4",
-        MountFlags::empty(),
-        options,
-    )?;
-    let tree = crate::disks::IMAGE_TREE;
-    fs::create_dir_all(format!("{tree}/sbin"))
-        .and_then(|()| fs::copy("/init", format!("{tree}{STAND_IN}")))
-        .context("write the rehearsal's image")?;
-    unmount("/disks/image", UnmountFlags::empty()).context("unmount the rehearsal's image")
+    disks::with_image(|| {
+        fs::create_dir(format!("{IMAGE_TREE}/sbin"))
+            .and_then(|()| fs::copy("/init", format!("{IMAGE_TREE}{STAND_IN}")))
+            .map(drop)
+            .context("write the rehearsal's image")
+    })
 }

@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
-use bulkhead_vmm::client::Runner;
+use bulkhead_vmm::client::{Intent, Kill, Runner};
 use bulkhead_vmm::disk::{self, BuildId};
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
@@ -13,7 +14,7 @@ use tokio::task::block_in_place;
 use super::lifecycle::Command;
 use super::supply::Supply;
 use super::vm::DISK;
-use super::{Container, Name, Record};
+use super::{Container, Name, Record, linux};
 use crate::error::{Context, Error, Result};
 use crate::store::create_private_directory;
 
@@ -183,12 +184,11 @@ impl Container {
         let partial = supply.scratch_directory()?;
         let path = |name| partial.path().join(name);
         let snapshot = File::create(path(SNAPSHOT)).context("create the checkpoint")?;
-        let image = runner
+        let (image, frozen) = runner
             .checkpoint(
                 snapshot,
                 blank_disk(&path(DISK), &self.directory.join(DISK))
                     .context("create the checkpoint")?,
-                stop,
             )
             .await?;
         let keep = || {
@@ -205,6 +205,23 @@ impl Container {
             fs::rename(partial.path(), &directory)?;
             File::open(self.directory.join(DIRECTORY))?.sync_all()
         };
-        block_in_place(keep).context("keep the checkpoint")
+        let keep = || block_in_place(keep).context("keep the checkpoint");
+        if !stop {
+            frozen.thaw().await;
+            return keep();
+        }
+        // The workload is given up only for a checkpoint that is on the disk.
+        let kept = keep();
+        if kept.is_ok() {
+            let _ = runner
+                .kill(Kill {
+                    signal: linux::SIGKILL,
+                    intent: Intent::Stop,
+                    deadline: Some(Duration::ZERO),
+                })
+                .await;
+        }
+        frozen.thaw().await;
+        kept
     }
 }

@@ -19,7 +19,7 @@ use super::isolation;
 use super::launch::{Report, Role, enter_namespaces, set_terminal_size};
 use crate::error::{Context, check, describe};
 use crate::users::{Database, Identity};
-use crate::{cgroup, mini_init};
+use crate::{affinity, cgroup, mini_init};
 
 pub fn run(role: &Role, report: &Report) -> Reply<Infallible> {
     let process = role.process();
@@ -238,6 +238,7 @@ fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Repl
     let (arguments, environment) = (strings(arguments)?, strings(environment)?);
     let path = CString::new(program.as_os_str().as_encoded_bytes()).context("name the program")?;
     let (argv, envp) = (pointers(&arguments), pointers(&environment));
+    affinity::widen();
     // SAFETY: both arrays end in null and point into strings that outlive the call. Rust's runtime ignores SIGPIPE,
     // which the program would inherit.
     unsafe {

@@ -21,7 +21,7 @@ use socket2::Socket;
 use self::launch::Role;
 use self::streams::Line;
 use crate::error::{Context, check};
-use crate::{cgroup, network};
+use crate::{affinity, cgroup, network};
 
 /// How long the host may take to read what ended processes have left.
 const STREAM_GRACE: Duration = Duration::from_secs(2);
@@ -74,6 +74,10 @@ fn supervise(
         Ok(child) => child,
         Err(failure) => return frame::send(&**host, &Reply::<()>::Err(failure)),
     };
+    affinity::widen();
+    // The last process would otherwise undo all its mounts before it could be reaped, with the client waiting.
+    let _mounts =
+        (name == ProcessName::Workload).then(|| File::open(format!("/proc/{}/ns/mnt", child.pid)));
     let line = Line::new(host, &mut child, name == ProcessName::Workload);
     running().insert(
         name.clone(),

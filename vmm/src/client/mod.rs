@@ -22,6 +22,7 @@ use tokio::net::UnixStream;
 use self::connection::lost;
 pub use self::connection::{Connection, FrameReader, FrameWriter};
 pub use self::mounts::Relays;
+pub use self::warm::Frozen;
 use crate::descriptors;
 use crate::machine::MachineConfig;
 use crate::network::{Peer, Port, Settings};

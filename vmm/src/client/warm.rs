@@ -9,9 +9,20 @@ use bulkhead_protocol::{EtcFiles, Reply};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{COMPLAINTS, Runner, SOCKET, within};
+use super::{COMPLAINTS, Connection, Runner, SOCKET, within};
 use crate::disk::BuildId;
 use crate::runner::protocol::Request;
+
+/// Keeps a workload where its checkpoint has it.
+pub struct Frozen(Connection);
+
+impl Frozen {
+    /// Returns once the workload runs again, or has gone.
+    pub async fn thaw(mut self) {
+        let _ = self.0.writer.end().await;
+        let _ = self.0.reader.reply::<()>().await;
+    }
+}
 
 impl Runner {
     /// Moves its socket to `directory`, where a later daemon will look for it.
@@ -46,12 +57,10 @@ impl Runner {
     }
 
     /// Saves the VM and its disk as of one moment, and names the build of the image's disk that they rest on.
-    /// `disk` must be all holes. With `stop`, the workload is then killed.
-    pub async fn checkpoint(&self, snapshot: File, disk: File, stop: bool) -> Reply<BuildId> {
-        let saved = self
-            .request(&Request::Checkpoint { stop }, &[snapshot, disk])
-            .await;
-        saved.map(|(image, _)| image)
+    /// `disk` must be all holes.
+    pub async fn checkpoint(&self, snapshot: File, disk: File) -> Reply<(BuildId, Frozen)> {
+        let saved = self.request(&Request::Checkpoint, &[snapshot, disk]).await;
+        saved.map(|(image, connection)| (image, Frozen(connection)))
     }
 
     /// As [`create`](Self::create), for a VM that was spawned from a checkpoint.

@@ -27,10 +27,8 @@ pub enum Request {
     /// Lets a VM that was restored from a template run.
     Proceed,
     /// Files: an empty one for the snapshot, and one of holes for the disk. Replies with the build of the image's disk.
-    /// With `stop`, the workload is then killed without having run again.
-    Checkpoint {
-        stop: bool,
-    },
+    /// The workload stays frozen until the daemon sends a frame or hangs up, and a second reply says that it has thawed.
+    Checkpoint,
     /// As `Create`, for a VM that was restored from a checkpoint. `Start` then resumes its workload.
     Restore(EtcFiles),
     /// File: the link to the file server.

@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
 use bulkhead_protocol::{Failure, Reply, Request as GuestRequest, frame};
@@ -15,7 +14,7 @@ use super::protocol::{Intent, Kill, Request, VERSION};
 use super::streams::Streams;
 use super::supervisor::{Handle, Order, Supervisor};
 use super::warm::{self, Tenancy};
-use crate::disk::{BuildId, FlatDisk, LayeredDisk};
+use crate::disk::{FlatDisk, LayeredDisk};
 use crate::gateway::Change;
 use crate::task::{Phase, Task};
 use crate::{descriptors, lock};
@@ -84,9 +83,7 @@ impl Server {
                 split(files).and_then(|(file, _)| self.tenancy.save_template(&self.guest, &file))
             }
             Ok(Request::Proceed) => warm::proceed(&self.guest),
-            Ok(Request::Checkpoint { stop }) => {
-                return frame::send(&daemon, &self.checkpoint(stop, files));
-            }
+            Ok(Request::Checkpoint) => self.checkpoint(&daemon, files),
             Ok(Request::Start(task)) => {
                 let started = self.start(*task, files);
                 let answered = frame::send(&daemon, &started);
@@ -164,28 +161,14 @@ impl Server {
         Ok(())
     }
 
-    fn checkpoint(&self, stop: bool, files: Vec<File>) -> Reply<BuildId> {
-        let written = files
-            .iter()
-            .map(File::try_clone)
-            .collect::<io::Result<Vec<_>>>()?;
-        let saved = self
-            .tenancy
-            .checkpoint(&self.guest, files)
-            .and_then(|image| {
-                // A workload is given up only for a checkpoint that is on the disk.
-                if stop {
-                    written.iter().try_for_each(File::sync_data)?;
-                    let _ = self.kill(Kill {
-                        signal: libc::SIGKILL,
-                        intent: Intent::Stop,
-                        deadline: Some(Duration::ZERO),
-                    });
-                }
-                Ok(image)
-            });
-        let _ = self.guest.call(&GuestRequest::SetFrozen(false));
-        saved
+    /// Whether the workload ends is the daemon's to say, once it has the checkpoint safe. If it dies, the workload goes on.
+    fn checkpoint(&self, daemon: &UnixStream, files: Vec<File>) -> Reply<()> {
+        let saved = self.tenancy.checkpoint(&self.guest, files);
+        if let Ok(image) = saved {
+            let _ = frame::send(daemon, &Reply::Ok(image)).and_then(|()| frame::read(daemon));
+        }
+        let thawed = self.guest.call(&GuestRequest::SetFrozen(false));
+        saved.and(thawed).map(drop)
     }
 
     fn start(&self, task: Task, files: Vec<File>) -> Reply<()> {
