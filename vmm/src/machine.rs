@@ -61,6 +61,10 @@ pub(crate) trait Machine: Send + Sync {
     fn save(&self, _file: &File) -> anyhow::Result<()> {
         anyhow::bail!("only the KVM engine can save a VM")
     }
+    /// Notes in the template that it came from which pages it has touched.
+    fn record_working_set(&self, _template: &File) -> anyhow::Result<()> {
+        anyhow::bail!("only the KVM engine has templates")
+    }
     /// Lets a VM that has been saved or restored run.
     fn proceed(&self) -> anyhow::Result<()> {
         Ok(())

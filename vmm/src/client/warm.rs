@@ -51,6 +51,11 @@ impl Runner {
         self.order(&Request::SaveTemplate, &[snapshot]).await
     }
 
+    /// Has a clone that has rehearsed note in its `template` which pages a start touches.
+    pub async fn record_working_set(&self, template: File) -> Reply<()> {
+        self.order(&Request::RecordWorkingSet, &[template]).await
+    }
+
     /// Lets a VM that was spawned from a template run.
     pub async fn proceed(&self) -> Reply<()> {
         self.order(&Request::Proceed, &[]).await

@@ -13,12 +13,12 @@ use anyhow::{Context, ensure};
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
-use vm_memory::{GuestMemory, GuestMemoryRegion, VolatileSlice};
+use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion, VolatileSlice};
 
 use super::architecture;
 use crate::virtio::Memory;
 
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 /// A large page. Every region is a whole number of them.
 const CHUNK: usize = 2 << 20;
 /// Where memory starts in a snapshot. The machine's state comes before it.
@@ -26,6 +26,15 @@ const START: u64 = 8 << 20;
 
 /// Chunks by their number in a snapshot.
 pub type Chunks = BTreeSet<usize>;
+
+/// What the host has behind a page of the guest.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Page {
+    Untouched,
+    /// The snapshot's own.
+    Shared,
+    Private,
+}
 
 pub struct Ram {
     pub memory: Arc<Memory>,
@@ -60,7 +69,7 @@ impl Ram {
         );
         let all: Vec<_> = ram.chunks().collect();
         for &number in &chunks {
-            let chunk = all
+            let (_, chunk) = all
                 .get(number)
                 .context("the snapshot has memory that its machine lacks")?;
             ensure!(offset_of(number + 1) <= length, "the snapshot is cut short");
@@ -86,16 +95,31 @@ impl Ram {
         })
     }
 
-    fn chunks(&self) -> impl Iterator<Item = VolatileSlice<'_>> {
-        let regions = self
+    /// Each with its address in the guest.
+    fn chunks(&self) -> impl Iterator<Item = (u64, VolatileSlice<'_>)> {
+        let addresses = self
             .memory
             .iter()
-            .filter_map(|region| region.as_volatile_slice().ok());
-        regions.flat_map(|region| {
-            (0..region.len())
-                .step_by(CHUNK)
-                .filter_map(move |offset| region.subslice(offset, CHUNK).ok())
+            .flat_map(|region| (region.start_addr().0..region.last_addr().0).step_by(CHUNK));
+        addresses.filter_map(|address| {
+            Some((
+                address,
+                self.memory.get_slice(GuestAddress(address), CHUNK).ok()?,
+            ))
         })
+    }
+
+    /// Each with its address in the guest.
+    pub fn pages_from_snapshot(&self, page_map: &File) -> io::Result<Vec<(u64, Page)>> {
+        let mut found = Vec::new();
+        for (_, (address, chunk)) in self
+            .chunks()
+            .enumerate()
+            .filter(|(number, _)| self.mapped.contains(number))
+        {
+            found.extend((address..).step_by(PAGE).zip(pages(page_map, &chunk)?));
+        }
+        Ok(found)
     }
 
     /// The caller must keep this for as long as the VM exists.
@@ -117,8 +141,11 @@ impl Ram {
     /// Writes to an empty file, and says which chunks it holds. `page_map` is our own `/proc/self/pagemap`.
     pub fn save(&self, page_map: &File, file: &File) -> io::Result<Chunks> {
         let (mut saved, mut bytes) = (Chunks::new(), vec![0; CHUNK]);
-        for (number, chunk) in self.chunks().enumerate() {
-            if self.mapped.contains(&number) || is_touched(page_map, &chunk)? {
+        for (number, (_, chunk)) in self.chunks().enumerate() {
+            // Reading gigabytes of untouched memory to find zeros would take seconds.
+            if self.mapped.contains(&number)
+                || pages(page_map, &chunk)? != [Page::Untouched; CHUNK / PAGE]
+            {
                 chunk.copy_to(&mut bytes[..]);
                 if write_sparsely(file, &bytes, offset_of(number))? {
                     saved.insert(number);
@@ -131,17 +158,21 @@ impl Ram {
     }
 }
 
-/// Whether any page is present or swapped out. Reading gigabytes of untouched memory to find zeros would take seconds.
-fn is_touched(page_map: &File, chunk: &VolatileSlice) -> io::Result<bool> {
+fn pages(page_map: &File, chunk: &VolatileSlice) -> io::Result<[Page; CHUNK / PAGE]> {
     const PRESENT_OR_SWAPPED: u8 = 0b1100_0000;
+    const OF_A_FILE: u8 = 0b0010_0000;
     let mut entries = [[0; 8]; CHUNK / PAGE];
     page_map.read_exact_at(
         entries.as_flattened_mut(),
         (chunk.ptr_guard().as_ptr() as usize / PAGE * 8) as u64,
     )?;
-    Ok(entries
-        .iter()
-        .any(|[.., flags]| flags & PRESENT_OR_SWAPPED != 0))
+    Ok(entries.map(
+        |[.., flags]| match (flags & PRESENT_OR_SWAPPED, flags & OF_A_FILE) {
+            (0, _) => Page::Untouched,
+            (_, 0) => Page::Private,
+            _ => Page::Shared,
+        },
+    ))
 }
 
 /// Leaves holes for pages of zeros, and says whether there was any other.
@@ -164,7 +195,7 @@ fn write_sparsely(file: &File, bytes: &[u8], mut offset: u64) -> io::Result<bool
 
 #[cfg(test)]
 mod tests {
-    use vm_memory::{Bytes, GuestAddress};
+    use vm_memory::Bytes;
 
     use super::*;
 
@@ -212,6 +243,19 @@ mod tests {
         let clone = restore(&snapshot());
         clone.memory.write_obj(3_u64, LOW).unwrap();
         assert_eq!(words(&restore(&save(&clone))), [3, 2]);
+    }
+
+    #[test]
+    fn only_a_page_that_a_clone_has_written_is_private() {
+        let clone = restore(&snapshot());
+        words(&clone);
+        clone.memory.write_obj(3_u64, LOW).unwrap();
+        let mut pages = clone
+            .pages_from_snapshot(&File::open("/proc/self/pagemap").unwrap())
+            .unwrap();
+        assert!(pages.contains(&(ABOVE_THE_GAP.0 & !0xfff, Page::Shared)));
+        pages.retain(|(_, page)| *page == Page::Private);
+        assert!(pages == [(0x1000, Page::Private)]);
     }
 
     #[test]

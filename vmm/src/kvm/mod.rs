@@ -4,6 +4,7 @@ mod bus;
 mod memory;
 mod snapshot;
 mod vcpu;
+mod working_set;
 mod x86_64;
 
 use std::fs::File;
@@ -61,6 +62,14 @@ struct Host {
     page_map: io::Result<File>,
 }
 
+impl Host {
+    fn page_map(&self) -> anyhow::Result<&File> {
+        self.page_map
+            .as_ref()
+            .map_err(|error| anyhow::anyhow!("open /proc/self/pagemap: {error}"))
+    }
+}
+
 struct Vm {
     host: Host,
     vcpus: Vcpus,
@@ -81,6 +90,14 @@ impl Machine for Vm {
 
     fn save(&self, file: &File) -> anyhow::Result<()> {
         snapshot::save(self, file)
+    }
+
+    fn record_working_set(&self, template: &File) -> anyhow::Result<()> {
+        Ok(working_set::record(
+            &self.ram,
+            self.host.page_map()?,
+            template,
+        )?)
     }
 
     fn proceed(&self) -> anyhow::Result<()> {

@@ -4,7 +4,7 @@
 
 use std::fs::File;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use bulkhead_protocol::frame;
 use serde::{Deserialize, Serialize};
 use vm_memory::{GuestMemory, GuestMemoryRegion};
@@ -12,7 +12,7 @@ use vm_memory::{GuestMemory, GuestMemoryRegion};
 use super::architecture::{Chipset, Processor, VcpuState};
 use super::memory::{Chunks, Ram};
 use super::vcpu::Vcpus;
-use super::{Host, Vm, assemble, bus};
+use super::{Host, Vm, assemble, bus, working_set};
 use crate::machine::{MachineConfig, Parts};
 
 /// Raised by any change to what is saved, or to what it means.
@@ -30,10 +30,7 @@ struct State {
 
 /// Leaves the VM halted. The vCPUs stop first and the devices next, so that nothing changes what has been read.
 pub(super) fn save(vm: &Vm, file: &File) -> anyhow::Result<()> {
-    let Host { kvm, page_map } = &vm.host;
-    let page_map = page_map
-        .as_ref()
-        .map_err(|error| anyhow!("open /proc/self/pagemap: {error}"))?;
+    let (kvm, page_map) = (&vm.host.kvm, vm.host.page_map()?);
     vm.vcpus.set_paused(true);
     let state = State {
         processor: Processor::of_host(kvm)?,
@@ -91,6 +88,9 @@ pub(super) fn restore(
     let vcpus = (0..state.vcpus.len() as u64)
         .map(|id| descriptor.create_vcpu(id))
         .collect::<Result<Vec<_>, _>>()?;
+    if let Some(vcpu) = vcpus.first() {
+        working_set::map_ahead(&ram, vcpu, file);
+    }
     for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
         saved.restore(vcpu).context("set up a vCPU")?;
     }

@@ -24,6 +24,8 @@ pub enum Request {
     Rehearse,
     /// File: an empty one, for a snapshot of a VM that has had no container.
     SaveTemplate,
+    /// File: the template of this VM, which has had no container. It notes there which pages it has touched.
+    RecordWorkingSet,
     /// Lets a VM that was restored from a template run.
     Proceed,
     /// Files: an empty one for the snapshot, and one of holes for the disk. Replies with the build of the image's disk.

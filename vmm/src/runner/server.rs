@@ -82,6 +82,8 @@ impl Server {
             Ok(Request::SaveTemplate) => {
                 split(files).and_then(|(file, _)| self.tenancy.save_template(&self.guest, &file))
             }
+            Ok(Request::RecordWorkingSet) => split(files)
+                .and_then(|(file, _)| self.tenancy.record_working_set(&self.guest, &file)),
             Ok(Request::Proceed) => warm::proceed(&self.guest),
             Ok(Request::Checkpoint) => self.checkpoint(&daemon, files),
             Ok(Request::Start(task)) => {

@@ -76,6 +76,16 @@ impl Tenancy {
         }
     }
 
+    pub fn record_working_set(&self, guest: &Guest, template: &File) -> Reply<()> {
+        match &*lock(&self.0) {
+            Some(_) => Err(taken()),
+            None => guest
+                .machine
+                .record_working_set(template)
+                .map_err(Failure::other),
+        }
+    }
+
     /// Leaves the workload frozen, whether or not it works.
     pub fn checkpoint(&self, guest: &Arc<Guest>, files: Vec<File>) -> Reply<BuildId> {
         let [snapshot, copy] = pair(files)?;
@@ -105,8 +115,7 @@ pub fn wake(guest: &Arc<Guest>, files: EtcFiles) -> Reply<()> {
         .map(drop)
 }
 
-/// One of each thing that a usual start has. It sends no packet, so the keys that the kernel draws for its first
-/// connection are not in a template.
+/// One of each thing that a usual start has. It sends no packet.
 fn rehearsal(guest: &Guest) -> Reply<Rehearsal> {
     let texts = |texts: &[&str]| texts.iter().map(|text| (*text).to_owned()).collect();
     let address = Ipv4Addr::new(192, 0, 2, 2);

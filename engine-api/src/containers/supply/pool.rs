@@ -120,7 +120,7 @@ impl Pool {
             is_ready: false,
             _directory: directory,
         });
-        // A template was saved after its rehearsal.
+        // A clone already has the pages that a rehearsal would touch.
         if source != Source::Template
             && let Err(error) = supply.rehearse(&runner).await
         {

@@ -62,6 +62,13 @@ fn name(setting: &str, machine: &MachineConfig) -> io::Result<String> {
     ))
 }
 
+fn cloned(machine: &MachineConfig, template: &Path) -> MachineConfig {
+    MachineConfig {
+        snapshot: Some(template.to_owned()),
+        ..machine.clone()
+    }
+}
+
 impl Templates {
     pub fn new(store: &Store) -> Result<Self> {
         let setting = || {
@@ -88,18 +95,11 @@ impl Templates {
         directory: &Path,
         machine: &MachineConfig,
     ) -> Option<(Runner, Watch)> {
-        let cloned = async {
+        let running = async {
             let Some(template) = self.find_or_make(supply, machine).await? else {
                 return Ok(None);
             };
-            let (runner, watch) = spawn(
-                directory,
-                &MachineConfig {
-                    snapshot: Some(template.clone()),
-                    ..machine.clone()
-                },
-            )
-            .await?;
+            let (runner, watch) = spawn(directory, &cloned(machine, &template)).await?;
             if let Err(failure) = runner.proceed().await {
                 runner.discard().await;
                 let _ = fs::remove_file(template);
@@ -108,7 +108,7 @@ impl Templates {
             self.failures.store(0, Ordering::Relaxed);
             Result::Ok(Some((runner, watch)))
         };
-        cloned.await.unwrap_or_else(|error| {
+        running.await.unwrap_or_else(|error| {
             self.failures.fetch_add(1, Ordering::Relaxed);
             tracing::warn!("start from a template: {error}");
             None
@@ -139,12 +139,18 @@ impl Templates {
         let scratch = supply.scratch_directory()?;
         let partial = scratch.path().join("template");
         let file = File::create(&partial).context("create a template")?;
-        let (runner, _lease) = spawn(scratch.path(), machine).await?;
-        supply.rehearse(&runner).await?;
-        runner
-            .save_template(file.try_clone().context("create a template")?)
-            .await?;
-        runner.discard().await;
+        let descriptor = || file.try_clone().context("create a template");
+        let (original, _lease) = spawn(scratch.path(), machine).await?;
+        original.save_template(descriptor()?).await?;
+        original.discard().await;
+
+        // A first clone shows that the template works, and which of its pages a start needs.
+        let (clone, _lease) = spawn(scratch.path(), &cloned(machine, &partial)).await?;
+        clone.proceed().await?;
+        supply.rehearse(&clone).await?;
+        clone.record_working_set(descriptor()?).await?;
+        clone.discard().await;
+
         let keep = || {
             file.sync_data()?;
             // VMs that use an outdated one keep their mapping of it.
