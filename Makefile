@@ -40,10 +40,11 @@ endif
 test-kvm: prepare build
 	$(on_kvm) compat-tests/run --engine kvm $(ARGS)
 
-bench: packages-test build
+bench: prepare build
 	scripts/bench-start $(ARGS)
 	scripts/bench-kvm $(ARGS)
 	scripts/bench-network $(ARGS)
+	scripts/bench-layers
 	scripts/bench-files $(ARGS)
 
 prepare: packages-test

@@ -114,7 +114,16 @@ def against_docker(registry: Registry, rounds: int) -> None:
             daemon.docker.idle("--name=idle")
         compare("exec idle true", both, command("exec", "idle", "true"), rounds, 1.0)
         flood = command("run", "--rm", "busybox", "seq", "1000000")
-        compare("run --rm busybox seq 1000000", both, flood, rounds // 3 + 1, 1.0)
+        compare("run --rm busybox seq 1000000", both, flood, rounds // 5 + 1, 1.0)
+        # These two tell the cost of emulating seq from that of carrying and logging its lines.
+        quiet = command("run", "--rm", "busybox", "sh", "-c", "seq 1000000 >/dev/null")
+        compare("  the same, sent to /dev/null", both, quiet, 1, "")
+        lines = images.file("lines", "".join(f"{number + 1}\n" for number in range(1000000)))
+        image = registry.publish(images.busybox(images.layer(lines)))
+        for daemon in both:
+            daemon.docker("pull", image)
+        replay = command("run", "--rm", image, "cat", "/lines")
+        compare("  the same lines, from cat", both, replay, rounds // 5 + 1, "")
         phases({"pool": ours, "cold": cold})
 
 

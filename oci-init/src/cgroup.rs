@@ -135,6 +135,11 @@ pub fn set_frozen(frozen: bool) -> Reply<()> {
     }
 }
 
+/// The most that the workload has ever used, in bytes.
+pub fn peak_memory() -> u64 {
+    number(WORKLOAD, "memory.peak").ok().flatten().unwrap_or(0)
+}
+
 /// How many processes the kernel has killed for want of memory since boot.
 pub fn out_of_memory_kills() -> u64 {
     counters("memory.events")

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod archive;
+mod balloon;
 mod boot;
 mod cgroup;
 mod changes;

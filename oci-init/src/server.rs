@@ -14,8 +14,8 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::error::Context;
 use crate::{
-    archive, boot, cgroup, changes, copy, disks, mounts, network, process, root, top, warm,
-    workbench,
+    archive, balloon, boot, cgroup, changes, copy, disks, mounts, network, process, root, top,
+    warm, workbench,
 };
 
 /// Held shared by each copy, so that one under way outlasts the workload's exit.
@@ -64,7 +64,12 @@ fn handle(connection: &Arc<Socket>) -> io::Result<()> {
         Request::SetLimits(limits) => frame::send(host, &cgroup::set_limits(&limits)),
         Request::SetFrozen(frozen) => frame::send(host, &cgroup::set_frozen(frozen)),
         Request::SetNetwork(wanted) => frame::send(host, &network::configure(wanted)),
-        Request::SetClock(time) => frame::send(host, &boot::set_clock(time)),
+        Request::SetClock(time) => {
+            let set = boot::set_clock(time);
+            // This is the one request that comes regularly.
+            balloon::attach_if_worthwhile();
+            frame::send(host, &set)
+        }
         Request::Usage => frame::send(host, &cgroup::usage()),
         Request::Processes => two_replies(host, Ok(()), |()| {
             top::list()?

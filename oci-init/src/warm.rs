@@ -14,13 +14,14 @@ use socket2::{Domain, Socket, Type};
 
 use crate::disks::{self, IMAGE_TREE};
 use crate::error::{Context, check};
-use crate::{boot, cgroup, network, process, root, server};
+use crate::{balloon, boot, cgroup, network, process, root, server};
 
 const DRIVES: [&str; 2] = ["/dev/vda", "/dev/vdb"];
 
 pub fn handle(host: &Arc<Socket>, warming: Warming) -> io::Result<()> {
     let reply = match warming {
         Warming::Rehearse(rehearsal) => rehearse(*rehearsal),
+        Warming::BecomeTemplate => balloon::detach(),
         Warming::Suspend => process::suspend(),
         Warming::Wake(preparation) => wake(&preparation),
         Warming::Resume(limits) => return process::resume(host, &limits),

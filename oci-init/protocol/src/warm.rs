@@ -12,6 +12,8 @@ pub const STAND_IN: &str = "/sbin/docker-init";
 pub enum Warming {
     /// Goes through a start on two empty disks, and undoes it.
     Rehearse(Box<Rehearsal>),
+    /// The guest is about to be saved as a template.
+    BecomeTemplate,
     /// Freezes the workload, and replies once all that it has written is on its way to the host.
     Suspend,
     /// Brings a restored guest up to date. Its root is already mounted, and its workload stays frozen.

@@ -67,12 +67,12 @@ impl Tenancy {
             .inspect_err(|failure| guest.end(&failure.message))
     }
 
-    pub fn save_template(&self, guest: &Guest, file: &File) -> Reply<()> {
+    pub fn save_template(&self, guest: &Arc<Guest>, file: &File) -> Reply<()> {
         match &*lock(&self.0) {
             Some(_) => Err(taken()),
             None => guest
-                .wait_for_boot()
-                .and_then(|()| guest.save(file, || Ok(()))),
+                .call(&Request::Warm(Warming::BecomeTemplate))
+                .and_then(|_| guest.save(file, || Ok(()))),
         }
     }
 

@@ -68,7 +68,10 @@ impl Pool {
     /// Makes one VM at a time, for ever.
     pub async fn keep_full(&self, supply: &Supply) {
         let mut back_off = FIRST_BACK_OFF;
-        while self.size > 0 {
+        if self.size == 0 {
+            return;
+        }
+        loop {
             if lock(&self.spares).len() == self.size {
                 self.await_vacancy().await;
                 continue;
