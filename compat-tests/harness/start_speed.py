@@ -166,8 +166,9 @@ def memory(registry: Registry, name: str, engine: str, config: str, counts: list
         for before, count in zip([0, *counts], counts, strict=False):
             for _ in range(count - before):
                 container = daemon.docker.create_from(Cmd=["sleep", "86400"])
-                if daemon.docker.api.post(f"{container.route}/start").status != 204:
-                    sys.exit(f"bench-start: {engine} did not start a container")
+                reply = daemon.docker.api.post(f"{container.route}/start")
+                if reply.status != 204:
+                    sys.exit(f"bench-start: {name}, after {figures}: {reply.message}")
             # Guests report their free pages after two seconds.
             time.sleep(5)
             figures.append(f"{sum(map(proportional_mebibytes, keepers(daemon))) / count:.1f}")
@@ -182,7 +183,8 @@ def cpu_seconds(pids: list[int]) -> float:
 def idle(registry: Registry, engine: str) -> None:
     with started(registry, engine) as daemon:
         daemon.await_pool()
-        time.sleep(10)
+        # A new guest spends half a minute reporting its free memory.
+        time.sleep(40)
         family = processes.family(daemon.process.pid)
         before = cpu_seconds(family)
         time.sleep(IDLE_SECONDS)
