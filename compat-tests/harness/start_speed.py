@@ -162,7 +162,7 @@ def proportional_mebibytes(pid: int) -> float:
 def memory(registry: Registry, name: str, engine: str, config: str, counts: list[int]) -> None:
     with started(registry, engine, config) as daemon:
         until(lambda: not keepers(daemon), "the first container to end")
-        figures = []
+        figures: list[str] = []
         for before, count in zip([0, *counts], counts, strict=False):
             for _ in range(count - before):
                 container = daemon.docker.create_from(Cmd=["sleep", "86400"])

@@ -29,7 +29,7 @@ pub enum Request {
     /// Lets a VM that was restored from a template run.
     Proceed,
     /// Files: an empty one for the snapshot, and one of holes for the disk. Replies with the build of the image's disk.
-    /// The workload stays frozen until the daemon sends a frame or hangs up, and a second reply says that it has thawed.
+    /// The workload stays frozen until the daemon sends a frame or hangs up. A second reply says that it thawed.
     Checkpoint,
     /// As `Create`, for a VM that was restored from a checkpoint. `Start` then resumes its workload.
     Restore(EtcFiles),

@@ -163,7 +163,7 @@ impl Server {
         Ok(())
     }
 
-    /// Whether the workload ends is the daemon's to say, once it has the checkpoint safe. If it dies, the workload goes on.
+    /// Only the daemon ends the workload, once the checkpoint is safe. If the daemon dies, the workload goes on.
     fn checkpoint(&self, daemon: &UnixStream, files: Vec<File>) -> Reply<()> {
         let saved = self.tenancy.checkpoint(&self.guest, files);
         if let Ok(image) = saved {
