@@ -21,6 +21,9 @@ use crate::lock;
 const TAG_LENGTH: usize = 36;
 /// Most replies come within this time, and to sleep for one and be woken would take longer.
 const LINGER: Duration = Duration::from_micros(150);
+/// The first queue carries only the news that the guest has let go of a file, which follows nearly every lookup and
+/// holds up nothing. Taking it in batches saves the guest a kick and an interrupt for each.
+const FORGET_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Where the file server is attached.
 pub struct Dock {
@@ -64,6 +67,8 @@ pub struct FileSystem {
     dock: Arc<Dock>,
     /// The requests that await a reply, by their `unique`, with their queues.
     pending: HashMap<u64, (usize, Chain)>,
+    forgets_due: Instant,
+    has_put_off_forgets: bool,
 }
 
 fn answer(queue: &mut Virtqueue, chain: &Chain, reply: &[u8]) -> Result<(), Fault> {
@@ -90,6 +95,8 @@ impl FileSystem {
         Self {
             dock,
             pending: HashMap::new(),
+            forgets_due: Instant::now(),
+            has_put_off_forgets: false,
         }
     }
 
@@ -162,11 +169,24 @@ impl Device for FileSystem {
         Some(self.dock.events.as_fd())
     }
 
+    fn patience(&self) -> Option<Duration> {
+        self.has_put_off_forgets
+            .then(|| self.forgets_due.saturating_duration_since(Instant::now()))
+    }
+
     fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+        self.has_put_off_forgets = Instant::now() < self.forgets_due;
+        if !self.has_put_off_forgets {
+            self.forgets_due = Instant::now() + FORGET_INTERVAL;
+        }
         let dock = self.dock.clone();
         let (mut link, earlier) = (lock(&dock.link), self.pending.len());
         loop {
-            for (index, queue) in queues.iter_mut().enumerate() {
+            for (index, queue) in queues
+                .iter_mut()
+                .enumerate()
+                .skip(self.has_put_off_forgets.into())
+            {
                 self.forward(index, queue, &mut link)?;
             }
             let Some(link) = &mut *link else {

@@ -14,6 +14,7 @@ pub mod vsock;
 mod worker;
 
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
@@ -68,6 +69,11 @@ pub trait Device: Send {
 
     /// A descriptor that is readable when the host's side has work for the device.
     fn host_events(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// How soon it has work that no event will announce.
+    fn patience(&self) -> Option<Duration> {
         None
     }
 

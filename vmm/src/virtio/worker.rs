@@ -5,7 +5,7 @@ use std::io::{self, PipeReader, PipeWriter, Read};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Device, Fault, Virtqueue};
 use crate::lock;
@@ -57,7 +57,11 @@ fn serve(
                 .host_events()
                 .map(|events| PollFd::from_borrowed_fd(events, PollFlags::IN)),
         );
-        rustix::io::retry_on_intr(|| poll(&mut watched, None)).map_err(io::Error::from)?;
+        let patience = device
+            .patience()
+            .and_then(|patience| Timespec::try_from(patience).ok());
+        rustix::io::retry_on_intr(|| poll(&mut watched, patience.as_ref()))
+            .map_err(io::Error::from)?;
         if !watched[0].revents().is_empty() {
             return Ok(());
         }
