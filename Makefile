@@ -27,7 +27,10 @@ lint: prepare
 # One build serves every test, so it has every feature.
 test test-kvm: FEATURES = containerd
 
-test: prepare build lint
+# Preparing mostly waits for downloads and the disk, so it goes on beside the build.
+test: packages-test
+	compat-tests/prepare & $(MAKE) build FEATURES=$(FEATURES); built=$$?; wait $$! && exit $$built
+	$(MAKE) lint
 	cargo test --locked --workspace
 ifeq ($(shell id -u),0)
 	$(on_qemu) --unprivileged -n 2
