@@ -95,7 +95,9 @@ class Daemon:
         return [pid for pid in children if processes.name(pid) == "bulkhead-runner"]
 
     def files(self, directory: str) -> set[Path]:
-        return {path for path in (self.data / directory).rglob("*") if not path.is_dir()}
+        """Runners' own are left out, since those of the warm pool come and go."""
+        found = (self.data / directory).rglob("*")
+        return {path for path in found if not path.is_dir() and path.stem != "runner"}
 
     def await_pool(self) -> None:
         def is_full() -> bool:

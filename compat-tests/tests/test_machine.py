@@ -125,7 +125,8 @@ def test_clock_that_has_fallen_behind_is_brought_back_to_the_hosts(docker):
 def test_guest_that_does_not_act_on_the_kill_loses_its_machine(docker):
     container = docker.idle("--privileged")
     # A process that waits for a frozen file system takes no signal, and holds its namespace open.
-    container.sh("fsfreeze --freeze /; touch /stuck >/dev/null 2>&1 & sleep 1")
+    container.sh("mkdir /disk && mount /dev/vdb /disk && fsfreeze --freeze /disk")
+    container.sh("touch /disk/stuck >/dev/null 2>&1 & sleep 1")
     docker("stop", "-t", "0", container.id)
     assert container.state["ExitCode"] == 137
     assert "did not act on SIGKILL" in container.state["Error"]
