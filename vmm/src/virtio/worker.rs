@@ -1,15 +1,20 @@
 //! The thread that runs an active device.
 
-use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read};
+use std::io::{self, PipeReader, PipeWriter};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::buffer::spare_capacity;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::{Device, Fault, Virtqueue};
 use crate::lock;
 use crate::machine::Ending;
+
+const STOP: u64 = 0;
+const WORK: u64 = 1;
 
 /// A device that serves its queues, until this is stopped.
 pub struct Activation {
@@ -45,33 +50,38 @@ fn serve(
     queues: &mut [Virtqueue],
     stopped: &PipeReader,
 ) -> Result<(), Fault> {
-    let kicks: Vec<Arc<File>> = queues.iter().map(|queue| queue.kick.clone()).collect();
+    let events = watch(device, queues, stopped)?;
+    let mut ready = Vec::with_capacity(queues.len() + 2);
     loop {
         device.process(queues)?;
         queues.iter_mut().try_for_each(Virtqueue::notify)?;
 
-        let mut watched = vec![PollFd::new(stopped, PollFlags::IN)];
-        watched.extend(kicks.iter().map(|kick| PollFd::new(kick, PollFlags::IN)));
-        watched.extend(
-            device
-                .host_events()
-                .map(|events| PollFd::from_borrowed_fd(events, PollFlags::IN)),
-        );
         let patience = device
             .patience()
             .and_then(|patience| Timespec::try_from(patience).ok());
-        rustix::io::retry_on_intr(|| poll(&mut watched, patience.as_ref()))
-            .map_err(io::Error::from)?;
-        if !watched[0].revents().is_empty() {
+        ready.clear();
+        rustix::io::retry_on_intr(|| {
+            epoll::wait(&events, spare_capacity(&mut ready), patience.as_ref())
+        })
+        .map_err(io::Error::from)?;
+        if ready.iter().any(|event| event.data.u64() == STOP) {
             return Ok(());
         }
-        for (kick, _) in kicks
-            .iter()
-            .zip(&watched[1..])
-            .filter(|(_, watched)| !watched.revents().is_empty())
-        {
-            // Only clears the counter, which QEMU may have done first.
-            let _ = (&**kick).read(&mut [0; 8]);
-        }
     }
+}
+
+fn watch(device: &dyn Device, queues: &[Virtqueue], stopped: &PipeReader) -> io::Result<OwnedFd> {
+    let (events, work) = (
+        epoll::create(epoll::CreateFlags::CLOEXEC)?,
+        EventData::new_u64(WORK),
+    );
+    epoll::add(&events, stopped, EventData::new_u64(STOP), EventFlags::IN)?;
+    for queue in queues {
+        // By edge, so that its counter never has to be read.
+        epoll::add(&events, &queue.kick, work, EventFlags::IN | EventFlags::ET)?;
+    }
+    if let Some(host) = device.host_events() {
+        epoll::add(&events, host, work, EventFlags::IN)?;
+    }
+    Ok(events)
 }
