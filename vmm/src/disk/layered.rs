@@ -4,17 +4,17 @@
 //! because building the same layer twice gives different bytes, and a delta fits only the very one that it was made on.
 
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rangemap::RangeMap;
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Disk, SIZE, range_within};
 
-const MAGIC: [u8; 8] = *b"BLKHDLT1";
+const MAGIC: [u8; 8] = *b"BLKHDLT2";
 /// Bounds the memory that a hostile builder can make us use by scattering its writes.
 const MAX_EXTENTS: usize = 1 << 20;
 
@@ -37,6 +37,8 @@ struct Footer {
     parent: BuildId,
     table_offset: U64,
     magic: [u8; 8],
+    /// The CRC-32 of all of the file that comes before it.
+    checksum: U32,
 }
 
 #[repr(C)]
@@ -93,6 +95,28 @@ pub fn lineage(file: &File) -> io::Result<Lineage> {
         id: footer.id,
         parent: footer.parent,
     })
+}
+
+/// Where a sealed delta has its checksum, and what that should be.
+fn checksum(mut file: &File) -> io::Result<(u64, U32)> {
+    let end = file.seek(SeekFrom::End(-4))?;
+    file.rewind()?;
+    let (mut covered, mut hasher) = (
+        BufReader::with_capacity(256 << 10, file.take(end)),
+        crc32fast::Hasher::new(),
+    );
+    while let chunk @ [_, ..] = covered.fill_buf()? {
+        hasher.update(chunk);
+        let count = chunk.len();
+        covered.consume(count);
+    }
+    Ok((end, hasher.finalize().into()))
+}
+
+/// Reads a sealed delta through, and says whether it is as it was made.
+pub fn is_intact(file: &File) -> bool {
+    read_footer(file)
+        .is_ok_and(|(footer, _)| checksum(file).is_ok_and(|(_, found)| found == footer.checksum))
 }
 
 /// The part of a request's buffer that belongs to `part`, which lies within `whole`.
@@ -229,10 +253,13 @@ impl Disk for LayeredDisk {
                 parent: self.top_id,
                 table_offset: table_offset.into(),
                 magic: MAGIC,
+                checksum: U32::ZERO,
             }
             .as_bytes(),
         );
         self.files[top].write_all_at(&tail, table_offset)?;
+        let (place, checksum) = checksum(&self.files[top])?;
+        self.files[top].write_all_at(checksum.as_bytes(), place)?;
         self.files[top].sync_data()
     }
 }
@@ -273,6 +300,19 @@ mod tests {
         let delta = build(&[], &[(0, vec![1; 100])]);
         delta.set_len(120).unwrap();
         assert!(lineage(&delta).is_err());
+    }
+
+    #[test]
+    fn a_change_to_any_byte_of_a_delta_is_found() {
+        let delta = build(&[], &[(0, vec![1; 100])]);
+        for offset in 0..delta.metadata().unwrap().len() {
+            let mut byte = [0];
+            assert!(is_intact(&delta));
+            delta.read_exact_at(&mut byte, offset).unwrap();
+            delta.write_all_at(&[!byte[0]], offset).unwrap();
+            assert!(!is_intact(&delta), "{offset}");
+            delta.write_all_at(&byte, offset).unwrap();
+        }
     }
 
     proptest! {

@@ -9,7 +9,7 @@ use std::io;
 pub use blank::{BlankDisk, Purpose};
 pub(crate) use flat::FlatDisk;
 pub(crate) use layered::LayeredDisk;
-pub use layered::{BuildId, Lineage, lineage};
+pub use layered::{BuildId, Lineage, is_intact, lineage};
 
 /// The size of an image's file system, and of a container's own.
 pub const SIZE: u64 = 64 << 30;

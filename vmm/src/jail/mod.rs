@@ -49,6 +49,12 @@ pub fn has_landlock() -> bool {
     supports(AccessFs::ReadFile)
 }
 
+/// Whether that Landlock is recent enough for the file server. Its first version forbids every move between
+/// directories, which a mount cannot do without.
+pub fn has_landlock_for_mounts() -> bool {
+    supports(AccessFs::Refer)
+}
+
 fn supports(access: AccessFs) -> bool {
     let required = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     required
@@ -112,8 +118,7 @@ pub(crate) fn confine_file_server(shares: &[Share]) -> Result<(), Error> {
         };
         rules = rules.add_rule(PathBeneath::new(root, access))?;
     }
-    // Landlock's first version forbids every move between directories, which a mount cannot do without.
-    let rules = supports(Refer).then_some(rules);
+    let rules = has_landlock_for_mounts().then_some(rules);
     // A daemon that is root can use any user's files, and so can its containers where they are bound.
     let kept = rustix::thread::capabilities(None)?.permitted
         & (CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);

@@ -4,19 +4,26 @@ use std::fs::File;
 use std::io;
 
 use super::ring::{Ring, RingWriter};
-use crate::task::Change;
+use crate::task::{Cause, Change};
 
 const LIMIT: u64 = 1 << 20;
+/// Set aside ahead of the end, so that an exit can be recorded on a full disk.
+const HEADROOM: u64 = 64 << 10;
 
 pub struct JournalWriter(RingWriter);
 
 impl JournalWriter {
     pub fn new(file: File) -> io::Result<Self> {
-        RingWriter::new(file, LIMIT).map(Self)
+        let ring = RingWriter::new(file, LIMIT)?;
+        ring.reserve(HEADROOM).map(|()| Self(ring))
     }
 
     pub fn append(&mut self, change: &Change) -> io::Result<()> {
-        self.0.append(&[&serde_json::to_vec(change)?])
+        match self.0.reserve(HEADROOM) {
+            // These keep coming, and the next change has the whole status anyway.
+            Err(error) if matches!(change.cause, Cause::Probed | Cause::Refused) => Err(error),
+            _ => self.0.append(&[&serde_json::to_vec(change)?]),
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -122,6 +123,17 @@ impl RingWriter {
             bounds,
             limit,
         })
+    }
+
+    /// Has the disk set aside room for this much more. Only a lack of room is an error.
+    pub fn reserve(&self, bytes: u64) -> io::Result<()> {
+        let mut ranges = [(0, FIRST_RECORD), (self.bounds.end, bytes)].into_iter();
+        match ranges.try_for_each(|(offset, length)| {
+            fallocate(&self.ring.0, FallocateFlags::KEEP_SIZE, offset, length)
+        }) {
+            Err(error @ (Errno::NOSPC | Errno::DQUOT)) => Err(error.into()),
+            _ => Ok(()),
+        }
     }
 
     pub fn append(&mut self, parts: &[&[u8]]) -> io::Result<()> {

@@ -183,9 +183,8 @@ impl Supervisor {
             subject,
             status: self.status.clone(),
         };
-        if let Err(error) = self.journal.append(&change) {
-            eprintln!("write the journal: {error}");
-        }
+        // A full disk must not cost the workload its life, and has no room for a complaint either.
+        let _ = self.journal.append(&change);
         self.streams.tell_watcher();
     }
 
