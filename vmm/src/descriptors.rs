@@ -1,9 +1,9 @@
-//! Passes open files over a unix socket. A runner can open nothing, so this is how it gets its disks and logs.
+//! Open files, in place of paths. A runner can open nothing, so it gets its disks and logs over a unix socket.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -12,6 +12,11 @@ use rustix::net::{
 
 /// The kernel's limit for one message.
 pub const MAX_FILES: usize = 253;
+
+/// A path that leads to this very file, for the calls that take no descriptor.
+pub fn path(file: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+}
 
 /// Sends one byte, with the files attached.
 pub fn send(socket: impl AsFd, byte: u8, files: &[File]) -> io::Result<()> {

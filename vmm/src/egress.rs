@@ -49,6 +49,16 @@ pub fn is_private(address: Ipv4Addr) -> bool {
         )
 }
 
+/// Whether a guest may ever reach `address`. The host's loopback and its link (where clouds keep their credentials) are
+/// not the guest's. To Linux, 0.0.0.0 is loopback too.
+pub fn is_ordinary(address: Ipv4Addr) -> bool {
+    !(address.octets()[0] == 0
+        || address.is_loopback()
+        || address.is_link_local()
+        || address.is_multicast()
+        || address.is_broadcast())
+}
+
 /// A name that ends in a number could be taken for an address.
 fn is_name(text: &str) -> bool {
     let is_label = |label: &str| {

@@ -48,6 +48,11 @@ pub struct Inbox {
 }
 
 impl Inbox {
+    /// Whether bytes have been read from the socket that no frame has yet been made of.
+    pub fn has_unread(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
     /// The next frame, if all of it has arrived.
     pub fn receive(&mut self) -> io::Result<Option<&[u8]>> {
         loop {

@@ -22,6 +22,12 @@ mod virtio;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use self::descriptors::path as descriptor_path;
+#[cfg(feature = "fuzzing")]
+pub use self::{
+    files::fuzzing::fuzz_file_server, gateway::fuzzing::fuzz_gateway, virtio::fuzzing::fuzz_devices,
+};
+
 /// Locks a mutex. A panic ends the runner, so no thread lives to see a poisoned one.
 fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

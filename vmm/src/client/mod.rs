@@ -6,7 +6,7 @@ mod warm;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -55,7 +55,7 @@ impl Watch {
 }
 
 fn within(directory: &File, name: &str) -> PathBuf {
-    format!("/proc/self/fd/{}/{name}", directory.as_raw_fd()).into()
+    Path::new(&descriptors::path(directory)).join(name)
 }
 
 async fn open(directory: &File, request: &Request, files: &[File]) -> io::Result<Connection> {
@@ -106,7 +106,10 @@ impl Runner {
             .ok()
             .and_then(Pid::from_raw)
             .ok_or(io::ErrorKind::InvalidInput)?;
-        let process = pidfd_open(valid, PidfdFlags::empty())?;
+        Self::with_process(directory, pid, pidfd_open(valid, PidfdFlags::empty())?)
+    }
+
+    fn with_process(directory: File, pid: u32, process: OwnedFd) -> io::Result<Self> {
         // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` holds it.
         let process = unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) }?;
         Ok(Self {

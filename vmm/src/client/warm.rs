@@ -2,12 +2,9 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use bulkhead_protocol::{EtcFiles, Reply};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::{COMPLAINTS, Connection, Runner, SOCKET, within};
 use crate::disk::BuildId;
@@ -31,14 +28,7 @@ impl Runner {
         for name in [COMPLAINTS, SOCKET] {
             fs::rename(within(&self.directory, name), within(&directory, name))?;
         }
-        let process: OwnedFd = self.process.get_ref().try_clone()?;
-        // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` holds it.
-        let process = unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) }?;
-        Ok(Self {
-            directory,
-            pid: self.pid,
-            process,
-        })
+        Self::with_process(directory, self.pid, self.process.get_ref().try_clone()?)
     }
 
     /// Has the guest go through a start on two empty `disks`, so that the real one is quicker.

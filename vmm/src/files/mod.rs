@@ -1,14 +1,19 @@
 //! The file server: a process for each VM that has mounts, confined to them. It gets FUSE messages from the runner,
 //! and never sees guest memory. All that it is sent is hostile.
 
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod guise;
 mod handles;
 mod locks;
 mod node;
+mod replies;
+pub(crate) mod sequel;
 mod session;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod waiters;
 pub(crate) mod wire;
 mod xattrs;
 
@@ -25,7 +30,8 @@ use anyhow::{Context, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-use self::session::{Replies, Session};
+use self::replies::Replies;
+use self::session::Session;
 use crate::{descriptors, jail};
 
 /// The name of the subcommand that must lead to [`main`].
@@ -108,12 +114,11 @@ fn run(rules: &str) -> anyhow::Result<()> {
     let mut session = Session::new(shares, host_user, Replies::new(link.try_clone()?))?;
     let (mut requests, mut message) = (BufReader::new(link), vec![0; wire::MAX_MESSAGE]);
     loop {
-        while session.retry_locks() && requests.buffer().is_empty() {
-            if poll(
-                &mut [PollFd::new(requests.get_ref(), PollFlags::IN)],
-                Some(&LOCK_RETRY),
-            ) == Ok(1)
-            {
+        // A blocked read would also be woken each time that the runner takes a reply, which a poll is not.
+        loop {
+            let patience = session.retry_locks().then_some(&LOCK_RETRY);
+            let link = PollFd::new(requests.get_ref(), PollFlags::IN);
+            if !requests.buffer().is_empty() || poll(&mut [link], patience) == Ok(1) {
                 break;
             }
         }

@@ -1,6 +1,6 @@
 //! One file of the host's. It is held by a descriptor and never by a path, and no link is ever followed.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG, S_ISGID, S_ISUID};
 use rustix::fs::{
@@ -12,6 +12,7 @@ use rustix::io::{Errno, Result, pread};
 use super::Rules;
 use super::guise::{ATTRIBUTE, Guise};
 use super::wire::Name;
+use crate::descriptor_path;
 
 const MAX_GUISE: usize = 64;
 
@@ -29,10 +30,6 @@ fn read_guise(read: impl FnOnce(&mut [u8]) -> Result<usize>) -> Option<Guise> {
     let mut text = [0; MAX_GUISE];
     let length = read(&mut text).ok()?;
     str::from_utf8(&text[..length]).ok()?.parse().ok()
-}
-
-fn descriptor_path(file: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
 }
 
 /// The guest's type for what the host lists as a regular file.

@@ -1,10 +1,8 @@
 //! Answers each request: at once, or later if it waits for a lock or for the disk.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, SyncSender};
-use std::sync::{Arc, Mutex};
 
 use bulkhead_protocol::mounts::{USER_ATTRIBUTE, WAITERS_ATTRIBUTE};
 use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG};
@@ -15,55 +13,27 @@ use zerocopy::{Immutable, IntoBytes};
 use super::guise::parse_owner;
 use super::handles::{self, Handles};
 use super::locks::Locks;
+use super::replies::Replies;
 use super::tree::{Creation, Tree};
+use super::waiters::Waiters;
 use super::wire::opcode::*;
 use super::wire::{
-    self, Arguments, Entry, Init, InitLimits, Lock, Name, ROOT, ReplyHeader, RequestHeader,
-    Transfer, feature,
+    self, Arguments, Entry, Init, InitLimits, Lock, Name, ROOT, RequestHeader, Transfer, feature,
 };
 use super::{Share, xattrs};
-use crate::lock;
 
-/// Each holds a place in the guest's queue, and most of those must stay free.
-const MAX_WAITERS: usize = 512;
 const MAX_PENDING_SYNCS: usize = 64;
 
 /// A reply's body, or `None` if there is to be none yet.
 type Outcome = Result<Option<Vec<u8>>>;
 type Flush = (u64, fn(OwnedFd) -> Result<()>, Vec<OwnedFd>);
 
-#[derive(Clone)]
-pub struct Replies(Arc<Mutex<UnixStream>>);
-
-impl Replies {
-    pub fn new(link: UnixStream) -> Self {
-        Self(Arc::new(Mutex::new(link)))
-    }
-
-    /// If the runner has gone, the next read says so.
-    fn send(&self, unique: u64, outcome: Result<&[u8]>) {
-        let (error, body) =
-            outcome.map_or_else(|error| (-error.raw_os_error(), &[][..]), |body| (0, body));
-        let length = (size_of::<ReplyHeader>() + body.len())
-            .try_into()
-            .unwrap_or(u32::MAX);
-        let header = ReplyHeader {
-            length,
-            error,
-            unique,
-        };
-        let _ = lock(&self.0).write_all(&[&length.to_be_bytes(), header.as_bytes(), body].concat());
-    }
-}
-
 pub struct Session {
     tree: Tree,
     handles: Handles,
     locks: Locks,
     replies: Replies,
-    waiters: Vec<(RequestHeader, Lock)>,
-    /// Init's request for the list of waiters, while there are none.
-    watcher: Option<u64>,
+    waiters: Waiters,
     flusher: SyncSender<Flush>,
 }
 
@@ -106,14 +76,13 @@ impl Session {
                 );
             }
         })?;
-        let (handles, locks, waiters, watcher) = Default::default();
+
         Ok(Self {
             tree: Tree::new(shares, host_user)?,
-            handles,
-            locks,
+            handles: Handles::default(),
+            locks: Locks::default(),
+            waiters: Waiters::new(replies.clone()),
             replies,
-            waiters,
-            watcher,
             flusher,
         })
     }
@@ -174,8 +143,7 @@ impl Session {
 
     fn answer_about_nodes(&mut self, header: &RequestHeader, arguments: &mut Arguments) -> Outcome {
         let (tree, node) = (&mut self.tree, header.node);
-        let with_no_timeout =
-            |attributes: wire::Attributes| reply_in_parts(&[0; 16], attributes.as_bytes());
+
         match header.opcode {
             LOOKUP => reply(tree.look_up(node, arguments.name()?)?),
             FORGET => {
@@ -189,8 +157,11 @@ impl Session {
                 }
                 Ok(None)
             }
-            GETATTR => with_no_timeout(tree.attributes(node)?),
-            SETATTR => with_no_timeout(tree.set_attributes(node, &arguments.take()?)?),
+            GETATTR => Ok(Some(tree.attributes(node)?.with_no_timeout())),
+            SETATTR => Ok(Some(
+                tree.set_attributes(node, &arguments.take()?)?
+                    .with_no_timeout(),
+            )),
             STATFS => reply(tree.space(node)?),
             READLINK => tree.node(node)?.link_target().map(Some),
             SYMLINK => reply(tree.create_link(
@@ -398,34 +369,15 @@ impl Session {
             (SETXATTR, USER_ATTRIBUTE) => {
                 self.tree.container_user = parse_owner(value()?).ok_or(Errno::INVAL)?
             }
-            (SETXATTR, WAITERS_ATTRIBUTE) => {
-                let thread: u32 = value()?.parse().map_err(|_| Errno::INVAL)?;
-                for (waiter, _) in self
-                    .waiters
-                    .extract_if(.., |(waiter, _)| waiter.thread == thread)
-                {
-                    self.replies.send(waiter.unique, Err(Errno::INTR));
-                }
-            }
-            (GETXATTR, WAITERS_ATTRIBUTE) if self.watcher.is_none() => {
-                self.watcher = Some(header.unique);
-                self.tell_watcher();
-                return Ok(None);
+            (SETXATTR, WAITERS_ATTRIBUTE) => self
+                .waiters
+                .interrupt(value()?.parse().map_err(|_| Errno::INVAL)?),
+            (GETXATTR, WAITERS_ATTRIBUTE) => {
+                return self.waiters.watch(header.unique).map(|()| None);
             }
             _ => return Err(Errno::NODATA),
         }
         reply(())
-    }
-
-    fn tell_watcher(&mut self) {
-        if let Some(watcher) = self.watcher.take_if(|_| !self.waiters.is_empty()) {
-            let threads: Vec<_> = self
-                .waiters
-                .iter()
-                .map(|(waiter, _)| waiter.thread.to_string())
-                .collect();
-            self.replies.send(watcher, Ok(threads.join(" ").as_bytes()));
-        }
     }
 
     fn answer_about_locks(&mut self, header: &RequestHeader, lock: Lock) -> Outcome {
@@ -434,13 +386,8 @@ impl Session {
             return reply(self.locks.test(header.node, handle, &lock)?);
         }
         match self.locks.set(header.node, handle, &lock) {
-            Err(Errno::AGAIN) if header.opcode == SETLKW && self.waiters.len() == MAX_WAITERS => {
-                Err(Errno::NOLCK)
-            }
             Err(Errno::AGAIN) if header.opcode == SETLKW => {
-                self.waiters.push((*header, lock));
-                self.tell_watcher();
-                Ok(None)
+                self.waiters.add(*header, lock).map(|()| None)
             }
             outcome => reply(outcome?),
         }
@@ -448,16 +395,7 @@ impl Session {
 
     /// Says whether any request still waits.
     pub fn retry_locks(&mut self) -> bool {
-        self.waiters.retain(|(header, lock)| {
-            let outcome = self
-                .handles
-                .get(lock.handle)
-                .and_then(|handle| self.locks.set(header.node, handle, lock));
-            if outcome != Err(Errno::AGAIN) {
-                self.replies.send(header.unique, outcome.map(|()| &[][..]));
-            }
-            outcome == Err(Errno::AGAIN)
-        });
-        !self.waiters.is_empty()
+        self.waiters
+            .retry(|node, lock| self.locks.set(node, self.handles.get(lock.handle)?, lock))
     }
 }

@@ -13,7 +13,8 @@ use tempfile::TempDir;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::guise::Guise;
-use super::session::{Replies, Session};
+use super::replies::Replies;
+use super::session::Session;
 use super::wire::opcode::*;
 use super::wire::{Entry, ROOT, ReplyHeader, RequestHeader, SetAttributes, set};
 use super::{Rules, Share};

@@ -143,6 +143,13 @@ pub struct Attributes {
     pub flags: u32,
 }
 
+impl Attributes {
+    /// As the body of a reply.
+    pub fn with_no_timeout(self) -> Vec<u8> {
+        [&[0; 16], self.as_bytes()].concat()
+    }
+}
+
 /// Its timeouts are zero: the guest asks again each time, and so sees what others have done.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

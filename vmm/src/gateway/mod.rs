@@ -5,6 +5,8 @@
 
 mod datagram;
 mod dns;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod link;
 mod monitor;
 mod packet;

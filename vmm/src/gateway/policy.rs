@@ -5,20 +5,11 @@ use std::net::Ipv4Addr;
 use bulkhead_protocol::Interface;
 use ipnet::Ipv4Net;
 
+use crate::egress::is_ordinary;
 use crate::network::Settings;
 
 pub fn subnet(interface: &Interface) -> Ipv4Net {
     Ipv4Net::new(interface.address, interface.prefix).unwrap_or_else(|_| interface.address.into())
-}
-
-/// The host's loopback and its link (where clouds keep their credentials) are not the guest's. To Linux, 0.0.0.0 is
-/// loopback too.
-fn is_ordinary(address: Ipv4Addr) -> bool {
-    !(address.octets()[0] == 0
-        || address.is_loopback()
-        || address.is_link_local()
-        || address.is_multicast()
-        || address.is_broadcast())
 }
 
 /// The address that the host dials when the guest, from `interface`, asks for `wanted`.

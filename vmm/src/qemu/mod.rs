@@ -23,7 +23,7 @@ use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_VSOCK
 
 use crate::machine::{Console, KERNEL_ARGUMENTS, Launch, Machine, MachineConfig, Parts};
 use crate::network::MTU;
-use crate::{jail, lock};
+use crate::{descriptor_path, jail, lock};
 
 /// The emulator's name on `PATH`.
 pub const PROGRAM: &str = "qemu-system-x86_64";
@@ -125,14 +125,8 @@ fn command(
     );
     option("-display", "none");
     option("-serial", "stdio");
-    option(
-        "-kernel",
-        &format!("/proc/self/fd/{}", parts.kernel.as_raw_fd()),
-    );
-    option(
-        "-initrd",
-        &format!("/proc/self/fd/{}", parts.initramfs.as_raw_fd()),
-    );
+    option("-kernel", &descriptor_path(&parts.kernel));
+    option("-initrd", &descriptor_path(&parts.initramfs));
     option("-append", &qemu.kernel_arguments());
     for (index, (device, socket)) in parts.devices.iter().zip(sockets).enumerate() {
         let model = match lock(device).describe().kind {

@@ -14,14 +14,14 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::queue::Chain;
 use super::{COMMON_FEATURES, Description, Device, Fault, MAX_QUEUE_SIZE, Virtqueue};
+use crate::files::sequel::Sequel;
 use crate::files::wire::{MAX_MESSAGE, ReplyHeader, RequestHeader};
 use crate::frames::{self, Inbox, Outbox};
 use crate::lock;
 
 const TAG_LENGTH: usize = 36;
-/// Most replies come within this time, and to sleep for one and be woken would take longer.
-const LINGER: Duration = Duration::from_micros(150);
-/// The first queue carries only the news that the guest has let go of a file, which follows nearly every lookup and
+const FORGET_QUEUE: usize = 0;
+/// That queue carries only the news that the guest has let go of a file, which follows nearly every lookup and
 /// holds up nothing. Taking it in batches saves the guest a kick and an interrupt for each.
 const FORGET_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -66,7 +66,8 @@ impl Dock {
 pub struct FileSystem {
     dock: Arc<Dock>,
     /// The requests that await a reply, by their `unique`, with their queues.
-    pending: HashMap<u64, (usize, Chain)>,
+    pending: HashMap<u64, (usize, Chain, RequestHeader)>,
+    sequel: Option<Sequel>,
     forgets_due: Instant,
     has_put_off_forgets: bool,
 }
@@ -95,6 +96,7 @@ impl FileSystem {
         Self {
             dock,
             pending: HashMap::new(),
+            sequel: None,
             forgets_due: Instant::now(),
             has_put_off_forgets: false,
         }
@@ -114,6 +116,14 @@ impl FileSystem {
             let mut input = chain.clone().reader(chain.memory())?;
             let length = input.available_bytes();
             let header = RequestHeader::read_from_io(&mut input)?;
+            if let Some(reply) = self
+                .sequel
+                .take_if(|_| index != FORGET_QUEUE)
+                .and_then(|sequel| sequel.answer(&header))
+            {
+                answer(queue, &chain, &reply)?;
+                continue;
+            }
             let Some(link) = link.as_mut().filter(|_| length <= MAX_MESSAGE) else {
                 refuse(queue, &chain, header.unique, libc::EIO)?;
                 continue;
@@ -126,7 +136,10 @@ impl FileSystem {
             if chain.clone().writable().next().is_none() {
                 queue.complete(&chain, 0)?;
             } else if self.pending.len() == usize::from(MAX_QUEUE_SIZE)
-                || self.pending.insert(header.unique, (index, chain)).is_some()
+                || self
+                    .pending
+                    .insert(header.unique, (index, chain, header))
+                    .is_some()
             {
                 return Err(Fault::Protocol("a file request was offered twice"));
             }
@@ -138,9 +151,14 @@ impl FileSystem {
         while let Some(reply) = replies.receive().map_err(server_lost)? {
             let (header, _) = ReplyHeader::read_from_prefix(reply)
                 .map_err(|_| Fault::Protocol("a file reply is too short"))?;
-            if let Some((index, chain)) = self.pending.remove(&header.unique) {
+            if let Some((index, chain, request)) = self.pending.remove(&header.unique) {
+                self.sequel = Sequel::of(&request, reply);
                 answer(&mut queues[index], &chain, reply)?;
                 queues[index].notify()?;
+            }
+            // What is still in the socket will wake us, so it need not be asked once more.
+            if !replies.has_unread() {
+                break;
             }
         }
         Ok(())
@@ -212,14 +230,11 @@ impl Device for FileSystem {
                 )
                 .map_err(io::Error::from)?;
             }
-            let (awaited, began) = (self.pending.len(), Instant::now());
-            loop {
-                self.deliver(queues, &mut link.replies)?;
-                if awaited <= earlier || self.pending.len() < awaited || began.elapsed() > LINGER {
-                    return Ok(());
-                }
-                std::thread::yield_now();
+            // A request that has only just gone out has no reply yet, and any other reply will wake us.
+            if self.pending.len() > earlier {
+                return Ok(());
             }
+            return self.deliver(queues, &mut link.replies);
         }
     }
 }

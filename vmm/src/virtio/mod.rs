@@ -5,6 +5,8 @@
 pub mod balloon;
 pub mod block;
 pub mod fs;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 pub mod mmio;
 pub mod net;
 mod queue;
