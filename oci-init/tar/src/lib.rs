@@ -6,7 +6,7 @@ mod pattern;
 mod reader;
 
 pub use entry::{END, Entry, padding};
-pub use paths::{clean, resolve, rooted};
+pub use paths::{check_length, clean, resolve, rooted};
 pub use pattern::{expand, has_wildcard, matches};
 pub use reader::Reader;
 pub use tar_core::EntryType;

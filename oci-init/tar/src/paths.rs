@@ -5,6 +5,18 @@ use std::path::{Component, Path, PathBuf};
 
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
+/// As long as Linux takes.
+const MAX_LENGTH: usize = 4096;
+
+/// Fails if no program could use a path this long.
+pub fn check_length(path: &Path) -> io::Result<()> {
+    match path.as_os_str().len() {
+        ..=MAX_LENGTH => Ok(()),
+        length => Err(io::Error::other(format!(
+            "a path of {length} bytes is over the limit of {MAX_LENGTH}"
+        ))),
+    }
+}
 
 /// Fails if the path leads out of the root.
 pub fn clean(path: &Path) -> io::Result<PathBuf> {

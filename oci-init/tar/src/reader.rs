@@ -9,6 +9,7 @@ use tar_core::parse::{Limits, ParseEvent, ParsedEntry, Parser};
 use tar_core::{EntryType, SparseEntry};
 
 use crate::entry::{BLOCK, Entry, padding};
+use crate::paths::check_length;
 
 /// Reads one entry after another. As a reader itself, it gives the stored bytes of the latest.
 pub struct Reader<R> {
@@ -31,7 +32,10 @@ fn invalid(cause: impl ToString) -> io::Error {
 
 impl Entry {
     fn from_parsed(parsed: &ParsedEntry) -> io::Result<Self> {
-        let path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
+        let path = |bytes: &[u8]| {
+            let path = PathBuf::from(OsStr::from_bytes(bytes));
+            check_length(&path).map(|()| path)
+        };
         let id = |id: u64| {
             u32::try_from(id).map_err(|_| invalid(format_args!("owner {id} is out of range")))
         };
@@ -51,8 +55,8 @@ impl Entry {
         ];
         Ok(Self {
             kind,
-            path: path(&parsed.path),
-            link_target: path(parsed.link_target.as_deref().unwrap_or_default()),
+            path: path(&parsed.path)?,
+            link_target: path(parsed.link_target.as_deref().unwrap_or_default())?,
             mode: parsed.mode & 0o7777,
             owner: (id(parsed.uid)?, id(parsed.gid)?),
             modified: parsed.mtime.try_into().unwrap_or(0),
