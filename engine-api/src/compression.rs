@@ -1,21 +1,68 @@
 //! Undoes a stream's compression, which is told by its first bytes because media types and headers are not reliable.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read};
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 use tokio::sync::mpsc;
 
 const CHUNK: usize = 64 << 10;
 const XZ_MEMORY_LIMIT: u64 = 256 << 20;
+/// Twice what gzip can reach, on a file of zeros.
+const MAX_RATIO: u64 = 2000;
+/// The other formats go far beyond that ratio on zeros, and real images do hold such files.
+const FREE_EXPANSION: u64 = 4 << 30;
+
+/// The compressed side of a stream. Each byte that is read earns the plain side more.
+struct Earning<R> {
+    source: R,
+    allowance: Rc<Cell<u64>>,
+}
+
+struct Spending<'a> {
+    plain: Box<dyn Read + 'a>,
+    allowance: Rc<Cell<u64>>,
+}
+
+impl<R: Read> Read for Earning<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        self.allowance
+            .update(|left| left.saturating_add(count as u64 * MAX_RATIO));
+        Ok(count)
+    }
+}
+
+impl Read for Spending<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.plain.read(buffer)?;
+        let left = self.allowance.get().checked_sub(count as u64).ok_or_else(|| {
+            io::Error::other(format!("it expands over the limit of {FREE_EXPANSION} bytes plus {MAX_RATIO} times its size"))
+        })?;
+        self.allowance.set(left);
+        Ok(count)
+    }
+}
 
 pub fn is_gzip(file: &File) -> bool {
     let mut magic = [0; 3];
     file.read_exact_at(&mut magic, 0).is_ok() && magic == [0x1f, 0x8b, 0x08]
 }
 
+/// Fails once the stream has grown out of all proportion.
+pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<impl Read + 'a> {
+    let allowance = Rc::new(Cell::new(FREE_EXPANSION));
+    let plain = decoder(Earning {
+        source,
+        allowance: allowance.clone(),
+    })?;
+    Ok(Spending { plain, allowance })
+}
+
 /// Every gzip member, zstd frame and so on is read, not only the first.
-pub fn decompress<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+fn decoder<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
     (&mut source).take(10).read_to_end(&mut magic)?;
     let whole = BufReader::with_capacity(CHUNK, Cursor::new(magic.clone()).chain(source));

@@ -1,7 +1,7 @@
 //! SHA-256 digests, and the random ids that look like them. Both are safe as file names.
 
-use std::fmt;
 use std::str::FromStr;
+use std::{fmt, io};
 
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
@@ -128,6 +128,17 @@ impl Default for Hasher {
             context: Context::new(&SHA256),
             length: 0,
         }
+    }
+}
+
+impl io::Write for Hasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -74,6 +74,12 @@ impl From<Failure> for Error {
     }
 }
 
+impl From<bulkhead_dockerfile::Error> for Error {
+    fn from(error: bulkhead_dockerfile::Error) -> Self {
+        Self::invalid(error)
+    }
+}
+
 /// An error and its causes on one line.
 pub fn chain(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();

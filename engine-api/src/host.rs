@@ -3,6 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use bulkhead_vmm::jail::{has_landlock, has_landlock_for_mounts};
 use bulkhead_vmm::machine::{self, Engine, MAX_CPUS, MachineConfig, QEMU_PROGRAM, Qemu};
 
 use crate::error::{Context, Error, Result};
@@ -10,10 +11,7 @@ use crate::settings::Settings;
 
 const EMULATION_WARNING: &str = "containers run under software emulation: CPU-bound work is about ten times \
     slower, and QEMU does not treat its emulator as a security boundary";
-const LANDLOCK_WARNING: &str = "this kernel lacks Landlock (Linux 5.13, and in the lsm= list), \
-    so nothing keeps QEMU from the user's files";
 
-const KERNEL: &str = "bulkhead-vmlinux";
 const BUILDER_MEMORY_MIB: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -63,20 +61,6 @@ pub fn find_mke2fs() -> Result<PathBuf> {
     find_program("mke2fs", "e2fsprogs")
 }
 
-pub fn find_kernel() -> Result<PathBuf> {
-    let beside = || std::env::current_exe().map(|binary| binary.with_file_name(KERNEL));
-    let kernel = std::env::var_os("BULKHEAD_KERNEL")
-        .map_or_else(beside, std::path::absolute)
-        .context("find the guest kernel")?;
-    match std::fs::File::open(&kernel) {
-        Ok(_) => Ok(kernel),
-        Err(error) => Err(Error::NotFound(format!(
-            "the guest kernel {} cannot be read: {error}; `make build` puts it beside the binary",
-            kernel.display()
-        ))),
-    }
-}
-
 /// The engine, and the reason for it.
 pub fn choose_engine(choice: EngineChoice) -> Result<(Engine, String)> {
     let reason = match (
@@ -110,12 +94,26 @@ pub fn engine_name(engine: &Engine) -> &'static str {
 }
 
 /// What the user should know about running `engine` here.
-pub fn warnings(engine: &Engine, has_landlock: bool) -> Vec<&'static str> {
+pub fn warnings(engine: &Engine) -> Vec<&'static str> {
     let emulation = matches!(engine, Engine::Qemu(_)).then_some(EMULATION_WARNING);
     emulation
         .into_iter()
-        .chain((!has_landlock).then_some(LANDLOCK_WARNING))
+        .chain(landlock_warning(has_landlock(), has_landlock_for_mounts()))
         .collect()
+}
+
+fn landlock_warning(is_there: bool, serves_mounts: bool) -> Option<&'static str> {
+    match (is_there, serves_mounts) {
+        (false, _) => Some(
+            "this kernel lacks Landlock (Linux 5.13, and in the lsm= list), \
+                            so nothing keeps QEMU or a file server from the user's files",
+        ),
+        (true, false) => Some(
+            "this kernel's Landlock is from before Linux 5.19, \
+                               so nothing keeps a file server that is taken over from the user's files",
+        ),
+        (true, true) => None,
+    }
 }
 
 /// The guest's kernel, its page metadata and init need room beside a workload of `memory` bytes.
@@ -137,7 +135,7 @@ impl Host {
         Ok(Self {
             engine,
             reason,
-            kernel: find_kernel()?,
+            kernel: crate::kernel::find()?,
             mke2fs: find_mke2fs()?,
             cpus,
             memory,
@@ -155,7 +153,7 @@ impl Host {
     }
 
     pub fn warnings(&self) -> Vec<&'static str> {
-        warnings(&self.engine, bulkhead_vmm::jail::has_landlock())
+        warnings(&self.engine)
     }
 
     /// The default VM, or a larger one if the workload is allowed `memory` bytes and `cpus` that would not fit in it.
@@ -221,7 +219,16 @@ mod tests {
 
     #[test]
     fn a_kernel_without_landlock_is_reported() {
-        assert_eq!(warnings(&Engine::Kvm, false), [LANDLOCK_WARNING]);
-        assert!(warnings(&Engine::Kvm, true).is_empty());
+        assert!(
+            landlock_warning(false, false)
+                .unwrap()
+                .contains("lacks Landlock")
+        );
+        assert!(
+            landlock_warning(true, false)
+                .unwrap()
+                .contains("before Linux 5.19")
+        );
+        assert_eq!(landlock_warning(true, true), None);
     }
 }

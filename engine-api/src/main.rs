@@ -16,6 +16,7 @@ mod go_json;
 mod host;
 mod http;
 mod images;
+mod kernel;
 mod metrics;
 mod mounts;
 mod networks;
@@ -23,23 +24,23 @@ mod policy;
 mod settings;
 mod store;
 mod volumes;
+mod xdg;
 
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bulkhead_vmm::{files, runner};
 
 static OCI_INIT: &[u8] = include_bytes!(env!("OCI_INIT"));
 
 fn main() -> ExitCode {
     // Before anything else: a runner has to be small, and to have no thread until it is in its jail.
-    if let [_, subcommand, config] = &std::env::args_os().collect::<Vec<_>>()[..]
-        && subcommand == bulkhead_vmm::runner::SUBCOMMAND
-    {
-        bulkhead_vmm::runner::main(&config.to_string_lossy(), OCI_INIT);
-    }
-    if let [_, subcommand, rules] = &std::env::args_os().collect::<Vec<_>>()[..]
-        && subcommand == bulkhead_vmm::files::SUBCOMMAND
-    {
-        bulkhead_vmm::files::main(&rules.to_string_lossy());
+    if let [_, subcommand, argument] = &std::env::args_os().collect::<Vec<_>>()[..] {
+        match subcommand.to_str() {
+            Some(runner::SUBCOMMAND) => runner::main(&argument.to_string_lossy(), OCI_INIT),
+            Some(files::SUBCOMMAND) => files::main(&argument.to_string_lossy()),
+            _ => {}
+        }
     }
     cli::run().unwrap_or_else(|error| {
         eprintln!("bulkhead: {error:#}");

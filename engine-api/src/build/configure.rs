@@ -2,23 +2,19 @@
 
 use std::path::Path;
 
-use super::dockerfile::{Command, Dockerfile, Expander, Instruction, Setting};
+use bulkhead_dockerfile::{Command, Dockerfile, Expander, Instruction, Setting};
+
 use crate::containers::{overlay_environment, parse_signal};
 use crate::error::{Error, Result};
-use crate::images::{Present, RunConfig};
+use crate::images::{Healthcheck, Present, RunConfig};
 
-pub fn shell(config: &RunConfig) -> Vec<String> {
-    if config.shell.is_empty() {
-        vec!["/bin/sh".to_owned(), "-c".to_owned()]
-    } else {
-        config.shell.clone()
-    }
-}
+/// Every port, for each protocol.
+const MAX_EXPOSED: usize = 3 << 16;
 
 pub fn arguments(command: &Command, config: &RunConfig) -> Vec<String> {
     match command {
         Command::Shell(script) if script.is_empty() => Vec::new(),
-        Command::Shell(script) => [shell(config), vec![script.clone()]].concat(),
+        Command::Shell(script) => [config.shell(), vec![script.clone()]].concat(),
         Command::Exec(words) => words.clone(),
     }
 }
@@ -117,15 +113,27 @@ impl Configurer {
             }
             Setting::Expose(text) => {
                 let text = expander.word(text)?;
+                let mut exposed = Vec::new();
                 for word in text.split_whitespace() {
-                    config
-                        .exposed_ports
-                        .extend(ports(word)?.map(|port| (port, Present {})));
+                    exposed.extend(ports(word)?.map(|port| (port, Present {})));
+                    if exposed.len() > MAX_EXPOSED {
+                        return Err(Error::Invalid(format!(
+                            "EXPOSE is over the limit of {MAX_EXPOSED} ports"
+                        )));
+                    }
                 }
+                config.exposed_ports.extend(exposed);
                 format!("EXPOSE {text}")
             }
             Setting::Healthcheck(check) => {
-                config.healthcheck = Some(check.clone());
+                let check = config.healthcheck.insert(Healthcheck {
+                    test: check.test.clone(),
+                    interval: check.interval,
+                    timeout: check.timeout,
+                    start_period: check.start_period,
+                    start_interval: check.start_interval,
+                    retries: check.retries,
+                });
                 format!("HEALTHCHECK {}", serde_json::json!(check))
             }
             Setting::OnBuild(trigger) => {
@@ -151,7 +159,7 @@ impl Configurer {
             Setting::Volume(paths) => {
                 let paths = paths
                     .iter()
-                    .map(|path| expander.word(path.trim()))
+                    .map(|path| Ok(expander.word(path.trim())?))
                     .collect::<Result<Vec<_>>>()?;
                 if paths.iter().any(String::is_empty) {
                     return Err(Error::invalid(
@@ -189,10 +197,7 @@ pub fn apply_changes(config: &mut RunConfig, changes: &[String]) -> Result<()> {
                 "{keyword} is not a valid change command"
             )));
         };
-        let expander = Expander {
-            escape,
-            variables: config.env.clone(),
-        };
+        let expander = Expander::new(escape, &config.env);
         configurer.apply(config, setting, &expander)?;
     }
     Ok(())

@@ -10,11 +10,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use bulkhead_dockerfile::MAX_SIZE;
 use bulkhead_protocol::Failure;
 use bulkhead_tar::{Entry, EntryType, Reader, clean};
 
 use super::fetch::{Fetched, fetch};
-use super::{dockerfile, ignore, in_background};
+use super::{ignore, in_background};
 use crate::compression::decompress;
 use crate::containers::Caller;
 use crate::engine::Engine;
@@ -24,7 +25,6 @@ use crate::error::{Context, Error, Result};
 pub const MAX_BYTES: u64 = bulkhead_vmm::disk::SIZE;
 /// About two million files.
 const MAX_INDEX_BYTES: usize = 512 << 20;
-const MAX_PATH: usize = 4096;
 const DOCKERFILE: &str = "Dockerfile";
 const IGNORE_FILE: &str = ".dockerignore";
 
@@ -183,7 +183,7 @@ impl BuildContext {
                 .checked_add(entry.size)
                 .filter(|end| *end <= MAX_BYTES);
             let end = end.ok_or_else(|| {
-                io::Error::other(format!("they are over the limit of {MAX_BYTES} bytes"))
+                io::Error::other(format!("its files are over the limit of {MAX_BYTES} bytes"))
             })?;
             reader.write_content(&entry, &mut contents)?;
             // A byte apart, so that an offset names one content even if that is empty.
@@ -233,11 +233,6 @@ impl BuildContext {
 
     /// Where an entry of this name goes: links are followed in all but its last component. `None` is the root.
     fn place_of(&self, named: &Path) -> io::Result<Option<PathBuf>> {
-        if named.as_os_str().len() > MAX_PATH {
-            return Err(io::Error::other(format!(
-                "a path is over the limit of {MAX_PATH} bytes"
-            )));
-        }
         let path = clean(named)?;
         match (path.parent(), path.file_name()) {
             (Some(parent), _) if self.is_directory(parent) => Ok(Some(path)),
@@ -263,10 +258,12 @@ impl BuildContext {
                 .iter()
                 .map(|(name, value)| name.len() + value.len())
                 .sum::<usize>();
-        if self.index_bytes > MAX_INDEX_BYTES || lengths.iter().any(|length| *length > MAX_PATH) {
-            return Err(io::Error::other(
-                "there are too many, or their paths are too long",
-            ));
+        // Links can make a path longer than it was written.
+        bulkhead_tar::check_length(path)?;
+        if self.index_bytes > MAX_INDEX_BYTES {
+            return Err(io::Error::other(format!(
+                "the list of its files is over the limit of {MAX_INDEX_BYTES} bytes"
+            )));
         }
         Ok(self.items.insert(path.to_owned(), item))
     }
@@ -340,10 +337,9 @@ impl BuildContext {
         else {
             return Ok(None);
         };
-        if item.entry.size > dockerfile::MAX_SIZE {
+        if item.entry.size > MAX_SIZE {
             return Err(Error::Invalid(format!(
-                "{name} is over the limit of {} bytes",
-                dockerfile::MAX_SIZE
+                "{name} is over the limit of {MAX_SIZE} bytes"
             )));
         }
         let mut bytes = Vec::new();

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use bulkhead_dockerfile::{Copy, Expander, Heredoc};
 use bulkhead_protocol::Placement;
 use serde_json::json;
 
 use super::bases::Origin;
 use super::configure::absolute;
 use super::context::BuildContext;
-use super::dockerfile::{Copy, Expander, Heredoc};
 use super::fetch::{fetch, is_git, is_url};
 use super::in_background;
 use super::source::{Source, Treatment, describe};
@@ -50,7 +50,7 @@ impl Stage<'_> {
         let patterns = copy
             .sources
             .iter()
-            .map(|word| expander.word(word))
+            .map(|word| Ok(expander.word(word)?))
             .collect::<Result<Vec<_>>>()?;
         let written = expander.word(&copy.destination)?;
         let is_directory = written.ends_with('/') || written.rsplit('/').next() == Some(".");

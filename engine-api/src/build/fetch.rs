@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
+use bulkhead_vmm::egress::is_ordinary;
 use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::percent_decode_str;
 use reqwest::header::{CONTENT_DISPOSITION, HeaderName, LAST_MODIFIED, LOCATION};
@@ -49,9 +50,7 @@ pub fn is_git(text: &str) -> bool {
 /// The daemon fetches on a Dockerfile's behalf, so it goes nowhere that the gateway keeps a `RUN` from going.
 fn is_off_limits(address: IpAddr) -> bool {
     match address.to_canonical() {
-        IpAddr::V4(address) => {
-            address.is_loopback() || address.is_link_local() || address.octets()[0] == 0
-        }
+        IpAddr::V4(address) => !is_ordinary(address),
         IpAddr::V6(address) => {
             address.is_loopback() || address.is_unicast_link_local() || address.is_unspecified()
         }

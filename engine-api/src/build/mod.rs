@@ -5,7 +5,6 @@ mod cache;
 mod configure;
 mod context;
 mod copy;
-mod dockerfile;
 mod fetch;
 mod ignore;
 mod plan;
@@ -82,6 +81,12 @@ impl From<Error> for Failure {
             error,
             exit_code: None,
         }
+    }
+}
+
+impl From<bulkhead_dockerfile::Error> for Failure {
+    fn from(error: bulkhead_dockerfile::Error) -> Self {
+        Error::from(error).into()
     }
 }
 

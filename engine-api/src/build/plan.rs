@@ -1,6 +1,7 @@
 //! From a Dockerfile to the stages that a build takes. It knows nothing of HTTP, images or VMs.
 
-use super::dockerfile::{Base, Dockerfile, Instruction, Setting, Statement, error_at, quote};
+use bulkhead_dockerfile::{Base, Dockerfile, Instruction, Setting, Statement, error_at, quote};
+
 use crate::error::{Error, Result};
 use crate::filters::Labels;
 
@@ -46,7 +47,8 @@ impl Plan {
                         return Err(error_at(
                             statement.line,
                             format_args!("{name} stage name already used"),
-                        ));
+                        )
+                        .into());
                     }
                     stages.push(StagePlan {
                         base: base.clone(),
@@ -60,7 +62,8 @@ impl Plan {
                     return Err(error_at(
                         statement.line,
                         "no build stage in current context: FROM must come first",
-                    ));
+                    )
+                    .into());
                 }
             }
         }

@@ -3,12 +3,12 @@
 use std::io::Cursor;
 use std::sync::Arc;
 
+use bulkhead_dockerfile::{Command, Run};
 use bulkhead_protocol::BUILD_SCRIPT;
 use bulkhead_tar::{Entry, EntryType};
 use futures_util::StreamExt;
 
 use super::configure::arguments;
-use super::dockerfile::{Command, Run};
 use super::stage::{Action, Stage};
 use super::{Build, Failure, Outcome, Report};
 use crate::containers::{
@@ -167,6 +167,9 @@ impl Build {
                 .is_ok()
         {
             self.report(Report::Removed(container.id.clone())).await;
+        } else {
+            // The user may have removed it.
+            let _ = container.keep().await;
         }
         guard.0 = None;
         outcome

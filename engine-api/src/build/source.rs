@@ -33,31 +33,18 @@ pub struct Source {
     is_archive: bool,
 }
 
-struct Hashing(Hasher);
-
-impl Write for Hashing {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.update(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// The files of a step as its history names them: by names, modes and contents, but not by times.
 pub fn describe(sources: &[Source]) -> Result<String> {
     let digest = |source: &Source| {
-        let mut sink = io::BufWriter::with_capacity(64 << 10, Hashing(Hasher::default()));
+        let mut sink = io::BufWriter::with_capacity(64 << 10, Hasher::default());
         source
             .pack(false, &mut sink)
             .and_then(|()| sink.flush())
             .context("read the build's files")?;
         // An archive gives other files than the same bytes do if they are not unpacked.
-        sink.get_mut().0.update(&[source.is_archive.into()]);
+        sink.get_mut().update(&[source.is_archive.into()]);
         let kind = if source.is_directory() { "dir" } else { "file" };
-        Ok(format!("{kind}:{}", sink.into_parts().0.0.finish().id()))
+        Ok(format!("{kind}:{}", sink.into_parts().0.finish().id()))
     };
     Ok(
         match &sources.iter().map(digest).collect::<Result<Vec<_>>>()?[..] {

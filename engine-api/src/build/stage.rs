@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use bulkhead_dockerfile::{Base, Dockerfile, Instruction, Setting};
+
 use super::bases::Origin;
 use super::cache::{Hit, Key};
-use super::configure::{Configurer, shell};
-use super::dockerfile::{Base, Dockerfile, Instruction, Setting};
+use super::configure::Configurer;
 use super::variables::Variables;
 use super::workbench::Workbench;
 use super::{Build, Outcome, Report};
@@ -95,7 +96,7 @@ impl<'a> Stage<'a> {
         }
         for trigger in &triggers {
             let parsed = Dockerfile::parse(trigger)
-                .map_err(|error| error.prefixed(format_args!("ONBUILD {trigger}")))?;
+                .map_err(|error| Error::from(error).prefixed(format_args!("ONBUILD {trigger}")))?;
             for statement in &parsed.statements {
                 stage.perform(&statement.instruction).await?;
             }
@@ -176,7 +177,7 @@ impl<'a> Stage<'a> {
 
     /// Docker writes a step that runs nothing as a comment to the shell.
     pub fn without_command(&self, shown: String) -> Action {
-        Action([shell(&self.config), vec![format!("#(nop) {shown}")]].concat())
+        Action([self.config.shell(), vec![format!("#(nop) {shown}")]].concat())
     }
 
     pub fn key(&self, Action(words): &Action) -> Key {

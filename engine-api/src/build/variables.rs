@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bulkhead_dockerfile::{Expander, Instruction};
+
 use super::BuildRequest;
-use super::dockerfile::{Expander, Instruction};
 use crate::containers::variable_name;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::images::Platform;
 
 /// In either case, these reach `RUN` without an `ARG`. They then stay out of the cache's keys and the history.
@@ -16,6 +17,7 @@ const PROXIES: [&str; 5] = [
     "NO_PROXY",
     "ALL_PROXY",
 ];
+const MAX_BYTES: usize = 4 << 20;
 
 type Values = BTreeMap<String, String>;
 
@@ -40,13 +42,23 @@ fn entry((name, value): (&String, &String)) -> String {
     format!("{name}={value}")
 }
 
+fn check_size(values: &Values) -> Result<()> {
+    if values.values().map(String::len).sum::<usize>() > MAX_BYTES {
+        return Err(Error::Invalid(format!(
+            "the build's arguments are over the limit of {MAX_BYTES} bytes"
+        )));
+    }
+    Ok(())
+}
+
 /// An image's own variable hides an argument of the same name.
 fn unless_in<'a>(
     environment: &[String],
     values: impl Iterator<Item = (&'a String, &'a String)>,
 ) -> Vec<String> {
+    let own: BTreeSet<_> = environment.iter().map(|own| variable_name(own)).collect();
     values
-        .filter(|(name, _)| !environment.iter().any(|own| variable_name(own) == *name))
+        .filter(|(name, _)| !own.contains(name.as_str()))
         .map(entry)
         .collect()
 }
@@ -101,6 +113,7 @@ impl Variables {
                     .transpose()?;
                 let declared = self.consume(name, default);
                 self.global.extend(declared);
+                check_size(&self.global)?;
             }
         }
         Ok(())
@@ -125,14 +138,14 @@ impl Variables {
             .map_or_else(|| name.to_owned(), |value| format!("{name}={value}"));
         let declared = self.consume(name, default);
         self.local.extend(declared);
-        Ok(shown)
+        check_size(&self.local).map(|()| shown)
     }
 
     pub fn for_base(&self) -> Expander {
-        Expander {
-            escape: self.escape,
-            variables: self.global.iter().map(entry).collect(),
-        }
+        Expander::new(
+            self.escape,
+            &self.global.iter().map(entry).collect::<Vec<_>>(),
+        )
     }
 
     pub fn for_step(&self, environment: &[String]) -> Expander {
@@ -142,10 +155,7 @@ impl Variables {
             &self.proxies(environment),
         ]
         .concat();
-        Expander {
-            escape: self.escape,
-            variables,
-        }
+        Expander::new(self.escape, &variables)
     }
 
     /// What `RUN` gets beside the image's `environment`, and depends on.

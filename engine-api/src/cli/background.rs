@@ -11,39 +11,38 @@ use anyhow::{Context, bail};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::Options;
 use super::serve::READY;
-use crate::store::create_private_directory;
+use super::{Options, context};
+use crate::store::{check_format, create_private_directory};
 
 /// Only the lines that set clients up go to standard output, so that a shell can `eval` them.
-pub fn up(options: &Options) -> anyhow::Result<()> {
+pub fn up(options: &Options, with_context: bool) -> anyhow::Result<()> {
     let socket = options.socket.path()?;
     if UnixStream::connect(&socket).is_ok() {
         eprintln!("Bulkhead is already running.");
     } else {
         start(&options.data_root()?)?;
     }
-    println!(
-        "export DOCKER_HOST={}",
-        quoted(&format!("unix://{}", socket.display()))
-    );
+    let host = format!("unix://{}", socket.display());
+    println!("export DOCKER_HOST={}", quoted(&host));
     // With buildx installed, clients would otherwise ask for BuildKit.
     println!("export DOCKER_BUILDKIT=0");
-    let program = std::env::current_exe()?;
-    let flag = options
-        .socket
-        .socket
-        .as_ref()
-        .map(|_| format!(" --socket {}", quoted(&socket.to_string_lossy())));
-    eprintln!(
-        "To stop it: {} down{}",
-        quoted(&program.to_string_lossy()),
-        flag.unwrap_or_default()
-    );
+    let program = quoted(&std::env::current_exe()?.to_string_lossy());
+    let flag = match options.socket.socket {
+        Some(_) => format!(" --socket {}", quoted(&socket.to_string_lossy())),
+        None => String::new(),
+    };
+    if with_context {
+        context::adopt(&host)?;
+    } else {
+        eprintln!("For a docker context, which holds in every shell: {program} up --context{flag}");
+    }
+    eprintln!("To stop it: {program} down{flag}");
     Ok(())
 }
 
 fn start(data_root: &Path) -> anyhow::Result<()> {
+    check_format(data_root)?;
     create_private_directory(data_root)?;
     let path = data_root.join("daemon.log");
     let open = || {
@@ -57,7 +56,11 @@ fn start(data_root: &Path) -> anyhow::Result<()> {
     log.seek(SeekFrom::End(0))?;
     let mut daemon = Command::new(std::env::current_exe()?)
         .args(["serve", "--detached"])
-        .args(std::env::args_os().skip(2))
+        .args(
+            std::env::args_os()
+                .skip(2)
+                .filter(|argument| argument != "--context"),
+        )
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(open()?)

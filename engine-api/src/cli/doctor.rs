@@ -30,16 +30,14 @@ pub fn run(choice: EngineChoice) -> ExitCode {
         .map(|(engine, reason)| format!("{}, because {reason}", host::engine_name(&engine)));
     let required = [
         report("CPU engine", chosen),
-        report("guest kernel", host::find_kernel().map(shown)),
+        report("guest kernel", crate::kernel::find().map(shown)),
         report("mke2fs", host::find_mke2fs().map(shown)),
     ];
     if has_landlock() {
         report("Landlock", Ok("available".to_owned()));
     }
     if let Ok((engine, _)) = &engine {
-        host::warnings(engine, has_landlock())
-            .into_iter()
-            .for_each(warn);
+        host::warnings(engine).into_iter().for_each(warn);
     }
     if let Err(KvmUnusable::Device(_)) = check_kvm() {
         warn(KVM_ADVICE);

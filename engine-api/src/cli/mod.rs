@@ -4,21 +4,31 @@ mod background;
 mod boot;
 #[cfg(feature = "containerd")]
 mod containerd;
+mod context;
 mod doctor;
 mod serve;
+mod setup;
 mod status;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::host::EngineChoice;
 use crate::settings::Settings;
+use crate::xdg;
+
+const EXAMPLE: &str = "\
+To start: eval \"$(bulkhead up)\", and then use docker as ever.
+
+BULKHEAD_KERNEL names another guest kernel than the one that came with the binary. Pulls honour HTTPS_PROXY, \
+HTTP_PROXY and NO_PROXY. The packages have the manual in share/doc/bulkhead.";
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, after_long_help = EXAMPLE)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,7 +45,13 @@ enum Command {
         detached: bool,
     },
     /// Start the daemon in the background
-    Up(Options),
+    Up {
+        #[command(flatten)]
+        options: Options,
+        /// Also make the docker CLI use it in every shell, through a context called bulkhead
+        #[arg(long)]
+        context: bool,
+    },
     /// Stop the containers and the daemon
     Down {
         #[command(flatten)]
@@ -52,6 +68,13 @@ enum Command {
         #[arg(long, value_enum, default_value_t)]
         engine: EngineChoice,
     },
+    /// Build the guest kernel, if the binary came without one
+    Setup,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages, for the packages
+    #[command(hide = true)]
+    Manual { directory: PathBuf },
     /// Copy images from a local containerd to the running daemon
     ImportContainerd {
         #[command(flatten)]
@@ -112,25 +135,15 @@ struct Options {
     insecure_registry: Vec<String>,
 }
 
-/// The XDG specification has a relative path in its variables ignored.
-fn xdg(variable: &str) -> Option<PathBuf> {
-    std::env::var_os(variable)
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute())
-}
-
 fn default_data_root() -> anyhow::Result<PathBuf> {
-    let data = xdg("XDG_DATA_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/share")));
-    Ok(data
-        .context("there is no home directory; give --data-root and --socket")?
-        .join("bulkhead"))
+    xdg::data().context("there is no home directory; give --data-root and --socket")
 }
 
 impl Socket {
     fn path(&self) -> anyhow::Result<PathBuf> {
         match &self.socket {
             Some(path) => Ok(std::path::absolute(path)?),
-            None => Ok(xdg("XDG_RUNTIME_DIR")
+            None => Ok(xdg::runtime()
                 .map_or_else(default_data_root, Ok)?
                 .join("bulkhead.sock")),
         }
@@ -139,10 +152,8 @@ impl Socket {
 
 impl Options {
     fn settings(&self) -> anyhow::Result<Settings> {
-        let directory =
-            xdg("XDG_CONFIG_HOME").or_else(|| Some(std::env::home_dir()?.join(".config")));
-        let default = directory
-            .map(|directory| directory.join("bulkhead/config.toml"))
+        let default = xdg::config()
+            .map(|directory| directory.join("config.toml"))
             .filter(|path| path.symlink_metadata().is_ok());
         let mut settings = self
             .config
@@ -151,12 +162,10 @@ impl Options {
             .map(|path| Settings::load(&path))
             .transpose()?
             .unwrap_or_default();
-        let state =
-            xdg("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
         settings.secret_key_file = settings
             .secret_key_file
             .take()
-            .or(state.map(|state| state.join("bulkhead/secret.key")));
+            .or(xdg::state().map(|state| state.join("secret.key")));
         Ok(settings)
     }
 
@@ -168,7 +177,15 @@ impl Options {
 pub fn run() -> anyhow::Result<ExitCode> {
     match Cli::parse().command {
         Command::Serve { options, detached } => serve::run(&options, detached)?,
-        Command::Up(options) => background::up(&options)?,
+        Command::Up { options, context } => background::up(&options, context)?,
+        Command::Setup => setup::run()?,
+        Command::Completions { shell } => {
+            // The generator panics if its reader leaves.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
+        Command::Manual { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
         Command::Down {
             socket,
             keep_containers,

@@ -25,7 +25,9 @@ pub fn run(options: &Options, detached: bool) -> anyhow::Result<()> {
     if detached {
         rustix::process::setsid().context("leave the terminal")?;
     }
+    // Its complaint about a log on a full disk would go to that log, and panic.
     tracing_subscriber::fmt()
+        .log_internal_errors(false)
         .with_writer(std::io::stderr)
         .with_target(false)
         .init();
@@ -76,6 +78,7 @@ async fn serve(options: &Options, detached: bool) -> anyhow::Result<()> {
         .iter()
         .for_each(|warning| warn!("{warning}"));
     info!("listening on {}", socket.display());
+    sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("tell systemd")?;
     if detached {
         println!("{READY}");
         rustix::stdio::dup2_stdout(File::create("/dev/null")?)?;

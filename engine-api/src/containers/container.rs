@@ -22,6 +22,10 @@ use crate::error::{Error, Result};
 use crate::events::{Event, Events, Subject};
 use crate::networks::Attachment;
 
+/// How long after a deadline, or a forced removal, the VM is ended from outside. A runner acts sooner, unless it hangs
+/// too or the request is queued behind one that waits for a hung guest.
+const LAST_RESORT: Duration = Duration::from_secs(20);
+
 /// A container at one moment.
 pub struct View {
     pub(super) record: Record,
@@ -202,8 +206,31 @@ impl Container {
         was_running.then_some(()).ok_or_else(|| self.not_running())
     }
 
+    async fn by_force_after<T>(
+        &self,
+        deadline: Option<Duration>,
+        ending: impl Future<Output = T>,
+    ) -> T {
+        let mut ending = std::pin::pin!(ending);
+        if let Some((runner, deadline)) = self.view().runner.clone().zip(deadline) {
+            match tokio::time::timeout(deadline.saturating_add(LAST_RESORT), &mut ending).await {
+                Ok(outcome) => return outcome,
+                Err(_) => runner.discard().await,
+            }
+        }
+        ending.await
+    }
+
     /// Says whether it was running.
     async fn signal(&self, kill: Kill, await_exit: bool) -> Result<bool> {
+        let was_running = self.view().runner.is_some();
+        let signalled = self
+            .by_force_after(kill.deadline, self.deliver(kill, await_exit))
+            .await?;
+        Ok(signalled || was_running && await_exit)
+    }
+
+    async fn deliver(&self, kill: Kill, await_exit: bool) -> Result<bool> {
         let runner = match self
             .command(|answer| Command::PrepareSignal(kill.intent, answer))
             .await?
@@ -253,6 +280,11 @@ impl Container {
             .await
     }
 
+    /// For a build's container, which would otherwise go with the daemon.
+    pub async fn keep(&self) -> Result<()> {
+        self.command(Command::Keep).await
+    }
+
     pub async fn rename(&self, name: Name) -> Result<()> {
         self.command(|answer| Command::Rename(name, answer)).await
     }
@@ -282,8 +314,9 @@ impl Container {
         if self.removing.swap(true, Ordering::SeqCst) {
             return Err(in_progress());
         }
+        let removal = self.command(|answer| Command::Remove { force, answer });
         let removed = self
-            .command(|answer| Command::Remove { force, answer })
+            .by_force_after(force.then_some(Duration::ZERO), removal)
             .await;
         removed.inspect_err(|_| self.removing.store(false, Ordering::SeqCst))
     }

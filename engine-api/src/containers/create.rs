@@ -74,6 +74,7 @@ impl Containers {
             mounts: Vec::new(),
             policy,
             has_secrets: false,
+            is_temporary: request.is_build_step,
             secrets: None,
             published: Vec::new(),
             linked: Default::default(),

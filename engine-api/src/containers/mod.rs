@@ -172,6 +172,15 @@ impl Containers {
             .all()
             .iter()
             .for_each(|container| containers.watch_lifetime(container));
+        for abandoned in containers
+            .all()
+            .iter()
+            .filter(|container| container.view().is_temporary)
+        {
+            if let Err(error) = containers.remove_with_volumes(abandoned, true).await {
+                tracing::warn!("remove the build's container {}: {error}", abandoned.id);
+            }
+        }
         containers.refresh_gateways();
         containers.supply.keep_pools_full();
         Ok(containers)

@@ -242,20 +242,10 @@ impl LogConfig {
 
 /// A size such as `10m` or `1.5GB`, in Docker's decimal units.
 fn parse_size(text: &str) -> Option<u64> {
-    let lower = text.to_lowercase();
-    let (number, unit) = lower.split_at(
-        lower
-            .find(|letter: char| letter.is_alphabetic())
-            .unwrap_or(lower.len()),
-    );
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|known| *known == unit.trim_end_matches('b').trim_end_matches('i'))?;
-    let (whole, fraction) = number.trim().split_once('.').unwrap_or((number.trim(), ""));
-    let scaled: u64 = format!("{whole}{fraction:0<digits$.digits$}", digits = 3 * power)
-        .parse()
-        .ok()?;
-    (scaled > 0 && !whole.is_empty()).then_some(scaled)
+    // Docker takes KiB for 1,000 here.
+    parse_size::parse_size(text.replace(['i', 'I'], ""))
+        .ok()
+        .filter(|bytes| *bytes > 0)
 }
 
 #[cfg(test)]

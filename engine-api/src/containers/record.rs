@@ -1,8 +1,10 @@
 //! What is stored of a container, and what follows from it for the runner.
 
+use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::{Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
+use bulkhead_vmm::machine::MachineConfig;
 use bulkhead_vmm::task::{HealthCheck, Oversight, Status, Task};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +17,6 @@ use crate::images::RunConfig;
 use crate::mounts::{Mount, Source};
 use crate::networks::{Attachment, Published};
 use crate::policy::Policy;
-use bulkhead_vmm::machine::MachineConfig;
 
 pub const DEFAULT_STOP_TIMEOUT: i64 = 10;
 pub const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -35,6 +36,9 @@ pub struct Record {
     pub mounts: Vec<Mount>,
     pub policy: Policy,
     pub has_secrets: bool,
+    /// Whether a build is using it, so that it has no use once that build's daemon has gone.
+    #[serde(default)]
+    pub is_temporary: bool,
     /// The variables that are kept out of `config`, or why they could not be read back.
     #[serde(skip)]
     pub secrets: Option<Result<Vec<String>>>,
@@ -53,19 +57,25 @@ pub fn variable_name(entry: &str) -> &str {
 
 /// A later entry replaces one of the same name, and an entry with no value unsets it.
 pub fn overlay_environment(environment: &mut Vec<String>, changes: &[String]) {
+    let named = |(index, entry): (usize, &String)| (variable_name(entry).to_owned(), index);
+    let mut places: HashMap<_, _> = environment.iter().enumerate().rev().map(named).collect();
+    let mut slots: Vec<_> = environment.drain(..).map(Some).collect();
     for change in changes {
-        match (
-            environment
-                .iter()
-                .position(|entry| variable_name(entry) == variable_name(change)),
-            change.contains('='),
-        ) {
-            (Some(index), true) => environment[index].clone_from(change),
-            (Some(index), false) => drop(environment.remove(index)),
-            (None, true) => environment.push(change.clone()),
+        let name = variable_name(change);
+        match (places.get(name), change.contains('=')) {
+            (Some(&index), true) => slots[index] = Some(change.clone()),
+            (Some(&index), false) => {
+                slots[index] = None;
+                places.remove(name);
+            }
+            (None, true) => {
+                places.insert(name.to_owned(), slots.len());
+                slots.push(Some(change.clone()));
+            }
             (None, false) => {}
         }
     }
+    environment.extend(slots.into_iter().flatten());
 }
 
 impl Record {
@@ -223,11 +233,6 @@ impl Record {
                 "{name} in Healthcheck cannot be less than 1ms"
             ))),
         };
-        let shell = if self.config.shell.is_empty() {
-            &["/bin/sh".to_owned(), "-c".to_owned()]
-        } else {
-            &self.config.shell[..]
-        };
         let arguments = match check
             .test
             .split_first()
@@ -235,7 +240,7 @@ impl Record {
         {
             None | Some(("NONE", _)) => return Ok(None),
             Some(("CMD", command)) => command.to_vec(),
-            Some(("CMD-SHELL", script)) => [shell, script].concat(),
+            Some(("CMD-SHELL", script)) => [&self.config.shell(), script].concat(),
             Some((kind, _)) => {
                 return Err(Error::Invalid(format!(
                     "unknown Healthcheck type {kind:?}: use CMD, CMD-SHELL or NONE"

@@ -104,12 +104,17 @@ impl Vm {
             stopwatch,
             ..Self::new(spawned, &machine)
         };
+        let mut has_checked_disk = checkpoint.is_some();
         while let Err(error) = vm
             .furnish(containers, directory, record, layers, checkpoint)
             .await
         {
             vm.runner.discard().await;
-            if !matches!(vm.stopwatch.source, Source::Pool | Source::Template) {
+            let was_warm = matches!(vm.stopwatch.source, Source::Pool | Source::Template);
+            if !was_warm
+                && (std::mem::replace(&mut has_checked_disk, true)
+                    || !containers.images.drop_damaged_disk(layers))
+            {
                 return Err(error);
             }
             tracing::warn!(

@@ -17,6 +17,7 @@ mod images;
 mod inspect;
 mod logs;
 mod metrics;
+mod nesting;
 mod networks;
 mod progress;
 mod pull;
@@ -52,6 +53,8 @@ use crate::engine::Engine;
 
 /// Accepting fails for want of descriptors, and there is no event for when some are free.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// For a request's line and headers together, as on Docker.
+const MAX_HEAD: usize = 1 << 20;
 
 pub async fn serve(listener: UnixListener, engine: Arc<Engine>) {
     tokio::spawn(serve_relays(engine.clone()));
@@ -123,6 +126,7 @@ async fn serve_connection(stream: UnixStream, engine: Arc<Engine>, who: Who) -> 
     });
     let mut connection = http1::Builder::new()
         .half_close(true)
+        .max_buf_size(MAX_HEAD)
         .title_case_headers(true)
         .serve_connection(TokioIo::new(stream), service);
     let hijack = tokio::select! {

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Handle;
 
+use super::nesting::Nesting;
 use crate::containers::{Caller, Container};
 use crate::engine::Engine;
 use crate::error::{Error, Result, chain};
@@ -76,7 +77,7 @@ impl Request {
             caller,
             name,
             item,
-            version: super::routes::version_in(head.uri.path()),
+            version: super::routes::split_version(head.uri.path()).map(|(_, version, _)| version),
             headers: head.headers,
             query,
             body,
@@ -181,20 +182,19 @@ impl Request {
     /// The body's one value, or null if it is empty. A client that hijacks may never end its body, so this reads no
     /// further than that value.
     pub async fn json(&mut self) -> Result<Value> {
-        let mut bytes = self.body.start.to_vec();
-        while let Some(rest) = &mut self.body.rest
+        let (mut bytes, mut nesting) = (self.body.start.to_vec(), Nesting::default());
+        let mut is_whole = nesting.follow(&bytes)?;
+        while !is_whole
+            && let Some(rest) = &mut self.body.rest
             && let Some(frame) = rest.frame().await
         {
-            bytes.extend(frame.map_err(unreadable)?.into_data().unwrap_or_default());
+            let chunk = frame.map_err(unreadable)?.into_data().unwrap_or_default();
+            is_whole = nesting.follow(&chunk)?;
+            bytes.extend(chunk);
             if bytes.len() > MAX_JSON {
                 return Err(Error::Invalid(format!(
                     "the request's body is over the limit of {MAX_JSON} bytes"
                 )));
-            }
-            if bytes.trim_ascii_end().ends_with(b"}")
-                && let Ok(value) = serde_json::from_slice(&bytes)
-            {
-                return Ok(value);
             }
         }
         if bytes.trim_ascii().is_empty() {

@@ -104,24 +104,24 @@ fn parse_version(text: &str) -> Option<(u32, u32)> {
     Some((major.parse().ok()?, minor.parse().ok()?))
 }
 
-pub fn version_in(path: &str) -> Option<(u32, u32)> {
-    parse_version(path.strip_prefix("/v")?.split_once('/')?.0)
+/// The version that a path starts with, as written and as numbers, and the rest of the path.
+pub fn split_version(path: &str) -> Option<(&str, (u32, u32), &str)> {
+    let rest = path.strip_prefix("/v")?;
+    let (text, rest) = rest.split_at(rest.find('/')?);
+    Some((text, parse_version(text)?, rest))
 }
 
 /// The path without its version, which must be one that we speak.
 fn strip_version(path: &str) -> Result<&str> {
-    let split = path
-        .strip_prefix("/v")
-        .and_then(|rest| rest.split_at_checked(rest.find('/')?));
-    let Some((text, rest)) = split.filter(|(text, _)| parse_version(text).is_some()) else {
+    let Some((text, version, rest)) = split_version(path) else {
         return Ok(path);
     };
-    if parse_version(text) > parse_version(API_VERSION) {
+    if Some(version) > parse_version(API_VERSION) {
         return Err(Error::Invalid(format!(
             "client version {text} is too new. Maximum supported API version is {API_VERSION}"
         )));
     }
-    if parse_version(text) < parse_version(MIN_API_VERSION) {
+    if Some(version) < parse_version(MIN_API_VERSION) {
         return Err(Error::Invalid(format!(
             "client version {text} is too old. Minimum supported API version is {MIN_API_VERSION}, \
              please upgrade your client to a newer version"

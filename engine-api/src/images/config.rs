@@ -52,6 +52,17 @@ pub struct RunConfig {
     pub shell: Vec<String>,
 }
 
+impl RunConfig {
+    /// What runs a command that is given as text.
+    pub fn shell(&self) -> Vec<String> {
+        if self.shell.is_empty() {
+            vec!["/bin/sh".to_owned(), "-c".to_owned()]
+        } else {
+            self.shell.clone()
+        }
+    }
+}
+
 /// Durations are nanoseconds, and zero means the image's value or the default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]

@@ -8,10 +8,7 @@ use serde_json::json;
 pub use super::roots::{Builder, Stack};
 use super::{HeldLayer, Image, Images, Platform, RunConfig, Step};
 use crate::digest::Digest;
-use crate::error::{Error, Result};
-
-/// No disk could hold a layer that is larger, so a guest that sends one is only filling ours.
-const MAX_LAYER: u64 = bulkhead_vmm::disk::SIZE;
+use crate::error::Result;
 
 pub struct Derivation<'a> {
     /// None for `scratch`, or if a container has outlived its image.
@@ -77,17 +74,12 @@ impl Images {
     /// Stores the layer that a guest sends, or none if it sends nothing. The host only counts and hashes the bytes:
     /// they are trusted no more than a registry's.
     pub async fn receive_layer(&self, guest: &mut FrameReader) -> Result<Option<HeldLayer>> {
-        let (mut writer, mut length) = (self.layer_writer()?, 0);
+        let (mut writer, mut is_empty) = (self.layer_writer()?, true);
         while let Some(chunk) = guest.data().await? {
-            length += chunk.len() as u64;
-            if length > MAX_LAYER {
-                return Err(Error::Invalid(format!(
-                    "the layer is over the limit of {MAX_LAYER} bytes"
-                )));
-            }
+            is_empty &= chunk.is_empty();
             writer.append(&chunk)?;
         }
-        (length > 0).then(|| self.keep_layer(writer)).transpose()
+        (!is_empty).then(|| self.keep_layer(writer)).transpose()
     }
 
     pub async fn empty_stack(&self) -> Result<Stack<'_>> {

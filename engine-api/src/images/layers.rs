@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Write as _};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use bulkhead_vmm::disk;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,17 @@ use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
 use crate::store::{Store, Table, Write};
 use crate::{compression, lock};
+
+/// No image's disk could hold a larger layer, so whoever sends one is only filling ours.
+pub fn check_size(bytes: u64) -> Result<()> {
+    if bytes > disk::SIZE {
+        return Err(Error::Invalid(format!(
+            "a layer is over the limit of {} bytes",
+            disk::SIZE
+        )));
+    }
+    Ok(())
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Layer {
@@ -55,6 +67,7 @@ impl LayerWriter {
     }
 
     pub fn append(&mut self, chunk: &[u8]) -> Result<()> {
+        check_size(self.hasher.length + chunk.len() as u64)?;
         self.write_all(chunk).context("write the layer")
     }
 
@@ -95,7 +108,7 @@ impl Tar {
         if let Some(chunk) = self.chunks.recv().await {
             let chunk = chunk.context(format_args!("decompress layer {}", self.diff_id))?;
             self.hasher.update(&chunk);
-            return Ok(Some(chunk));
+            return check_size(self.hasher.length).map(|()| Some(chunk));
         }
         let found = std::mem::take(&mut self.hasher).finish();
         if found == self.diff_id {
@@ -174,6 +187,9 @@ impl Layers {
             .context("write the layer to disk")?;
         let (mut known, path) = (lock(&self.known), self.path(&layer));
         file.persist(&path).context("store the layer")?;
+        // The record must not outlast a loss of power that the file's name does not.
+        tokio::task::block_in_place(|| File::open(&self.directory)?.sync_all())
+            .context("store the layer")?;
         self.store
             .commit([Write::put(Table::Layers, diff_id, &layer)?])?;
         let replaced = known

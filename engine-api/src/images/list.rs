@@ -3,31 +3,19 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use regex_lite::Regex;
-
 use super::{Description, Images, Reference};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::filters::Filters;
 use crate::lock;
 
-/// A shell pattern, in which `*` and `?` stop at a slash.
-fn glob(pattern: &str) -> Option<Regex> {
-    let mut in_class = false;
-    let translate = |letter: char| {
-        in_class = (in_class || letter == '[') && letter != ']';
-        match letter {
-            '*' if !in_class => "[^/]*".to_owned(),
-            '?' if !in_class => "[^/]".to_owned(),
-            '[' | ']' | '-' | '^' if in_class || letter == ']' => letter.to_string(),
-            _ => regex_lite::escape(&letter.to_string()),
-        }
-    };
-    Regex::new(&format!(
-        "^{}$",
-        pattern.chars().map(translate).collect::<String>()
-    ))
-    .ok()
+/// In a shell pattern, `*` and `?` stop at a slash.
+fn fits(pattern: &str, name: &str) -> bool {
+    let (parts, names) = (pattern.split('/'), name.split('/'));
+    parts.clone().count() == names.clone().count()
+        && parts
+            .zip(names)
+            .all(|(part, name)| bulkhead_tar::matches(part, name))
 }
 
 impl Images {
@@ -43,7 +31,7 @@ impl Images {
             "until",
         ])?;
         let (patterns, dangling, until) = (
-            filters.parsed("reference", glob)?,
+            filters.values("reference"),
             filters.flag("dangling")?,
             filters.time("until")?,
         );
@@ -65,7 +53,7 @@ impl Images {
             ];
             patterns
                 .iter()
-                .any(|pattern| names.iter().any(|name| pattern.is_match(name)))
+                .any(|pattern| names.iter().any(|name| fits(pattern, name)))
         };
 
         let parents = catalog.parents();

@@ -35,6 +35,7 @@ use self::layers::Layers;
 pub use self::pull::{LayerStep, Progress, PullRequest};
 pub use self::push::{PushProgress, PushRequest, PushStep};
 pub use self::reference::{Reference, Repository, Version, split as split_reference};
+use self::registry::MAX_DOCUMENT;
 pub use self::registry::{Credentials, Delivery, Keyring, Registries};
 pub use self::remove::{Removal, User};
 use self::roots::Roots;
@@ -98,6 +99,10 @@ impl Image {
         if !["", "linux"].contains(&platform.os.as_str()) {
             Some(format!(
                 "is for {platform}, which cannot be used on this platform"
+            ))
+        } else if self.raw_config().len() > MAX_DOCUMENT {
+            Some(format!(
+                "has a configuration over the limit of {MAX_DOCUMENT} bytes"
             ))
         } else if layers != diff_ids {
             Some(format!(
@@ -331,6 +336,11 @@ impl Images {
             stack.push(diff_id, |_| ()).await?;
         }
         stack.finish().await
+    }
+
+    /// For a disk that a guest could not mount. Says whether it was damaged; the next use then builds it again.
+    pub fn drop_damaged_disk(&self, layers: &Pin) -> bool {
+        self.roots.drop_damaged(layers)
     }
 
     /// Deletes the layers and disks that no image has and nobody has pinned. Returns the layers, with their sizes.

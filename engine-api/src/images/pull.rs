@@ -4,6 +4,7 @@ use futures_util::future::try_join_all;
 use tempfile::NamedTempFile;
 use tokio::sync::{Semaphore, oneshot};
 
+use super::layers::check_size;
 use super::reference::Repository;
 use super::registry::{Credentials, Descriptor, Manifest, Registry, Transfer};
 use super::{Image, Images, Platform, Reference, Version};
@@ -138,6 +139,7 @@ impl Images {
             )));
         }
 
+        layers.iter().try_for_each(|blob| check_size(blob.size))?;
         let pin = self.pin(&image.config.rootfs.diff_ids);
         let quiet_if_known = |progress| {
             if known.is_none() || !matches!(progress, Progress::Layer(_, LayerStep::Present)) {

@@ -1,24 +1,29 @@
 //! The disks that hold images' files. A builder VM makes one delta for each layer; the host never unpacks one.
 
 use std::collections::HashSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_protocol::Request;
 use bulkhead_vmm::client::{Connection, Runner, Watch};
-use bulkhead_vmm::disk::{BlankDisk, BuildId, Purpose, lineage};
+use bulkhead_vmm::disk::{BlankDisk, BuildId, Purpose, is_intact, lineage};
 use tempfile::{NamedTempFile, TempDir};
+use tokio::task::block_in_place;
 
 use super::layers::{Layers, Tar, sweep};
 use super::turns::Turns;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
-use crate::store::{Store, create_private_directory};
+use crate::store::{self, Store, create_private_directory};
 
 /// A tar with no entries. Applying it makes the root directory, which even an image with no layers needs.
 const NO_LAYER: Option<&Digest> = None;
+/// The time of modification of a delta that is known to be whole. Any write changes it, so no start has to read an
+/// untouched image through.
+const UNTOUCHED: SystemTime = UNIX_EPOCH;
 
 pub struct Roots {
     host: Arc<Host>,
@@ -41,6 +46,34 @@ fn chain(below: &Digest, diff_id: Option<&Digest>) -> Digest {
         )
         .as_bytes(),
     )
+}
+
+/// The names of the deltas that hold these layers, bottom first.
+fn names(diff_ids: &[Digest]) -> impl Iterator<Item = Digest> {
+    let mut layers = diff_ids
+        .iter()
+        .map(Some)
+        .chain(diff_ids.is_empty().then_some(NO_LAYER));
+    std::iter::successors(Some(bottom()), move |below| {
+        Some(chain(below, layers.next()?))
+    })
+}
+
+fn is_whole(delta: &File) -> bool {
+    if delta
+        .metadata()
+        .and_then(|found| found.modified())
+        .is_ok_and(|time| time == UNTOUCHED)
+    {
+        return true;
+    }
+    let is_whole = block_in_place(|| is_intact(delta));
+    if is_whole {
+        let _ = delta.set_modified(UNTOUCHED);
+    } else {
+        tracing::warn!("an image's disk is damaged, and will be rebuilt");
+    }
+    is_whole
 }
 
 impl Roots {
@@ -73,26 +106,28 @@ impl Roots {
             let format = || {
                 BlankDisk::format(&self.host.mke2fs, Purpose::Image)?.write_delta(delta.reopen()?)
             };
-            tokio::task::block_in_place(format).context("make an empty file system")?;
+            block_in_place(format).context("make an empty file system")?;
             stack.keep(delta)?;
         }
         Ok(stack)
     }
 
+    /// Reads the deltas of these layers through, deletes those that have rotted, and says whether there were any.
+    pub fn drop_damaged(&self, diff_ids: &[Digest]) -> bool {
+        let is_damaged = |path: &PathBuf| File::open(path).is_ok_and(|delta| !is_intact(&delta));
+        let damaged = names(diff_ids)
+            .map(|name| self.path(&name))
+            .filter(is_damaged);
+        block_in_place(|| damaged.filter(|path| fs::remove_file(path).is_ok()).count()) > 0
+    }
+
     /// Deletes every delta that none of these layer lists needs.
     pub fn keep_only<'a>(&self, wanted: impl Iterator<Item = &'a [Digest]>) -> Result<()> {
-        let mut paths = HashSet::from([self.path(&bottom())]);
-        for diff_ids in wanted {
-            let mut name = bottom();
-            for diff_id in diff_ids
-                .iter()
-                .map(Some)
-                .chain(diff_ids.is_empty().then_some(NO_LAYER))
-            {
-                name = chain(&name, diff_id);
-                paths.insert(self.path(&name));
-            }
-        }
+        let paths: HashSet<_> = wanted
+            .flat_map(names)
+            .chain([bottom()])
+            .map(|name| self.path(&name))
+            .collect();
         create_private_directory(&self.directory).and_then(|()| sweep(&self.directory, &paths))
     }
 }
@@ -174,7 +209,7 @@ impl Stack<'_> {
         };
         let Some(found) = lineage(&delta)
             .ok()
-            .filter(|found| found.parent == self.top)
+            .filter(|found| found.parent == self.top && is_whole(&delta))
         else {
             return false;
         };
@@ -190,6 +225,7 @@ impl Stack<'_> {
     fn keep(&mut self, delta: NamedTempFile) -> Result<()> {
         // It is a cache, so the user may have deleted it.
         create_private_directory(&self.roots.directory)?;
+        let _ = delta.as_file().set_modified(UNTOUCHED);
         delta
             .persist(self.roots.path(&self.name))
             .context("store the image's disk")?;
@@ -213,7 +249,10 @@ impl Stack<'_> {
             .open_layer(delta.reopen().context("open the image's disk")?, below)
             .await?;
         let ((), connection) = runner.ask(&Request::ApplyLayer).await?;
-        apply(connection, tar, progress).await?;
+        // The guest knows only that a write failed. Asked now, while the delta still takes its room.
+        apply(connection, tar, progress)
+            .await
+            .map_err(|error| store::blame_full_disk(&self.roots.partial, error))?;
         runner.seal_layer().await?;
         self.keep(delta)
     }

@@ -24,6 +24,7 @@ use crate::mounts::HostPath;
 use crate::store::{Store, Table, Write};
 
 pub const DRIVER: &str = "local";
+const DATA: &str = "_data";
 const ANONYMOUS_LABEL: &str = "com.docker.volume.anonymous";
 /// No volume's name starts so.
 const DISCARDED_PREFIX: &str = ".discarded-";
@@ -111,20 +112,30 @@ impl Volumes {
                 },
             )
         };
-        let entries = Mutex::new(store.load(Table::Volumes)?.into_iter().map(entry).collect());
+        let mut entries: BTreeMap<_, _> =
+            store.load(Table::Volumes)?.into_iter().map(entry).collect();
         let directory = store.directory("volumes")?;
-        let found = fs::read_dir(&directory)
+        let mut discarded = Vec::new();
+        for found in fs::read_dir(&directory)
             .context("list the volumes")?
-            .flatten();
-        let discarded: Vec<_> = found
-            .filter(|found| {
-                found
-                    .file_name()
-                    .to_string_lossy()
-                    .starts_with(DISCARDED_PREFIX)
-            })
-            .collect();
-        std::thread::spawn(move || discarded.iter().for_each(|found| delete(&found.path())));
+            .flatten()
+        {
+            let name = found.file_name().to_string_lossy().into_owned();
+            if name.starts_with(DISCARDED_PREFIX) {
+                discarded.push(found.path());
+            } else if !entries.contains_key(&name) {
+                // What a creation that was cut short has left. One that holds files stays.
+                let _ = fs::remove_dir(found.path().join(DATA));
+                let _ = fs::remove_dir(found.path());
+            }
+        }
+        // A removal that was cut short is finished.
+        let moved = entries.extract_if(.., |name, _| {
+            !discarded.is_empty() && !directory.join(name).exists()
+        });
+        store.commit(moved.map(|(name, _)| Write::delete(Table::Volumes, name)))?;
+        std::thread::spawn(move || discarded.iter().for_each(|path| delete(path)));
+        let entries = Mutex::new(entries);
         Ok(Self {
             store,
             events,
@@ -134,7 +145,7 @@ impl Volumes {
     }
 
     pub fn path(&self, name: &VolumeName) -> PathBuf {
-        self.directory.join(name.as_str()).join("_data")
+        self.directory.join(name.as_str()).join(DATA)
     }
 
     pub fn find(&self, name: &str) -> Result<Arc<Volume>> {
@@ -242,11 +253,14 @@ impl Volumes {
         let discarded = self
             .directory
             .join(format!("{DISCARDED_PREFIX}{}", Id::random()));
-        match fs::rename(self.directory.join(volume.name.as_str()), &discarded) {
+        let place = self.directory.join(volume.name.as_str());
+        match fs::rename(&place, &discarded) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             moved => moved.context(format_args!("remove {name}"))?,
         }
-        self.store.commit([Write::delete(Table::Volumes, name)])?;
+        self.store
+            .commit([Write::delete(Table::Volumes, name)])
+            .inspect_err(|_| drop(fs::rename(&discarded, &place)))?;
         entries.remove(name);
         drop(entries);
         block_in_place(|| delete(&discarded));

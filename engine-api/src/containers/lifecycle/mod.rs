@@ -45,6 +45,8 @@ pub enum Command {
         force: bool,
         answer: Answer<()>,
     },
+    /// A build leaves it to the user.
+    Keep(Answer<()>),
     /// A VM with the container's files, which is booted if there is none.
     Borrow(Answer<Lease>),
     GiveBack,
@@ -169,6 +171,11 @@ impl Lifecycle {
                 drop(answer.send(self.update(resources, restart).await))
             }
             Command::Remove { force, answer } => drop(answer.send(self.remove(force).await)),
+            Command::Keep(answer) => {
+                self.record.is_temporary = false;
+                self.publish();
+                let _ = answer.send(self.store(&self.record));
+            }
             Command::Borrow(answer) => drop(answer.send(self.lend().await)),
             Command::GiveBack => {
                 self.leases -= 1;

@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use bulkhead_protocol::Request;
 use bulkhead_protocol::mounts as guest;
 use bulkhead_vmm::client::Runner;
+use bulkhead_vmm::descriptor_path;
 use bulkhead_vmm::files::{Rules, Share};
 
 pub use self::relay::Relayed;
@@ -108,7 +109,7 @@ impl Containers {
     /// Whether the mount is of an empty volume that should get the image's files.
     pub(super) fn needs_copy(&self, mount: &Mount) -> bool {
         let is_empty = |share: Share| {
-            fs::read_dir(relay::descriptor_path(&share.root))
+            fs::read_dir(descriptor_path(&share.root))
                 .is_ok_and(|mut entries| entries.next().is_none())
         };
         mount.awaits_copy() && self.open_share(mount).ok().flatten().is_some_and(is_empty)

@@ -1,13 +1,12 @@
 //! Takes a guest's connections to its bound sockets, and dials the host's for it.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bulkhead_vmm::client::Runner;
+use bulkhead_vmm::descriptor_path;
 use tokio::net::UnixStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -29,10 +28,6 @@ pub struct Relayed {
 enum Destination {
     Engine,
     Host(PathBuf),
-}
-
-pub fn descriptor_path(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
 }
 
 impl Containers {

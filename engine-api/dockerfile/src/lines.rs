@@ -2,27 +2,17 @@
 
 use std::iter::{Enumerate, Peekable};
 
-use super::words::{Expander, split};
-use super::{DEFAULT_ESCAPE, error_at};
-use crate::error::{Error, Result};
+use crate::words::{Expander, split};
+use crate::{DEFAULT_ESCAPE, Error, Heredoc, Result, error_at};
 
 /// `syntax` and `check` are for BuildKit's front end, and mean nothing to Docker's classic builder either.
 const DIRECTIVES: [&str; 3] = ["escape", "syntax", "check"];
+const MAX_HEREDOCS: usize = 100;
 
 pub struct Lines<'a> {
     rest: Peekable<Enumerate<std::str::Lines<'a>>>,
     pub escape: char,
     pub gaps: Vec<usize>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Heredoc {
-    /// The word that opened it, as written.
-    pub opener: String,
-    pub name: String,
-    pub content: String,
-    /// Whether variables in it are expanded, which quotes around the name prevent.
-    pub expands: bool,
 }
 
 fn directive(line: &str) -> Option<(String, &str)> {
@@ -119,6 +109,11 @@ impl<'a> Lines<'a> {
                 in_arithmetic = (in_arithmetic || opener.contains("((")) && !opener.contains("))");
                 continue;
             };
+            if heredocs.len() == MAX_HEREDOCS {
+                return Err(Error(format!(
+                    "the instruction is over the limit of {MAX_HEREDOCS} heredocs"
+                )));
+            }
             let (strips_tabs, written) = rest
                 .strip_prefix('-')
                 .map_or((false, rest), |name| (true, name));
@@ -126,11 +121,11 @@ impl<'a> Lines<'a> {
                 "" => words.next().unwrap_or_default(),
                 attached => attached,
             };
-            let name = Expander::without_variables(self.escape).word(written)?;
+            let name = Expander::new(self.escape, &[]).word(written)?;
             let mut content = String::new();
             loop {
                 let (_, line) = self.rest.next().ok_or_else(|| {
-                    Error::Invalid(format!(
+                    Error(format!(
                         "unterminated heredoc: no line is exactly {name:?}, without spaces"
                     ))
                 })?;

@@ -1,72 +1,8 @@
-//! One instruction and its arguments. Words keep their quotes and variables until the step is taken.
+//! Reads one instruction.
 
-use super::lines::{Heredoc, Lines};
-use super::words::split;
-use crate::error::{Error, Result};
-use crate::images::Healthcheck;
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Instruction {
-    From(Base),
-    /// Names, with their defaults.
-    Arg(Vec<(String, Option<String>)>),
-    Maintainer(String),
-    Run(Run),
-    Copy(Copy),
-    Set(Setting),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Base {
-    pub image: String,
-    pub platform: Option<String>,
-    /// The stage's, in lower case.
-    pub name: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Command {
-    Shell(String),
-    Exec(Vec<String>),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Run {
-    pub command: Command,
-    /// Whether the command is a whole script, with a `#!` line.
-    pub is_script: bool,
-    pub is_offline: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Copy {
-    /// `ADD` also fetches URLs and unpacks archives.
-    pub is_add: bool,
-    pub from: Option<String>,
-    pub owner: Option<String>,
-    pub mode: Option<String>,
-    pub checksum: Option<String>,
-    pub sources: Vec<String>,
-    pub heredocs: Vec<Heredoc>,
-    pub destination: String,
-}
-
-/// An instruction that changes an image's configuration. These are the ones that commit and import take too.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Setting {
-    Env(Vec<(String, String)>),
-    Label(Vec<(String, String)>),
-    Cmd(Command),
-    Entrypoint(Command),
-    Expose(String),
-    Healthcheck(Healthcheck),
-    OnBuild(String),
-    Shell(Vec<String>),
-    StopSignal(String),
-    User(String),
-    Volume(Vec<String>),
-    Workdir(String),
-}
+use crate::lines::Lines;
+use crate::words::split;
+use crate::{Base, Command, Copy, Error, Healthcheck, Instruction, Result, Run, Setting};
 
 /// The first word, and what follows it.
 fn first_word(text: &str) -> (&str, &str) {
@@ -104,12 +40,12 @@ impl<'a> Flags<'a> {
         {
             [] => Ok(None),
             [(_, value)] => Ok(Some(value)),
-            _ => Err(Error::Invalid(format!("duplicate flag specified: {name}"))),
+            _ => Err(Error(format!("duplicate flag specified: {name}"))),
         }
     }
 
     fn take(&mut self, name: &str) -> Result<Option<String>> {
-        let missing = || Error::Invalid(format!("missing a value on flag: {name}"));
+        let missing = || Error(format!("missing a value on flag: {name}"));
         self.remove(name)?
             .map(|value| value.map(str::to_owned).ok_or_else(missing))
             .transpose()
@@ -122,10 +58,10 @@ impl<'a> Flags<'a> {
                 name @ ("mount" | "security" | "device" | "parents" | "exclude" | "keep-git-dir"
                 | "unpack"),
                 _,
-            )) => Err(Error::Invalid(format!(
+            )) => Err(Error(format!(
                 "the --{name} option requires BuildKit, which Bulkhead does not have"
             ))),
-            Some((name, _)) => Err(Error::Invalid(format!("unknown flag: {name}"))),
+            Some((name, _)) => Err(Error(format!("unknown flag: {name}"))),
         }
     }
 }
@@ -144,7 +80,7 @@ fn json_list(text: &str) -> Result<Option<Vec<String>>> {
         .map(|item| item.as_str().map(str::to_owned))
         .collect();
     strings.map(Some).ok_or_else(|| {
-        Error::invalid("when using JSON array syntax, arrays must be comprised of strings only")
+        Error::new("when using JSON array syntax, arrays must be comprised of strings only")
     })
 }
 
@@ -160,14 +96,14 @@ fn pairs(keyword: &str, text: &str, escape: char) -> Result<Vec<(String, String)
     let words = split(text, escape);
     if !words.first().is_some_and(|first| first.contains('=')) {
         return match first_word(text) {
-            (_, "") => Err(Error::Invalid(format!("{keyword} must have two arguments"))),
+            (_, "") => Err(Error(format!("{keyword} must have two arguments"))),
             (name, value) => Ok(vec![(name.to_owned(), value.to_owned())]),
         };
     }
     let pair = |word: &str| match word.split_once('=') {
-        Some(("", _)) => Err(Error::Invalid(format!("{keyword} names can not be blank"))),
+        Some(("", _)) => Err(Error(format!("{keyword} names can not be blank"))),
         Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        None => Err(Error::Invalid(format!(
+        None => Err(Error(format!(
             "Syntax error - can't find = in {word:?}. Must be of the form: name=value"
         ))),
     };
@@ -176,7 +112,7 @@ fn pairs(keyword: &str, text: &str, escape: char) -> Result<Vec<(String, String)
 
 fn declaration(word: &str) -> Result<(String, Option<String>)> {
     match word.split_once('=') {
-        Some(("", _)) => Err(Error::invalid("ARG names can not be blank")),
+        Some(("", _)) => Err(Error::new("ARG names can not be blank")),
         Some((name, default)) => Ok((name.to_owned(), Some(default.to_owned()))),
         None => Ok((word.to_owned(), None)),
     }
@@ -189,9 +125,7 @@ fn base(text: &str, flags: &mut Flags) -> Result<Base> {
             (image, Some(name.to_lowercase()))
         }
         _ => {
-            return Err(Error::invalid(
-                "FROM requires either one or three arguments",
-            ));
+            return Err(Error::new("FROM requires either one or three arguments"));
         }
     };
     let is_fit = |name: &str| {
@@ -201,7 +135,7 @@ fn base(text: &str, flags: &mut Flags) -> Result<Base> {
                 .all(|found| found.is_ascii_alphanumeric() || "-_.".contains(found))
     };
     if let Some(name) = name.as_ref().filter(|name| !is_fit(name)) {
-        return Err(Error::Invalid(format!(
+        return Err(Error(format!(
             "invalid name for build stage: {name:?}, name can't start with a number or contain symbols"
         )));
     }
@@ -218,7 +152,7 @@ fn run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
         None | Some("default") => false,
         Some("none") => true,
         Some(other) => {
-            return Err(Error::Invalid(format!(
+            return Err(Error(format!(
                 "Bulkhead does not support RUN --network={other}, only default and none"
             )));
         }
@@ -238,7 +172,7 @@ fn run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
             }
         },
         Command::Exec(words) if words.is_empty() => {
-            return Err(Error::invalid("RUN requires at least one argument"));
+            return Err(Error::new("RUN requires at least one argument"));
         }
         exec => (exec, false),
     };
@@ -258,12 +192,12 @@ fn copy(keyword: &str, text: &str, flags: &mut Flags, lines: &mut Lines) -> Resu
     let mut sources = list(text)?;
     let destination = sources.pop().filter(|_| !sources.is_empty());
     let destination = destination.ok_or_else(|| {
-        Error::Invalid(format!(
+        Error(format!(
             "{keyword} requires at least two arguments: the sources and a destination"
         ))
     })?;
     if heredocs.iter().any(|heredoc| heredoc.opener == destination) {
-        return Err(Error::Invalid(format!(
+        return Err(Error(format!(
             "{keyword} cannot accept a heredoc as a destination"
         )));
     }
@@ -271,7 +205,7 @@ fn copy(keyword: &str, text: &str, flags: &mut Flags, lines: &mut Lines) -> Resu
         .iter()
         .any(|heredoc| !heredoc.opener.ends_with(|last| last != '<' && last != '-'))
     {
-        return Err(Error::Invalid(format!(
+        return Err(Error(format!(
             "{keyword} takes no space between << and the heredoc's name"
         )));
     }
@@ -308,7 +242,7 @@ fn nanoseconds(flags: &mut Flags, name: &str) -> Result<i64> {
     nanoseconds
         .filter(|nanoseconds| *nanoseconds == 0 || *nanoseconds >= 1_000_000)
         .ok_or_else(|| {
-            Error::Invalid(format!(
+            Error(format!(
                 "--{name} must be a duration of at least 1ms, such as 30s, not {text:?}"
             ))
         })
@@ -323,23 +257,23 @@ fn healthcheck(text: &str, flags: &mut Flags) -> Result<Healthcheck> {
                 ..Healthcheck::default()
             });
         }
-        ("NONE", _) => return Err(Error::invalid("HEALTHCHECK NONE takes no arguments")),
+        ("NONE", _) => return Err(Error::new("HEALTHCHECK NONE takes no arguments")),
         ("CMD", Command::Shell(script)) if !script.is_empty() => {
             vec!["CMD-SHELL".to_owned(), script]
         }
         ("CMD", Command::Exec(words)) if !words.is_empty() => {
             [vec!["CMD".to_owned()], words].concat()
         }
-        ("CMD", _) => return Err(Error::invalid("Missing command after HEALTHCHECK CMD")),
+        ("CMD", _) => return Err(Error::new("Missing command after HEALTHCHECK CMD")),
         (other, _) => {
-            return Err(Error::Invalid(format!(
+            return Err(Error(format!(
                 "Unknown type {other:?} in HEALTHCHECK (try CMD)"
             )));
         }
     };
     let retries = flags.take("retries")?.map_or(Ok(0), |text| {
         text.parse::<u32>().map_err(|_| {
-            Error::Invalid(format!(
+            Error(format!(
                 "--retries must be a number that is not negative, not {text:?}"
             ))
         })
@@ -360,12 +294,12 @@ fn trigger(text: &str, lines: &mut Lines) -> Result<String> {
     let mut kept = text.to_owned();
     match keyword.to_uppercase().as_str() {
         "ONBUILD" => {
-            return Err(Error::invalid(
+            return Err(Error::new(
                 "Chaining ONBUILD via `ONBUILD ONBUILD` isn't allowed",
             ));
         }
         keyword @ ("FROM" | "MAINTAINER") => {
-            return Err(Error::Invalid(format!(
+            return Err(Error(format!(
                 "{keyword} isn't allowed as an ONBUILD trigger"
             )));
         }
@@ -382,13 +316,13 @@ fn trigger(text: &str, lines: &mut Lines) -> Result<String> {
 
 impl Instruction {
     /// Takes the lines of any heredocs from `lines`.
-    pub(super) fn parse(text: &str, lines: &mut Lines) -> Result<Self> {
+    pub(crate) fn parse(text: &str, lines: &mut Lines) -> Result<Self> {
         let ((keyword, rest), escape) = (first_word(text), lines.escape);
         let (keyword, (mut flags, rest)) = (keyword.to_uppercase(), Flags::split_off(rest, escape));
         let needed = || {
             Some(rest)
                 .filter(|rest| !rest.is_empty())
-                .ok_or_else(|| Error::Invalid(format!("{keyword} requires at least one argument")))
+                .ok_or_else(|| Error(format!("{keyword} requires at least one argument")))
         };
         let instruction = match keyword.as_str() {
             "FROM" => Self::From(base(rest, &mut flags)?),
@@ -411,14 +345,14 @@ impl Instruction {
             "SHELL" => {
                 let words = json_list(needed()?)?.filter(|words| !words.is_empty());
                 Self::Set(Setting::Shell(words.ok_or_else(|| {
-                    Error::invalid("SHELL requires the arguments to be in JSON form")
+                    Error::new("SHELL requires the arguments to be in JSON form")
                 })?))
             }
             "STOPSIGNAL" => Self::Set(Setting::StopSignal(needed()?.to_owned())),
             "USER" => Self::Set(Setting::User(needed()?.to_owned())),
             "VOLUME" => Self::Set(Setting::Volume(list(needed()?)?)),
             "WORKDIR" => Self::Set(Setting::Workdir(needed()?.to_owned())),
-            _ => return Err(Error::Invalid(format!("unknown instruction: {keyword}"))),
+            _ => return Err(Error(format!("unknown instruction: {keyword}"))),
         };
         flags.finish().map(|()| instruction)
     }

@@ -26,14 +26,8 @@ fn run(text: &str) -> (String, bool) {
 }
 
 fn expand(text: &str) -> Result<String> {
-    let variables = ["A=one", "EMPTY=", "FILE=/x/y.tar.gz"]
-        .map(str::to_owned)
-        .to_vec();
-    Expander {
-        escape: '\\',
-        variables,
-    }
-    .word(text)
+    let variables = ["A=one", "EMPTY=", "FILE=/x/y.tar.gz"].map(str::to_owned);
+    Expander::new('\\', &variables).word(text)
 }
 
 #[test]
@@ -175,8 +169,21 @@ fn a_bad_word_is_an_error() {
     }
 }
 
+#[test]
+fn words_of_one_instruction_share_a_limit() {
+    let expander = Expander::new('\\', &[format!("A={}", "a".repeat(3 << 20))]);
+    assert!(expander.word("$A").is_ok());
+    assert!(
+        expander
+            .word("$A")
+            .unwrap_err()
+            .to_string()
+            .contains("limit of 4194304 bytes")
+    );
+}
+
 proptest! {
-    #![proptest_config(crate::seeded())]
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn a_quoted_word_expands_to_itself(text in r#"[a '"$\\{}é]{0,12}"#) {

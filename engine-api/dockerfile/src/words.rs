@@ -1,15 +1,17 @@
 //! Quotes, escapes and variables in an instruction's arguments.
 
+use std::collections::HashMap;
 use std::iter::Peekable;
 use std::str::Chars;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use regex_lite::{NoExpand, Regex};
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 const MAX_DEPTH: usize = 32;
-/// A few lines that each double a variable must not fill the memory.
-const MAX_LENGTH: usize = 4 << 20;
+/// For one instruction. A few lines that each double a variable must not fill the memory.
+const MAX_SUBSTITUTED: usize = 4 << 20;
 
 /// Splits at spaces outside quotes. The words keep their quotes and escapes.
 pub fn split(text: &str, escape: char) -> Vec<&str> {
@@ -34,10 +36,11 @@ pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', "'\"'\"'"))
 }
 
+/// Expands the words of one instruction.
 pub struct Expander {
-    pub escape: char,
-    /// Each is `NAME=value`. The first of a name counts.
-    pub variables: Vec<String>,
+    escape: char,
+    variables: HashMap<String, String>,
+    substituted: AtomicUsize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,7 +56,7 @@ enum Within {
 type Rest<'a> = Peekable<Chars<'a>>;
 
 fn unclosed(what: &str) -> Error {
-    Error::Invalid(format!(
+    Error(format!(
         "unexpected end of statement while looking for matching {what}"
     ))
 }
@@ -69,12 +72,6 @@ fn take_name(rest: &mut Rest) -> String {
     std::iter::from_fn(|| rest.next_if(belongs)).collect()
 }
 
-fn too_long() -> Error {
-    Error::Invalid(format!(
-        "the result is over the limit of {MAX_LENGTH} bytes"
-    ))
-}
-
 /// The shell's `pattern` between two pieces of a regular expression. Each `*` becomes `star`.
 fn compile(before: &str, pattern: &str, star: &str, after: &str) -> Result<Regex> {
     let (mut expression, mut rest) = (format!("(?s){before}"), pattern.chars().peekable());
@@ -86,7 +83,7 @@ fn compile(before: &str, pattern: &str, star: &str, after: &str) -> Result<Regex
             _ => expression += &regex_lite::escape(&escaped.unwrap_or(found).to_string()),
         }
     }
-    Regex::new(&(expression + after)).map_err(|_| Error::invalid("the pattern is too long"))
+    Regex::new(&(expression + after)).map_err(|_| Error::new("the pattern is too long"))
 }
 
 /// `value` without the prefix (`#`) or suffix (`%`) that `pattern` matches.
@@ -100,38 +97,63 @@ fn trim(value: &str, operator: char, longest: bool, pattern: &str) -> Result<Str
     Ok(expression?.replace(value, "$1").into_owned())
 }
 
-fn replace(value: &str, everywhere: bool, pattern: &str, replacement: &str) -> Result<String> {
-    let expression = compile("", pattern, ".*", "")?;
-    let count = if everywhere {
-        expression.find_iter(value).count()
-    } else {
-        1
-    };
-    if count.saturating_mul(replacement.len()) > MAX_LENGTH {
-        return Err(too_long());
-    }
-    Ok(expression
-        .replacen(value, count, NoExpand(replacement))
-        .into_owned())
-}
-
 impl Expander {
-    pub fn without_variables(escape: char) -> Self {
+    /// Each variable is `NAME=value`. The first of a name counts.
+    pub fn new(escape: char, variables: &[String]) -> Self {
+        let pairs = variables
+            .iter()
+            .rev()
+            .filter_map(|entry| entry.split_once('='));
         Self {
             escape,
-            variables: Vec::new(),
+            variables: pairs
+                .map(|(name, value)| (name.to_owned(), value.to_owned()))
+                .collect(),
+            substituted: AtomicUsize::new(0),
         }
     }
 
-    fn value(&self, name: &str) -> Option<&str> {
-        self.variables
-            .iter()
-            .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    /// Comes before work that is worth this many bytes.
+    fn spend(&self, bytes: usize) -> Result<()> {
+        let total = self
+            .substituted
+            .load(Ordering::Relaxed)
+            .saturating_add(bytes);
+        self.substituted.store(total, Ordering::Relaxed);
+        if total > MAX_SUBSTITUTED {
+            return Err(Error(format!(
+                "its substitutions are over the limit of {MAX_SUBSTITUTED} bytes"
+            )));
+        }
+        Ok(())
     }
 
+    fn replace(
+        &self,
+        value: &str,
+        everywhere: bool,
+        pattern: &str,
+        replacement: &str,
+    ) -> Result<String> {
+        let expression = compile("", pattern, ".*", "")?;
+        let count = if everywhere {
+            expression.find_iter(value).count()
+        } else {
+            1
+        };
+        self.spend(count.saturating_mul(replacement.len()))?;
+        Ok(expression
+            .replacen(value, count, NoExpand(replacement))
+            .into_owned())
+    }
+
+    /// Removes quotes and escapes, and puts in the values of variables.
     pub fn word(&self, text: &str) -> Result<String> {
         let expanded = self.scan(&mut text.chars().peekable(), Within::Word, 0);
-        expanded.map_err(|error| error.prefixed(format_args!("failed to process {text:?}")))
+        expanded.map_err(|error| {
+            let start: String = text.chars().take(200).collect();
+            Error(format!("failed to process {start:?}: {error}"))
+        })
     }
 
     /// Quotes are ordinary characters in a heredoc.
@@ -141,7 +163,9 @@ impl Expander {
 
     fn scan(&self, rest: &mut Rest, within: Within, depth: usize) -> Result<String> {
         if depth > MAX_DEPTH {
-            return Err(Error::invalid("substitutions are nested too deeply"));
+            return Err(Error(format!(
+                "substitutions are nested over the limit of {MAX_DEPTH} levels"
+            )));
         }
         let mut text = String::new();
         let is_bare = !matches!(within, Within::DoubleQuotes | Within::Heredoc);
@@ -149,9 +173,9 @@ impl Expander {
             match (rest.next(), within) {
                 (None, Within::DoubleQuotes) => return Err(unclosed("double-quote")),
                 (None, Within::Pattern(end)) => {
-                    return Err(Error::Invalid(format!("syntax error: missing '{end}'")));
+                    return Err(Error(format!("syntax error: missing '{end}'")));
                 }
-                (None, Within::Braces) => return Err(Error::invalid("syntax error: missing '}'")),
+                (None, Within::Braces) => return Err(Error::new("syntax error: missing '}'")),
                 (None, _) | (Some('"'), Within::DoubleQuotes) | (Some('}'), Within::Braces) => {
                     return Ok(text);
                 }
@@ -179,19 +203,17 @@ impl Expander {
                 }
                 (Some(found), _) => text.push(found),
             }
-            if text.len() > MAX_LENGTH {
-                return Err(too_long());
-            }
         }
     }
 
     /// What follows a dollar sign.
     fn substitute(&self, rest: &mut Rest, depth: usize) -> Result<String> {
         let (has_braces, name) = (rest.next_if_eq(&'{').is_some(), take_name(rest));
-        let value = self.value(&name);
+        let value = self.variables.get(&name).map(String::as_str);
+        self.spend(value.map_or(0, str::len))?;
         match (name.is_empty(), has_braces) {
             (true, false) => return Ok("$".to_owned()),
-            (true, true) => return Err(Error::invalid("syntax error: bad substitution")),
+            (true, true) => return Err(Error::new("syntax error: bad substitution")),
             _ if !has_braces || rest.next_if_eq(&'}').is_some() => {
                 return Ok(value.unwrap_or_default().to_owned());
             }
@@ -200,7 +222,7 @@ impl Expander {
         let has_colon = rest.next_if_eq(&':').is_some();
         let operator = rest
             .next()
-            .ok_or_else(|| Error::invalid("syntax error: missing '}'"))?;
+            .ok_or_else(|| Error::new("syntax error: missing '}'"))?;
         if !has_colon && "#%/".contains(operator) {
             let (value, is_doubled) = (
                 value.unwrap_or_default(),
@@ -211,8 +233,10 @@ impl Expander {
                 Within::Pattern(if operator == '/' { '/' } else { '}' }),
                 depth + 1,
             )?;
+            // Matching takes a step for each pair of their characters.
+            self.spend(value.len().saturating_mul(pattern.len()))?;
             return match operator {
-                '/' => replace(
+                '/' => self.replace(
                     value,
                     is_doubled,
                     &pattern,
@@ -229,11 +253,11 @@ impl Expander {
             ('-' | '?', Some(value)) => Ok(value.to_owned()),
             ('-', None) | ('+', Some(_)) => Ok(word),
             ('+', None) => Ok(String::new()),
-            ('?', None) if word.is_empty() => Err(Error::Invalid(format!(
-                "{name}: is not allowed to be unset"
-            ))),
-            ('?', None) => Err(Error::Invalid(format!("{name}: {word}"))),
-            _ => Err(Error::Invalid(format!(
+            ('?', None) if word.is_empty() => {
+                Err(Error(format!("{name}: is not allowed to be unset")))
+            }
+            ('?', None) => Err(Error(format!("{name}: {word}"))),
+            _ => Err(Error(format!(
                 "unsupported modifier ({operator}) in substitution"
             ))),
         }

@@ -1,19 +1,24 @@
 //! The data root: its lock, its directories, and the records in its SQLite database.
 
+mod format;
+mod reserve;
+
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use rusqlite::Connection;
+use rusqlite::{Connection, ErrorCode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::format::check as check_format;
+use self::reserve::Reserve;
+pub use self::reserve::blame_full_disk;
 use crate::error::{Context, Error, Result};
 use crate::lock;
 
-/// Raised, with a migration, by any change that an older release would misread.
-const SCHEMA_VERSION: u32 = 1;
+const DATABASE: &str = "records/bulkhead.db";
 
 /// Each table maps a key to one JSON record.
 #[derive(Clone, Copy)]
@@ -82,6 +87,7 @@ impl Write {
 pub struct Store {
     root: PathBuf,
     database: Mutex<Connection>,
+    reserve: Reserve,
     _lock: File,
 }
 
@@ -95,6 +101,7 @@ pub fn create_private_directory(path: &Path) -> Result<()> {
 
 impl Store {
     pub fn open(root: &Path) -> Result<Self> {
+        check_format(root)?;
         create_private_directory(root)?;
         let root = root.canonicalize().context("find the data root")?;
         let lock =
@@ -108,13 +115,19 @@ impl Store {
             }
             locked => locked.context("lock the data root")?,
         }
-        let database = Mutex::new(open_database(&root.join("records/bulkhead.db"))?);
+        format::mark(&root)?;
         let _ = fs::remove_dir_all(root.join("partial"));
-        Ok(Self {
+        create_private_directory(&root.join("records"))?;
+        let reserve = Reserve::emptied(&root.join("records/reserve"))?;
+        let store = Self {
+            database: Mutex::new(open_database(&root.join(DATABASE))?),
             root,
-            database,
+            reserve,
             _lock: lock,
-        })
+        };
+        store.partial()?;
+        store.reserve.refill();
+        Ok(store)
     }
 
     pub fn root(&self) -> &Path {
@@ -155,10 +168,11 @@ impl Store {
 
     /// Makes all of the writes or none, and returns once they are on disk.
     pub fn commit(&self, writes: impl IntoIterator<Item = Write>) -> Result<()> {
+        let writes = Vec::from_iter(writes);
         let transact = || -> rusqlite::Result<()> {
             let mut database = lock(&self.database);
             let transaction = database.transaction()?;
-            for Write { table, key, record } in writes {
+            for Write { table, key, record } in &writes {
                 let table = table.name();
                 match record {
                     Some(record) => transaction.execute(
@@ -172,51 +186,37 @@ impl Store {
             }
             transaction.commit()
         };
-        tokio::task::block_in_place(transact).context("write the database")
+        let frees_room = writes.iter().all(|write| write.record.is_none());
+        let commit = || loop {
+            let outcome = transact();
+            match outcome.as_ref().map_err(rusqlite::Error::sqlite_error_code) {
+                // The second is how SQLite reports a quota.
+                Err(Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
+                    if frees_room && self.reserve.draw() =>
+                {
+                    continue;
+                }
+                Ok(()) if !frees_room => self.reserve.refill(),
+                _ => {}
+            }
+            return outcome;
+        };
+        tokio::task::block_in_place(commit).context("write the database")
     }
 }
 
 fn open_database(path: &Path) -> Result<Connection> {
-    path.parent().map_or(Ok(()), create_private_directory)?;
     let database = Connection::open(path).context("open the database")?;
-    let version: u32 = database
-        .pragma_query_value(None, "user_version", |row| row.get(0))
-        .context("read the database")?;
-    if version > SCHEMA_VERSION {
-        return Err(Error::Conflict(format!(
-            "the data root has format {version}, from a newer Bulkhead; this one reads up to {SCHEMA_VERSION}"
-        )));
-    }
     let columns = "(key TEXT PRIMARY KEY, record TEXT NOT NULL)";
     let tables = Table::ALL
         .map(|table| format!("CREATE TABLE IF NOT EXISTS {} {columns};", table.name()))
         .concat();
     let schema = format!(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-         BEGIN; {tables} PRAGMA user_version = {SCHEMA_VERSION}; COMMIT;"
+         BEGIN; {tables} COMMIT;"
     );
     database
         .execute_batch(&schema)
         .context("set up the database")?;
     Ok(database)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_data_root_from_a_newer_release_is_refused() {
-        let root = tempfile::tempdir().unwrap();
-        lock(&Store::open(root.path()).unwrap().database)
-            .pragma_update(None, "user_version", 99)
-            .unwrap();
-        assert!(
-            Store::open(root.path())
-                .err()
-                .unwrap()
-                .to_string()
-                .contains("format 99")
-        );
-    }
 }

@@ -1,0 +1,7 @@
+//! The virtio devices and their MMIO transport.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(
+    |input: &[u8]| bulkhead_vmm::fuzz_devices(input).expect("set up a device")
+);
