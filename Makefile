@@ -1,4 +1,4 @@
-# ARGS goes to `bulkhead up` for run, to pytest for test-kvm, and is the number of rounds for bench.
+# ARGS goes to `bulkhead up` for run, to pytest for test-kvm and soak, and is the rounds of bench or the seconds of fuzz.
 ARGS =
 # Cargo features for the binary: containerd.
 FEATURES =
@@ -9,7 +9,7 @@ on_qemu := compat-tests/run --engine qemu
 
 # The steps share apt's lock and every core.
 .NOTPARALLEL:
-.PHONY: build run lint test test-kvm bench prepare packages-build packages-run packages-test
+.PHONY: build run package lint test test-kvm soak fuzz bench prepare packages-build packages-run packages-test
 
 build: packages-build
 	cargo build --release --locked -p bulkhead --features "$(FEATURES)"
@@ -17,6 +17,9 @@ build: packages-build
 
 run: packages-run build
 	scripts/demo $(ARGS)
+
+package: build
+	scripts/package
 
 lint: prepare
 	cargo fmt --all --check
@@ -42,6 +45,12 @@ endif
 
 test-kvm: prepare build
 	$(on_kvm) compat-tests/run --engine kvm $(ARGS)
+
+soak: prepare build
+	compat-tests/run --unprivileged -m soak -s $(ARGS)
+
+fuzz:
+	scripts/fuzz/run $(ARGS)
 
 bench: prepare build
 	scripts/bench-start $(ARGS)
