@@ -32,11 +32,17 @@ while read step count; do
   echo finished
 done
 """
+# The shell runs in control groups like a container's, which cost the guest time at each wait.
 INIT = f"""#!/busybox sh
-/busybox mkdir /bin /tmp /share
+/busybox mkdir /bin /tmp /share /cgroup
 /busybox --install -s /bin
 export PATH=/bin
 mv /*.tar /tmp
+mount -t cgroup2 cgroup /cgroup && cd /cgroup
+for group in guard workload; do
+  echo +cpu +cpuset +io +memory +pids >cgroup.subtree_control && mkdir $group && cd $group
+done
+echo 0 >cgroup.procs
 mount -t virtiofs stock /share
 {SHELL}"""
 STEPS = ("unpack", "walk")
