@@ -18,11 +18,13 @@ def pytest_configure() -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     foreign = {"kvm", "qemu"} - {settings.ENGINE} | (set() if settings.IS_BULKHEAD else {"ours"})
+    foreign |= {"soak"} - {config.option.markexpr}
     left_out = [item for item in items if any(map(item.get_closest_marker, foreign))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
     for item in items:
-        item.add_marker(pytest.mark.timeout(settings.TIMEOUT * 10))
+        patience = 120 if item.get_closest_marker("soak") else 10
+        item.add_marker(pytest.mark.timeout(settings.TIMEOUT * patience))
 
 
 @pytest.hookimpl(wrapper=True)

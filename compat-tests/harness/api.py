@@ -74,7 +74,7 @@ class Api:
     def __init__(self, host: str) -> None:
         self._url = urlsplit(host)
 
-    def _connect(self) -> socket.socket:
+    def connect(self) -> socket.socket:
         if self._url.scheme != "unix":
             return socket.create_connection((self._url.hostname, self._url.port or 2375), TIMEOUT)
         connection = socket.socket(socket.AF_UNIX)
@@ -96,7 +96,7 @@ class Api:
     ) -> http.client.HTTPResponse:
         """Returns as soon as the response's headers are in."""
         connection = http.client.HTTPConnection("engine")
-        connection.sock = self._connect()
+        connection.sock = self.connect()
         sent = {"Content-Type": "application/json", **(headers or {})}
         connection.request(method, _target(route, query), _encode(body) or None, sent)
         return connection.getresponse()
@@ -110,6 +110,14 @@ class Api:
 
     def post(self, route: str, body: Any = None, **options: Any) -> Reply:
         return self.call("POST", route, body, **options)
+
+    def begin(self, method: str, route: str, body: bytes = b"", **query: Any) -> socket.socket:
+        """Sends a request, or with `body` the first chunk of one, and reads nothing."""
+        head = f"{method} {_target(route, query)} HTTP/1.1\r\nHost: engine\r\n"
+        chunked = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b" % (len(body), body)
+        connection = self.connect()
+        connection.sendall(head.encode() + (chunked if body else b"") + b"\r\n")
+        return connection
 
     def answers(self) -> bool:
         try:
@@ -135,7 +143,7 @@ class Api:
             "Transfer-Encoding: chunked" if chunked else f"Content-Length: {len(payload)}",
             *(["Connection: Upgrade", "Upgrade: tcp"] if upgrade else []),
         ]
-        connection = self._connect()
+        connection = self.connect()
         connection.sendall("\r\n".join([*lines, "", ""]).encode() + payload)
         head = b""
         while not head.endswith(b"\r\n\r\n"):

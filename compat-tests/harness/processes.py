@@ -1,5 +1,7 @@
 """What /proc tells of the engine's processes."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -28,9 +30,27 @@ def alive(pid: int) -> bool:
     return not status(pid).get("State", "Z").startswith("Z")
 
 
+def everyone() -> list[int]:
+    return [int(entry) for entry in os.listdir("/proc") if entry.isdigit()]
+
+
 def children(parent: int) -> list[int]:
-    pids = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
-    return [pid for pid in pids if status(pid).get("PPid") == str(parent) and alive(pid)]
+    return [pid for pid in everyone() if status(pid).get("PPid") == str(parent) and alive(pid)]
+
+
+def open_files(pid: int) -> list[str]:
+    found = []
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                found.append(os.readlink(f"/proc/{pid}/fd/{number}"))
+    return found
+
+
+def users_of(directory: Path) -> list[int]:
+    """Those that have a file below it open, whoever their parents are by now."""
+    prefix = f"{directory}/"
+    return [pid for pid in everyone() if any(one.startswith(prefix) for one in open_files(pid))]
 
 
 def family(pid: int) -> list[int]:

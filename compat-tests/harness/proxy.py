@@ -31,6 +31,8 @@ class Exchange:
     headers: dict[str, str] = field(default_factory=dict)
     body: bytes = b""
     cut_after: int | None = None
+    # Whether a body that is cut is followed by silence, and not by the end of the connection.
+    stalls: bool = False
 
     def fetches(self, digest: str) -> bool:
         return self.method == "GET" and self.path.endswith(digest)
@@ -136,5 +138,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(exchange.body[: exchange.cut_after])
+        if exchange.stalls:
+            self.connection.recv(1)
 
     do_HEAD = do_POST = do_PUT = do_PATCH = do_GET

@@ -11,6 +11,7 @@ DOCKER_HOST = os.environ.get("COMPAT_DOCKER_HOST", "")
 UNPRIVILEGED = bool(os.environ.get("COMPAT_UNPRIVILEGED"))
 WORK = Path(os.environ.get("COMPAT_WORK", ""))
 BULKHEAD = WORK / "bin" / "bulkhead"
+SMALL_DISK = WORK / "small"
 IS_BULKHEAD = not DOCKER_HOST and ENGINE != "dockerd"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bulkhead"
 PATIENCE = float(os.environ.get("BULKHEAD_TEST_PATIENCE") or 1)

@@ -1,0 +1,200 @@
+"""Work for a daemon that is about to be hurt, and a record of all that it has acknowledged."""
+
+import os
+import random
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from harness import building, images, processes, settings
+from harness.client import IDLE, Container
+from harness.daemon import Daemon
+from harness.registry import Registry
+from harness.waiting import until
+
+MAX_CONTAINERS = 3
+MAX_IMAGES = 4
+PLACES = ("/root", "/volume")
+# Says whether the daemon acknowledged it. It may also fail with the daemon's connection.
+Work = Callable[[], bool]
+
+
+@dataclass
+class Entry:
+    """A container, which has the volume of its own name."""
+
+    port: int
+    # Each is the name and the content of a file in all of PLACES.
+    synced: list[str] = field(default_factory=list)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def _is_held(port: int) -> bool:
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Ledger:
+    def __init__(self, daemon: Daemon, registry: Registry, chance: random.Random) -> None:
+        self.daemon, self.registry, self.chance = daemon, registry, chance
+        self.docker, self.api = daemon.docker, daemon.docker.api
+        # Each image has its own name in /name.
+        self.images: list[str] = []
+        self.containers: dict[str, Entry] = {}
+        # Containers that a request without an answer may have made or removed.
+        self.in_doubt: dict[str, Entry] = {}
+
+    def _container(self, name: str) -> Container:
+        return Container(self.docker, name)
+
+    def _pick(self) -> str:
+        if not self.containers:
+            assert self.create()()
+        return self.chance.choice(list(self.containers))
+
+    def _make_room_for_image(self) -> None:
+        if len(self.images) == MAX_IMAGES:
+            self._retire_image()
+
+    def _retire_image(self) -> None:
+        name = self.images.pop(0)
+        assert self.docker("run", "--rm", name, "cat", "/name") == name
+        self.docker("rmi", name)
+
+    def pull(self) -> Work:
+        self._make_room_for_image()
+        name = settings.unique("pulled")
+        layers = images.novel_layer(2 << 20), images.layer(images.file("name", name))
+        self.registry.publish(images.busybox(*layers), f"library/{name}")
+
+        def work() -> bool:
+            reply = self.api.post("/images/create", fromImage=name, tag="latest")
+            self.images += [name] * (b"Downloaded newer image" in reply.body)
+            return name in self.images
+
+        return work
+
+    def build(self) -> Work:
+        self._make_room_for_image()
+        name = settings.unique("built")
+        dockerfile = "FROM busybox\nCOPY given /\nRUN cp /given /name"
+
+        def work() -> bool:
+            built = building.build(self.docker, dockerfile, images.file("given", name), t=name)
+            self.images += [name] * ("Successfully built" in built.output)
+            return name in self.images
+
+        return work
+
+    def create(self) -> Work:
+        if len(self.containers) == MAX_CONTAINERS:
+            assert self.remove()()
+        name, entry = settings.unique("container"), Entry(_free_port())
+        options = {
+            "Binds": [f"{name}:/volume"],
+            "PortBindings": {"80/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(entry.port)}]},
+        }
+        body = {"Image": "busybox", "Cmd": IDLE, "HostConfig": options, "StopTimeout": 0}
+
+        def work() -> bool:
+            self.in_doubt[name] = entry
+            if self.api.post("/containers/create", body, name=name).status == 201:
+                self.containers[name] = self.in_doubt.pop(name)
+            return name in self.containers
+
+        return work
+
+    def start(self) -> Work:
+        name = self._pick()
+        self.docker("stop", name)
+        return lambda: self.api.post(f"/containers/{name}/start").status == 204
+
+    def exec(self) -> Work:
+        name, token = self._pick(), settings.unique()
+        self.docker("start", name)
+        writes = [
+            f"echo {token} >{place}/{token} && sync {place}/{token} {place}" for place in PLACES
+        ]
+        route = self._container(name).create_exec("sh", "-c", " && ".join([*writes, "echo synced"]))
+
+        def work() -> bool:
+            session = self.api.hijack(f"{route}/start", {})
+            is_synced = b"synced" in session.read_to_end()
+            self.containers[name].synced += [token] * is_synced
+            return is_synced
+
+        return work
+
+    def remove(self) -> Work:
+        name = self._pick()
+        self._check_files(name)
+
+        def work() -> bool:
+            self.in_doubt[name] = self.containers.pop(name)
+            if self.api.call("DELETE", f"/containers/{name}", force=1).status == 204:
+                assert not _is_held(self.in_doubt.pop(name).port)
+            return name not in self.in_doubt
+
+        return work
+
+    def _check_files(self, name: str) -> None:
+        synced = self.containers[name].synced
+        if synced:
+            self.docker("start", name)
+            paths = [f"{place}/{token}" for place in PLACES for token in synced]
+            assert self.docker("exec", name, "cat", *paths).split() == synced * len(PLACES)
+
+    def running(self) -> dict[str, int]:
+        states = {name: self._container(name).state for name in self.containers}
+        return {name: state["Pid"] for name, state in states.items() if state["Running"]}
+
+    def check(self) -> None:
+        """After a kill: nothing acknowledged is lost, and nothing else is left."""
+        for name, entry in self.in_doubt.items():
+            if self._container(name).exists():
+                self.containers[name] = entry
+        self.in_doubt.clear()
+        assert set(self.images) <= set(self.docker("images", "--format={{.Repository}}").split())
+        try:
+            until(lambda: not self._leaks(), "the leaks to go")
+        except TimeoutError as error:
+            raise AssertionError(self._leaks()) from error
+        for name in self.running():
+            self._check_files(name)
+
+    def _leaks(self) -> dict[str, object]:
+        data, running = self.daemon.data, self.running()
+        listed = self.api.get("/containers/json", all=1).json
+        volumes = self.docker.api.get("/volumes").json["Volumes"] or []
+        others = set(processes.users_of(data)) - {self.daemon.process.pid, *running.values()}
+        servers = {pid for pid in others if processes.name(pid) == "bulkhead-files"}
+        orphans = [pid for pid in processes.children(1) if processes.name(pid).startswith("qemu")]
+        leaks = {
+            "containers": {one["Names"][0][1:] for one in listed} ^ set(self.containers),
+            "lost volumes": set(self.containers) - {one["Name"] for one in volumes},
+            "lost runners": [pid for pid in running.values() if not processes.alive(pid)],
+            "processes": {pid: processes.name(pid) for pid in others - servers},
+            "file servers": len(servers) - len(running),
+            "emulators": orphans,
+            "ports": [
+                n for n, one in self.containers.items() if _is_held(one.port) != (n in running)
+            ],
+            "directories": set(os.listdir(data / "containers")) - {one["Id"] for one in listed},
+            "volumes": set(os.listdir(data / "volumes")) ^ {one["Name"] for one in volumes},
+            "partial": os.listdir(data / "partial"),
+        }
+        return {kind: found for kind, found in leaks.items() if found}
+
+    def wind_up(self) -> None:
+        """Reads back all that is left, and removes it."""
+        while self.containers:
+            assert self.remove()()
+        while self.images:
+            self._retire_image()
+        self.docker("system", "prune", "--all", "--force")
+        self.docker("volume", "prune", "--all", "--force")
+        self.check()
