@@ -1,5 +1,6 @@
 """The bulkhead binary's subcommands, and its choice of CPU engine."""
 
+import socket
 import stat
 from functools import partial
 
@@ -43,6 +44,25 @@ def test_default_paths_follow_xdg_and_the_socket_is_the_owners_alone(at_home, sc
 def test_second_up_changes_nothing(at_home):
     first, second = at_home("up", ENGINE), at_home("up", ENGINE)
     assert (second.code, second.out) == (0, first.out)
+
+
+def test_up_offers_a_context_and_makes_it_on_request(at_home, scratch):
+    docker = Docker("")
+    del docker.environment["DOCKER_HOST"]
+    assert "up --context" in at_home("up", ENGINE).err
+    for _ in ("created", "updated"):
+        assert at_home("up", "--context", ENGINE, HOME=docker.environment["HOME"]).code == 0
+        assert docker("info", "--format={{.DockerRootDir}}") == f"{scratch}/share/bulkhead"
+        at_home("down")
+
+
+def test_service_manager_hears_when_the_socket_listens(at_home, scratch):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(scratch / "notify"))
+        manager.settimeout(settings.TIMEOUT)
+        (scratch / "notify").chmod(0o777)
+        at_home("up", ENGINE, NOTIFY_SOCKET=str(scratch / "notify"))
+        assert manager.recv(100).split() == [b"READY=1"]
 
 
 def test_down_stops_containers_unless_told_to_keep_them(at_home, scratch, registry):

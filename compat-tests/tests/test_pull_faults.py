@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import images, proxy, settings
+from harness.waiting import until
 
 
 def pull(api, name):
@@ -75,6 +76,63 @@ def test_broken_download_resumes_where_it_stopped(docker, registry, new_proxy):
     resumed = front.fetches(digest)[-1]
     assert resumed.status == 206
     assert len(resumed.body) < image.layers[0].blob.size
+
+
+def stall(exchange):
+    exchange.cut_after, exchange.stalls = 1 << 20, True
+
+
+@pytest.mark.ours
+def test_stalled_download_is_resumed_and_holds_up_no_other_pull(api, docker, registry, new_proxy):
+    image = images.novel(2 << 20)
+    digest = image.layers[0].blob.digest
+    front = new_proxy(once(digest, stall))
+    name = front.name_for(registry.publish(image))
+    with api.open("POST", "/images/create", fromImage=name, tag="latest") as pulling:
+        until(lambda: front.fetches(digest), "the download to begin")
+        docker("pull", registry.publish(images.novel()))
+        assert b"Downloaded newer image" in pulling.read()
+    assert [exchange.status for exchange in front.fetches(digest)] == [200, 206]
+
+
+@pytest.mark.ours
+def test_client_that_gives_up_on_a_stalled_pull_leaves_nothing(new_daemon, registry, new_proxy):
+    daemon, image = new_daemon(), images.novel(2 << 20)
+    name = new_proxy(once(image.layers[0].blob.digest, stall)).name_for(registry.publish(image))
+    with daemon.docker.api.begin("POST", "/images/create", fromImage=name, tag="latest"):
+        until(lambda: daemon.files("partial"), "the download to begin")
+    until(lambda: not daemon.files("partial"), "the partial file to go")
+    assert "Downloaded newer image" in daemon.docker("pull", name)
+
+
+@pytest.mark.ours
+def test_download_that_never_gets_further_fails_the_pull(api, registry, new_proxy):
+    image = images.novel()
+
+    def cut(exchange):
+        if exchange.fetches(image.layers[0].blob.digest):
+            exchange.cut_after = 0
+
+    name = new_proxy(cut).name_for(registry.publish(image))
+    assert ("download layer" in pull(api, name).lines[-1]["error"], has_image(api, name)) == (
+        True,
+        False,
+    )
+
+
+def test_short_rate_limit_is_waited_out(docker, registry, new_proxy):
+    image = images.novel()
+    digest = image.layers[0].blob.digest
+    front = new_proxy(once(digest, lambda one: one.refuse(429, "TOOMANYREQUESTS", Retry_After="1")))
+    docker("pull", front.name_for(registry.publish(image)))
+    assert [exchange.status for exchange in front.fetches(digest)] == [429, 200]
+
+
+@pytest.mark.ours
+def test_long_rate_limit_fails_the_pull_without_another_try(docker, registry, new_proxy):
+    front = new_proxy(lambda one: one.refuse(429, "TOOMANYREQUESTS", Retry_After="3600"))
+    assert "toomanyrequests" in docker.attempt("pull", f"{front.address}/limited").err
+    assert len(front.fetches("manifests/latest")) == 1
 
 
 def test_corrupt_blob_fails_in_the_streams_last_line_and_is_not_kept(api, registry, new_proxy):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import images, processes
+from harness.daemon import bulkhead
 from harness.waiting import until
 
 pytestmark = pytest.mark.ours
@@ -88,3 +89,61 @@ def test_helper_for_a_stopped_container_goes_away_by_itself(own):
     container = own.docker.create("busybox")
     assert own.docker("diff", container.id) == ""
     until(lambda: not own.runners(), "the helper to end")
+
+
+def test_damaged_root_is_rebuilt(own, hub):
+    before, text = own.files("roots"), os.urandom(16).hex()
+    name = hub(images.busybox(images.layer(images.file("note", text))))
+    own.docker("pull", name)
+    (delta,) = own.files("roots") - before
+    with delta.open("r+b") as file:
+        file.seek(file.read().index(text.encode()))
+        file.write(b"damaged")
+    assert own.docker("run", "--rm", name, "cat", "/note") == text
+    os.truncate(max(before, key=lambda path: path.stat().st_size), 1 << 20)
+    assert own.docker("run", "--rm", name, "cat", "/note") == text
+
+
+def test_root_that_has_rotted_without_a_write_is_rebuilt_once_it_fails_to_mount(own):
+    for delta in own.files("roots"):
+        was = delta.stat()
+        with delta.open("r+b") as file:
+            file.write(bytes(was.st_size // 2))
+        os.utime(delta, ns=(was.st_atime_ns, was.st_mtime_ns))
+    assert own.docker("run", "--rm", "busybox", "echo", "whole") == "whole"
+
+
+def snapshot(directory):
+    return {path: path.stat().st_ctime_ns for path in [directory, *directory.rglob("*")]}
+
+
+def test_data_root_from_a_newer_release_is_refused_untouched(own):
+    own.stop(signal.SIGKILL)
+    assert (own.data / "format").read_text() == "1\n"
+    (own.data / "format").write_text("2\n")
+    before = snapshot(own.data)
+    results = [bulkhead(verb, f"--data-root={own.data}") for verb in ("serve", "up")]
+    after = snapshot(own.data)
+    (own.data / "format").write_text("1\n")
+    assert [(one.code, "format 2, from a newer" in one.err) for one in results] == [(1, True)] * 2
+    assert after == before
+
+
+def test_another_engines_data_root_is_refused_untouched(scratch):
+    (scratch / "containers/theirs").mkdir(parents=True)
+    before, result = snapshot(scratch), bulkhead("serve", f"--data-root={scratch}")
+    assert (result.code, "is not Bulkhead's" in result.err) == (1, True)
+    assert snapshot(scratch) == before
+
+
+def test_volume_whose_creation_or_removal_was_cut_short_is_gone(new_daemon):
+    daemon = new_daemon()
+    volumes = daemon.data / "volumes"
+    for name in ("kept", "leaving"):
+        daemon.docker("volume", "create", name)
+    daemon.stop(signal.SIGKILL)
+    (volumes / "leaving").rename(volumes / ".discarded-0")
+    (volumes / "arriving").mkdir()
+    daemon.start()
+    assert daemon.docker("volume", "ls", "-q") == "kept"
+    until(lambda: os.listdir(volumes) == ["kept"], "the directories to go")

@@ -1,0 +1,158 @@
+"""A full disk, clients that do not read or that vanish, and machines that hang."""
+
+import errno
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+
+import pytest
+
+from harness import building, images, processes, settings
+from harness.daemon import Daemon
+from harness.waiting import until
+
+pytestmark = pytest.mark.ours
+BALLAST = settings.SMALL_DISK / "ballast"
+
+
+def fill_disk(leaving=0):
+    with BALLAST.open("ab", buffering=0) as ballast, pytest.raises(OSError) as stop:  # noqa: PT011, PT012
+        while True:
+            ballast.write(bytes(1 << 20))
+    assert stop.value.errno == errno.ENOSPC
+    os.truncate(BALLAST, BALLAST.stat().st_size - leaving)
+
+
+@pytest.fixture
+def cramped(registry):
+    daemon = Daemon(registry.url)
+    daemon.data = settings.SMALL_DISK / settings.unique()
+    daemon.start()
+    with closing(daemon):
+        daemon.docker("pull", "busybox")
+        yield daemon
+        BALLAST.unlink(missing_ok=True)
+
+
+def test_full_disk_is_named_and_removing_things_still_works(cramped, hub):
+    docker = cramped.docker
+    name = hub(images.busybox(images.layer(images.file("zeros", bytes(8 << 20)))))
+    spare = [docker.create("busybox") for _ in range(2)]
+    # The layer fits, and the disk that is built from it does not.
+    fill_disk(leaving=2 << 20)
+    assert "No space left on device" in docker.attempt("pull", name).err
+    fill_disk()
+    assert "No space left on device" in docker.attempt("pull", hub(images.novel(1 << 20))).err
+    assert "No space left on device" in docker.attempt("start", spare[0].id).err
+    assert "disk is full" in docker.attempt("create", "busybox").err
+    docker("rm", spare[0].id)
+    cramped.stop()
+    fill_disk()
+    cramped.start()
+    fill_disk()
+    docker("rm", spare[1].id)
+    assert (docker.listed(), docker("images", "-q", name)) == ([], "")
+    BALLAST.unlink()
+    assert docker("run", "--rm", name, "stat", "-c%s", "/zeros") == str(8 << 20)
+
+
+def test_container_outlives_a_full_disk_with_what_it_had_synced(cramped):
+    docker = cramped.docker
+    script = "trap 'exit 7' TERM; while :; do seq 1000; sleep 0.2; done"
+    health = ("--health-cmd=seq 500", "--health-interval=100ms")
+    container = docker.start(*health, "busybox", "sh", "-c", script)
+    container.sh("echo kept >/file && sync")
+    fill_disk()
+    assert container.try_sh("dd if=/dev/zero of=/more bs=1M count=4 conv=fsync").code == 1
+    docker("stop", container.id)
+    assert container.state["ExitCode"] == 7
+    BALLAST.unlink()
+    docker("start", container.id)
+    assert container.sh("echo again >>/file && sync && cat /file") == "kept\nagain"
+
+
+@pytest.fixture
+def own(new_daemon):
+    started = new_daemon()
+    started.docker("pull", "busybox")
+    return started
+
+
+def descriptors(daemon):
+    return len(processes.open_files(daemon.process.pid))
+
+
+def test_clients_that_never_read_fill_no_memory_and_hold_up_no_stop(own):
+    docker, api = own.docker, own.docker.api
+    until(lambda: not own.runners(), "the builder to end")
+    before = descriptors(own)
+    flood = ("cat", "/dev/zero")
+    container = docker.create("--init", "busybox", *flood)
+    with ExitStack() as deaf:
+        deaf.enter_context(api.begin("GET", "/events"))
+        deaf.enter_context(api.hijack(f"{container.route}/attach", stream=1, stdout=1).socket)
+        docker("start", container.id)
+        deaf.enter_context(api.hijack(f"{container.create_exec(*flood)}/start", {}).socket)
+        deaf.enter_context(api.begin("GET", f"{container.route}/logs", follow=1, stdout=1))
+        deaf.enter_context(api.begin("GET", "/images/busybox/get"))
+        written = "cat /proc/[0-9]*/io | grep wchar | sort -k2n | tail -n 2"
+        until(lambda: container.sh(written) == container.sh(written), "both floods to be held up")
+        assert processes.mebibytes(own.process.pid, "VmHWM") < 64
+        docker("stop", container.id)
+        docker("rm", container.id)
+    until(lambda: descriptors(own) <= before, "the connections to be closed")
+
+
+def test_clients_that_vanish_halfway_leave_nothing(own):
+    api, container = own.docker.api, own.docker.idle()
+    before, blobs = descriptors(own), own.files("blobs")
+    half = building.context("FROM busybox", images.file("large", os.urandom(4 << 20)))[: 2 << 20]
+    for method, route, query in [
+        ("POST", "/images/load", {}),
+        ("POST", "/images/create", {"fromSrc": "-"}),
+        ("POST", "/build", {}),
+        ("PUT", f"{container.route}/archive", {"path": "/tmp"}),
+    ]:
+        api.begin(method, route, half, **query).close()
+    for route in ("/images/busybox/get", f"{container.route}/export", f"{container.route}/stats"):
+        with api.open("GET", route) as answer:
+            answer.read(100)
+    until(lambda: descriptors(own) <= before and not own.files("partial"), "all to be given up")
+    assert (own.files("blobs"), container.sh("echo well")) == (blobs, "well")
+
+
+def test_hung_machines_hold_up_nothing_else_and_can_be_ended(own):
+    docker = own.docker
+    stopped, removed = docker.idle("--restart=always"), docker.idle()
+    families = [processes.family(one.state["Pid"]) for one in (stopped, removed)]
+    # On QEMU the first leaves its runner awake.
+    for pid in (families[0][-1], *families[1]):
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        with ExitStack() as stack, ThreadPoolExecutor() as pool:
+            for container in (stopped, removed):
+                # This waits for the guest, and later commands wait for this.
+                stack.enter_context(docker.api.begin("POST", f"{container.route}/pause"))
+            assert (len(docker.listed("status=running")), stopped.logs()) == (2, "ready")
+            stop = pool.submit(docker, "stop", "-t0", stopped.id)
+            removal = pool.submit(docker, "rm", "-f", removed.id)
+            assert docker("run", "--rm", "busybox", "echo", "well") == "well"
+            assert (stop.result(), removal.result()) == (stopped.id, removed.id)
+        assert (stopped.state["Status"], stopped.state["ExitCode"]) == ("exited", 137)
+        until(lambda: not own.runners(), "the machines to end")
+    finally:
+        for pid in filter(processes.alive, (pid for family in families for pid in family)):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+def test_step_of_a_build_goes_with_its_daemon_and_a_failed_one_is_kept(own):
+    assert "non-zero code" in building.build(own.docker, "FROM busybox\nRUN false", forcerm=0).error
+    failed = own.docker("ps", "-aq")
+    with own.docker.api.open("POST", "/build", building.context("FROM busybox\nRUN sleep 999")):
+        until(lambda: own.docker("ps", "-q"), "the step to run")
+        own.stop(signal.SIGKILL)
+    own.start()
+    assert (own.docker("ps", "-aq"), len(failed)) == (failed, 12)
+    until(lambda: processes.users_of(own.data) == [own.process.pid], "the step's runner to end")
