@@ -24,6 +24,9 @@ const FORGET_QUEUE: usize = 0;
 /// That queue carries only the news that the guest has let go of a file, which follows nearly every lookup and
 /// holds up nothing. Taking it in batches saves the guest a kick and an interrupt for each.
 const FORGET_INTERVAL: Duration = Duration::from_millis(10);
+/// Each system call on a file is several requests in turn, and an emulated guest leaves about a third of this between
+/// them.
+const VIGIL: Duration = Duration::from_millis(1);
 
 /// Where the file server is attached.
 pub struct Dock {
@@ -190,6 +193,10 @@ impl Device for FileSystem {
     fn patience(&self) -> Option<Duration> {
         self.has_put_off_forgets
             .then(|| self.forgets_due.saturating_duration_since(Instant::now()))
+    }
+
+    fn vigil(&self) -> Duration {
+        VIGIL
     }
 
     fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {

@@ -12,6 +12,7 @@ pub mod net;
 mod queue;
 #[cfg(test)]
 mod test_driver;
+mod vigil;
 pub mod vsock;
 mod worker;
 
@@ -77,6 +78,11 @@ pub trait Device: Send {
     /// How soon it has work that no event will announce.
     fn patience(&self) -> Option<Duration> {
         None
+    }
+
+    /// For how long its thread may look out for more work before it sleeps.
+    fn vigil(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// Does all that can be done without waiting for the driver. `queues` has the described length.

@@ -9,6 +9,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+use super::vigil::Vigil;
 use super::{Device, Fault, Virtqueue};
 use crate::lock;
 use crate::machine::Ending;
@@ -52,18 +53,20 @@ fn serve(
 ) -> Result<(), Fault> {
     let events = watch(device, queues, stopped)?;
     let mut ready = Vec::with_capacity(queues.len() + 2);
+    let mut vigil = Vigil::new(device.vigil());
     loop {
         device.process(queues)?;
         queues.iter_mut().try_for_each(Virtqueue::notify)?;
 
-        let patience = device
-            .patience()
-            .and_then(|patience| Timespec::try_from(patience).ok());
-        ready.clear();
-        rustix::io::retry_on_intr(|| {
-            epoll::wait(&events, spare_capacity(&mut ready), patience.as_ref())
-        })
-        .map_err(io::Error::from)?;
+        vigil.wait(device.patience(), |patience| {
+            let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
+            ready.clear();
+            rustix::io::retry_on_intr(|| {
+                epoll::wait(&events, spare_capacity(&mut ready), patience.as_ref())
+            })
+            .map(|count| count > 0)
+            .map_err(io::Error::from)
+        })?;
         if ready.iter().any(|event| event.data.u64() == STOP) {
             return Ok(());
         }
