@@ -50,6 +50,13 @@ def test_package_runs_a_container_even_through_a_link(prefix, registry, scratch)
     assert f"is Linux {release}," in (prefix / "share/doc/bulkhead/kernel/NOTICE").read_text()
 
 
+def test_deb_brings_no_other_engine_with_it(packages):
+    command = ["dpkg-deb", "--field", packages[1], "Depends", "Recommends"]
+    brought = subprocess.check_output(command, text=True)
+    assert "qemu-system-x86" in brought
+    assert "docker" not in brought
+
+
 def test_package_has_its_unit_manual_completions_and_licences(prefix):
     (unit,) = prefix.glob("*/systemd/user/bulkhead.service")
     assert "KillMode=process" in unit.read_text().splitlines()
