@@ -29,6 +29,7 @@ class Daemon:
         if "[start]" not in config:
             config += "\n[start]\npool-size = 0\ntemplates = false\n"
         self.engine = engine
+        self.program = [str(settings.BULKHEAD)]
         self.environment: dict[str, str] = {}
         self.home = settings.user_directory()
         self.socket = self.home / "api.sock"
@@ -50,7 +51,7 @@ class Daemon:
         if self.engine != "dockerd":
             own = ["--socket", str(self.socket), "--engine", self.engine]
             own += ["--config", str(self.config)]
-            return [str(settings.BULKHEAD), "serve", *own, *common]
+            return [*self.program, "serve", *own, *common]
         (self.home / "daemon.json").write_text("{}")
         init = shutil.which("docker-init") or shutil.which("tini-static")
         return [

@@ -30,6 +30,12 @@ def alive(pid: int) -> bool:
     return not status(pid).get("State", "Z").startswith("Z")
 
 
+def began(pid: int) -> float:
+    """On CLOCK_BOOTTIME, rounded down to a tick."""
+    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return int(after_name[19]) / os.sysconf("SC_CLK_TCK")
+
+
 def everyone() -> list[int]:
     return [int(entry) for entry in os.listdir("/proc") if entry.isdigit()]
 

@@ -12,11 +12,14 @@ from harness.daemon import Daemon
 from harness.waiting import until
 
 pytestmark = pytest.mark.ours
+# So few that a new container leaves none spare, on any host.
+CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
 @pytest.fixture(scope="module")
 def pooled(registry):
     daemon = Daemon(registry.url, config="[start]\npool-size = 1\nmemory-mib = 512")
+    daemon.program[:0] = ["taskset", "--cpu-list", ",".join(map(str, CORES))]
     daemon.start()
     with closing(daemon):
         daemon.docker("pull", "busybox")
@@ -41,7 +44,7 @@ def test_container_with_ports_a_network_and_a_bind_claims_a_vm_with_no_past(pool
             "hostname; cat /etc/hostname; ls /sys/class/net; ls /sbin 2>/dev/null;:"
         )
         assert seen.split() == ["mine", "mine", "eth0", "lo"]
-        assert container.sh("nproc") == str(min(8, len(os.sched_getaffinity(0))))
+        assert container.sh("nproc") == str(len(CORES))
         assert "192.0.2" not in container.sh("ip address; ip route")
         assert pooled.docker("diff", container.id) == ""
         assert abs(int(container.sh("date +%s")) - time.time()) < 30
@@ -68,6 +71,16 @@ def test_claim_of_a_dead_vm_falls_back_to_a_cold_boot(pooled):
     container = pooled.docker.start("busybox", "echo", "ran")
     assert (container.wait(), container.logs()) == (0, "ran")
     assert pooled.source_of(container.id) == "cold"
+
+
+def test_refill_leaves_a_new_container_the_cores_for_two_seconds(pooled):
+    # With the image's disk made, the only new runner is the refill.
+    pooled.docker("run", "busybox", "true")
+    claimed = spare(pooled)
+    before = time.clock_gettime(time.CLOCK_BOOTTIME)
+    assert pooled.docker.idle().state["Pid"] == claimed
+    (refill,) = until(lambda: set(pooled.runners()) - {claimed}, "another VM")
+    assert processes.began(refill) > before + 2
 
 
 def test_waiting_vm_that_dies_is_replaced(pooled):
