@@ -3,6 +3,7 @@
 import shutil
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +27,7 @@ sleep 86400
 @pytest.fixture(scope="module")
 def cloning(registry):
     daemon = Daemon(registry.url, config=CONFIG)
+    daemon.program = [shutil.copy(settings.BULKHEAD, daemon.home)]
     daemon.kernel = shutil.copy(f"{settings.BULKHEAD}-vmlinux", daemon.home)
     daemon.environment["BULKHEAD_KERNEL"] = daemon.kernel
     daemon.start()
@@ -74,6 +76,18 @@ def test_changed_kernel_gets_a_new_template(cloning):
     old = cloning.files("templates")
     with open(cloning.kernel, "ab") as kernel:
         kernel.write(b"changed")
+    assert source_of_a_start(cloning) == "template"
+    assert len(cloning.files("templates") - old) == len(cloning.files("templates")) == 1
+
+
+def test_changed_binary_which_holds_init_gets_a_new_template(cloning):
+    source_of_a_start(cloning)
+    old = cloning.files("templates")
+    cloning.docker.remove_containers()
+    cloning.stop()
+    (binary,) = cloning.program
+    Path(shutil.copy(binary, f"{binary}.new")).replace(binary)
+    cloning.start()
     assert source_of_a_start(cloning) == "template"
     assert len(cloning.files("templates") - old) == len(cloning.files("templates")) == 1
 
