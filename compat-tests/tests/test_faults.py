@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
@@ -145,6 +146,28 @@ def test_hung_machines_hold_up_nothing_else_and_can_be_ended(own):
         for pid in filter(processes.alive, (pid for family in families for pid in family)):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
+
+
+def kills(daemon):
+    return daemon.docker("events", "--filter=event=kill", "--since=1", f"--until={time.time()}")
+
+
+@pytest.mark.parametrize("command", ["stop", "kill"])
+def test_stop_holds_though_the_runner_dies_before_it_hears_of_it(own, command):
+    container = own.docker.idle("--restart=unless-stopped")
+    runner = container.state["Pid"]
+    os.kill(runner, signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        ending = pool.submit(own.docker, command, container.id)
+        try:
+            until(lambda: kills(own), "the signal to be sent")
+        finally:
+            os.kill(runner, signal.SIGKILL)
+        assert ending.result() == container.id
+    assert container.state["Status"] == "exited"
+    own.stop()
+    own.start()
+    assert (container.state["Status"], own.runners()) == ("exited", [])
 
 
 def test_step_of_a_build_goes_with_its_daemon_and_a_failed_one_is_kept(own):

@@ -177,6 +177,13 @@ impl Lifecycle {
     }
 
     pub(super) fn prepare_signal(&mut self, intent: Intent) -> Target {
+        let may_run_again = self.record.status.is_active() || self.vm_was_lost;
+        if intent != Intent::Notify && self.record.runner.is_some() && may_run_again {
+            self.told_to_end = self
+                .told_to_end
+                .filter(|earlier| *earlier == Intent::Stop)
+                .or(Some(intent));
+        }
         match &self.vm {
             _ if !self.record.status.is_active() => Target::Nothing,
             Some(vm) if self.record.runner.is_some() => Target::Runner(vm.runner.clone()),

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use bulkhead_vmm::client::Intent;
 use bulkhead_vmm::task::{Cause, Change, Phase, RestartPolicy, Status, Verdict};
 use tokio::time::Instant;
 
@@ -168,8 +169,9 @@ impl Lifecycle {
         self.follow_journal().await;
         self.leave_networks();
         (self.record.runner, self.journal) = (None, None);
-        let status = &mut self.record.status;
-        self.vm_was_lost |= status.is_active();
+        let (status, told_to_end) = (&mut self.record.status, self.told_to_end.take());
+        status.stopped_by_user |= told_to_end == Some(Intent::Stop);
+        self.vm_was_lost = told_to_end.is_none() && (self.vm_was_lost || status.is_active());
         if matches!(status.phase, Phase::Running | Phase::Paused) {
             status.note_exit(KILLED, error);
             self.publish();

@@ -78,6 +78,8 @@ pub struct Lifecycle {
     journal: Option<JournalReader>,
     /// Whether the VM ended under the task, and not after it.
     vm_was_lost: bool,
+    /// Why this run has been told to end. The runner may die before it has put that in its journal.
+    told_to_end: Option<Intent>,
     leases: usize,
     /// When to restart a container that is restarting without a VM, or to end a VM that has no task.
     deadline: Option<Instant>,
@@ -122,6 +124,7 @@ impl Lifecycle {
                 vm,
                 journal,
                 vm_was_lost,
+                told_to_end: None,
                 leases,
                 deadline,
             },
