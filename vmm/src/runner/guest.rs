@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::SystemTime;
 
@@ -29,6 +29,8 @@ pub struct Guest {
     pub machine: Box<dyn Machine>,
     /// Whether it has a restored workload, which the next run resumes.
     pub is_suspended: AtomicBool,
+    /// Whether we are ending the VM on purpose, which kills a workload that it still has.
+    pub is_shutting_down: AtomicBool,
     pub switchboard: Arc<Switchboard>,
     ending: Arc<Ending>,
     /// Whether init came up, once that is known.
@@ -80,6 +82,7 @@ impl Guest {
             gateway,
             machine: launch()?,
             is_suspended: false.into(),
+            is_shutting_down: false.into(),
             switchboard,
             ending,
             booted,
@@ -205,6 +208,7 @@ impl Guest {
 
     /// Ends the VM and the process.
     pub fn shut_down(self: &Arc<Self>, save: bool) -> ! {
+        self.is_shutting_down.store(true, Ordering::SeqCst);
         if save && self.booted.get() == Some(&true) && lock(&self.scratch).is_some() {
             let _ = self.call(&Request::Finish);
         }

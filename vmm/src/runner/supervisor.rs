@@ -342,8 +342,9 @@ impl Supervisor {
             Err(error) => {
                 let failure = self.guest.explain(&error);
                 self.guest.end(&failure.message);
+                let killed = self.killed || self.guest.is_shutting_down.load(Ordering::SeqCst);
                 self.status
-                    .note_exit(if self.killed { KILLED } else { LOST }, failure.message);
+                    .note_exit(if killed { KILLED } else { LOST }, failure.message);
                 self.record(if self.ending {
                     Cause::Exited(output)
                 } else {
