@@ -45,6 +45,19 @@ def test_endless_body_is_refused_however_it_is_cut_up(capped):
         assert b"over the limit of 4194304 bytes" in connection.recv(4096)
 
 
+@pytest.mark.parametrize(
+    ("route", "status"),
+    [
+        ("/images/create?fromSrc=-&repo=UPPER", 400),
+        ("/containers/create", 400),
+        ("/nowhere", 404),
+    ],
+)
+def test_early_refusal_reaches_a_client_that_is_still_sending(capped, route, status):
+    reply = capped.api.post(route, bytes(8 * MEBIBYTE))
+    assert (reply.status, bool(reply.message)) == (status, True)
+
+
 def test_deep_body_is_refused(capped):
     reply = capped.api.post("/containers/create", b"[" * MEBIBYTE)
     assert (reply.status, "over the limit of 100 levels" in reply.message) == (400, True)

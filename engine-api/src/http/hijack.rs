@@ -2,7 +2,6 @@
 
 use std::io;
 use std::pin::pin;
-use std::time::Duration;
 
 use bulkhead_vmm::client::FrameWriter;
 use bulkhead_vmm::records::Stream;
@@ -17,9 +16,6 @@ use super::request::Request;
 use super::response::Answer;
 use crate::containers::Output;
 use crate::error::{Error, Result};
-
-/// Closing a socket with input unread resets it, so a client gets this long to stop sending.
-const LINGER: Duration = Duration::from_secs(2);
 
 /// How output is put on the wire, for logs too.
 #[derive(Clone, Copy)]
@@ -137,10 +133,7 @@ impl Hijack {
         };
         futures_util::future::select(pin!(send), pin!(receive)).await;
         drop(output);
-        writer.shutdown().await?;
-        tokio::time::timeout(LINGER, tokio::io::copy(&mut reader, &mut tokio::io::sink()))
-            .await?
-            .map(drop)
+        super::close(socket).await
     }
 }
 

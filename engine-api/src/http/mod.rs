@@ -41,7 +41,7 @@ use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use tokio::io::Interest;
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
@@ -55,6 +55,8 @@ use crate::engine::Engine;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// For a request's line and headers together, as on Docker.
 const MAX_HEAD: usize = 1 << 20;
+/// How long a client that has its answer gets to stop sending.
+const LINGER: Duration = Duration::from_secs(2);
 
 pub async fn serve(listener: UnixListener, engine: Arc<Engine>) {
     tokio::spawn(serve_relays(engine.clone()));
@@ -131,7 +133,7 @@ async fn serve_connection(stream: UnixStream, engine: Arc<Engine>, who: Who) -> 
         .serve_connection(TokioIo::new(stream), service);
     let hijack = tokio::select! {
         biased;
-        _ = &mut connection => return Ok(()),
+        _ = &mut connection => return close(observer).await,
         Some(hijack) = takeovers.recv() => hijack,
         () = hung_up(&observer) => return Ok(()),
     };
@@ -139,6 +141,14 @@ async fn serve_connection(stream: UnixStream, engine: Arc<Engine>, who: Who) -> 
     hijack
         .run(parts.io.into_inner(), parts.read_buf, hung_up(&observer))
         .await
+}
+
+/// A client whose write fails reports that, and not the answer, so what it is still sending is read and dropped.
+async fn close(mut socket: UnixStream) -> io::Result<()> {
+    socket.shutdown().await?;
+    tokio::time::timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink()))
+        .await?
+        .map(drop)
 }
 
 /// Returns when the client has closed both directions. Closing only one means the end of its input.
