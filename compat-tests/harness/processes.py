@@ -30,10 +30,19 @@ def alive(pid: int) -> bool:
     return not status(pid).get("State", "Z").startswith("Z")
 
 
+def _seconds(pid: int, *fields: int) -> float:
+    """The sum of these fields of /proc/PID/stat, which are counted from the one after the name."""
+    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(int(after_name[field]) for field in fields) / os.sysconf("SC_CLK_TCK")
+
+
 def began(pid: int) -> float:
     """On CLOCK_BOOTTIME, rounded down to a tick."""
-    after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return int(after_name[19]) / os.sysconf("SC_CLK_TCK")
+    return _seconds(pid, 19)
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    return sum(_seconds(pid, 11, 12) for pid in pids)
 
 
 def everyone() -> list[int]:

@@ -1,6 +1,5 @@
 """The measuring half of scripts/bench-start: whole CLI commands on each engine, in turns."""
 
-import os
 import subprocess
 import sys
 import time
@@ -175,20 +174,15 @@ def memory(registry: Registry, name: str, engine: str, config: str, counts: list
         row(name, *figures)
 
 
-def cpu_seconds(pids: list[int]) -> float:
-    fields = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
-    return sum(int(one[11]) + int(one[12]) for one in fields) / os.sysconf("SC_CLK_TCK")
-
-
 def idle(registry: Registry, engine: str) -> None:
     with started(registry, engine) as daemon:
         daemon.await_pool()
         # A new guest spends half a minute reporting its free memory.
         time.sleep(40)
         family = processes.family(daemon.process.pid)
-        before = cpu_seconds(family)
+        before = processes.cpu_seconds(family)
         time.sleep(IDLE_SECONDS)
-        share = (cpu_seconds(family) - before) / IDLE_SECONDS
+        share = (processes.cpu_seconds(family) - before) / IDLE_SECONDS
         print(f"\nAn idle daemon with a full pool, on {engine}: {share:.2%} of a core (under 1%)")
 
 

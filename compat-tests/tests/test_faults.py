@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
@@ -148,15 +147,11 @@ def test_hung_machines_hold_up_nothing_else_and_can_be_ended(own):
                 os.kill(pid, signal.SIGCONT)
 
 
-def events(daemon, action, template="{{.Action}}"):
-    so_far = ("--since=1", f"--until={time.time()}")
-    return daemon.docker("events", f"--filter=event={action}", f"--format={template}", *so_far)
-
-
 def test_forced_removal_ends_a_run_as_killed_and_not_as_lost(own):
     container = own.docker.idle()
     own.docker("rm", "-f", container.id)
-    assert events(own, "die", "{{.Actor.Attributes.exitCode}}") == "137"
+    (death,) = container.events("event=die")
+    assert death["Actor"]["Attributes"]["exitCode"] == "137"
 
 
 @pytest.mark.parametrize("command", ["stop", "kill"])
@@ -167,7 +162,7 @@ def test_stop_holds_though_the_runner_dies_before_it_hears_of_it(own, command):
     with ThreadPoolExecutor() as pool:
         ending = pool.submit(own.docker, command, container.id)
         try:
-            until(lambda: events(own, "kill"), "the signal to be sent")
+            until(lambda: container.events("event=kill"), "the signal to be sent")
         finally:
             os.kill(runner, signal.SIGKILL)
         assert ending.result() == container.id
