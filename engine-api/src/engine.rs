@@ -12,6 +12,7 @@ use crate::host::Host;
 use crate::images::{Images, Registries};
 use crate::networks::Networks;
 use crate::networks::host::watch_resolver;
+use crate::sandboxes::Builders;
 use crate::store::{Store, Table, Write};
 use crate::volumes::Volumes;
 
@@ -22,6 +23,7 @@ pub struct Engine {
     pub store: Arc<Store>,
     pub events: Arc<Events>,
     pub audit: Arc<Audit>,
+    pub builders: Arc<Builders>,
     pub images: Arc<Images>,
     pub networks: Arc<Networks>,
     pub volumes: Arc<Volumes>,
@@ -42,11 +44,13 @@ impl Engine {
             .clone()
             .unwrap_or_else(|| store.root().join("audit.log"));
         let audit = Arc::new(Audit::open(audit)?);
+        let builders = Arc::new(Builders::new(&host, &store)?);
         let images = Arc::new(Images::load(
             store.clone(),
             host.clone(),
             events.clone(),
             registries,
+            builders.clone(),
         )?);
         let networks = Arc::new(Networks::load(store.clone(), events.clone())?);
         let volumes = Arc::new(Volumes::load(store.clone(), events.clone())?);
@@ -76,6 +80,7 @@ impl Engine {
             store,
             events,
             audit,
+            builders,
             images,
             networks,
             volumes,

@@ -7,8 +7,8 @@ use std::time::SystemTime;
 use tokio::sync::broadcast;
 
 use crate::filters::{Filters, Labels};
-use crate::images::Reference;
 use crate::lock;
+use crate::reference::Reference;
 
 /// As on Docker.
 const KEPT: usize = 256;

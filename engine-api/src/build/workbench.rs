@@ -16,14 +16,14 @@ use super::in_background;
 use super::source::Source;
 use crate::engine::Engine;
 use crate::error::{Context, Result};
-use crate::images::derive::{Builder, Stack};
-use crate::images::{HeldLayer, Pin};
+use crate::images::derive::Stack;
+use crate::images::{BuilderVm, BuilderVms, HeldLayer, Pin};
 
 pub struct Workbench<'a> {
     engine: &'a Engine,
     /// With the number of layers on it.
     disk: Option<(Stack<'a>, usize)>,
-    vm: Option<Builder>,
+    vm: Option<Box<dyn BuilderVm>>,
 }
 
 /// Passes on what is written. `None` ends one tar.
@@ -122,12 +122,12 @@ impl<'a> Workbench<'a> {
     async fn ask(&mut self, layers: &Pin, request: &Request) -> Result<Connection> {
         let vm = match self.vm.take() {
             Some(vm) => vm,
-            None => self.engine.images.start_builder().await?,
+            None => self.engine.builders.start().await?,
         };
         let below = self.prepare_disk(layers).await?.deltas()?;
         let discarded = tempfile::tempfile_in(self.engine.store.partial()?)
             .context("create a file for the step's disk")?;
-        let runner = &self.vm.insert(vm).runner;
+        let runner = self.vm.insert(vm).runner();
         runner.open_layer(discarded, below).await?;
         runner
             .ask::<()>(&Request::SetClock(SystemTime::now()))

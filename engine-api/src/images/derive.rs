@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bulkhead_vmm::client::FrameReader;
 use serde_json::json;
 
-pub use super::roots::{Builder, Stack};
+pub use super::roots::Stack;
 use super::{HeldLayer, Image, Images, Platform, RunConfig, Step};
 use crate::digest::Digest;
 use crate::error::Result;
@@ -84,10 +84,5 @@ impl Images {
 
     pub async fn empty_stack(&self) -> Result<Stack<'_>> {
         self.roots.stack(&self.layers).await
-    }
-
-    /// A VM with no network device, which ends when it is dropped.
-    pub async fn start_builder(&self) -> Result<Builder> {
-        Builder::start(&self.roots).await
     }
 }

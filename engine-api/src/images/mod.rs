@@ -2,6 +2,7 @@
 
 mod allowed;
 pub mod archive;
+mod builder;
 mod catalog;
 mod config;
 pub mod derive;
@@ -12,11 +13,9 @@ mod list;
 mod media_types;
 mod pull;
 mod push;
-mod reference;
 mod registry;
 mod remove;
 mod roots;
-mod turns;
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -25,6 +24,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::builder::{BuilderVm, BuilderVms};
 use self::catalog::Catalog;
 pub use self::config::{
     Healthcheck, ImageConfig, Platform, Present, RunConfig, Step, word_or_words,
@@ -34,17 +34,17 @@ pub use self::layers::LayerWriter;
 use self::layers::Layers;
 pub use self::pull::{LayerStep, Progress, PullRequest};
 pub use self::push::{PushProgress, PushRequest, PushStep};
-pub use self::reference::{Reference, Repository, Version, split as split_reference};
 use self::registry::MAX_DOCUMENT;
 pub use self::registry::{Credentials, Delivery, Keyring, Registries};
 pub use self::remove::{Removal, User};
 use self::roots::Roots;
-use self::turns::Turns;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::events::{Event, Events, Subject};
 use crate::host::Host;
+use crate::keyed_mutex::KeyedMutex;
 use crate::policy::ImagePattern;
+pub use crate::reference::{Reference, Repository, Version, split as split_reference};
 use crate::store::{Store, Table, Write};
 use crate::{go_json, lock};
 
@@ -147,8 +147,8 @@ pub struct Images {
     catalog: Mutex<Catalog>,
     layers: Layers,
     roots: Roots,
-    downloads: Turns,
-    uploads: Turns,
+    downloads: KeyedMutex<Digest>,
+    uploads: KeyedMutex<Digest>,
 }
 
 impl Images {
@@ -157,6 +157,7 @@ impl Images {
         host: Arc<Host>,
         events: Arc<Events>,
         registries: Registries,
+        builders: Arc<dyn BuilderVms>,
     ) -> Result<Self> {
         let mut catalog = Catalog::default();
         for (_, record) in store.load(Table::Images)? {
@@ -168,7 +169,10 @@ impl Images {
         }
         let registries = registries.with_settings(&host.settings.registries)?;
         let allowed = host.settings.allowed_images.clone();
-        let (layers, roots) = (Layers::load(store.clone())?, Roots::new(&store, host)?);
+        let (layers, roots) = (
+            Layers::load(store.clone())?,
+            Roots::new(&store, host, builders)?,
+        );
         Ok(Self {
             registries,
             allowed,
@@ -177,8 +181,8 @@ impl Images {
             catalog: Mutex::new(catalog),
             layers,
             roots,
-            downloads: Turns::default(),
-            uploads: Turns::default(),
+            downloads: KeyedMutex::default(),
+            uploads: KeyedMutex::default(),
         })
     }
 

@@ -5,12 +5,12 @@ use tempfile::NamedTempFile;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::layers::check_size;
-use super::reference::Repository;
 use super::registry::{Credentials, Descriptor, Manifest, Registry, Transfer};
 use super::{Image, Images, Platform, Reference, Version};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::lock;
+use crate::reference::Repository;
 
 const CONCURRENT_DOWNLOADS: usize = 3;
 
@@ -224,7 +224,7 @@ impl Images {
         diff_id: &Digest,
         step: impl Fn(LayerStep),
     ) -> Result<()> {
-        let _turn = self.downloads.take(diff_id).await;
+        let _turn = self.downloads.lock(diff_id).await;
         if self.layers.has(diff_id) {
             return Ok(());
         }

@@ -167,7 +167,7 @@ impl Images {
         // An image may have the same layer twice, and the second then finds it there.
         let _turn = self
             .uploads
-            .take(&Digest::of(
+            .lock(&Digest::of(
                 format!("{} {diff_id}", registry.repository).as_bytes(),
             ))
             .await;

@@ -7,16 +7,17 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_protocol::Request;
-use bulkhead_vmm::client::{Connection, Runner, Watch};
+use bulkhead_vmm::client::Connection;
 use bulkhead_vmm::disk::{BlankDisk, BuildId, Purpose, is_intact, lineage};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
 use super::layers::{Layers, Tar, sweep};
-use super::turns::Turns;
+use super::{BuilderVm, BuilderVms};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::host::Host;
+use crate::keyed_mutex::KeyedMutex;
 use crate::store::{self, Store, create_private_directory};
 
 /// A tar with no entries. Applying it makes the root directory, which even an image with no layers needs.
@@ -29,7 +30,8 @@ pub struct Roots {
     host: Arc<Host>,
     directory: PathBuf,
     partial: PathBuf,
-    turns: Turns,
+    building: KeyedMutex<Digest>,
+    builders: Arc<dyn BuilderVms>,
 }
 
 /// The name of the empty file system at the bottom of every stack.
@@ -77,12 +79,13 @@ fn is_whole(delta: &File) -> bool {
 }
 
 impl Roots {
-    pub fn new(store: &Store, host: Arc<Host>) -> Result<Self> {
+    pub fn new(store: &Store, host: Arc<Host>, builders: Arc<dyn BuilderVms>) -> Result<Self> {
         Ok(Self {
             host,
             directory: store.directory("roots")?,
             partial: store.partial()?,
-            turns: Turns::default(),
+            building: KeyedMutex::default(),
+            builders,
         })
     }
 
@@ -100,7 +103,7 @@ impl Roots {
             deltas: Vec::new(),
             builder: None,
         };
-        let _turn = self.turns.take(&stack.name).await;
+        let _turn = self.building.lock(&stack.name).await;
         if !stack.take_cached() {
             let delta = stack.new_delta()?;
             let format = || {
@@ -139,13 +142,7 @@ pub struct Stack<'a> {
     name: Digest,
     top: BuildId,
     deltas: Vec<File>,
-    builder: Option<Builder>,
-}
-
-pub struct Builder {
-    pub runner: Runner,
-    _lease: Watch,
-    _directory: TempDir,
+    builder: Option<Box<dyn BuilderVm>>,
 }
 
 impl Stack<'_> {
@@ -178,7 +175,7 @@ impl Stack<'_> {
 
     async fn extend(&mut self, diff_id: Option<&Digest>, progress: impl FnMut(u64)) -> Result<()> {
         self.name = chain(&self.name, diff_id);
-        let _turn = self.roots.turns.take(&self.name).await;
+        let _turn = self.roots.building.lock(&self.name).await;
         if self.take_cached() {
             return Ok(());
         }
@@ -198,7 +195,7 @@ impl Stack<'_> {
 
     async fn dismiss_builder(&mut self) {
         if let Some(builder) = self.builder.take() {
-            builder.runner.discard().await;
+            builder.runner().discard().await;
         }
     }
 
@@ -242,9 +239,9 @@ impl Stack<'_> {
         let below = self.deltas()?;
         let builder = match self.builder.take() {
             Some(builder) => builder,
-            None => Builder::start(self.roots).await?,
+            None => self.roots.builders.start().await?,
         };
-        let runner = &self.builder.insert(builder).runner;
+        let runner = self.builder.insert(builder).runner();
         runner
             .open_layer(delta.reopen().context("open the image's disk")?, below)
             .await?;
@@ -255,21 +252,6 @@ impl Stack<'_> {
             .map_err(|error| store::blame_full_disk(&self.roots.partial, error))?;
         runner.seal_layer().await?;
         self.keep(delta)
-    }
-}
-
-impl Builder {
-    pub(super) async fn start(roots: &Roots) -> Result<Self> {
-        let directory =
-            TempDir::new_in(&roots.partial).context("create the builder's directory")?;
-        let (runner, lease) = Runner::spawn(directory.path(), &roots.host.builder_machine())
-            .await
-            .context("start a builder")?;
-        Ok(Self {
-            runner,
-            _lease: lease,
-            _directory: directory,
-        })
     }
 }
 

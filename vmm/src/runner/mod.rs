@@ -2,7 +2,7 @@
 
 mod guest;
 mod health;
-pub(crate) mod protocol;
+pub mod protocol;
 mod server;
 mod streams;
 mod supervisor;

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::session::STALL;
 use super::setback::{Attempt, Setback, read_document};
 use crate::error::Error;
-use crate::images::reference::{Repository, domain_of};
+use crate::reference::{Repository, domain_of};
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]

@@ -7,7 +7,7 @@ use reqwest::{Certificate, Url};
 
 use super::Credentials;
 use crate::error::{Context, Error, Result};
-use crate::images::reference::{DOCKER_HUB, domain_of};
+use crate::reference::{DOCKER_HUB, domain_of};
 use crate::settings::{RegistryAccess, RegistrySettings};
 
 const HUB_URL: &str = "https://registry-1.docker.io/";

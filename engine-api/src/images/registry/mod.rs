@@ -26,11 +26,11 @@ use self::session::{Intent, Session};
 pub use self::setback::MAX_DOCUMENT;
 use self::setback::{Attempt, Setback, persevere, read_document};
 pub use self::upload::Delivery;
-use super::reference::Repository;
 use super::{Platform, Reference, Version};
 use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
 use crate::go_json;
+use crate::reference::Repository;
 
 const MAX_INDEX_DEPTH: usize = 4;
 const MAX_TAG_PAGES: usize = 1000;

@@ -7,8 +7,8 @@ use super::setback::{Setback, persevere, read_document};
 use super::{Credentials, Descriptor, Registries, Registry, parse};
 use crate::error::{Context, Error, Result};
 use crate::filters::Filters;
-use crate::images::reference::{DOCKER_HUB, domain_of, split_domain};
 use crate::images::{Platform, Reference};
+use crate::reference::{DOCKER_HUB, domain_of, split_domain};
 
 /// Somebody is waiting for the answer.
 const ATTEMPTS: u32 = 2;
