@@ -1,4 +1,4 @@
-# ARGS goes to `bulkhead up` for run, to pytest for test-kvm and soak, and is the rounds of bench or the seconds of fuzz.
+# ARGS goes to `bulkhead up` for run, to pytest for test-kvm, test-upgrade and soak, and is the rounds of bench or the seconds of fuzz.
 ARGS =
 # Cargo features for the binary: containerd.
 FEATURES =
@@ -9,7 +9,7 @@ on_qemu := compat-tests/run --engine qemu
 
 # The steps share apt's lock and every core.
 .NOTPARALLEL:
-.PHONY: build run package lint test test-kvm soak fuzz bench prepare packages-build packages-run packages-test
+.PHONY: build run package lint test test-kvm test-upgrade soak fuzz bench prepare packages-build packages-run packages-test
 
 build: packages-build
 	cargo build --release --locked -p bulkhead --features "$(FEATURES)"
@@ -45,6 +45,9 @@ endif
 
 test-kvm: prepare build
 	$(on_kvm) compat-tests/run --engine kvm $(ARGS)
+
+test-upgrade: prepare build
+	scripts/test-upgrade $(ARGS)
 
 soak: prepare build
 	compat-tests/run --unprivileged -m soak -s $(ARGS)

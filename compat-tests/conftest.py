@@ -1,6 +1,7 @@
 """Chooses the tests that apply to the engine, bounds their time and prints the closing count."""
 
 import os
+import re
 from collections.abc import Generator
 
 import pytest
@@ -10,6 +11,9 @@ from harness.daemon import Daemon
 
 pytest_plugins = ["harness.fixtures", "harness.mount_fixtures", "harness.network_fixtures"]
 
+# A test with one of these markers runs only when the -m expression names the marker.
+OPT_IN_MARKERS = {"soak", "upgrade"}
+
 
 def pytest_configure() -> None:
     if "COMPAT_WORK" not in os.environ:
@@ -18,7 +22,7 @@ def pytest_configure() -> None:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     foreign = {"kvm", "qemu"} - {settings.ENGINE} | (set() if settings.IS_BULKHEAD else {"ours"})
-    foreign |= {"soak"} - {config.option.markexpr}
+    foreign |= OPT_IN_MARKERS - set(re.findall(r"\w+", config.option.markexpr))
     left_out = [item for item in items if any(map(item.get_closest_marker, foreign))]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -11,6 +11,8 @@ DOCKER_HOST = os.environ.get("COMPAT_DOCKER_HOST", "")
 UNPRIVILEGED = bool(os.environ.get("COMPAT_UNPRIVILEGED"))
 WORK = Path(os.environ.get("COMPAT_WORK", ""))
 BULKHEAD = WORK / "bin" / "bulkhead"
+# The last release's binary. It exists only when `run` was given --released.
+RELEASED = WORK / "released" / "bulkhead"
 SMALL_DISK = WORK / "small"
 IS_BULKHEAD = not DOCKER_HOST and ENGINE != "dockerd"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bulkhead"
