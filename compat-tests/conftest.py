@@ -27,8 +27,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
     for item in items:
-        patience = 120 if item.get_closest_marker("soak") else 10
-        item.add_marker(pytest.mark.timeout(settings.TIMEOUT * patience))
+        timeout_factor = 120 if item.get_closest_marker("soak") else 10
+        item.add_marker(pytest.mark.timeout(settings.TIMEOUT * timeout_factor))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,7 +13,7 @@ from harness import images, settings
 from harness.daemon import Daemon
 from harness.registry import Registry
 
-PATIENCE = 10
+TIMEOUT_FACTOR = 10
 STARTS = 5
 BASE_LAYERS = 5
 BASE_FILES = 100
@@ -22,7 +22,7 @@ MEGABYTE = 10**6
 
 def seconds(daemon: Daemon, *arguments: str) -> float:
     began = time.monotonic()
-    daemon.docker(*arguments, patience=PATIENCE)
+    daemon.docker(*arguments, timeout_factor=TIMEOUT_FACTOR)
     return time.monotonic() - began
 
 

@@ -111,7 +111,9 @@ class Api:
     def post(self, route: str, body: Any = None, **options: Any) -> Reply:
         return self.call("POST", route, body, **options)
 
-    def begin(self, method: str, route: str, body: bytes = b"", **query: Any) -> socket.socket:
+    def start_request(
+        self, method: str, route: str, body: bytes = b"", **query: Any
+    ) -> socket.socket:
         """Sends a request, or with `body` the first chunk of one, and reads nothing."""
         head = f"{method} {_target(route, query)} HTTP/1.1\r\nHost: engine\r\n"
         chunked = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b" % (len(body), body)

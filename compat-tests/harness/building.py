@@ -10,7 +10,7 @@ from harness.images import Entry
 
 
 @dataclass(frozen=True)
-class Built:
+class BuildResult:
     reply: Reply
 
     @property
@@ -39,8 +39,8 @@ def context(dockerfile: str, *entries: Entry) -> bytes:
     return images.tar(images.file("Dockerfile", dockerfile), *entries)
 
 
-def build(docker: Docker, dockerfile: str, /, *entries: Entry, **query: Any) -> Built:
-    return Built(
+def build(docker: Docker, dockerfile: str, /, *entries: Entry, **query: Any) -> BuildResult:
+    return BuildResult(
         docker.api.post("/build", context(dockerfile, *entries), **{"forcerm": 1, **query})
     )
 

@@ -33,14 +33,14 @@ class Result:
 
 
 def execute(
-    command: list[str], environment: dict[str, str], stdin: bytes = b"", patience: float = 2
+    command: list[str], environment: dict[str, str], stdin: bytes = b"", timeout_factor: float = 2
 ) -> Result:
     done = subprocess.run(
         command,
         input=stdin,
         capture_output=True,
         env=environment,
-        timeout=settings.TIMEOUT * patience,
+        timeout=settings.TIMEOUT * timeout_factor,
         **settings.as_user(),
     )
     return Result(done.returncode, done.stdout, done.stderr)
@@ -81,12 +81,12 @@ class Docker:
         verb, *rest = arguments
         return ["docker", verb, *(["-l", self.label] if verb in ("run", "create") else []), *rest]
 
-    def attempt(self, *arguments: str, stdin: bytes = b"", patience: float = 2) -> Result:
-        return execute(self._command(arguments), self.environment, stdin, patience)
+    def attempt(self, *arguments: str, stdin: bytes = b"", timeout_factor: float = 2) -> Result:
+        return execute(self._command(arguments), self.environment, stdin, timeout_factor)
 
-    def __call__(self, *arguments: str, stdin: bytes = b"", patience: float = 2) -> str:
+    def __call__(self, *arguments: str, stdin: bytes = b"", timeout_factor: float = 2) -> str:
         """Runs a command that must succeed and returns its output."""
-        result = self.attempt(*arguments, stdin=stdin, patience=patience)
+        result = self.attempt(*arguments, stdin=stdin, timeout_factor=timeout_factor)
         if result.code != 0:
             raise AssertionError(f"docker {arguments}: {result.code}\n{result.out}\n{result.err}")
         return result.out

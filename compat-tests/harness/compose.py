@@ -9,7 +9,7 @@ from typing import Any
 from harness import settings
 from harness.client import Container, Docker, Result, execute
 
-PATIENCE = 8
+TIMEOUT_FACTOR = 8
 
 
 @cache
@@ -36,7 +36,7 @@ class Compose:
 
     def attempt(self, *arguments: str, stdin: bytes = b"") -> Result:
         command = ["docker", "compose", f"--file={self.directory}/compose.yaml", *arguments]
-        return execute(command, self.environment, stdin, PATIENCE)
+        return execute(command, self.environment, stdin, TIMEOUT_FACTOR)
 
     def __call__(self, *arguments: str, stdin: bytes = b"") -> str:
         """Runs a command that must succeed and returns its output."""

@@ -58,7 +58,7 @@ class Guest:
         assert self.shell.stdout
         start = time.monotonic()
         self.shell.stdin.write(f"{step} {count}\n".encode())
-        said = read_until(self.shell.stdout.fileno(), b"finished", patience=10).decode()
+        said = read_until(self.shell.stdout.fileno(), b"finished", timeout_factor=10).decode()
         seconds = time.monotonic() - start
         if f"files: {count}" not in said.splitlines():
             sys.exit(f"bench-files: {step} of {count} files said {said!r}")

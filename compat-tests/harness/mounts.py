@@ -15,7 +15,7 @@ OWNER = (settings.NOBODY,) * 2 if settings.UNPRIVILEGED else (os.geteuid(), os.g
 ENGINE_SOCKET = "/var/run/docker.sock"
 
 
-def hand_over(root: Path) -> None:
+def chown_to_engine_user(root: Path) -> None:
     for path in (root, *root.rglob("*")):
         os.chown(path, *OWNER, follow_symlinks=False)
 
@@ -29,7 +29,7 @@ def tree(files: dict[str, str] | None = None) -> Path:
         (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
         if not name.endswith("/"):
             path.write_text(content)
-    hand_over(root)
+    chown_to_engine_user(root)
     return root
 
 
@@ -69,7 +69,7 @@ def client_inside(forwarding: Container) -> Docker:
 
 
 @contextmanager
-def holder(container: Container, *lock: str) -> Iterator[Any]:
+def lock_holder(container: Container, *lock: str) -> Iterator[Any]:
     """Yields the CLI of a process that has asked for a lock. Closing its stdin ends it."""
     with container.docker.spawn("exec", "-i", container.id, "fileprobe", "hold", *lock) as process:
         try:

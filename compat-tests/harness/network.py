@@ -20,7 +20,7 @@ ELSEWHERE = "192.0.2.2"
 UNROUTED = "192.0.2.200"
 # Where the probe listens in a container.
 PORT = 7000
-PATIENCE = 5
+TIMEOUT_FACTOR = 5
 
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports = itertools.count(10000 + 200 * _WORKER)
@@ -49,8 +49,8 @@ def probe(source: Container | None, *arguments: object) -> Result:
     """Runs a client of probe.c in a container, or on the host."""
     words = [str(argument) for argument in arguments]
     if source is None:
-        return execute([str(probe_program()), *words], {}, patience=PATIENCE)
-    return source.docker.attempt("exec", source.id, "probe", *words, patience=PATIENCE)
+        return execute([str(probe_program()), *words], {}, timeout_factor=TIMEOUT_FACTOR)
+    return source.docker.attempt("exec", source.id, "probe", *words, timeout_factor=TIMEOUT_FACTOR)
 
 
 def ask(source: Container | None, *arguments: object) -> str:
@@ -63,7 +63,7 @@ def ask(source: Container | None, *arguments: object) -> str:
 
 def reaches(source: Container, address: str, port: int = PORT) -> bool:
     """A packet that is dropped gives no signal, so silence for a while has to count as no."""
-    seconds = round(3 * settings.PATIENCE)
+    seconds = round(3 * settings.TIMEOUT_FACTOR)
     return bool(source.try_sh(f"timeout {seconds} probe peer {address} {port}").out)
 
 

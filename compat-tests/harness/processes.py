@@ -45,12 +45,12 @@ def cpu_seconds(pids: list[int]) -> float:
     return sum(_seconds(pid, 11, 12) for pid in pids)
 
 
-def everyone() -> list[int]:
+def all_pids() -> list[int]:
     return [int(entry) for entry in os.listdir("/proc") if entry.isdigit()]
 
 
 def children(parent: int) -> list[int]:
-    return [pid for pid in everyone() if status(pid).get("PPid") == str(parent) and alive(pid)]
+    return [pid for pid in all_pids() if status(pid).get("PPid") == str(parent) and alive(pid)]
 
 
 def open_files(pid: int) -> list[str]:
@@ -62,10 +62,10 @@ def open_files(pid: int) -> list[str]:
     return found
 
 
-def users_of(directory: Path) -> list[int]:
+def with_open_files_in(directory: Path) -> list[int]:
     """Those that have a file below it open, whoever their parents are by now."""
     prefix = f"{directory}/"
-    return [pid for pid in everyone() if any(one.startswith(prefix) for one in open_files(pid))]
+    return [pid for pid in all_pids() if any(one.startswith(prefix) for one in open_files(pid))]
 
 
 def family(pid: int) -> list[int]:

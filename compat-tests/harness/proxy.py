@@ -37,13 +37,13 @@ class Exchange:
     def fetches(self, digest: str) -> bool:
         return self.method == "GET" and self.path.endswith(digest)
 
-    def answer(self, status: int, body: object, **headers: str) -> None:
+    def respond(self, status: int, body: object, **headers: str) -> None:
         self.status, self.body = status, json.dumps(body).encode()
         self.headers = {key.replace("_", "-"): value for key, value in headers.items()}
         self.headers |= {"Content-Type": "application/json", "Content-Length": str(len(self.body))}
 
     def refuse(self, status: int, code: str, **headers: str) -> None:
-        self.answer(status, {"errors": [{"code": code, "message": code.lower()}]}, **headers)
+        self.respond(status, {"errors": [{"code": code, "message": code.lower()}]}, **headers)
 
 
 Rule = Callable[[Exchange], None]
@@ -63,7 +63,7 @@ def token_auth(*, anonymous: bool) -> Rule:
                 challenge = f'Bearer realm="{realm}",service="tests"'
                 exchange.refuse(401, "UNAUTHORIZED", WWW_Authenticate=challenge)
         elif anonymous or given == BASIC:
-            exchange.answer(200, {"token": "granted"})
+            exchange.respond(200, {"token": "granted"})
         else:
             exchange.refuse(401, "UNAUTHORIZED")
 

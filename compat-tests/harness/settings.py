@@ -16,8 +16,8 @@ RELEASED = WORK / "released" / "bulkhead"
 SMALL_DISK = WORK / "small"
 IS_BULKHEAD = not DOCKER_HOST and ENGINE != "dockerd"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bulkhead"
-PATIENCE = float(os.environ.get("BULKHEAD_TEST_PATIENCE") or 1)
-TIMEOUT = 60 * PATIENCE
+TIMEOUT_FACTOR = float(os.environ.get("BULKHEAD_TEST_TIMEOUT_FACTOR") or 1)
+TIMEOUT = 60 * TIMEOUT_FACTOR
 NOBODY = 65534
 
 

@@ -52,7 +52,7 @@ def settle(daemons: list[Daemon]) -> None:
     for daemon in daemons:
         if daemon.engine != "dockerd":
             daemon.await_pool()
-    time.sleep(0.2 * settings.PATIENCE)
+    time.sleep(0.2 * settings.TIMEOUT_FACTOR)
 
 
 def in_turns(daemons: list[Daemon], action: Action, rounds: int) -> list[list[float]]:

@@ -37,7 +37,7 @@ def rate(port: int, mebibytes: int, verb: str, *onward: object) -> float:
     size = str(mebibytes << 20)
     command = [network.probe_program(), verb, "127.0.0.1", port, size, *onward]
     start = time.monotonic()
-    result = execute([str(word) for word in command], UNCHECKED, patience=10)
+    result = execute([str(word) for word in command], UNCHECKED, timeout_factor=10)
     seconds = time.monotonic() - start
     if result.out != size:
         sys.exit(f"bench-network: {verb} moved {result.out!r} of {size} bytes. {result.err}")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from harness.settings import PATIENCE, TIMEOUT
+from harness.settings import TIMEOUT, TIMEOUT_FACTOR
 
 T = TypeVar("T")
 
@@ -17,12 +17,12 @@ def until(condition: Callable[[], T], what: str) -> T:
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.1 * PATIENCE)
+        time.sleep(0.1 * TIMEOUT_FACTOR)
     return value
 
 
-def read_until(descriptor: int, wanted: bytes, patience: float = 1) -> bytes:
-    deadline = time.monotonic() + TIMEOUT * patience
+def read_until(descriptor: int, wanted: bytes, timeout_factor: float = 1) -> bytes:
+    deadline = time.monotonic() + TIMEOUT * timeout_factor
     seen = b""
     while wanted not in seen:
         if not select.select([descriptor], [], [], max(0, deadline - time.monotonic()))[0]:

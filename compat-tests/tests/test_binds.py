@@ -212,7 +212,7 @@ def test_missing_source_is_made_as_a_directory(container, top):
 
 @pytest.mark.parametrize(("kind", "lock"), [("flock", fcntl.flock), ("fcntl", fcntl.lockf)])
 def test_lock_holds_against_the_host(container, work, kind, lock):
-    with mounts.holder(container, kind, f"/work/{kind}") as holding:
+    with mounts.lock_holder(container, kind, f"/work/{kind}") as holding:
         mounts.await_lock(holding)
         with (work / kind).open("w") as file, pytest.raises(BlockingIOError):
             lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -39,7 +39,7 @@ def cli(module_docker):
     module_docker.environment["DOCKER_BUILDKIT"] = "0"
 
     def run(*options):
-        return module_docker("build", *OPTIONS, *options, str(directory), patience=5)
+        return module_docker("build", *OPTIONS, *options, str(directory), timeout_factor=5)
 
     return run
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from harness import building, images, settings
-from harness.building import Built, build
+from harness.building import BuildResult, build
 from harness.images import MTIME, directory, file, hard_link, symlink, tar
 from harness.network import OUTSIDE
 
@@ -162,7 +162,7 @@ def test_bad_source_is_named(docker, url, step, cause):
 
 @pytest.mark.parametrize(("path", "label"), [("Dockerfile", "text"), ("context.tgz", "tar")])
 def test_remote_context_is_a_tar_or_a_dockerfile(docker, url, path, label):
-    built = Built(docker.api.post("/build", remote=f"{url}/{path}"))
+    built = BuildResult(docker.api.post("/build", remote=f"{url}/{path}"))
     assert building.inspect(docker, built.id)["Config"]["Labels"] == {"remote": label}
 
 

@@ -45,9 +45,9 @@ def publish_tools(registry, *layers, **config):
 
 @pytest.fixture(scope="module")
 def tools_image(module_docker, registry):
-    """PostgreSQL, Redis, git, make, curl and jq, pulled with the patience that their size needs."""
+    """PostgreSQL, Redis, git, make, curl and jq, pulled with a timeout that suits their size."""
     name = publish_tools(registry)
-    module_docker("pull", name, patience=8)
+    module_docker("pull", name, timeout_factor=8)
     return name
 
 
@@ -139,7 +139,7 @@ def test_testcontainers_starts_redis_and_the_reaper_removes_it(docker, registry,
         "RYUK_CONTAINER_IMAGE": publish_tools(registry, Cmd=["sh", "-c", serve, script]),
         # Where the suite itself runs in a container, the library would dial the bridge's gateway.
         "TESTCONTAINERS_CONNECTION_MODE": "docker_host",
-        "TC_MAX_TRIES": str(round(120 * settings.PATIENCE)),
+        "TC_MAX_TRIES": str(round(120 * settings.TIMEOUT_FACTOR)),
     }
     bystander = docker.create("--label=org.testcontainers.session-id=another", "busybox")
     command = [
@@ -206,7 +206,7 @@ def test_ci_job_builds_a_checkout_in_steps(docker, new_network, tools_image):
         """Passes the script in a file, and returns the outputs that it appended to another."""
         (work / "temp/step.sh").write_text(script)
         (work / "temp/output").write_text("")
-        mounts.hand_over(work / "temp")
+        mounts.chown_to_engine_user(work / "temp")
         variables = {"GITHUB_OUTPUT": "/__w/temp/output", **inputs}
         options = [f"-e{name}={value}" for name, value in variables.items()]
         docker("exec", "-i", *options, job.id, "sh", "-e", "/__w/temp/step.sh")

@@ -90,12 +90,12 @@ def test_clients_that_never_read_fill_no_memory_and_hold_up_no_stop(own):
     flood = ("cat", "/dev/zero")
     container = docker.create("--init", "busybox", *flood)
     with ExitStack() as deaf:
-        deaf.enter_context(api.begin("GET", "/events"))
+        deaf.enter_context(api.start_request("GET", "/events"))
         deaf.enter_context(api.hijack(f"{container.route}/attach", stream=1, stdout=1).socket)
         docker("start", container.id)
         deaf.enter_context(api.hijack(f"{container.create_exec(*flood)}/start", {}).socket)
-        deaf.enter_context(api.begin("GET", f"{container.route}/logs", follow=1, stdout=1))
-        deaf.enter_context(api.begin("GET", "/images/busybox/get"))
+        deaf.enter_context(api.start_request("GET", f"{container.route}/logs", follow=1, stdout=1))
+        deaf.enter_context(api.start_request("GET", "/images/busybox/get"))
         written = "cat /proc/[0-9]*/io | grep wchar | sort -k2n | tail -n 2"
         until(lambda: container.sh(written) == container.sh(written), "both floods to be held up")
         assert processes.mebibytes(own.process.pid, "VmHWM") < 64
@@ -114,7 +114,7 @@ def test_clients_that_vanish_halfway_leave_nothing(own):
         ("POST", "/build", {}),
         ("PUT", f"{container.route}/archive", {"path": "/tmp"}),
     ]:
-        api.begin(method, route, half, **query).close()
+        api.start_request(method, route, half, **query).close()
     for route in ("/images/busybox/get", f"{container.route}/export", f"{container.route}/stats"):
         with api.open("GET", route) as answer:
             answer.read(100)
@@ -133,7 +133,7 @@ def test_hung_machines_hold_up_nothing_else_and_can_be_ended(own):
         with ExitStack() as stack, ThreadPoolExecutor() as pool:
             for container in (stopped, removed):
                 # This waits for the guest, and later commands wait for this.
-                stack.enter_context(docker.api.begin("POST", f"{container.route}/pause"))
+                stack.enter_context(docker.api.start_request("POST", f"{container.route}/pause"))
             assert (len(docker.listed("status=running")), stopped.logs()) == (2, "ready")
             stop = pool.submit(docker, "stop", "-t0", stopped.id)
             removal = pool.submit(docker, "rm", "-f", removed.id)
@@ -180,4 +180,7 @@ def test_step_of_a_build_goes_with_its_daemon_and_a_failed_one_is_kept(own):
         own.stop(signal.SIGKILL)
     own.start()
     assert (own.docker("ps", "-aq"), len(failed)) == (failed, 12)
-    until(lambda: processes.users_of(own.data) == [own.process.pid], "the step's runner to end")
+    until(
+        lambda: processes.with_open_files_in(own.data) == [own.process.pid],
+        "the step's runner to end",
+    )

@@ -145,7 +145,7 @@ def test_search_asks_the_registry_in_the_term_and_filters_its_answer(docker, api
     def rule(exchange):
         if exchange.path.startswith("/v1/"):
             queries.append(parse_qs(urlsplit(exchange.path).query))
-            exchange.answer(200, {"results": hits})
+            exchange.respond(200, {"results": hits})
 
     term = f"{new_proxy(rule).address}/web"
 

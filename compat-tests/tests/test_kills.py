@@ -12,8 +12,8 @@ from contextlib import suppress
 import pytest
 
 from harness import processes
-from harness.ledger import Ledger
 from harness.waiting import until
+from harness.workload import Workload
 
 pytestmark = pytest.mark.ours
 SEED = int(os.environ.get("BULKHEAD_TEST_SEED", "1"))
@@ -31,7 +31,11 @@ OPERATIONS = {
 def find(daemon, role):
     """Runners keep their socket in a container's directory, and builders in a partial one."""
     place = daemon.data / {"runner": "containers", "builder": "partial"}[role]
-    return [pid for pid in processes.users_of(place) if processes.name(pid) == "bulkhead-runner"]
+    return [
+        pid
+        for pid in processes.with_open_files_in(place)
+        if processes.name(pid) == "bulkhead-runner"
+    ]
 
 
 def kill(daemon, role, working):
@@ -50,19 +54,19 @@ def kill(daemon, role, working):
 
 @pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.soak)])
 def test_kill_loses_nothing_acknowledged_and_leaks_nothing(new_daemon, registry, kills):
-    daemon, chance = new_daemon(), random.Random(SEED)
+    daemon, rng = new_daemon(), random.Random(SEED)
     daemon.docker("pull", "busybox")
-    ledger, seconds, tally = Ledger(daemon, registry, chance), {}, Counter()
+    workload, seconds, tally = Workload(daemon, registry, rng), {}, Counter()
     for operation in OPERATIONS:
-        work, start = getattr(ledger, operation)(), time.monotonic()
+        work, start = getattr(workload, operation)(), time.monotonic()
         assert work()
         seconds[operation] = time.monotonic() - start
     cases = [(operation, role) for operation, roles in OPERATIONS.items() for role in roles]
-    rounds = [case for _ in range(kills) for case in chance.sample(cases, len(cases))]
+    rounds = [case for _ in range(kills) for case in rng.sample(cases, len(cases))]
     with ThreadPoolExecutor() as pool:
         for number, (operation, role) in enumerate(rounds[:kills]):
-            working = pool.submit(getattr(ledger, operation)())
-            time.sleep(chance.uniform(0, 1.2) * seconds[operation])
+            working = pool.submit(getattr(workload, operation)())
+            time.sleep(rng.uniform(0, 1.2) * seconds[operation])
             victim, is_acknowledged = kill(daemon, role, working), False
             with suppress(OSError, EOFError, http.client.HTTPException):
                 is_acknowledged = working.result()
@@ -70,9 +74,9 @@ def test_kill_loses_nothing_acknowledged_and_leaks_nothing(new_daemon, registry,
             tally.update([victim, "acknowledged" if is_acknowledged else "cut short"])
             if victim == "daemon":
                 daemon.start()
-            ledger.check()
+            workload.check()
     print(dict(tally))
-    ledger.wind_up()
+    workload.verify_and_remove_all()
     # Only the empty file system, at the bottom of every image, stays.
     assert (daemon.files("blobs"), len(daemon.files("roots"))) == (set(), 1)
 

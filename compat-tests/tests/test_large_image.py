@@ -4,14 +4,14 @@ import pytest
 
 from harness import debian, images, processes, settings
 
-PATIENCE = 8
+TIMEOUT_FACTOR = 8
 
 
 @pytest.fixture(scope="module")
 def pulled(module_docker, registry):
     layers = debian.layers(settings.CACHE / "debian-layers")
     name = registry.publish(images.Image(layers))
-    module_docker("pull", name, patience=PATIENCE)
+    module_docker("pull", name, timeout_factor=TIMEOUT_FACTOR)
     return name
 
 

@@ -39,7 +39,7 @@ def zeros_in_zstd(gibibytes):
 
 
 def test_endless_body_is_refused_however_it_is_cut_up(capped):
-    connection = capped.api.begin("POST", "/containers/create", b'{"Env": [{}')
+    connection = capped.api.start_request("POST", "/containers/create", b'{"Env": [{}')
     connection.sendall(b"c\r\n,{},{},{},{}\r\n" * (4 * MEBIBYTE // 12 + 1))
     with connection:
         assert b"over the limit of 4194304 bytes" in connection.recv(4096)
@@ -80,7 +80,7 @@ def test_head_of_a_request_is_bounded(capped, head, answer):
 
 
 def test_large_manifest_is_refused(capped, new_proxy):
-    front = new_proxy(lambda exchange: exchange.answer(200, {"padding": "a" * 9 * MEBIBYTE}))
+    front = new_proxy(lambda exchange: exchange.respond(200, {"padding": "a" * 9 * MEBIBYTE}))
     assert "over the limit of 8388608 bytes" in pull_error(capped, f"{front.address}/large")
 
 
@@ -94,7 +94,7 @@ def test_layer_that_claims_to_be_huge_is_not_fetched(capped, registry, new_proxy
         if exchange.fetches("manifests/latest"):
             manifest = json.loads(exchange.body)
             manifest["layers"][0]["size"] = 1 << 40
-            exchange.answer(200, manifest)
+            exchange.respond(200, manifest)
 
     name = new_proxy(inflate).name_for(registry.publish(images.novel()))
     assert "over the limit of 68719476736 bytes" in pull_error(capped, name)

@@ -53,7 +53,7 @@ def volumes(module_volume):
         data = module_volume.directory(name)
         (data / "file").write_text(label)
         (data / "empty").mkdir()
-        mounts.hand_over(data)
+        mounts.chown_to_engine_user(data)
     return made
 
 

@@ -26,7 +26,7 @@ def services(module_docker, registry):
     )
     packages = debian.layers(settings.CACHE / "services-layers")
     name = registry.publish(images.Image([*packages, images.busybox_layer(), site]))
-    module_docker("pull", name, patience=8)
+    module_docker("pull", name, timeout_factor=8)
     return name
 
 

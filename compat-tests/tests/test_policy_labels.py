@@ -13,8 +13,8 @@ from harness.waiting import until
 
 pytestmark = pytest.mark.ours
 
-TTL = round(10 * settings.PATIENCE)
-IDLE_TIMEOUT = round(3 * settings.PATIENCE)
+TTL = round(10 * settings.TIMEOUT_FACTOR)
+IDLE_TIMEOUT = round(3 * settings.TIMEOUT_FACTOR)
 
 
 def moment(text):

@@ -55,7 +55,7 @@ def test_blob_is_followed_through_a_redirect(docker, api, registry, new_proxy):
     image = images.novel()
     digest = image.layers[0].blob.digest
     store = new_proxy()
-    front = new_proxy(once(digest, lambda one: one.answer(307, {}, Location=store.url + one.path)))
+    front = new_proxy(once(digest, lambda one: one.respond(307, {}, Location=store.url + one.path)))
     docker("pull", front.name_for(registry.publish(image)))
     assert len(store.fetches(digest)) == 1
 
@@ -99,7 +99,7 @@ def test_stalled_download_is_resumed_and_holds_up_no_other_pull(api, docker, reg
 def test_client_that_gives_up_on_a_stalled_pull_leaves_nothing(new_daemon, registry, new_proxy):
     daemon, image = new_daemon(), images.novel(2 << 20)
     name = new_proxy(once(image.layers[0].blob.digest, stall)).name_for(registry.publish(image))
-    with daemon.docker.api.begin("POST", "/images/create", fromImage=name, tag="latest"):
+    with daemon.docker.api.start_request("POST", "/images/create", fromImage=name, tag="latest"):
         until(lambda: daemon.files("partial"), "the download to begin")
     until(lambda: not daemon.files("partial"), "the partial file to go")
     assert "Downloaded newer image" in daemon.docker("pull", name)

@@ -46,7 +46,7 @@ def volumes(module_volume):
     (parts / "one/two").mkdir(parents=True)
     (parts / "one/two/inside").write_text("inside")
     (parts / "beside").write_text("beside")
-    mounts.hand_over(parts)
+    mounts.chown_to_engine_user(parts)
     return made
 
 
@@ -206,7 +206,7 @@ def test_long_directory_is_listed_whole(first, module_volume, volumes):
     names = {f"{number:0100}" for number in range(300)}
     for name in names:
         (many / name).touch()
-    mounts.hand_over(many)
+    mounts.chown_to_engine_user(many)
     assert sorted(first.sh("ls /data/many; rm -r /data/many").split()) == sorted(names)
     assert not many.exists()
 
@@ -215,10 +215,10 @@ def test_long_directory_is_listed_whole(first, module_volume, volumes):
 def test_lock_holds_between_containers_and_passes_to_a_waiter(first, second, kind):
     lock = (kind, f"/data/{kind}")
     ask = f"fileprobe try {kind} /data/{kind}"
-    with mounts.holder(first, *lock) as holding:
+    with mounts.lock_holder(first, *lock) as holding:
         mounts.await_lock(holding)
         assert (first.sh(ask), second.sh(ask)) == ("held", "held")
-        with mounts.holder(second, *lock) as waiting:
+        with mounts.lock_holder(second, *lock) as waiting:
             # Its wait must not hold up the container's other requests.
             assert second.sh(ask) == "held"
             holding.stdin.close()
@@ -228,14 +228,14 @@ def test_lock_holds_between_containers_and_passes_to_a_waiter(first, second, kin
 
 
 def test_record_lock_covers_only_its_range(first, second):
-    with mounts.holder(first, "fcntl", "/data/ranges", "10", "10") as holding:
+    with mounts.lock_holder(first, "fcntl", "/data/ranges", "10", "10") as holding:
         mounts.await_lock(holding)
         script = "for at in 0 15 20; do fileprobe try fcntl /data/ranges $at 10; done"
         assert second.sh(script).split() == ["free", "held", "free"]
 
 
 def test_waiter_for_a_lock_can_be_killed(first, second):
-    with mounts.holder(first, "flock", "/data/wanted") as holding:
+    with mounts.lock_holder(first, "flock", "/data/wanted") as holding:
         mounts.await_lock(holding)
         assert second.try_sh("timeout 1 fileprobe hold flock /data/wanted").code == 143
     assert first.sh("fileprobe try flock /data/wanted") == "free"

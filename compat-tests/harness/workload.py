@@ -38,9 +38,9 @@ def _is_held(port: int) -> bool:
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
-class Ledger:
-    def __init__(self, daemon: Daemon, registry: Registry, chance: random.Random) -> None:
-        self.daemon, self.registry, self.chance = daemon, registry, chance
+class Workload:
+    def __init__(self, daemon: Daemon, registry: Registry, rng: random.Random) -> None:
+        self.daemon, self.registry, self.rng = daemon, registry, rng
         self.docker, self.api = daemon.docker, daemon.docker.api
         # Each image has its own name in /name.
         self.images: list[str] = []
@@ -54,7 +54,7 @@ class Ledger:
     def _pick(self) -> str:
         if not self.containers:
             assert self.create()()
-        return self.chance.choice(list(self.containers))
+        return self.rng.choice(list(self.containers))
 
     def _make_room_for_image(self) -> None:
         if len(self.images) == MAX_IMAGES:
@@ -170,7 +170,10 @@ class Ledger:
         data, running = self.daemon.data, self.running()
         listed = self.api.get("/containers/json", all=1).json
         volumes = self.docker.api.get("/volumes").json["Volumes"] or []
-        others = set(processes.users_of(data)) - {self.daemon.process.pid, *running.values()}
+        others = set(processes.with_open_files_in(data)) - {
+            self.daemon.process.pid,
+            *running.values(),
+        }
         servers = {pid for pid in others if processes.name(pid) == "bulkhead-files"}
         orphans = [pid for pid in processes.children(1) if processes.name(pid).startswith("qemu")]
         leaks = {
@@ -189,7 +192,7 @@ class Ledger:
         }
         return {kind: found for kind, found in leaks.items() if found}
 
-    def wind_up(self) -> None:
+    def verify_and_remove_all(self) -> None:
         """Reads back all that is left, and removes it."""
         while self.containers:
             assert self.remove()()
