@@ -1,39 +1,42 @@
-//! `bulkhead up` and `bulkhead down`.
+//! `bulkhead up` and `bulkhead down`, which start and stop a daemon that runs in the background.
 
 use std::fs::OpenOptions;
-use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::sockopt::socket_peercred;
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::runtime::Runtime;
 
+use super::client::Client;
 use super::serve::READY;
-use super::{Options, context};
+use super::{DownOptions, UpOptions, docker_context};
 use crate::store::{check_format, create_private_directory};
 
-/// Only the lines that set clients up go to standard output, so that a shell can `eval` them.
-pub fn up(options: &Options, with_context: bool) -> anyhow::Result<()> {
-    let socket = options.socket.path()?;
-    if UnixStream::connect(&socket).is_ok() {
+/// Starts a daemon unless one is running, and says how to use it. Only the lines that set clients up go to standard
+/// output, so that a shell can `eval` them.
+pub fn up(options: &UpOptions) -> anyhow::Result<()> {
+    let socket = options.daemon.socket.path()?;
+    if Client::new(&socket).probe().is_ok() {
         eprintln!("Bulkhead is already running.");
     } else {
-        start(&options.data_root()?)?;
+        start_daemon(&options.daemon.data_root()?)?;
     }
-    let host = format!("unix://{}", socket.display());
-    println!("export DOCKER_HOST={}", quoted(&host));
+    let docker_host = format!("unix://{}", socket.display());
+    println!("export DOCKER_HOST={}", shell_quote(&docker_host));
     // With buildx installed, clients would otherwise ask for BuildKit.
     println!("export DOCKER_BUILDKIT=0");
-    let program = quoted(&std::env::current_exe()?.to_string_lossy());
-    let flag = match options.socket.socket {
-        Some(_) => format!(" --socket {}", quoted(&socket.to_string_lossy())),
+
+    let program = shell_quote(&std::env::current_exe()?.to_string_lossy());
+    let flag = match options.daemon.socket.given {
+        Some(_) => format!(" --socket {}", shell_quote(&socket.to_string_lossy())),
         None => String::new(),
     };
-    if with_context {
-        context::adopt(&host)?;
+    if options.context {
+        docker_context::create_and_use(&docker_host)?;
     } else {
         eprintln!("For a docker context, which holds in every shell: {program} up --context{flag}");
     }
@@ -41,91 +44,78 @@ pub fn up(options: &Options, with_context: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn start(data_root: &Path) -> anyhow::Result<()> {
+/// Runs `bulkhead serve` with this command's flags and environment, and waits until it listens or fails. What it has
+/// logged by then is shown to the user.
+fn start_daemon(data_root: &Path) -> anyhow::Result<()> {
     check_format(data_root)?;
     create_private_directory(data_root)?;
-    let path = data_root.join("daemon.log");
-    let open = || {
+    let log_path = data_root.join("daemon.log");
+    let open_log = || {
         OpenOptions::new()
             .create(true)
             .read(true)
             .append(true)
-            .open(&path)
+            .open(&log_path)
+            .with_context(|| format!("open {}", log_path.display()))
     };
-    let mut log = open().with_context(|| format!("open {}", path.display()))?;
-    log.seek(SeekFrom::End(0))?;
+    let mut new_lines = open_log()?;
+    new_lines.seek(SeekFrom::End(0))?;
+
+    // The first two arguments are the program and `up`.
+    let flags = std::env::args_os()
+        .skip(2)
+        .filter(|argument| argument != "--context");
     let mut daemon = Command::new(std::env::current_exe()?)
         .args(["serve", "--detached"])
-        .args(
-            std::env::args_os()
-                .skip(2)
-                .filter(|argument| argument != "--context"),
-        )
+        .args(flags)
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
-        .stderr(open()?)
+        .stderr(open_log()?)
         .spawn()
         .context("start the daemon")?;
-    let said = daemon.stdout.take().map(io::read_to_string).transpose()?;
-    io::copy(&mut log, &mut io::stderr())?;
-    if said.is_none_or(|said| said.trim() != READY) {
+    let output = daemon.stdout.take().map(io::read_to_string).transpose()?;
+    io::copy(&mut new_lines, &mut io::stderr())?;
+    if output.is_none_or(|output| output.trim() != READY) {
         bail!("the daemon did not start ({})", daemon.wait()?);
     }
-    eprintln!("Bulkhead is running. Its log is {}", path.display());
+    eprintln!("Bulkhead is running. Its log is {}", log_path.display());
     Ok(())
 }
 
-pub fn down(socket: &Path, keep_containers: bool) -> anyhow::Result<()> {
-    let connection = match UnixStream::connect(socket) {
-        Err(error)
-            if matches!(
-                error.kind(),
-                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
-            ) =>
-        {
-            eprintln!("Bulkhead is not running on {}.", socket.display());
-            return Ok(());
-        }
-        connected => connected.with_context(|| format!("connect to {}", socket.display()))?,
-    };
-    let daemon = pidfd_open(
-        rustix::net::sockopt::socket_peercred(&connection)?.pid,
-        PidfdFlags::empty(),
-    )?;
-    if !is_bulkhead(connection)? {
-        bail!("what listens on {} is not Bulkhead", socket.display());
-    }
-    pidfd_send_signal(
-        &daemon,
-        if keep_containers {
-            Signal::TERM
-        } else {
-            Signal::USR1
+/// Signals the daemon that listens on the socket, and waits until it has ended.
+pub fn down(options: &DownOptions) -> anyhow::Result<()> {
+    let socket = options.socket.path()?;
+    let client = Client::new(&socket);
+    let pid = match client.probe() {
+        Ok(connection) => socket_peercred(&connection)?.pid,
+        Err(error) => match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                eprintln!("Bulkhead is not running on {}.", socket.display());
+                return Ok(());
+            }
+            _ => return Err(error).with_context(|| format!("connect to {}", socket.display())),
         },
-    )
-    .context("signal the daemon")?;
+    };
+    // The pidfd is opened before the check, so that the signal cannot reach a later process with the same pid.
+    let daemon = pidfd_open(pid, PidfdFlags::empty())?;
+    Runtime::new()?.block_on(client.ping())?;
+
+    let signal = if options.keep_containers {
+        Signal::TERM
+    } else {
+        Signal::USR1
+    };
+    pidfd_send_signal(&daemon, signal).context("signal the daemon")?;
+    // A pidfd becomes readable when its process ends.
     poll(&mut [PollFd::new(&daemon, PollFlags::IN)], None)?;
     eprintln!("Bulkhead has stopped.");
     Ok(())
 }
 
-fn is_bulkhead(connection: UnixStream) -> io::Result<bool> {
-    Ok(exchange(connection, "HEAD /_ping")?.contains("Server: Bulkhead/"))
-}
-
-/// The whole answer to a request that has only a method and a path.
-pub fn exchange(mut connection: UnixStream, request: &str) -> io::Result<String> {
-    connection.set_read_timeout(Some(Duration::from_secs(30)))?;
-    connection.write_all(format!("{request} HTTP/1.0\r\n\r\n").as_bytes())?;
-    io::read_to_string(connection.take(1 << 20))
-}
-
-/// `text` as one word of a shell command.
-fn quoted(text: &str) -> String {
-    if text
-        .chars()
-        .all(|letter| letter.is_ascii_alphanumeric() || "/:._-".contains(letter))
-    {
+/// Writes `text` as one word of a shell command.
+fn shell_quote(text: &str) -> String {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/:._-".contains(letter);
+    if text.chars().all(is_plain) {
         return text.to_owned();
     }
     format!("'{}'", text.replace('\'', r"'\''"))

@@ -1,11 +1,15 @@
-//! The command line.
+//! The command line: its subcommands and their flags. Each subcommand's work is in a module of its own.
+//!
+//! The doc comments on the variants and fields of the clap types are the text of `--help`.
 
 mod background;
 mod boot;
+mod client;
 #[cfg(feature = "containerd")]
 mod containerd;
-mod context;
+mod docker_context;
 mod doctor;
+mod logging;
 mod serve;
 mod setup;
 mod status;
@@ -17,18 +21,20 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use self::logging::LogLevel;
 use crate::host::EngineChoice;
 use crate::settings::Settings;
 use crate::xdg;
 
-const EXAMPLE: &str = "\
+/// The text at the end of `--help`.
+const HELP_FOOTER: &str = "\
 To start: eval \"$(bulkhead up)\", and then use docker as ever.
 
 BULKHEAD_KERNEL names another guest kernel than the one that came with the binary. Pulls honour HTTPS_PROXY, \
 HTTP_PROXY and NO_PROXY. The packages have the manual in share/doc/bulkhead.";
 
 #[derive(Parser)]
-#[command(version, about, after_long_help = EXAMPLE)]
+#[command(version, about, after_long_help = HELP_FOOTER)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -37,31 +43,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the daemon in the foreground. Containers go on running when it ends
-    Serve {
-        #[command(flatten)]
-        options: Options,
-        /// Leave the terminal, and close standard output once the socket listens
-        #[arg(long, hide = true)]
-        detached: bool,
-    },
+    Serve(ServeOptions),
     /// Start the daemon in the background
-    Up {
-        #[command(flatten)]
-        options: Options,
-        /// Also make the docker CLI use it in every shell, through a context called bulkhead
-        #[arg(long)]
-        context: bool,
-    },
+    Up(UpOptions),
     /// Stop the containers and the daemon
-    Down {
-        #[command(flatten)]
-        socket: Socket,
-        /// Leave containers running, for the next daemon to take over
-        #[arg(long)]
-        keep_containers: bool,
-    },
+    Down(DownOptions),
     /// Say what the daemon is running, and under which limits
-    Status(Socket),
+    Status(SocketOption),
     /// Say what this machine lacks, and how to get it
     Doctor {
         /// The CPU engine to check for
@@ -78,7 +66,7 @@ enum Command {
     /// Copy images from a local containerd to the running daemon
     ImportContainerd {
         #[command(flatten)]
-        socket: Socket,
+        socket: SocketOption,
         #[command(flatten)]
         source: ContainerdSource,
     },
@@ -91,10 +79,37 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Socket {
+struct ServeOptions {
+    #[command(flatten)]
+    daemon: DaemonOptions,
+    /// Leave the terminal, and close standard output once the socket listens
+    #[arg(long, hide = true)]
+    detached: bool,
+}
+
+#[derive(Args)]
+struct UpOptions {
+    #[command(flatten)]
+    daemon: DaemonOptions,
+    /// Also make the docker CLI use it in every shell, through a context called bulkhead
+    #[arg(long)]
+    context: bool,
+}
+
+#[derive(Args)]
+struct DownOptions {
+    #[command(flatten)]
+    socket: SocketOption,
+    /// Leave containers running, for the next daemon to take over
+    #[arg(long)]
+    keep_containers: bool,
+}
+
+#[derive(Args)]
+struct SocketOption {
     /// The API socket [default: $XDG_RUNTIME_DIR/bulkhead.sock]
-    #[arg(long, value_name = "PATH")]
-    socket: Option<PathBuf>,
+    #[arg(id = "socket", long, value_name = "PATH")]
+    given: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -114,10 +129,11 @@ struct ContainerdSource {
     images: Vec<String>,
 }
 
+// The flags that `serve` and `up` share.
 #[derive(Args)]
-struct Options {
+struct DaemonOptions {
     #[command(flatten)]
-    socket: Socket,
+    socket: SocketOption,
     /// Where images and containers are kept [default: $XDG_DATA_HOME/bulkhead]
     #[arg(long, value_name = "DIR")]
     data_root: Option<PathBuf>,
@@ -133,63 +149,75 @@ struct Options {
     /// A registry to reach without a valid certificate, or over plain HTTP; may be repeated
     #[arg(long, value_name = "HOST")]
     insecure_registry: Vec<String>,
+    /// How much to log; debug adds each API request
+    #[arg(
+        long,
+        value_name = "LEVEL",
+        env = "BULKHEAD_LOG",
+        value_enum,
+        ignore_case = true,
+        default_value_t
+    )]
+    log_level: LogLevel,
 }
 
 fn default_data_root() -> anyhow::Result<PathBuf> {
     xdg::data().context("there is no home directory; give --data-root and --socket")
 }
 
-impl Socket {
+impl SocketOption {
+    /// Returns the absolute path of the API socket. Without a runtime directory, it is in the default data root.
     fn path(&self) -> anyhow::Result<PathBuf> {
-        match &self.socket {
-            Some(path) => Ok(std::path::absolute(path)?),
-            None => Ok(xdg::runtime()
-                .map_or_else(default_data_root, Ok)?
-                .join("bulkhead.sock")),
+        if let Some(path) = &self.given {
+            return Ok(std::path::absolute(path)?);
         }
+        let directory = match xdg::runtime() {
+            Some(directory) => directory,
+            None => default_data_root()?,
+        };
+        Ok(directory.join("bulkhead.sock"))
     }
 }
 
-impl Options {
+impl DaemonOptions {
+    /// Reads the settings file, if there is one.
     fn settings(&self) -> anyhow::Result<Settings> {
-        let default = xdg::config()
+        // A dangling link counts as a file, so that it is reported instead of silently lifting every limit.
+        let default_file = xdg::config()
             .map(|directory| directory.join("config.toml"))
             .filter(|path| path.symlink_metadata().is_ok());
-        let mut settings = self
-            .config
-            .clone()
-            .or(default)
-            .map(|path| Settings::load(&path))
-            .transpose()?
-            .unwrap_or_default();
-        settings.secret_key_file = settings
-            .secret_key_file
-            .take()
-            .or(xdg::state().map(|state| state.join("secret.key")));
+        let mut settings = match self.config.clone().or(default_file) {
+            Some(path) => Settings::load(&path)?,
+            None => Settings::default(),
+        };
+        if settings.secret_key_file.is_none() {
+            settings.secret_key_file = xdg::state().map(|state| state.join("secret.key"));
+        }
         Ok(settings)
     }
 
     fn data_root(&self) -> anyhow::Result<PathBuf> {
-        self.data_root.clone().map_or_else(default_data_root, Ok)
+        match &self.data_root {
+            Some(path) => Ok(path.clone()),
+            None => default_data_root(),
+        }
     }
 }
 
+/// Parses the process's arguments, and runs the subcommand that they name.
 pub fn run() -> anyhow::Result<ExitCode> {
     match Cli::parse().command {
-        Command::Serve { options, detached } => serve::run(&options, detached)?,
-        Command::Up { options, context } => background::up(&options, context)?,
+        Command::Serve(options) => serve::run(&options)?,
+        Command::Up(options) => background::up(&options)?,
+        Command::Down(options) => background::down(&options)?,
         Command::Setup => setup::run()?,
         Command::Completions { shell } => {
-            // The generator panics if its reader leaves.
+            // The generator panics if a write fails, as it does on a closed pipe, so it writes to memory.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);
             std::io::stdout().write_all(&script)?;
         }
         Command::Manual { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
-        Command::Down {
-            socket,
-            keep_containers,
-        } => background::down(&socket.path()?, keep_containers)?,
         #[cfg(feature = "containerd")]
         Command::ImportContainerd { socket, source } => containerd::run(&socket.path()?, &source)?,
         #[cfg(not(feature = "containerd"))]

@@ -1,4 +1,4 @@
-//! `bulkhead serve`.
+//! `bulkhead serve`: sets the process up as the daemon, and serves the API until a signal ends it.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileTypeExt;
@@ -11,52 +11,59 @@ use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{UnixListener, UnixSocket};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::block_in_place;
 use tracing::{info, warn};
 
-use super::Options;
+use super::{ServeOptions, logging};
 use crate::engine::Engine;
 use crate::host::Host;
 use crate::images::Registries;
 use crate::store::create_private_directory;
 
+/// What a detached daemon prints once its socket listens. `bulkhead up` waits for it.
 pub const READY: &str = "ready";
+/// How many clients may wait to be accepted.
+const LISTEN_BACKLOG: u32 = 1024;
 
-pub fn run(options: &Options, detached: bool) -> anyhow::Result<()> {
-    if detached {
+/// Runs the daemon, and returns when it has stopped.
+pub fn run(options: &ServeOptions) -> anyhow::Result<()> {
+    if options.detached {
         rustix::process::setsid().context("leave the terminal")?;
     }
-    // Its complaint about a log on a full disk would go to that log, and panic.
-    tracing_subscriber::fmt()
-        .log_internal_errors(false)
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .init();
-    // Runners inherit this, and need a descriptor for each connection.
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: files.maximum,
-            ..files
-        },
-    )
-    .context("raise the file limit")?;
+    logging::init(options.daemon.log_level);
+    raise_file_limit()?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(serve(options, detached));
-    // What is under way is safe to cut off, as it would be by a crash.
+    let outcome = runtime.block_on(serve(options));
+    // Work that is under way is not waited for: it has to be safe to cut off anyway, since a crash would do the same.
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(options: &Options, detached: bool) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let mut stop_everything = signal(SignalKind::user_defined1())?;
+/// Raises the soft limit on open files to the hard one. Runners inherit it, and need a descriptor for each connection.
+fn raise_file_limit() -> anyhow::Result<()> {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let raised = Rlimit {
+        current: maximum,
+        maximum,
+    };
+    setrlimit(Resource::Nofile, raised).context("raise the file limit")
+}
+
+async fn serve(
+    ServeOptions {
+        daemon: options,
+        detached,
+    }: &ServeOptions,
+) -> anyhow::Result<()> {
+    // The handlers come first, so that a signal that arrives during the start is acted on after it.
+    let mut sigterm = signal(SignalKind::terminate())?;
+    let mut sigint = signal(SignalKind::interrupt())?;
+    let mut sigusr1 = signal(SignalKind::user_defined1())?;
+
     let socket = options.socket.path()?;
     let registries = Registries::new(&options.registry_mirror, &options.insecure_registry)?;
-    let mut host = Host::probe(options.engine, options.settings()?)?;
+    let settings = block_in_place(|| options.settings())?;
+    let mut host = Host::probe(options.engine, settings)?;
     host.socket.clone_from(&socket);
     let engine = Arc::new(Engine::open(&options.data_root()?, host, registries).await?);
     if let Some(address) = engine.host.settings.metrics_address {
@@ -65,34 +72,37 @@ async fn serve(options: &Options, detached: bool) -> anyhow::Result<()> {
             .with_context(|| format!("listen on metrics-address {address}"))?;
         tokio::spawn(crate::http::serve_metrics(listener, engine.clone()));
     }
-    let listener = listen(&socket).with_context(|| format!("listen on {}", socket.display()))?;
+    let listener = block_in_place(|| listen(&socket))
+        .with_context(|| format!("listen on {}", socket.display()))?;
 
     info!(
         "using the {} engine: {}",
         engine.host.engine_name(),
         engine.host.reason
     );
-    engine
-        .host
-        .warnings()
-        .iter()
-        .for_each(|warning| warn!("{warning}"));
+    for warning in engine.host.warnings() {
+        warn!("{warning}");
+    }
     info!("listening on {}", socket.display());
     sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("tell systemd")?;
-    if detached {
+    if *detached {
         println!("{READY}");
+        // `bulkhead up` reads our standard output to its end, so that has to be closed.
         rustix::stdio::dup2_stdout(File::create("/dev/null")?)?;
     }
+
     tokio::select! {
         () = crate::http::serve(listener, engine.clone()) => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-        _ = stop_everything.recv() => engine.containers.suspend_all().await,
+        _ = sigterm.recv() => {}
+        _ = sigint.recv() => {}
+        // This is `bulkhead down`. After the other signals, containers go on running.
+        _ = sigusr1.recv() => engine.containers.suspend_all().await,
     }
     info!("stopping");
-    fs::remove_file(&socket).context("remove the socket")
+    block_in_place(|| fs::remove_file(&socket)).context("remove the socket")
 }
 
+/// Creates the API socket, for its owner alone. A socket that a dead daemon left there is replaced.
 fn listen(path: &Path) -> anyhow::Result<UnixListener> {
     if let Ok(existing) = fs::symlink_metadata(path) {
         if !existing.file_type().is_socket() {
@@ -103,10 +113,12 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
         }
         fs::remove_file(path)?;
     }
-    path.parent().map_or(Ok(()), create_private_directory)?;
+    if let Some(directory) = path.parent() {
+        create_private_directory(directory)?;
+    }
     let socket = UnixSocket::new_stream()?;
     // The file takes its mode from the socket, so there is no moment at which others may connect.
     rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
     socket.bind(path)?;
-    Ok(socket.listen(1024)?)
+    Ok(socket.listen(LISTEN_BACKLOG)?)
 }

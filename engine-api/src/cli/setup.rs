@@ -1,7 +1,8 @@
 //! `bulkhead setup`: builds the guest kernel, for a binary that came without one.
 
 use std::ffi::OsStr;
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -11,14 +12,20 @@ use anyhow::{Context, ensure};
 use crate::kernel;
 use crate::store::create_private_directory;
 
-const SCRIPT: &str = include_str!("../../../scripts/build-kernel");
+/// The script that builds the kernel from the configuration beside it, and prints the path of the result.
+const BUILD_SCRIPT: &str = include_str!("../../../scripts/build-kernel");
 
+/// Builds a kernel, unless the binary has one that `setup` did not build.
 pub fn run() -> anyhow::Result<()> {
-    let place = kernel::own_build().context("there is no home directory: set XDG_DATA_HOME")?;
-    if kernel::find().map_or(true, |found| {
-        place.canonicalize().is_ok_and(|own| own == found)
-    }) {
-        build(&place)?;
+    let destination =
+        kernel::setup_path().context("there is no home directory: set XDG_DATA_HOME")?;
+    let needs_build = match kernel::find() {
+        // The kernel of an earlier `setup` is replaced, since there may be newer source by now.
+        Ok(found) => destination.canonicalize().is_ok_and(|own| own == found),
+        Err(_) => true,
+    };
+    if needs_build {
+        build(&destination)?;
     }
     eprintln!(
         "The guest kernel is {}. Next: bulkhead up",
@@ -27,26 +34,30 @@ pub fn run() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The script compiles nothing if its cache has a kernel from the same source.
-fn build(place: &Path) -> anyhow::Result<()> {
-    let directory = place.parent().unwrap_or(place);
+/// Runs the script, which compiles nothing if its cache has a kernel from the same source.
+fn build(destination: &Path) -> anyhow::Result<()> {
+    let directory = destination.parent().unwrap_or(destination);
     create_private_directory(directory)?;
     let work = tempfile::tempdir_in(directory).context("create a directory")?;
-    let path = |name| work.path().join(name);
-    fs::write(path("build-kernel"), SCRIPT)
-        .and_then(|()| fs::write(path("guest-kernel.config"), kernel::CONFIG))
+    let script = work.path().join("build-kernel");
+    fs::write(&script, BUILD_SCRIPT).context("write the kernel's recipe")?;
+    fs::write(work.path().join("guest-kernel.config"), kernel::CONFIG)
         .context("write the kernel's recipe")?;
-    let built = Command::new("bash")
-        .arg(path("build-kernel"))
+
+    let output = Command::new("bash")
+        .arg(script)
         .stderr(Stdio::inherit())
         .output()
         .context("run bash")?;
-    ensure!(built.status.success(), "the guest kernel was not built");
-    fs::copy(
-        OsStr::from_bytes(built.stdout.trim_ascii_end()),
-        path("vmlinux"),
-    )
-    .and_then(|_| fs::File::open(path("vmlinux"))?.sync_all())
-    .and_then(|()| fs::rename(path("vmlinux"), place))
-    .with_context(|| format!("write {}", place.display()))
+    ensure!(output.status.success(), "the guest kernel was not built");
+    let built = Path::new(OsStr::from_bytes(output.stdout.trim_ascii_end()));
+    copy_atomically(built, &work.path().join("vmlinux"), destination)
+        .with_context(|| format!("write {}", destination.display()))
+}
+
+/// Copies by way of `temporary`, so that `destination` never holds part of a file, even after a crash.
+fn copy_atomically(source: &Path, temporary: &Path, destination: &Path) -> io::Result<()> {
+    fs::copy(source, temporary)?;
+    File::open(temporary)?.sync_all()?;
+    fs::rename(temporary, destination)
 }

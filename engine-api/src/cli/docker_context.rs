@@ -1,4 +1,5 @@
-//! The docker CLI's context for the daemon. The CLI owns its store, so it is asked to make the change.
+//! `bulkhead up --context`: makes a docker context for the daemon. The format of the contexts' files is the docker
+//! CLI's own, so the CLI is run to make the change.
 
 use std::process::Command;
 
@@ -8,8 +9,8 @@ use crate::host::find_program;
 
 const NAME: &str = "bulkhead";
 
-/// Points the context at `host`, and makes it the current one.
-pub fn adopt(host: &str) -> anyhow::Result<()> {
+/// Creates or updates the context so that it points at `host`, and makes it the current one.
+pub fn create_and_use(host: &str) -> anyhow::Result<()> {
     let program = find_program("docker", "docker.io")?;
     let docker = |arguments: &[&str]| {
         let output = Command::new(&program)
