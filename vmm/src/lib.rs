@@ -11,12 +11,14 @@ mod frames;
 mod gateway;
 pub mod jail;
 mod kvm;
+pub mod logging;
 pub mod machine;
 pub mod network;
 mod qemu;
 pub mod records;
 pub mod runner;
 pub mod sparse;
+mod subprocess;
 pub mod task;
 mod virtio;
 
@@ -31,6 +33,12 @@ pub use self::{
 /// Locks a mutex. A panic ends the runner, so no thread lives to see a poisoned one.
 fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether `error` says only that the other end of a socket has gone.
+fn is_disconnect(error: &std::io::Error) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
 /// Starts a named thread.

@@ -5,11 +5,11 @@ mod mounts;
 mod warm;
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use bulkhead_protocol::{EtcFiles, Failure, Limits, Reply};
@@ -23,16 +23,15 @@ use self::connection::lost;
 pub use self::connection::{Connection, FrameReader, FrameWriter};
 pub use self::mounts::Relays;
 pub use self::warm::Frozen;
-use crate::descriptors;
 use crate::machine::MachineConfig;
 use crate::network::{Peer, Port, Settings};
 pub use crate::runner::protocol::{Intent, Kill};
 use crate::runner::protocol::{Request, VERSION};
 use crate::runner::{PATIENCE, SUBCOMMAND};
 use crate::task::{RestartPolicy, Task};
+use crate::{descriptors, logging, subprocess};
 
 const SOCKET: &str = "runner.sock";
-const COMPLAINTS: &str = "runner.log";
 /// How long a runner that need not save anything gets to end by itself.
 const EXIT_GRACE: Duration = Duration::from_secs(5);
 
@@ -78,18 +77,15 @@ impl Runner {
         let listener = UnixListener::bind(within(&directory, SOCKET))?;
         // Opened first, so that there is no moment at which our death would leave the runner waiting for ever.
         let watch = Watch(open(&directory, &Request::Watch, &[]).await?);
-        // This very binary, even if an upgrade has replaced its file.
-        let mut child = tokio::process::Command::new("/proc/self/exe")
-            .arg0("bulkhead")
-            .args([SUBCOMMAND, &serde_json::to_string(config)?])
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(listener))
-            .stdout(Stdio::null())
-            .stderr(File::create(within(&directory, COMPLAINTS))?)
-            .spawn()?;
+        let log = File::options()
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .custom_flags(libc::O_APPEND)
+            .open(within(&directory, logging::FILE_NAME))?;
+        let child = subprocess::spawn(SUBCOMMAND, config, listener.into(), log)?;
         let runner = Self::new(directory, child.id().unwrap_or(0));
-        tokio::spawn(async move { child.wait().await });
+        subprocess::reap(SUBCOMMAND, child);
         Ok((runner?, watch))
     }
 
@@ -126,13 +122,10 @@ impl Runner {
 
     /// A runner that dies says why on its standard error.
     fn explain(&self, error: io::Error) -> Failure {
-        let mut complaints = String::new();
-        let _ = File::open(within(&self.directory, COMPLAINTS))
-            .and_then(|file| file.take(4096).read_to_string(&mut complaints));
-        if complaints.is_empty() {
-            lost(error)
-        } else {
-            Failure::other(format!("the runner failed: {}", complaints.trim()))
+        let log = File::open(within(&self.directory, logging::FILE_NAME));
+        match log.and_then(|log| logging::read_fatal(&log)) {
+            Ok(Some(reason)) => Failure::other(reason),
+            Ok(None) | Err(_) => lost(error),
         }
     }
 

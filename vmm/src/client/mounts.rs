@@ -1,5 +1,6 @@
 //! Gives a runner its file server, and takes the connections that its guest makes to bound sockets.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -9,9 +10,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
 use super::{Runner, SOCKET, within};
-use crate::descriptors;
 use crate::files::{self, Share};
 use crate::runner::protocol::{Request, VERSION};
+use crate::{descriptors, logging};
 
 /// The guest's connections to the sockets that are bound in it.
 pub struct Relays(UnixStream);
@@ -34,7 +35,10 @@ impl Relays {
 impl Runner {
     /// Starts a file server for the guest, which knows the shares by their positions.
     pub async fn share(&self, shares: Vec<Share>) -> Reply<()> {
-        self.order(&Request::AttachFiles, &[files::spawn(shares)?])
+        let log = File::options()
+            .append(true)
+            .open(within(&self.directory, logging::FILE_NAME))?;
+        self.order(&Request::AttachFiles, &[files::spawn(shares, log)?])
             .await
     }
 

@@ -6,8 +6,9 @@ use std::path::Path;
 
 use bulkhead_protocol::{EtcFiles, Reply};
 
-use super::{COMPLAINTS, Connection, Runner, SOCKET, within};
+use super::{Connection, Runner, SOCKET, within};
 use crate::disk::BuildId;
+use crate::logging;
 use crate::runner::protocol::Request;
 
 /// Keeps a workload where its checkpoint has it.
@@ -25,7 +26,7 @@ impl Runner {
     /// Moves its socket to `directory`, where a later daemon will look for it.
     pub fn move_to(&self, directory: &Path) -> io::Result<Self> {
         let directory = File::open(directory)?;
-        for name in [COMPLAINTS, SOCKET] {
+        for name in [logging::FILE_NAME, SOCKET] {
             fs::rename(within(&self.directory, name), within(&directory, name))?;
         }
         Self::with_process(directory, self.pid, self.process.get_ref().try_clone()?)

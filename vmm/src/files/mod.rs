@@ -1,5 +1,5 @@
-//! The file server: a process for each VM that has mounts, confined to them. It gets FUSE messages from the runner,
-//! and never sees guest memory. All that it is sent is hostile.
+//! The file server: a process for each VM that has mounts, confined to them. The runner forwards the guest's FUSE
+//! messages to it, so it never sees guest memory. Every message is treated as hostile.
 
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -24,7 +24,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::Stdio;
 
 use anyhow::{Context, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -32,14 +31,15 @@ use serde::{Deserialize, Serialize};
 
 use self::replies::Replies;
 use self::session::Session;
-use crate::{descriptors, jail};
+use crate::{descriptors, jail, logging, subprocess};
 
 /// The name of the subcommand that must lead to [`main`].
 pub const SUBCOMMAND: &str = "file-server";
 /// The most shares that one server can be given.
 pub const MAX_SHARES: usize = descriptors::MAX_FILES;
-/// The host has no event for a lock's release, and a thread that blocked on one could not be called back.
-const LOCK_RETRY: Timespec = Timespec {
+/// How often a lock that the guest waits for is tried again. The host has no event for a lock's release, and a thread
+/// that blocked on one could not be interrupted.
+const LOCK_RETRY_INTERVAL: Timespec = Timespec {
     tv_sec: 0,
     tv_nsec: 10_000_000,
 };
@@ -55,13 +55,13 @@ pub struct Rules {
 
 /// A file or directory to serve.
 pub struct Share {
-    /// It may be opened with `O_PATH`.
+    /// The file or directory itself, which may be opened with `O_PATH`.
     pub root: File,
-    /// How.
+    /// What the guest may do with it.
     pub rules: Rules,
 }
 
-/// Where `file` leads, if a guest would take it for a symbolic link.
+/// Returns where `file` leads, if a guest would see it as a symbolic link.
 pub fn link_target(file: &File, rules: Rules) -> io::Result<Option<PathBuf>> {
     let node = node::Node::new(file.try_clone()?.into(), 0, rules)?;
     let target = (node.look()?.1.kind() == libc::S_IFLNK)
@@ -70,37 +70,37 @@ pub fn link_target(file: &File, rules: Rules) -> io::Result<Option<PathBuf>> {
     Ok(target.map(|target| OsString::from_vec(target).into()))
 }
 
-/// Starts a server, and returns the link to it. The server ends when that is closed.
-pub(crate) fn spawn(shares: Vec<Share>) -> io::Result<File> {
-    let (link, theirs) = UnixStream::pair()?;
+/// Starts a server that logs to `log`, and returns the socket to it. The server ends when that is closed.
+pub(crate) fn spawn(shares: Vec<Share>, log: File) -> io::Result<File> {
+    let (runner_end, server_end) = UnixStream::pair()?;
     let (roots, rules): (Vec<_>, Vec<_>) = shares
         .into_iter()
         .map(|share| (share.root, share.rules))
         .unzip();
-    descriptors::send(&link, 0, &roots)?;
-    let mut child = tokio::process::Command::new("/proc/self/exe")
-        .arg0("bulkhead")
-        .args([SUBCOMMAND, &serde_json::to_string(&rules)?])
-        .env_clear()
-        .current_dir("/")
-        .stdin(OwnedFd::from(theirs))
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()?;
-    tokio::spawn(async move { child.wait().await });
-    Ok(OwnedFd::from(link).into())
+    descriptors::send(&runner_end, 0, &roots)?;
+    let child = subprocess::spawn(SUBCOMMAND, &rules, server_end.into(), log)?;
+    subprocess::reap(SUBCOMMAND, child);
+    Ok(OwnedFd::from(runner_end).into())
 }
 
-/// Becomes a file server. `rules` is the argument that it was started with, and standard input its link.
-/// The process must not have started a thread.
-pub fn main(rules: &str) -> ! {
-    std::process::exit(run(rules).is_err().into())
+/// Turns this process into a file server. `argument` is what followed the subcommand, and standard input is the
+/// socket to the runner. The process must not have started a thread.
+pub fn main(argument: &str) -> ! {
+    // The default hook's bare message would be taken for the runner's, whose log this process shares.
+    std::panic::set_hook(Box::new(|panic| tracing::error!("the file server {panic}")));
+    let outcome = run(argument);
+    logging::flush();
+    if let Err(error) = outcome {
+        tracing::error!("the file server failed: {error:#}");
+        std::process::exit(1);
+    }
+    std::process::exit(0)
 }
 
-fn run(rules: &str) -> anyhow::Result<()> {
-    let link = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let rules: Vec<Rules> = serde_json::from_str(rules)?;
-    let (_, roots) = descriptors::receive(&link)?;
+fn run(argument: &str) -> anyhow::Result<()> {
+    let rules: Vec<Rules> = subprocess::init(argument)?;
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let (_, roots) = descriptors::receive(&socket).context("receive the shares")?;
     let shares: Vec<_> = roots
         .into_iter()
         .zip(rules)
@@ -111,22 +111,34 @@ fn run(rules: &str) -> anyhow::Result<()> {
     rustix::thread::set_name(c"bulkhead-files")?;
     let host_user = rustix::process::geteuid().as_raw();
     jail::confine_file_server(&shares).context("confine the file server")?;
-    let mut session = Session::new(shares, host_user, Replies::new(link.try_clone()?))?;
-    let (mut requests, mut message) = (BufReader::new(link), vec![0; wire::MAX_MESSAGE]);
+    tracing::info!(shares = shares.len(), "the file server started");
+    let session = Session::new(shares, host_user, Replies::new(socket.try_clone()?))?;
+    serve(session, socket)
+}
+
+/// Serves requests, each of which follows its big-endian 32-bit length, until the runner closes the socket.
+fn serve(mut session: Session, socket: UnixStream) -> anyhow::Result<()> {
+    let mut requests = BufReader::new(socket);
+    let mut message = vec![0; wire::MAX_MESSAGE];
     loop {
         // A blocked read would also be woken each time that the runner takes a reply, which a poll is not.
         loop {
-            let patience = session.retry_locks().then_some(&LOCK_RETRY);
-            let link = PollFd::new(requests.get_ref(), PollFlags::IN);
-            if !requests.buffer().is_empty() || poll(&mut [link], patience) == Ok(1) {
+            let timeout = session.retry_locks().then_some(&LOCK_RETRY_INTERVAL);
+            let readable = PollFd::new(requests.get_ref(), PollFlags::IN);
+            if !requests.buffer().is_empty() || poll(&mut [readable], timeout) == Ok(1) {
                 break;
             }
         }
         let mut length = [0; 4];
-        requests.read_exact(&mut length)?;
+        match requests.read_exact(&mut length) {
+            Err(error) if crate::is_disconnect(&error) => return Ok(()),
+            outcome => outcome.context("read a request")?,
+        }
         let length = u32::from_be_bytes(length) as usize;
         ensure!(length <= message.len(), "a request is too long");
-        requests.read_exact(&mut message[..length])?;
+        requests
+            .read_exact(&mut message[..length])
+            .context("read a request")?;
         session.serve(&message[..length]);
     }
 }

@@ -63,9 +63,18 @@ fn supports(access: AccessFs) -> bool {
         .is_ok()
 }
 
-/// Leaves the caller its descriptors, and no way to get others but over them. A `gateway` may also dial IP addresses.
-pub(crate) fn confine_runner(gateway: bool) -> Result<(), Error> {
-    confine(no_access()?, &system_calls::for_runner(gateway)?)
+/// What a runner may do on the host's network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Network {
+    /// It can make no socket but a connected pair.
+    None,
+    /// It may connect to IP addresses, as its gateway does for the guest.
+    Outbound,
+}
+
+/// Leaves the caller its descriptors, and no way to get others but to receive them or as `network` allows.
+pub(crate) fn confine_runner(network: Network) -> Result<(), Error> {
+    confine(no_access()?, &system_calls::for_runner(network)?)
 }
 
 /// Leaves the caller able to run `program`, and that able to read its libraries, its firmware and `kernel`.

@@ -10,6 +10,8 @@ use seccompiler::{
     SeccompFilter, SeccompRule,
 };
 
+use super::Network;
+
 const KVM_IOCTLS: u64 = 0xae00;
 const IOCTL_TYPE: u64 = 0xff00;
 const SOCKET_TYPE: u64 = 0xf;
@@ -64,13 +66,15 @@ fn number(value: c_int) -> u64 {
     value.cast_unsigned().into()
 }
 
-pub fn for_runner(gateway: bool) -> Result<BpfProgram, BackendError> {
+pub fn for_runner(network: Network) -> Result<BpfProgram, BackendError> {
     let not_executable = |call| (call, 2, MaskedEq(number(PROT_EXEC)), 0);
     let conditional = [
         not_executable(SYS_mmap),
         not_executable(SYS_mprotect),
         (SYS_ioctl, 1, MaskedEq(IOCTL_TYPE), KVM_IOCTLS),
         (SYS_prctl, 0, Eq, number(PR_SET_NAME)),
+        // This empties a full log. It works only on a file that the runner could overwrite anyway.
+        (SYS_ftruncate, 1, Eq, 0),
         // A datagram socket could be aimed at any path, even one of a pair.
         (
             SYS_socketpair,
@@ -79,7 +83,7 @@ pub fn for_runner(gateway: bool) -> Result<BpfProgram, BackendError> {
             number(SOCK_STREAM),
         ),
     ];
-    if !gateway {
+    if network == Network::None {
         return compile(RUNNER, conditional.to_vec());
     }
     // Every unix socket that it holds is already connected or listening, so `connect` cannot aim one elsewhere.

@@ -30,8 +30,8 @@ fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
     let kernel = tempfile::tempfile().unwrap();
     let confined = || {
         match jail {
-            Jail::Runner => confine_runner(false).unwrap(),
-            Jail::Gateway => confine_runner(true).unwrap(),
+            Jail::Runner => confine_runner(Network::None).unwrap(),
+            Jail::Gateway => confine_runner(Network::Outbound).unwrap(),
             Jail::FileServer => confine_file_server(&[]).unwrap(),
             Jail::Emulator => confine_emulator("/usr/bin/cat".as_ref(), &kernel).unwrap(),
         }

@@ -19,7 +19,7 @@ use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive};
 use crate::virtio::fs::{Dock, FileSystem};
 use crate::virtio::vsock::{Guard, Switchboard, Vsock};
-use crate::{jail, lock};
+use crate::{jail, lock, logging};
 
 pub struct Guest {
     pub image: Drive,
@@ -69,7 +69,12 @@ impl Guest {
         ];
         let (card, wire) = config.network.then(UnixStream::pair).transpose()?.unzip();
         let launch = machine::prepare(config, init, devices, card, ending.clone())?;
-        jail::confine_runner(config.network).context("confine the runner")?;
+        let network = if config.network {
+            jail::Network::Outbound
+        } else {
+            jail::Network::None
+        };
+        jail::confine_runner(network).context("confine the runner")?;
         let gateway = wire
             .map(|wire| Gateway::start(wire, ending.clone()))
             .transpose()
@@ -213,6 +218,7 @@ impl Guest {
             let _ = self.call(&Request::Finish);
         }
         self.end("the container was shut down");
+        logging::flush();
         std::process::exit(0)
     }
 }

@@ -9,6 +9,7 @@ mod supervisor;
 mod warm;
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use anyhow::Context;
 use self::guest::Guest;
 use self::server::Server;
 use crate::machine::MachineConfig;
+use crate::{logging, subprocess};
 
 /// The name of the subcommand that must lead to [`main`].
 pub const SUBCOMMAND: &str = "runner";
@@ -26,21 +28,23 @@ pub const SUBCOMMAND: &str = "runner";
 /// How long a guest may take to boot or to answer: generous, for many emulated VMs on a busy host.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
 
-/// Becomes a runner. `config` is the argument that the client passed, and `init` the guest's first program.
-/// Standard input is the socket to listen on. The process must not have started a thread.
-pub fn main(config: &str, init: &[u8]) -> ! {
-    std::panic::set_hook(Box::new(|panic| {
-        eprintln!("{panic}");
-        std::process::exit(1);
-    }));
-    let Err(error) = run(config, init);
-    eprintln!("{error:#}");
+/// Turns this process into a runner. `argument` is what followed the subcommand, and `init` is the guest's first
+/// program. Standard input is the socket to listen on. The process must not have started a thread.
+pub fn main(argument: &str, init: &[u8]) -> ! {
+    std::panic::set_hook(Box::new(|panic| exit_with_failure(panic)));
+    let Err(error) = run(argument, init);
+    logging::flush();
+    exit_with_failure(format_args!("{error:#}"))
+}
+
+/// Ends the process, and leaves `cause` in the log for the daemon to report.
+fn exit_with_failure(cause: impl Display) -> ! {
+    logging::write_fatal(&format!("the runner failed: {cause}"));
     std::process::exit(1)
 }
 
-fn run(config: &str, init: &[u8]) -> anyhow::Result<Infallible> {
-    let config: MachineConfig =
-        serde_json::from_str(config).context("read the runner's settings")?;
+fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
+    let config: MachineConfig = subprocess::init(argument)?;
     let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     // Neither the daemon's terminal nor a signal to its group should reach us.
     rustix::process::setsid().context("start a session")?;
