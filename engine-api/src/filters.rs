@@ -1,15 +1,19 @@
-//! The filters of list, prune and event requests: keys, each with values of which any may match.
+//! The filters of list, prune and event requests, such as `--filter status=exited`. An object passes if, for every key,
+//! it matches any of that key's values; labels are the exception. Each kind of object gives the keys their meaning.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::error::{Error, Result};
 
+/// The labels of a container, an image, a network or a volume.
 pub type Labels = BTreeMap<String, String>;
 
+/// The values that a request gives for each key.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Filters(pub BTreeMap<String, Vec<String>>);
 
+/// Returns whether `labels` has `wanted`, which is `KEY=VALUE`, or `KEY` for any value.
 fn has_label(labels: &Labels, wanted: &str) -> bool {
     match wanted.split_once('=') {
         Some((key, value)) => labels.get(key).is_some_and(|found| found == value),
@@ -18,19 +22,21 @@ fn has_label(labels: &Labels, wanted: &str) -> bool {
 }
 
 impl Filters {
-    /// Reapers delete whatever a filtered list returns, so a filter that we do not know is never passed over.
+    /// Fails if a key is not among the `known` ones. An unknown filter is never ignored, because clean-up tools delete
+    /// whatever a filtered list returns.
     pub fn allow_only(&self, known: &[&str]) -> Result<()> {
-        let unknown = self.0.keys().find(|key| !known.contains(&key.as_str()));
-        unknown.map_or(Ok(()), |key| {
-            Err(Error::Invalid(format!("invalid filter '{key}'")))
-        })
+        match self.0.keys().find(|key| !known.contains(&key.as_str())) {
+            Some(key) => Err(Error::Invalid(format!("invalid filter '{key}'"))),
+            None => Ok(()),
+        }
     }
 
+    /// Returns the values of `key`, which are none if it is not used.
     pub fn values(&self, key: &str) -> &[String] {
         self.0.get(key).map_or(&[], Vec::as_slice)
     }
 
-    /// Each value of `key`, parsed.
+    /// Parses each value of `key`, and fails if `parse` rejects one.
     pub fn parsed<T>(&self, key: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
         let parse = |value: &String| {
             parse(value).ok_or_else(|| Error::Invalid(format!("invalid filter '{key}={value}'")))
@@ -38,6 +44,7 @@ impl Filters {
         self.values(key).iter().map(parse).collect()
     }
 
+    /// Returns the last value of `key` as a boolean.
     pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         let parse = |value: &str| match value {
             "1" | "true" => Some(true),
@@ -47,17 +54,17 @@ impl Filters {
         Ok(self.parsed(key, parse)?.pop())
     }
 
-    /// The earliest time under `key`.
+    /// Returns the earliest of the times under `key`.
     pub fn time(&self, key: &str) -> Result<Option<SystemTime>> {
         Ok(self.parsed(key, parse_time)?.into_iter().min())
     }
 
-    /// Whether `key` is not used, or one of its values passes.
+    /// Returns whether `key` is not used, or one of its values passes.
     pub fn any(&self, key: &str, passes: impl Fn(&str) -> bool) -> bool {
         any_of(self.values(key), |value| passes(value))
     }
 
-    /// All of `label` must be there, and not all of `label!`.
+    /// Returns whether `labels` has every value of the filter `label`, and lacks at least one of `label!` if that is used.
     pub fn match_labels(&self, labels: &Labels) -> bool {
         self.values("label")
             .iter()
@@ -66,34 +73,31 @@ impl Filters {
     }
 }
 
-/// Whether there are no values, or one passes.
+/// Returns whether there are no values, or one passes. It is `Filters::any` for values that have been parsed.
 pub fn any_of<T>(values: &[T], passes: impl Fn(&T) -> bool) -> bool {
     values.is_empty() || values.iter().any(passes)
 }
 
-/// Unix seconds with an optional fraction, a date, an RFC 3339 time, or a duration before now such as `1h30m`.
+/// Parses a time in any of Docker's forms: Unix seconds with an optional fraction, an RFC 3339 time, a date or time
+/// without a zone (taken as UTC), or a duration before now such as `1h30m`.
 pub fn parse_time(text: &str) -> Option<SystemTime> {
     let (seconds, fraction) = text.split_once('.').unwrap_or((text, "0"));
-    if let (Ok(seconds), true) = (
-        seconds.parse(),
-        fraction.bytes().all(|byte| byte.is_ascii_digit()),
-    ) {
-        return UNIX_EPOCH.checked_add(Duration::new(
-            seconds,
-            format!("{fraction:0<9.9}").parse().ok()?,
-        ));
+    if let Ok(seconds) = seconds.parse()
+        && fraction.bytes().all(|byte| byte.is_ascii_digit())
+    {
+        // The fraction is padded or cut to nine digits.
+        let nanoseconds = format!("{fraction:0<9.9}").parse().ok()?;
+        return UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds));
     }
     if let Ok(time) = text.parse::<jiff::Timestamp>() {
         return time.try_into().ok();
     }
     if let Ok(civil) = text.parse::<jiff::civil::DateTime>() {
-        return jiff::tz::Offset::UTC
-            .to_timestamp(civil)
-            .ok()?
-            .try_into()
-            .ok();
+        let time = jiff::tz::Offset::UTC.to_timestamp(civil).ok()?;
+        return time.try_into().ok();
     }
-    SystemTime::now().checked_sub(text.parse::<jiff::SignedDuration>().ok()?.try_into().ok()?)
+    let ago: jiff::SignedDuration = text.parse().ok()?;
+    SystemTime::now().checked_sub(ago.try_into().ok()?)
 }
 
 #[cfg(test)]

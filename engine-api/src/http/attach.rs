@@ -3,12 +3,15 @@
 use futures_util::{FutureExt, StreamExt, stream};
 use hyper::StatusCode;
 
-use super::hijack::{self, DetachKeys, Framing, Input, Session};
+use super::detach_keys::DetachKeys;
+use super::framing::Framing;
+use super::hijack::{self, Input, OnEof, Session};
 use super::request::Request;
 use super::response::{self, Answer};
 use crate::containers::LogRequest;
 use crate::error::Result;
 
+/// Handles `POST /containers/{name}/attach`. `logs` asks for the output so far, and `stream` for what follows.
 pub async fn attach(request: Request) -> Result<Answer> {
     let container = request.container()?;
     let view = container.view();
@@ -17,28 +20,38 @@ pub async fn attach(request: Request) -> Result<Answer> {
         stdout: request.flag("stdout"),
         stderr: request.flag("stderr"),
     };
-    let detach_keys = DetachKeys::parse(request.text("detachKeys"), framing.tty)?;
+    let detach_keys = DetachKeys::parse(request.param("detachKeys"), framing.tty)?;
     let logs = request
         .flag("logs")
         .then(|| container.logs(LogRequest::default()))
         .transpose()?;
     let history = stream::unfold(logs, async |mut logs| {
-        let chunk = logs.as_mut()?.next().await.ok()??;
+        let chunk = logs.as_mut()?.next().await.unwrap_or_else(|error| {
+            // A hijacked connection has no way to carry an error.
+            tracing::warn!("replay a log to an attached client: {error}");
+            None
+        })?;
         Some(((chunk.stream, chunk.bytes.into()), logs))
     });
-    // Registered before the answer, so that a start which follows it loses no output.
+    // The client is attached before it is answered, so that a start which follows the answer loses no output.
     let live = request
         .flag("stream")
         .then(|| container.attach())
         .transpose()?;
-    let feeding = container.clone();
-    let input =
-        (live.is_some() && request.flag("stdin") && view.config.open_stdin).then(|| Input {
-            writer: async move { feeding.input().await }.boxed(),
-            closes: view.config.stdin_once && !framing.tty,
+    let takes_input = live.is_some() && request.flag("stdin") && view.config.open_stdin;
+    let input = takes_input.then(|| {
+        let receiver = container.clone();
+        Input {
+            writer: async move { receiver.input().await }.boxed(),
+            on_eof: if view.config.stdin_once && !framing.tty {
+                OnEof::CloseStdin
+            } else {
+                OnEof::EndSession
+            },
             detach_keys,
             on_detach: Box::new(move || container.announce("detach", [])),
-        });
+        }
+    });
     let session = Session {
         output: history.chain(stream::iter(live).flatten()).boxed(),
         input,
@@ -50,6 +63,7 @@ pub async fn attach(request: Request) -> Result<Answer> {
     ))
 }
 
+/// Handles `POST /containers/{name}/resize`.
 pub async fn resize(request: Request) -> Result<Answer> {
     request
         .container()?

@@ -1,22 +1,31 @@
-//! `/containers/{name}/checkpoints`.
+//! The routes of `docker checkpoint`. Restoring one is an option of start, in `containers`.
 
 use hyper::StatusCode;
-use serde::Deserialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
 use super::request::{Request, decode};
 use super::response::{self, Answer};
 use crate::error::{Error, Result};
 
+/// The body of a request to make a checkpoint.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct CreateOptions {
     #[serde(rename = "CheckpointID")]
     checkpoint_id: String,
     checkpoint_dir: String,
+    /// Whether the container stops once it is saved.
     exit: bool,
 }
 
+/// One entry in the list of a container's checkpoints.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Checkpoint {
+    name: String,
+}
+
+/// Fails if the client chose a directory for checkpoints.
 pub fn refuse_directory(directory: Option<&str>) -> Result<()> {
     match directory {
         None | Some("") => Ok(()),
@@ -26,14 +35,15 @@ pub fn refuse_directory(directory: Option<&str>) -> Result<()> {
     }
 }
 
+/// Handles `GET /containers/{name}/checkpoints`.
 pub async fn list(request: Request) -> Result<Answer> {
-    refuse_directory(request.text("dir"))?;
+    refuse_directory(request.param("dir"))?;
     let names = request.container()?.checkpoints();
-    Ok(response::json(
-        &names.iter().map(|name| json!({"Name": name})).collect(),
-    ))
+    let checkpoints: Vec<_> = names.into_iter().map(|name| Checkpoint { name }).collect();
+    Ok(response::json(&checkpoints))
 }
 
+/// Handles `POST /containers/{name}/checkpoints`.
 pub async fn create(mut request: Request) -> Result<Answer> {
     let options: CreateOptions = decode(&request.json().await?)?;
     refuse_directory(Some(&options.checkpoint_dir))?;
@@ -44,8 +54,9 @@ pub async fn create(mut request: Request) -> Result<Answer> {
     Ok(response::empty(StatusCode::CREATED))
 }
 
+/// Handles `DELETE /containers/{name}/checkpoints/{item}`.
 pub async fn remove(request: Request) -> Result<Answer> {
-    refuse_directory(request.text("dir"))?;
+    refuse_directory(request.param("dir"))?;
     request
         .container()?
         .remove_checkpoint(&request.item.parse()?, &request.engine.containers.supply)?;

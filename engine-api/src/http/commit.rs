@@ -1,27 +1,31 @@
-//! `/commit`.
+//! `docker commit`, which makes an image of a container's files.
 
 use hyper::StatusCode;
-use serde_json::json;
 
 use super::images::new_name;
+use super::models::IdResponse;
 use super::request::{Request, decode};
 use super::response::{self, Answer};
 use crate::containers::CommitRequest;
 use crate::error::Result;
 
+/// Handles `POST /commit`. The query names the container, and the body holds changes to its configuration.
 pub async fn commit(mut request: Request) -> Result<Answer> {
     let config = decode(&request.json().await?)?;
-    let text = |key| request.text(key).unwrap_or_default().to_owned();
+    let text = |key| request.param(key).unwrap_or_default().to_owned();
     let containers = &request.engine.containers;
     let container = containers.find(&text("container"))?;
     let commit = CommitRequest {
         config,
-        changes: request.texts("changes"),
+        changes: request.params("changes"),
         author: text("author"),
         comment: text("comment"),
         name: new_name(&request)?,
-        pause: request.text("pause").is_none() || request.flag("pause"),
+        pause: request.flag_unless_off("pause"),
     };
     let id = containers.commit(container, commit).await?;
-    Ok(response::json_with(StatusCode::CREATED, &json!({"Id": id})))
+    Ok(response::json_with(
+        StatusCode::CREATED,
+        &IdResponse { id: id.to_string() },
+    ))
 }

@@ -1,109 +1,124 @@
-//! The routes that move a container through its life.
+//! The routes that start, stop, pause, rename, wait for and remove containers.
 
+use bollard_stubs::models::{ContainerPruneResponse, ContainerWaitResponse};
 use hyper::StatusCode;
-use serde_json::json;
 
+use super::models::{int64, strings};
 use super::request::Request;
 use super::response::{self, Answer, JSON};
 use crate::containers::{Stop, WaitCondition};
 use crate::error::{Error, Result};
 
-/// Docker lets this much through, for clients that send `{}` or `null`.
-const TOLERATED_START_BODY: usize = 7;
+/// The longest body that start ignores. Docker lets this much through, for clients that send `{}` or `null`.
+const MAX_START_BODY_SIZE: usize = 7;
 
-fn done((): ()) -> Answer {
+fn no_content() -> Answer {
     response::empty(StatusCode::NO_CONTENT)
 }
 
-fn done_unless_already(changed: bool) -> Answer {
-    response::empty(if changed {
-        StatusCode::NO_CONTENT
+/// Answers a start or a stop, which gets a 304 if the container was in that state already.
+fn no_content_or_not_modified(changed: bool) -> Answer {
+    if changed {
+        no_content()
     } else {
-        StatusCode::NOT_MODIFIED
-    })
+        response::empty(StatusCode::NOT_MODIFIED)
+    }
 }
 
 fn stop_options(request: &Request) -> Result<Stop> {
     Ok(Stop {
-        signal: request.text("signal").map(str::to_owned),
+        signal: request.param("signal").map(str::to_owned),
         seconds: request.number("t")?,
     })
 }
 
+/// Handles `POST /containers/{name}/start`, which can also restore a checkpoint.
 pub async fn start(request: Request) -> Result<Answer> {
-    if request.body.start.len() > TOLERATED_START_BODY {
+    if request.body.buffered.len() > MAX_START_BODY_SIZE {
         return Err(Error::invalid(
             "starting container with non-empty request body was removed in API v1.24",
         ));
     }
-    super::checkpoints::refuse_directory(request.text("checkpoint-dir"))?;
+    super::checkpoints::refuse_directory(request.param("checkpoint-dir"))?;
     let container = request.container()?;
-    match request.parsed("checkpoint")? {
-        Some(checkpoint) => container.start_from(&checkpoint).await,
-        None => container.start().await,
-    }
-    .map(done_unless_already)
+    let changed = match request.parsed("checkpoint")? {
+        Some(checkpoint) => container.start_from(&checkpoint).await?,
+        None => container.start().await?,
+    };
+    Ok(no_content_or_not_modified(changed))
 }
 
+/// Handles `POST /containers/{name}/stop`.
 pub async fn stop(request: Request) -> Result<Answer> {
-    request
-        .container()?
-        .stop(&stop_options(&request)?)
-        .await
-        .map(done_unless_already)
+    let changed = request.container()?.stop(&stop_options(&request)?).await?;
+    Ok(no_content_or_not_modified(changed))
 }
 
+/// Handles `POST /containers/{name}/restart`.
 pub async fn restart(request: Request) -> Result<Answer> {
     request
         .container()?
         .restart(&stop_options(&request)?)
-        .await
-        .map(done)
+        .await?;
+    Ok(no_content())
 }
 
+/// Handles `POST /containers/{name}/kill`. As on Docker, every error starts with the same words.
 pub async fn kill(request: Request) -> Result<Answer> {
-    let killed = async { request.container()?.kill(request.text("signal")).await };
-    killed
+    let prefix =
+        |error: Error| error.prefixed(format_args!("cannot kill container: {}", request.name));
+    let container = request.container().map_err(prefix)?;
+    container
+        .kill(request.param("signal"))
         .await
-        .map(done)
-        .map_err(|error| error.prefixed(format_args!("cannot kill container: {}", request.name)))
+        .map_err(prefix)?;
+    Ok(no_content())
 }
 
+/// Handles `POST /containers/{name}/pause`.
 pub async fn pause(request: Request) -> Result<Answer> {
-    request.container()?.set_paused(true).await.map(done)
+    request.container()?.set_paused(true).await?;
+    Ok(no_content())
 }
 
+/// Handles `POST /containers/{name}/unpause`.
 pub async fn unpause(request: Request) -> Result<Answer> {
-    request.container()?.set_paused(false).await.map(done)
+    request.container()?.set_paused(false).await?;
+    Ok(no_content())
 }
 
+/// Handles `POST /containers/{name}/rename`.
 pub async fn rename(request: Request) -> Result<Answer> {
     let name = request
         .parsed("name")?
         .ok_or_else(|| Error::invalid("Neither old nor new names may be empty"))?;
-    request.container()?.rename(name).await.map(done)
+    request.container()?.rename(name).await?;
+    Ok(no_content())
 }
 
+/// Handles `DELETE /containers/{name}`. With `v`, the container's anonymous volumes are removed too.
 pub async fn remove(request: Request) -> Result<Answer> {
     if request.flag("link") {
         return Err(Error::invalid("Bulkhead does not support link"));
     }
-    let (container, force) = (request.container()?, request.flag("force"));
+    let container = request.container()?;
+    let force = request.flag("force");
     if request.flag("v") {
         request
             .engine
             .containers
             .remove_with_volumes(&container, force)
-            .await
-            .map(done)
+            .await?;
     } else {
-        container.remove(force).await.map(done)
+        container.remove(force).await?;
     }
+    Ok(no_content())
 }
 
-/// The CLI sends start only once it has this answer's head.
+/// Handles `POST /containers/{name}/wait`. The head goes out at once and the body at the exit, because the CLI sends
+/// its start request only when it has this head.
 pub async fn wait(request: Request) -> Result<Answer> {
-    let condition = match request.text("condition").unwrap_or("not-running") {
+    let condition = match request.param("condition").unwrap_or("not-running") {
         "not-running" => WaitCondition::NotRunning,
         "next-exit" => WaitCondition::NextExit,
         "removed" => WaitCondition::Removed,
@@ -111,14 +126,20 @@ pub async fn wait(request: Request) -> Result<Answer> {
     };
     let exit = request.container()?.wait(condition);
     Ok(response::streamed(JSON, async |sink| {
-        sink.json(&json!({"StatusCode": exit.await})).await;
+        let answer = ContainerWaitResponse {
+            status_code: exit.await.into(),
+            error: None,
+        };
+        sink.json(&answer).await;
         Ok(())
     }))
 }
 
+/// Handles `POST /containers/prune`.
 pub async fn prune(request: Request) -> Result<Answer> {
     let (removed, reclaimed) = request.engine.containers.prune(&request.filters()?).await?;
-    Ok(response::json(
-        &json!({"ContainersDeleted": removed, "SpaceReclaimed": reclaimed}),
-    ))
+    Ok(response::json(&ContainerPruneResponse {
+        containers_deleted: Some(strings(&removed)),
+        space_reclaimed: Some(int64(reclaimed)),
+    }))
 }

@@ -1,75 +1,67 @@
-//! Create and update, with the options that we cannot honour. Clients send every option, so only a value counts.
+//! Creating a container and updating its limits, with the fields of `HostConfig` that Bulkhead cannot honour.
 
+use bollard_stubs::models::{ContainerCreateResponse, ContainerUpdateResponse};
 use hyper::StatusCode;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::request::{Request, decode};
 use super::response::{self, Answer};
+use super::unsupported::{is_used, refuse_field, unsupported};
 use crate::containers::CreateRequest;
 use crate::error::{Error, Result};
 use crate::go_json::member;
 use crate::images::RunConfig;
 
-const OWN_KERNEL: &str = "each container has a kernel of its own";
-
-/// Fields of `HostConfig`, and why they are refused.
-const REFUSED: [(&str, &str); 2] = [
-    (
-        "PidMode UTSMode Cgroup CgroupParent Devices DeviceCgroupRules DeviceRequests",
-        OWN_KERNEL,
-    ),
-    (
-        "CpuRealtimePeriod CpuRealtimeRuntime",
-        "the guest has no such setting",
-    ),
+/// The fields that are refused because they would share something of the host's kernel or of another container's.
+const SHARED_KERNEL_FIELDS: [&str; 7] = [
+    "PidMode",
+    "UTSMode",
+    "Cgroup",
+    "CgroupParent",
+    "Devices",
+    "DeviceCgroupRules",
+    "DeviceRequests",
 ];
 
-/// Fields that Docker too discards, with at most a warning, on a host that cannot apply them.
-const DISCARDED: &str = "CpuShares CpusetMems BlkioWeight BlkioWeightDevice BlkioDeviceReadBps BlkioDeviceWriteBps \
-    BlkioDeviceReadIOps BlkioDeviceWriteIOps KernelMemory KernelMemoryTCP MemorySwappiness OomKillDisable \
-    CpuCount CpuPercent IOMaximumIOps IOMaximumBandwidth";
+/// The fields that are refused because the guest's kernel has no such settings.
+const REALTIME_FIELDS: [&str; 2] = ["CpuRealtimePeriod", "CpuRealtimeRuntime"];
 
-pub fn is_set(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::Bool(set) => *set,
-        // -1 is how the CLI leaves swappiness alone.
-        Value::Number(number) => !matches!(number.as_i64(), Some(0 | -1)),
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        Value::Object(members) => !members.is_empty(),
+/// The fields that only get a warning. Docker too discards them on a host that cannot apply them.
+const DISCARDED_FIELDS: [&str; 16] = [
+    "CpuShares",
+    "CpusetMems",
+    "BlkioWeight",
+    "BlkioWeightDevice",
+    "BlkioDeviceReadBps",
+    "BlkioDeviceWriteBps",
+    "BlkioDeviceReadIOps",
+    "BlkioDeviceWriteIOps",
+    "KernelMemory",
+    "KernelMemoryTCP",
+    "MemorySwappiness",
+    "OomKillDisable",
+    "CpuCount",
+    "CpuPercent",
+    "IOMaximumIOps",
+    "IOMaximumBandwidth",
+];
+
+/// Fails if `host_config` uses a field that is refused, and returns a warning for each that is discarded.
+fn check_supported(host_config: &Value) -> Result<Vec<String>> {
+    for field in SHARED_KERNEL_FIELDS {
+        refuse_field(host_config, field, "each container has a kernel of its own")?;
     }
-}
-
-pub fn uses(object: &Value, field: &str) -> bool {
-    member(object, field).is_some_and(is_set)
-}
-
-pub fn refuse_if(used: bool, field: &str, reason: &str) -> Result<()> {
-    if used {
-        Err(Error::Invalid(format!(
-            "Bulkhead does not support {field}: {reason}"
-        )))
-    } else {
-        Ok(())
+    for field in REALTIME_FIELDS {
+        refuse_field(host_config, field, "the guest has no such setting")?;
     }
-}
-
-/// Returns the warnings.
-fn screen(host_config: &Value) -> Result<Vec<String>> {
-    for (fields, reason) in REFUSED {
-        fields
-            .split(' ')
-            .try_for_each(|field| refuse_if(uses(host_config, field), field, reason))?;
-    }
-    let discarded = DISCARDED
-        .split_whitespace()
-        .filter(|field| uses(host_config, field));
-    Ok(discarded
+    Ok(DISCARDED_FIELDS
+        .iter()
+        .filter(|field| is_used(host_config, field))
         .map(|field| format!("Bulkhead does not support {field}, so it has no effect"))
         .collect())
 }
 
+/// Handles `POST /containers/create`. The body is the container's configuration, with `HostConfig` inside it.
 pub async fn create(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
     let host_config = member(&body, "HostConfig").unwrap_or(&Value::Null);
@@ -79,11 +71,12 @@ pub async fn create(mut request: Request) -> Result<Answer> {
             "config cannot be empty in order to create a container: it needs an Image",
         ));
     }
-    let mut warnings = screen(host_config)?;
+    let mut warnings = check_supported(host_config)?;
 
     let options = decode(host_config)?;
     let attachments = super::endpoints::attachments(&request.engine.networks, &body, &options)?;
-    let (name, platform) = (request.parsed("name")?, request.parsed("platform")?);
+    let name = request.parsed("name")?;
+    let platform = request.parsed("platform")?;
     let creation = CreateRequest {
         caller: request.caller.clone(),
         is_build_step: false,
@@ -94,29 +87,33 @@ pub async fn create(mut request: Request) -> Result<Answer> {
         attachments,
         resources: decode(host_config)?,
     };
-    let (container, more) = request.engine.containers.create(creation)?;
+    let (container, more_warnings) = request.engine.containers.create(creation)?;
     request.engine.containers.fill_volumes(&container).await;
-    warnings.extend(more);
+    warnings.extend(more_warnings);
     Ok(response::json_with(
         StatusCode::CREATED,
-        &json!({"Id": container.id, "Warnings": warnings}),
+        &ContainerCreateResponse {
+            id: container.id.to_string(),
+            warnings,
+        },
     ))
 }
 
+/// Handles `POST /containers/{name}/update`. The body has the fields of `HostConfig` at its top level.
 pub async fn update(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
-    let warnings = screen(&body)?;
-    refuse_if(
-        uses(&body, "Ulimits"),
-        "Ulimits in an update",
-        "they are set when a process starts",
-    )?;
-    request
-        .container()?
-        .update(
-            decode(&body)?,
-            decode(member(&body, "RestartPolicy").unwrap_or(&Value::Null))?,
-        )
-        .await?;
-    Ok(response::json(&json!({"Warnings": warnings})))
+    let warnings = check_supported(&body)?;
+    if is_used(&body, "Ulimits") {
+        return Err(unsupported(
+            "Ulimits in an update",
+            "they are set when a process starts",
+        ));
+    }
+    let container = request.container()?;
+    let resources = decode(&body)?;
+    let restart_policy = decode(member(&body, "RestartPolicy").unwrap_or(&Value::Null))?;
+    container.update(resources, restart_policy).await?;
+    Ok(response::json(&ContainerUpdateResponse {
+        warnings: Some(warnings),
+    }))
 }

@@ -1,26 +1,43 @@
-//! The exec routes.
+//! `docker exec`. A client first creates an exec in a container, and then starts it by its id.
 
+use bollard_stubs::models::{ExecInspectResponse, ProcessConfig};
 use futures_util::FutureExt;
 use hyper::StatusCode;
-use serde::Deserialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 
-use super::hijack::{self, DetachKeys, Framing, Input, Session};
+use super::detach_keys::DetachKeys;
+use super::framing::Framing;
+use super::hijack::{self, Input, OnEof, Session};
+use super::models::IdResponse;
 use super::request::{Request, decode};
 use super::response::{self, Answer};
 use crate::containers::{ExecConfig, ExecState};
 use crate::error::Result;
 
+/// The body of a request to start an exec.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Start {
+struct StartOptions {
     detach: bool,
     tty: bool,
+    /// The terminal's rows and columns.
     console_size: Option<[u16; 2]>,
 }
 
+/// The answer of `GET /exec/{name}/json`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct ExecDetails {
+    #[serde(flatten)]
+    model: ExecInspectResponse,
+    /// This is `null` until the process has exited.
+    exit_code: Option<u8>,
+}
+
+/// Handles `POST /containers/{name}/exec`.
 pub async fn create(mut request: Request) -> Result<Answer> {
     let config: ExecConfig = decode(&request.json().await?)?;
+    // The keys are used only at the start, but a mistake in them is reported now.
     DetachKeys::parse(Some(&config.detach_keys), config.tty)?;
     let exec =
         request
@@ -29,21 +46,22 @@ pub async fn create(mut request: Request) -> Result<Answer> {
             .create_exec(&request.caller, request.container()?, config)?;
     Ok(response::json_with(
         StatusCode::CREATED,
-        &json!({"Id": exec.id}),
+        &IdResponse {
+            id: exec.id.to_string(),
+        },
     ))
 }
 
+/// Handles `POST /exec/{name}/start`, which hijacks the connection unless the body says `Detach`.
 pub async fn start(mut request: Request) -> Result<Answer> {
-    let start: Start = decode(&request.json().await?)?;
+    let start: StartOptions = decode(&request.json().await?)?;
     let containers = request.engine.containers.clone();
     let exec = containers.find_exec(&request.name)?;
     let detach_keys = DetachKeys::parse(Some(&exec.config.detach_keys), exec.config.tty)?;
     exec.claim()?;
     if start.detach {
-        containers
-            .start_exec(exec, start.console_size, false)
-            .await
-            .1?;
+        let (_, started) = containers.start_exec(exec, start.console_size, false).await;
+        started?;
         return Ok(response::empty(StatusCode::OK));
     }
     let framing = Framing {
@@ -57,7 +75,7 @@ pub async fn start(mut request: Request) -> Result<Answer> {
             .await;
         let input = exec.config.attach_stdin.then(|| Input {
             writer: std::future::ready(writer.ok()).boxed(),
-            closes: true,
+            on_eof: OnEof::CloseStdin,
             detach_keys,
             on_detach: Box::new(move || {
                 exec.container
@@ -69,6 +87,7 @@ pub async fn start(mut request: Request) -> Result<Answer> {
     Ok(hijack::answer(&request, framing, session.boxed()))
 }
 
+/// Handles `POST /exec/{name}/resize`.
 pub async fn resize(request: Request) -> Result<Answer> {
     request
         .engine
@@ -79,34 +98,40 @@ pub async fn resize(request: Request) -> Result<Answer> {
     Ok(response::empty(StatusCode::OK))
 }
 
+/// Handles `GET /exec/{name}/json`.
 pub async fn inspect(request: Request) -> Result<Answer> {
     let exec = request.engine.containers.find_exec(&request.name)?;
-    let (config, state) = (&exec.config, exec.state());
-    let (program, arguments) = config
-        .cmd
-        .iter()
-        .find_map(|command| command.split_first())
-        .unzip();
-    let runner = exec
-        .container
-        .view()
-        .runner
-        .clone()
-        .filter(|_| state == ExecState::Running);
-    Ok(response::json(&json!({
-        "ID": exec.id,
-        "ContainerID": exec.container.id,
-        "Running": matches!(state, ExecState::Starting | ExecState::Running),
-        "ExitCode": if let ExecState::Exited(code) = state { Some(code) } else { None },
-        "Pid": runner.map_or(0, |runner| runner.pid()),
-        "OpenStdin": config.attach_stdin,
-        "OpenStdout": config.attach_stdout,
-        "OpenStderr": config.attach_stderr,
-        "CanRemove": false,
-        "DetachKeys": "",
-        "ProcessConfig": {
-            "tty": config.tty, "entrypoint": program, "arguments": arguments,
-            "privileged": config.privileged, "user": config.user,
+    let config = &exec.config;
+    let state = exec.state();
+    let command = config.cmd.as_deref().unwrap_or_default();
+    // The process has no pid on the host, so the pid of its VM's runner stands in.
+    let pid = match &exec.container.view().runner {
+        Some(runner) if state == ExecState::Running => runner.pid(),
+        _ => 0,
+    };
+    Ok(response::json(&ExecDetails {
+        model: ExecInspectResponse {
+            id: Some(exec.id.to_string()),
+            container_id: Some(exec.container.id.to_string()),
+            running: Some(matches!(state, ExecState::Starting | ExecState::Running)),
+            pid: Some(pid.into()),
+            open_stdin: Some(config.attach_stdin),
+            open_stdout: Some(config.attach_stdout),
+            open_stderr: Some(config.attach_stderr),
+            can_remove: Some(false),
+            detach_keys: Some(String::new()),
+            process_config: Some(ProcessConfig {
+                tty: Some(config.tty),
+                entrypoint: command.first().cloned(),
+                arguments: command.get(1..).map(<[String]>::to_vec),
+                privileged: Some(config.privileged),
+                user: Some(config.user.clone()),
+            }),
+            ..Default::default()
         },
-    })))
+        exit_code: match state {
+            ExecState::Exited(code) => Some(code),
+            _ => None,
+        },
+    }))
 }

@@ -2,24 +2,23 @@
 
 use futures_util::FutureExt;
 use reqwest::Url;
-use serde_json::{Value, json};
 
 use super::images;
-use super::progress::{self, Lines};
+use super::progress::{self, Line, LineSender};
 use super::request::Request;
-use super::response::{self, Answer};
+use super::response::{self, Answer, TAR};
 use crate::build::{apply_changes, fetch};
 use crate::error::{Error, Result};
 use crate::images::archive::LoadProgress;
 use crate::images::{ImportRequest, Platform, RunConfig};
 
-fn render(progress: LoadProgress) -> Value {
+fn render(progress: LoadProgress) -> Line {
     let text = match progress {
         LoadProgress::Unpacking {
             diff_id,
             done,
             total,
-        } => return progress::bar(diff_id.id().short(), "Loading layer", done, total),
+        } => return Line::bar(diff_id.id().short(), "Loading layer", done, total),
         LoadProgress::Renamed(name, former) => format!(
             "The image {} already exists, renaming the old one with ID {former} to empty string\n",
             name.familiar()
@@ -27,20 +26,22 @@ fn render(progress: LoadProgress) -> Value {
         LoadProgress::Named(name) => format!("Loaded image: {}\n", name.familiar()),
         LoadProgress::Unnamed(id) => format!("Loaded image ID: {id}\n"),
     };
-    json!({"stream": text})
+    Line::Stream { stream: text }
 }
 
-/// docker-py tells a bad archive from a failed request by the error being in the stream.
+/// Handles `POST /images/load`. Every error is a line of the stream, because that is how docker-py tells a bad archive
+/// from a failed request.
 pub async fn load(request: Request) -> Result<Answer> {
-    let quiet = request.text("quiet").is_none() || request.flag("quiet");
+    let quiet = request.flag_unless_off("quiet");
     let images = request.engine.images.clone();
-    let loading = |lines: Lines| async move {
+    let loading = |lines: LineSender| async move {
         let report = |progress| {
             if !(quiet && matches!(progress, LoadProgress::Unpacking { .. })) {
                 lines.send(render(progress));
             }
         };
         let loaded = images.load_archive(request.body, &report).await;
+        // An error in the stream does not pass through `routes::dispatch`, which audits all other refusals.
         loaded.inspect_err(|error| {
             request
                 .engine
@@ -51,14 +52,15 @@ pub async fn load(request: Request) -> Result<Answer> {
     Ok(progress::stream_with_errors(|lines| loading(lines).boxed()).await)
 }
 
+/// Handles `GET /images/{name}/get`, and `GET /images/get`, which takes several `names`.
 pub async fn save(request: Request) -> Result<Answer> {
     let names = if request.name.is_empty() {
-        request.texts("names")
+        request.params("names")
     } else {
         vec![request.name]
     };
     let mut saving = request.engine.images.save(&names)?;
-    Ok(response::streamed("application/x-tar", async move |sink| {
+    Ok(response::streamed(TAR, async move |sink| {
         while let Some(chunk) = saving.next().await? {
             sink.send(chunk).await;
         }
@@ -66,31 +68,34 @@ pub async fn save(request: Request) -> Result<Answer> {
     }))
 }
 
-/// The source as the image's history will have it: without any password.
+/// Returns the source of an import as the image's history will show it, which is without any password.
 fn without_password(source: &str) -> String {
-    let cleaned = Url::parse(source)
-        .ok()
-        .and_then(|mut url| url.set_password(None).ok().map(|()| url));
-    cleaned.map_or_else(|| source.to_owned(), String::from)
+    if let Ok(mut url) = Url::parse(source)
+        && url.set_password(None).is_ok()
+    {
+        return url.into();
+    }
+    source.to_owned()
 }
 
-/// `fromSrc` is a URL, or `-` for the request's body.
+/// Handles a `POST /images/create` that makes an image of one tar. `fromSrc` is its URL, or `-` for the request's body.
 pub async fn import(request: Request) -> Result<Answer> {
     let source = request
-        .text("fromSrc")
+        .param("fromSrc")
         .ok_or_else(|| Error::invalid("give fromImage or fromSrc"))?
         .to_owned();
-    let (shown, mut config) = (without_password(&source), RunConfig::default());
-    apply_changes(&mut config, &request.texts("changes"))?;
+    let shown = without_password(&source);
+    let mut config = RunConfig::default();
+    apply_changes(&mut config, &request.params("changes"))?;
     let import = ImportRequest {
         name: images::new_name(&request)?,
         comment: request
-            .text("message")
+            .param("message")
             .map_or_else(|| format!("Imported from {shown}"), str::to_owned),
         config,
         platform: request.parsed("platform")?.unwrap_or_else(Platform::host),
     };
-    // Before anything is downloaded.
+    // A name that policy refuses is refused before anything is downloaded.
     request
         .engine
         .images
@@ -102,11 +107,11 @@ pub async fn import(request: Request) -> Result<Answer> {
         caller,
         ..
     } = request;
-    let importing = |lines: Lines| async move {
+    let importing = |lines: LineSender| async move {
         let image = if source == "-" {
             engine.images.import(import, body).await?
         } else {
-            lines.send(json!({"status": format!("Downloading from {shown}")}));
+            lines.send(Line::status(format!("Downloading from {shown}")));
             let fetched = fetch(&engine, &policy, &source)
                 .await
                 .inspect_err(|error| {
@@ -116,7 +121,7 @@ pub async fn import(request: Request) -> Result<Answer> {
                 })?;
             engine.images.import(import, fetched.file).await?
         };
-        lines.send(json!({"status": image.id}));
+        lines.send(Line::status(image.id.to_string()));
         Ok(())
     };
     progress::stream(|lines| importing(lines).boxed()).await

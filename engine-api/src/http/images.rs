@@ -1,124 +1,169 @@
-//! The routes on stored images.
+//! The routes that list, describe, tag and remove stored images.
 
+use bollard_stubs::models::{
+    ImageDeleteResponseItem, ImageInspect, ImageInspectMetadata, ImageInspectRootFs,
+    ImagePruneResponse, ImageSummary,
+};
 use hyper::StatusCode;
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use super::inspect::STORAGE_DRIVER;
+use super::models::{graph_driver, int64, non_empty, string_map, strings};
 use super::request::Request;
 use super::response::{self, Answer};
 use super::{format, image_archives, pull};
 use crate::error::{Error, Result};
-use crate::images::{Description, Image, Reference, Removal, Version};
+use crate::images::{Description, Image, Reference, Removal, RunConfig, Version};
 
-/// The tags, and the digests.
-fn names(description: &Description) -> [Vec<String>; 2] {
-    [true, false].map(|tags| {
-        description
-            .references
-            .iter()
-            .filter(|name| name.is_tag() == tags)
-            .map(Reference::familiar)
-            .collect()
-    })
+/// Docker's value for a number in the list of images that was not worked out.
+const NOT_COMPUTED: i64 = -1;
+
+/// The answer of `GET /images/{name}/json`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct ImageDetails<'a> {
+    #[serde(flatten)]
+    model: ImageInspect,
+    config: &'a RunConfig,
+}
+
+/// One row of `docker history`. bollard-stubs' model has no room for the `null` of a step without tags.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct HistoryItem {
+    id: String,
+    created: i64,
+    created_by: String,
+    tags: Option<Vec<String>>,
+    size: u64,
+    comment: String,
+}
+
+/// Returns the image's names of the form `repository:tag`.
+fn repo_tags(description: &Description) -> Vec<String> {
+    let names = description.references.iter();
+    names
+        .filter(|name| name.is_tag())
+        .map(Reference::familiar)
+        .collect()
+}
+
+/// Returns the image's names of the form `repository@digest`.
+fn repo_digests(description: &Description) -> Vec<String> {
+    let names = description.references.iter();
+    names
+        .filter(|name| !name.is_tag())
+        .map(Reference::familiar)
+        .collect()
 }
 
 fn parent(image: &Image) -> String {
     image.parent().map(ToString::to_string).unwrap_or_default()
 }
 
-pub fn summary(description: &Description) -> Value {
-    let (Description { image, size, .. }, [tags, digests]) = (description, names(description));
-    json!({
-        "Id": image.id,
-        "ParentId": parent(image),
-        "RepoTags": tags,
-        "RepoDigests": digests,
-        "Created": image.created().map_or(0, |created| format::since_epoch(created).as_secs()),
-        "Size": size,
-        "VirtualSize": size,
-        "SharedSize": -1,
-        "Containers": -1,
-        "Labels": image.config.config.labels,
-    })
+/// Renders one image for the list, and for `docker system df`.
+pub fn summary(description: &Description) -> ImageSummary {
+    let image = &description.image;
+    ImageSummary {
+        id: image.id.to_string(),
+        parent_id: parent(image),
+        repo_tags: repo_tags(description),
+        repo_digests: repo_digests(description),
+        created: image.created().map_or(0, format::unix_seconds),
+        size: int64(description.size),
+        virtual_size: Some(int64(description.size)),
+        shared_size: NOT_COMPUTED,
+        containers: NOT_COMPUTED,
+        labels: string_map(&image.config.config.labels),
+        ..Default::default()
+    }
 }
 
+/// Handles `GET /images/json`.
 pub async fn list(request: Request) -> Result<Answer> {
     let mut filters = request.filters()?;
-    // How clients before API 1.41 ask for one name.
-    if let Some(pattern) = request.text("filter") {
+    // Clients before API 1.41 ask for one name with this parameter.
+    if let Some(pattern) = request.param("filter") {
         filters
             .0
             .entry("reference".to_owned())
             .or_default()
             .push(pattern.to_owned());
     }
+    let found = request.engine.images.list(&filters, request.flag("all"))?;
     Ok(response::json(
-        &request
-            .engine
-            .images
-            .list(&filters, request.flag("all"))?
-            .iter()
-            .map(summary)
-            .collect(),
+        &found.iter().map(summary).collect::<Vec<_>>(),
     ))
 }
 
+/// Handles `POST /images/create`, which is both `docker pull` and `docker import`.
 pub async fn create(request: Request) -> Result<Answer> {
-    match request.text("fromImage") {
+    match request.param("fromImage") {
         Some(_) => pull::pull(request).await,
         None => image_archives::import(request).await,
     }
 }
 
+/// Handles `GET /images/{name}/json`.
 pub async fn inspect(request: Request) -> Result<Answer> {
     let description = request.engine.images.describe(&request.name)?;
-    let (image, [tags, digests]) = (&description.image, names(&description));
-    Ok(response::json(&json!({
-        "Id": image.id,
-        "RepoTags": tags,
-        "RepoDigests": digests,
-        "Parent": parent(image),
-        "Comment": image.config.comment,
-        "Created": format::time(image.created()),
-        "DockerVersion": image.config.docker_version,
-        "Author": image.config.author,
-        "Config": image.config.config,
-        "Architecture": image.config.architecture,
-        "Variant": image.config.variant,
-        "Os": image.config.os,
-        "Size": description.size,
-        "VirtualSize": description.size,
-        "GraphDriver": {"Name": STORAGE_DRIVER, "Data": {}},
-        "RootFS": {"Type": "layers", "Layers": image.config.rootfs.diff_ids},
-        "Metadata": {"LastTagTime": format::time(image.tagged())},
-    })))
+    let image = &description.image;
+    let config = &image.config;
+    Ok(response::json(&ImageDetails {
+        model: ImageInspect {
+            id: Some(image.id.to_string()),
+            repo_tags: Some(repo_tags(&description)),
+            repo_digests: Some(repo_digests(&description)),
+            parent: Some(parent(image)),
+            comment: Some(config.comment.clone()),
+            created: Some(format::time(image.created())),
+            docker_version: Some(config.docker_version.clone()),
+            author: Some(config.author.clone()),
+            architecture: Some(config.architecture.clone()),
+            variant: Some(config.variant.clone()),
+            os: Some(config.os.clone()),
+            size: Some(int64(description.size)),
+            virtual_size: Some(int64(description.size)),
+            graph_driver: Some(graph_driver()),
+            root_fs: Some(ImageInspectRootFs {
+                typ: "layers".to_owned(),
+                layers: Some(strings(&config.rootfs.diff_ids)),
+            }),
+            metadata: Some(ImageInspectMetadata {
+                last_tag_time: Some(format::time(image.tagged())),
+            }),
+            ..Default::default()
+        },
+        config: &config.config,
+    }))
 }
 
+/// Handles `GET /images/{name}/history`.
 pub async fn history(request: Request) -> Result<Answer> {
     let entries = request.engine.images.history(&request.name)?;
-    let rendered = entries.into_iter().map(|entry| {
-        let tags: Vec<_> = entry.tags.iter().map(Reference::familiar).collect();
-        json!({
-            "Id": entry.image.map_or_else(|| "<missing>".to_owned(), String::from),
-            "Created": entry.created.map_or(0, |created| format::since_epoch(created).as_secs()),
-            "CreatedBy": entry.step.created_by,
-            "Tags": Some(tags).filter(|tags| !tags.is_empty()),
-            "Size": entry.size,
-            "Comment": entry.step.comment,
-        })
+    let items = entries.into_iter().map(|entry| HistoryItem {
+        id: entry
+            .image
+            .map_or_else(|| "<missing>".to_owned(), String::from),
+        created: entry.created.map_or(0, format::unix_seconds),
+        created_by: entry.step.created_by,
+        tags: non_empty(entry.tags.iter().map(Reference::familiar).collect()),
+        size: entry.size,
+        comment: entry.step.comment,
     });
-    Ok(response::json(&rendered.collect()))
+    Ok(response::json(&items.collect::<Vec<_>>()))
 }
 
-/// The name that `repo` and `tag` give to an image.
+/// Parses the name that the query's `repo` and `tag` give to an image, for tag, commit and import.
 pub fn new_name(request: &Request) -> Result<Option<Reference>> {
     let Some(mut name) = request.parsed::<Reference>("repo")? else {
         return Ok(None);
     };
     name.version = request.parsed::<Version>("tag")?.unwrap_or(name.version);
-    name.require_tag().map(|()| Some(name))
+    name.require_tag()?;
+    Ok(Some(name))
 }
 
+/// Handles `POST /images/{name}/tag`.
 pub async fn tag(request: Request) -> Result<Answer> {
     let name = new_name(&request)?
         .ok_or_else(|| Error::invalid("repository name must have at least one component"))?;
@@ -126,28 +171,38 @@ pub async fn tag(request: Request) -> Result<Answer> {
     Ok(response::empty(StatusCode::CREATED))
 }
 
-fn render_removals(removals: Vec<Removal>) -> Value {
+fn render_removals(removals: Vec<Removal>) -> Vec<ImageDeleteResponseItem> {
     let render = |removal| match removal {
-        Removal::Untagged(reference) => json!({"Untagged": reference.familiar()}),
-        Removal::Deleted(digest) => json!({"Deleted": digest}),
+        Removal::Untagged(reference) => ImageDeleteResponseItem {
+            untagged: Some(reference.familiar()),
+            deleted: None,
+        },
+        Removal::Deleted(digest) => ImageDeleteResponseItem {
+            untagged: None,
+            deleted: Some(digest.to_string()),
+        },
     };
     removals.into_iter().map(render).collect()
 }
 
+/// Handles `DELETE /images/{name}`.
 pub async fn remove(request: Request) -> Result<Answer> {
-    let (force, parents) = (request.flag("force"), !request.flag("noprune"));
+    let force = request.flag("force");
+    let prune_parents = !request.flag("noprune");
     let users = request.engine.containers.image_users();
     let removals = request
         .engine
         .images
-        .remove(&request.name, force, parents, &users)?;
+        .remove(&request.name, force, prune_parents, &users)?;
     Ok(response::json(&render_removals(removals)))
 }
 
+/// Handles `POST /images/prune`.
 pub async fn prune(request: Request) -> Result<Answer> {
     let users = request.engine.containers.image_users();
     let (removals, reclaimed) = request.engine.images.prune(&request.filters()?, &users)?;
-    Ok(response::json(
-        &json!({"ImagesDeleted": render_removals(removals), "SpaceReclaimed": reclaimed}),
-    ))
+    Ok(response::json(&ImagePruneResponse {
+        images_deleted: Some(render_removals(removals)),
+        space_reclaimed: Some(int64(reclaimed)),
+    }))
 }

@@ -1,210 +1,257 @@
-//! What inspect and the list say of a container. Clients dereference the objects blindly, so all are always there.
+//! `GET /containers/{name}/json`, which is `docker inspect`. Clients dereference its objects without checking, so each
+//! is there even when it has nothing to say.
 
-use bulkhead_vmm::task::{Health, Phase, Probe};
-use serde_json::{Map, Value, json};
+use std::collections::BTreeSet;
 
+use bollard_stubs::models::{
+    self, ContainerInspectResponse, ContainerState, ContainerStateStatusEnum, HealthStatusEnum,
+    HealthcheckResult, MountPoint, MountPointTypeEnum,
+};
+use bulkhead_vmm::egress::Rule;
+use bulkhead_vmm::task::{Health, Phase, Probe, Verdict};
+use serde::Serialize;
+
+use super::format;
+use super::models::{STORAGE_DRIVER, graph_driver, non_empty};
+use super::network_settings::{NetworkSettings, network_settings};
 use super::request::Request;
 use super::response::{self, Answer};
-use super::{endpoints, format, volumes};
-use crate::containers::{Container, View};
+use crate::containers::{Container, Options, Resources, View};
+use crate::digest::Id;
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::images::RunConfig;
+use crate::mounts::{Mount, Source};
 use crate::policy::Policy;
+use crate::settings::{Cpus, Profile, Span};
+use crate::volumes::{DRIVER, Volumes};
 
-pub const STORAGE_DRIVER: &str = "bulkhead";
-
-/// The members of all these objects.
-fn merged<const N: usize>(objects: [Value; N]) -> Value {
-    let members = |object| {
-        if let Value::Object(members) = object {
-            members
-        } else {
-            Map::new()
-        }
-    };
-    Value::Object(objects.into_iter().flat_map(members).collect())
+/// The whole answer. The fields beside the model can be `null`, or have types of ours.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct ContainerDetails<'a> {
+    #[serde(flatten)]
+    model: ContainerInspectResponse,
+    #[serde(flatten)]
+    sizes: Option<Sizes>,
+    path: Option<&'a String>,
+    args: Option<&'a [String]>,
+    #[serde(rename = "ExecIDs")]
+    exec_ids: Option<Vec<Id>>,
+    config: &'a RunConfig,
+    host_config: HostConfig<'a>,
+    network_settings: NetworkSettings,
+    policy: PolicyDetails<'a>,
 }
 
-async fn sizes(engine: &Engine, container: &Container, wanted: bool) -> Value {
-    if !wanted {
-        return Value::Null;
-    }
+/// The bytes that a container has written, and those together with its image's. They are there only on request.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Sizes {
+    size_rw: u64,
+    size_root_fs: u64,
+}
+
+/// The options that the container was created with, and zero values for those that create refuses or discards.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct HostConfig<'a> {
+    #[serde(flatten)]
+    unsupported: models::HostConfig,
+    /// This is unsupported too, and always `null`.
+    memory_swappiness: (),
+    #[serde(flatten)]
+    options: &'a Options,
+    #[serde(flatten)]
+    resources: &'a Resources,
+}
+
+/// The limits on a container, which is an object that Docker lacks. What is not limited is `null`, and sizes are bytes.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct PolicyDetails<'a> {
+    profile: Profile,
+    ttl: Option<Span>,
+    expires_at: Option<String>,
+    idle_timeout: Option<Span>,
+    egress: Option<&'a [Rule]>,
+    secret_env: &'a BTreeSet<String>,
+    restart_unhealthy: bool,
+    max_cpus: Option<Cpus>,
+    max_memory: Option<u64>,
+    disk: Option<u64>,
+}
+
+/// Measures a container's files.
+pub async fn sizes(engine: &Engine, container: &Container) -> Sizes {
     let written = container.written_size().await;
-    json!({"SizeRw": written, "SizeRootFs": written.saturating_add(engine.images.size_of(&container.view().layers))})
+    Sizes {
+        size_rw: written,
+        size_root_fs: written.saturating_add(engine.images.size_of(&container.view().layers)),
+    }
 }
 
-fn health(view: &View, health: &Health) -> Value {
-    let probe = |probe: &Probe| {
-        json!({
-            "Start": format::time(Some(probe.start)),
-            "End": format::time(Some(probe.end)),
-            "ExitCode": probe.exit_code.map_or(-1, i32::from),
-            "Output": probe.output,
-        })
+fn health(health: &Health) -> models::Health {
+    let result = |probe: &Probe| HealthcheckResult {
+        start: Some(format::time(Some(probe.start))),
+        end: Some(format::time(Some(probe.end))),
+        exit_code: Some(probe.exit_code.map_or(-1, i64::from)),
+        output: Some(probe.output.clone()),
     };
-    let log: Vec<_> = health.probes.iter().map(probe).collect();
-    json!({"Health": {"Status": view.health_name(), "FailingStreak": health.failing_streak, "Log": log}})
+    models::Health {
+        status: Some(match health.verdict {
+            Verdict::Starting => HealthStatusEnum::STARTING,
+            Verdict::Healthy => HealthStatusEnum::HEALTHY,
+            Verdict::Unhealthy => HealthStatusEnum::UNHEALTHY,
+        }),
+        failing_streak: Some(health.failing_streak.into()),
+        log: Some(health.probes.iter().map(result).collect()),
+    }
 }
 
-fn state(view: &View) -> Value {
+fn state(view: &View) -> ContainerState {
     let status = &view.status;
-    let state = json!({
-        "Status": view.state_name(),
-        "Running": status.is_active(),
-        "Paused": status.phase == Phase::Paused,
-        "Restarting": status.phase == Phase::Restarting,
-        "OOMKilled": status.out_of_memory,
-        "Dead": false,
-        "Pid": view.runner.as_ref().map_or(0, |runner| runner.pid()),
-        "ExitCode": status.exit_code,
-        "Error": status.error,
-        "StartedAt": format::time(status.started_at),
-        "FinishedAt": format::time(status.finished_at),
-    });
-    merged([
-        state,
-        status
-            .health
-            .as_ref()
-            .map_or(Value::Null, |found| health(view, found)),
-    ])
+    ContainerState {
+        status: Some(match status.phase {
+            Phase::Created => ContainerStateStatusEnum::CREATED,
+            Phase::Running => ContainerStateStatusEnum::RUNNING,
+            Phase::Paused => ContainerStateStatusEnum::PAUSED,
+            Phase::Restarting => ContainerStateStatusEnum::RESTARTING,
+            Phase::Exited => ContainerStateStatusEnum::EXITED,
+        }),
+        running: Some(status.is_active()),
+        paused: Some(status.phase == Phase::Paused),
+        restarting: Some(status.phase == Phase::Restarting),
+        oom_killed: Some(status.out_of_memory),
+        dead: Some(false),
+        pid: Some(view.runner.as_ref().map_or(0, |runner| runner.pid().into())),
+        exit_code: Some(status.exit_code.into()),
+        error: Some(status.error.clone()),
+        started_at: Some(format::time(status.started_at)),
+        finished_at: Some(format::time(status.finished_at)),
+        health: status.health.as_ref().map(health),
+    }
 }
 
-/// The fields that create refuses or discards, as Docker shows them when they are not set.
-fn unset_host_config() -> Value {
-    let kinds = [
-        ("Devices DeviceCgroupRules DeviceRequests", json!([])),
-        (
-            "BlkioWeightDevice BlkioDeviceReadBps BlkioDeviceWriteBps BlkioDeviceReadIOps BlkioDeviceWriteIOps",
-            json!([]),
+/// Returns the fields that create refuses or discards, as Docker shows them when they are not set.
+fn unsupported_host_config() -> models::HostConfig {
+    models::HostConfig {
+        devices: Some(Vec::new()),
+        device_cgroup_rules: Some(Vec::new()),
+        device_requests: Some(Vec::new()),
+        blkio_weight: Some(0),
+        blkio_weight_device: Some(Vec::new()),
+        blkio_device_read_bps: Some(Vec::new()),
+        blkio_device_write_bps: Some(Vec::new()),
+        blkio_device_read_iops: Some(Vec::new()),
+        blkio_device_write_iops: Some(Vec::new()),
+        cgroup: Some(String::new()),
+        cgroup_parent: Some(String::new()),
+        pid_mode: Some(String::new()),
+        uts_mode: Some(String::new()),
+        cpuset_mems: Some(String::new()),
+        cpu_realtime_period: Some(0),
+        cpu_realtime_runtime: Some(0),
+        cpu_count: Some(0),
+        cpu_percent: Some(0),
+        io_maximum_iops: Some(0),
+        io_maximum_bandwidth: Some(0),
+        oom_kill_disable: Some(false),
+        ..Default::default()
+    }
+}
+
+fn policy(policy: &Policy) -> PolicyDetails<'_> {
+    PolicyDetails {
+        profile: policy.profile,
+        ttl: policy.ttl,
+        expires_at: policy.expires.map(|time| format::time(Some(time))),
+        idle_timeout: policy.idle_timeout,
+        egress: policy.egress.rules.as_deref(),
+        secret_env: &policy.secret_env,
+        restart_unhealthy: policy.restart_unhealthy,
+        max_cpus: policy.ceiling.cpus,
+        max_memory: policy.ceiling.memory.map(|size| size.0),
+        disk: policy.disk.map(|size| size.0),
+    }
+}
+
+fn mount_point(volumes: &Volumes, mount: &Mount) -> MountPoint {
+    let (kind, source) = match &mount.source {
+        Source::Volume { name, .. } => (
+            MountPointTypeEnum::VOLUME,
+            volumes.path(name).display().to_string(),
         ),
-        ("Cgroup CgroupParent PidMode UTSMode CpusetMems", json!("")),
-        (
-            "BlkioWeight CpuRealtimePeriod CpuRealtimeRuntime CpuCount CpuPercent",
-            json!(0),
-        ),
-        ("IOMaximumIOps IOMaximumBandwidth", json!(0)),
-        ("OomKillDisable", json!(false)),
-        ("MemorySwappiness", Value::Null),
-    ];
-    kinds
+        Source::Bind { path, .. } | Source::Socket(path) => {
+            (MountPointTypeEnum::BIND, path.given.display().to_string())
+        }
+        Source::Engine(path) => (MountPointTypeEnum::BIND, path.clone()),
+        Source::Tmpfs(_) => (MountPointTypeEnum::TMPFS, String::new()),
+    };
+    MountPoint {
+        typ: Some(kind),
+        name: mount.volume().map(ToString::to_string),
+        driver: mount.volume().map(|_| DRIVER.to_owned()),
+        source: Some(source),
+        destination: Some(mount.target.clone()),
+        mode: Some(mount.mode.clone()),
+        rw: Some(!mount.read_only),
+        propagation: Some(mount.propagation.clone()),
+    }
+}
+
+/// Renders a container's `Mounts`, which are the same in the list of containers.
+pub fn mount_points(volumes: &Volumes, view: &View) -> Vec<MountPoint> {
+    view.mounts
         .iter()
-        .flat_map(|(fields, unset)| fields.split(' ').map(|field| (field, unset.clone())))
+        .map(|mount| mount_point(volumes, mount))
         .collect()
 }
 
-fn policy(policy: &Policy) -> Value {
-    json!({
-        "Profile": policy.profile,
-        "Ttl": policy.ttl,
-        "ExpiresAt": policy.expires.map(|time| format::time(Some(time))),
-        "IdleTimeout": policy.idle_timeout,
-        "Egress": policy.egress.rules,
-        "SecretEnv": policy.secret_env,
-        "RestartUnhealthy": policy.restart_unhealthy,
-        "MaxCpus": policy.ceiling.cpus,
-        "MaxMemory": policy.ceiling.memory.map(|size| size.0),
-        "Disk": policy.disk.map(|size| size.0),
-    })
-}
-
+/// Handles `GET /containers/{name}/json`.
 pub async fn inspect(request: Request) -> Result<Answer> {
+    let engine = &request.engine;
     let container = request.container()?;
-    let sizes = sizes(&request.engine, &container, request.flag("size")).await;
-    let view = container.view();
-    let (command, execs) = (view.command(), request.engine.containers.execs_of(&view.id));
-    let details = json!({
-        "Id": view.id,
-        "Name": view.name.to_string(),
-        "Created": format::time(Some(view.created)),
-        "Path": command.first(),
-        "Args": command.get(1..),
-        "State": state(&view),
-        "Image": view.image,
-        "RestartCount": view.status.restart_count,
-        "Driver": STORAGE_DRIVER,
-        "GraphDriver": {"Name": STORAGE_DRIVER, "Data": {}},
-        "Platform": "linux",
-        "ExecIDs": (!execs.is_empty()).then_some(execs),
-        "Config": view.config,
-        "Policy": policy(&view.policy),
-        "HostConfig": merged([unset_host_config(), json!(view.options), json!(view.resources)]),
-        "Mounts": volumes::mounts(&request.engine.volumes, &view.mounts),
-        "NetworkSettings": endpoints::network_settings(&request.engine.networks, &view),
-        "ResolvConfPath": "", "HostnamePath": "", "HostsPath": "", "LogPath": "",
-        "MountLabel": "", "ProcessLabel": "", "AppArmorProfile": "",
-    });
-    Ok(response::json(&merged([details, sizes])))
-}
-
-fn status_line(view: &View) -> String {
-    let status = &view.status;
-    let (up, down, code) = (
-        format::age(status.started_at),
-        format::age(status.finished_at),
-        status.exit_code,
-    );
-    match (status.phase, view.health_name()) {
-        (Phase::Created, _) => "Created".to_owned(),
-        (Phase::Running, "none") => format!("Up {up}"),
-        (Phase::Running, "starting") => format!("Up {up} (health: starting)"),
-        (Phase::Running, health) => format!("Up {up} ({health})"),
-        (Phase::Paused, _) => format!("Up {up} (Paused)"),
-        (Phase::Restarting, _) => format!("Restarting ({code}) {down} ago"),
-        (Phase::Exited, _) => format!("Exited ({code}) {down} ago"),
-    }
-}
-
-pub async fn summary(
-    engine: &Engine,
-    container: &Container,
-    view: &View,
-    with_sizes: bool,
-) -> Value {
-    let quoted = |(index, word): (usize, String)| {
-        if index > 0 && word.contains(' ') {
-            format!("'{word}'")
-        } else {
-            word
-        }
+    let sizes = if request.flag("size") {
+        Some(sizes(engine, &container).await)
+    } else {
+        None
     };
-    let command: Vec<_> = view.command().into_iter().enumerate().map(quoted).collect();
-    // The name may since have been given to another image.
-    let name_holds = engine
-        .images
-        .id_of(&view.config.image)
-        .is_ok_and(|id| id == view.image);
-    let summary = json!({
-        "Id": view.id,
-        "Names": [view.name.to_string()],
-        "Image": if name_holds { view.config.image.clone() } else { view.image.to_string() },
-        "ImageID": view.image,
-        "Command": command.join(" "),
-        "Created": format::since_epoch(view.created).as_secs(),
-        "Ports": endpoints::listed_ports(view),
-        "Labels": view.config.labels,
-        "State": view.state_name(),
-        "Status": status_line(view),
-        "HostConfig": {"NetworkMode": view.options.network_mode},
-        "NetworkSettings": {"Networks": endpoints::by_network(&engine.networks, view)},
-        "Mounts": volumes::mounts(&engine.volumes, &view.mounts),
-    });
-    merged([summary, sizes(engine, container, with_sizes).await])
-}
-
-pub async fn list(request: Request) -> Result<Answer> {
-    let limit = request
-        .number::<i64>("limit")?
-        .and_then(|limit| limit.try_into().ok())
-        .filter(|limit| *limit > 0);
-    let mut summaries = Vec::new();
-    for (container, view) in
-        request
-            .engine
-            .containers
-            .list(&request.filters()?, request.flag("all"), limit)?
-    {
-        summaries.push(summary(&request.engine, &container, &view, request.flag("size")).await);
-    }
-    Ok(response::json(&summaries.into()))
+    let view = container.view();
+    let command = view.command();
+    Ok(response::json(&ContainerDetails {
+        model: ContainerInspectResponse {
+            id: Some(view.id.to_string()),
+            name: Some(view.name.to_string()),
+            created: Some(format::time(Some(view.created))),
+            state: Some(state(&view)),
+            image: Some(view.image.to_string()),
+            restart_count: Some(view.status.restart_count.into()),
+            driver: Some(STORAGE_DRIVER.to_owned()),
+            graph_driver: Some(graph_driver()),
+            platform: Some("linux".to_owned()),
+            mounts: Some(mount_points(&engine.volumes, &view)),
+            resolv_conf_path: Some(String::new()),
+            hostname_path: Some(String::new()),
+            hosts_path: Some(String::new()),
+            log_path: Some(String::new()),
+            mount_label: Some(String::new()),
+            process_label: Some(String::new()),
+            app_armor_profile: Some(String::new()),
+            ..Default::default()
+        },
+        sizes,
+        path: command.first(),
+        args: command.get(1..),
+        exec_ids: non_empty(engine.containers.execs_of(&view.id)),
+        config: &view.config,
+        host_config: HostConfig {
+            unsupported: unsupported_host_config(),
+            memory_swappiness: (),
+            options: &view.options,
+            resources: &view.resources,
+        },
+        network_settings: network_settings(&engine.networks, &view),
+        policy: policy(&view.policy),
+    }))
 }

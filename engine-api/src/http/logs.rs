@@ -1,18 +1,17 @@
-//! `GET /containers/{name}/logs`.
+//! `docker logs`: a container's stored output and, with `follow`, what it writes next.
 
 use super::format;
-use super::hijack::Framing;
+use super::framing::Framing;
 use super::request::Request;
 use super::response::{self, Answer};
 use crate::containers::LogRequest;
 use crate::error::{Error, Result};
 
+/// Handles `GET /containers/{name}/logs`.
 pub async fn logs(request: Request) -> Result<Answer> {
-    let (stdout, stderr, timestamps) = (
-        request.flag("stdout"),
-        request.flag("stderr"),
-        request.flag("timestamps"),
-    );
+    let stdout = request.flag("stdout");
+    let stderr = request.flag("stderr");
+    let timestamps = request.flag("timestamps");
     if !stdout && !stderr {
         return Err(Error::invalid(
             "Bad parameters: you must choose at least one stream",
@@ -28,7 +27,8 @@ pub async fn logs(request: Request) -> Result<Answer> {
     let details = if request.flag("details") { " " } else { "" };
     let mut logs = container.logs(LogRequest {
         follow: request.flag("follow"),
-        tail: request.text("tail").and_then(|tail| tail.parse().ok()),
+        // Anything but a count, such as `all` or -1, means every line.
+        tail: request.param("tail").and_then(|tail| tail.parse().ok()),
         since: request.time("since")?,
         until: request.time("until")?,
     })?;
@@ -41,15 +41,12 @@ pub async fn logs(request: Request) -> Result<Answer> {
                 } else {
                     String::new()
                 };
-                // SDKs hand each frame to their caller as one line.
+                // Each line gets a frame of its own, because SDKs hand each frame to their caller as one line.
                 let mut wire = Vec::new();
-                chunk.lines().for_each(|line| {
-                    framing.put(
-                        &mut wire,
-                        chunk.stream,
-                        &[stamp.as_bytes(), details.as_bytes(), line],
-                    )
-                });
+                for line in chunk.lines() {
+                    let parts = [stamp.as_bytes(), details.as_bytes(), line];
+                    framing.append_frame(&mut wire, chunk.stream, &parts);
+                }
                 sink.send(wire).await;
             }
             Ok(())

@@ -1,24 +1,30 @@
-//! The network routes.
+//! The routes of `docker network`.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
+use bollard_stubs::models::{
+    self, ConfigReference, IpamConfig, NetworkContainer, NetworkCreateResponse,
+    NetworkPruneResponse,
+};
 use hyper::StatusCode;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::create::{refuse_if, uses};
+use super::models::{non_empty_map, string_map};
 use super::request::{Request, decode};
 use super::response::{self, Answer};
+use super::unsupported::{is_used, refuse_field, unsupported};
 use super::{endpoints, format};
 use crate::error::{Error, Result};
 use crate::filters::Labels;
 use crate::go_json::member;
 use crate::networks::{AddressRequest, Addresses, Member, Network, NetworkSpec};
 
+/// The body of a request to create a network.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct Creation {
+struct CreateOptions {
     name: String,
     driver: String,
     scope: String,
@@ -30,6 +36,7 @@ struct Creation {
     ipam: Ipam,
 }
 
+/// The IP address management that a request asks for.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Ipam {
@@ -37,6 +44,7 @@ struct Ipam {
     config: Vec<Pool>,
 }
 
+/// One subnet in a request. What is left empty is chosen by the daemon.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Pool {
@@ -47,181 +55,206 @@ struct Pool {
     auxiliary_addresses: BTreeMap<String, String>,
 }
 
-fn ipv4<T: FromStr>(field: &str, text: &str) -> Result<Option<T>> {
-    let parsed = (!text.is_empty()).then(|| text.parse()).transpose();
-    parsed.map_err(|_| {
+/// One network, in the list or on its own.
+#[derive(Serialize)]
+struct NetworkDetails {
+    #[serde(flatten)]
+    model: models::Network,
+    #[serde(rename = "IPAM")]
+    ipam: IpamDetails,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct IpamDetails {
+    driver: &'static str,
+    config: Vec<IpamConfig>,
+    /// This is always `null`.
+    options: (),
+}
+
+/// Parses an address or a subnet. Empty text is none.
+fn parse_ipv4<T: FromStr>(field: &str, text: &str) -> Result<Option<T>> {
+    if text.is_empty() {
+        return Ok(None);
+    }
+    text.parse().map(Some).map_err(|_| {
         Error::Invalid(format!(
             "invalid {field} {text:?}: Bulkhead's networks are IPv4 only"
         ))
     })
 }
 
-/// Returns the warning. As on Docker, options that are not the bridge driver's are only kept.
-fn screen_options(options: &BTreeMap<String, String>) -> Result<String> {
-    let mut discarded = Vec::new();
-    for (key, value) in options {
-        match (key.strip_prefix("com.docker.network."), value.as_str()) {
-            (None, _)
-            | (Some("bridge.enable_icc" | "bridge.enable_ip_masquerade"), "true")
-            | (Some("bridge.host_binding_ipv4"), "0.0.0.0") => {}
-            // Packets end at the gateway, so the host's path never sees their size.
-            (Some("driver.mtu" | "bridge.name"), _) => {
-                discarded.push(format!("{key} has no effect in Bulkhead"))
-            }
-            _ => refuse_if(true, key, "there is no bridge to apply it to")?,
+fn parse_pool(pool: Pool) -> Result<AddressRequest> {
+    let mut addresses = AddressRequest {
+        subnet: parse_ipv4("Subnet", &pool.subnet)?,
+        gateway: parse_ipv4("Gateway", &pool.gateway)?,
+        range: parse_ipv4("IPRange", &pool.range)?,
+        reserved: BTreeMap::new(),
+    };
+    for (name, text) in pool.auxiliary_addresses {
+        if let Some(address) = parse_ipv4("address", &text)? {
+            addresses.reserved.insert(name, address);
         }
     }
-    Ok(discarded.join("; "))
+    Ok(addresses)
 }
 
+/// Refuses every kind of network but a local bridge with one IPv4 subnet. `wanted` was decoded from `body`.
+fn check_supported(wanted: &CreateOptions, body: &Value) -> Result<()> {
+    if !["", "bridge"].contains(&wanted.driver.as_str()) {
+        return Err(unsupported(
+            &format!("the Driver {:?}", wanted.driver),
+            "use bridge",
+        ));
+    }
+    if !["", "default"].contains(&wanted.ipam.driver.as_str()) {
+        return Err(unsupported("this IPAM Driver", "use default"));
+    }
+    if wanted.ipam.config.len() > 1 {
+        return Err(unsupported("several subnets in IPAM", "a network has one"));
+    }
+    refuse_field(body, "EnableIPv6", "its networks are IPv4 only")?;
+    let needs_swarm = is_used(body, "Ingress")
+        || is_used(body, "ConfigOnly")
+        || member(body, "ConfigFrom").is_some_and(|from| is_used(from, "Network"))
+        || !["", "local"].contains(&wanted.scope.as_str());
+    if needs_swarm {
+        return Err(unsupported(
+            "Ingress, ConfigOnly, ConfigFrom or this Scope",
+            "there is no swarm",
+        ));
+    }
+    Ok(())
+}
+
+/// Refuses the bridge driver's options that would change something, and returns a warning about those that cannot
+/// matter. As on Docker, options that are not the bridge driver's are only stored.
+fn check_driver_options(options: &BTreeMap<String, String>) -> Result<String> {
+    let mut warnings = Vec::new();
+    for (key, value) in options {
+        let Some(option) = key.strip_prefix("com.docker.network.") else {
+            continue;
+        };
+        match (option, value.as_str()) {
+            // These are the defaults.
+            ("bridge.enable_icc" | "bridge.enable_ip_masquerade", "true")
+            | ("bridge.host_binding_ipv4", "0.0.0.0") => {}
+            // Packets end at the gateway, so the host has no interface to name and never sees their size.
+            ("driver.mtu" | "bridge.name", _) => {
+                warnings.push(format!("{key} has no effect in Bulkhead"));
+            }
+            _ => return Err(unsupported(key, "there is no bridge to apply it to")),
+        }
+    }
+    Ok(warnings.join("; "))
+}
+
+/// Handles `POST /networks/create`.
 pub async fn create(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
-    let Creation {
-        name,
-        driver,
-        scope,
-        internal,
-        attachable,
-        labels,
-        options,
-        mut ipam,
-    } = decode(&body)?;
-    refuse_if(
-        !["", "bridge"].contains(&driver.as_str()),
-        &format!("the Driver {driver:?}"),
-        "use bridge",
-    )?;
-    refuse_if(
-        !["", "default"].contains(&ipam.driver.as_str()),
-        "this IPAM Driver",
-        "use default",
-    )?;
-    refuse_if(
-        ipam.config.len() > 1,
-        "several subnets in IPAM",
-        "a network has one",
-    )?;
-    refuse_if(
-        uses(&body, "EnableIPv6"),
-        "EnableIPv6",
-        "its networks are IPv4 only",
-    )?;
-    let is_swarms = uses(&body, "Ingress")
-        || uses(&body, "ConfigOnly")
-        || member(&body, "ConfigFrom").is_some_and(|from| uses(from, "Network"));
-    refuse_if(
-        is_swarms || !["", "local"].contains(&scope.as_str()),
-        "Ingress, ConfigOnly, ConfigFrom or this Scope",
-        "there is no swarm",
-    )?;
-    let (warning, pool) = (
-        screen_options(&options)?,
-        ipam.config.pop().unwrap_or_default(),
-    );
-    let reserved = pool.auxiliary_addresses.iter().filter_map(|(name, text)| {
-        Some(
-            ipv4("address", text)
-                .transpose()?
-                .map(|address| (name.clone(), address)),
-        )
-    });
-    let addresses = AddressRequest {
-        subnet: ipv4("Subnet", &pool.subnet)?,
-        gateway: ipv4("Gateway", &pool.gateway)?,
-        range: ipv4("IPRange", &pool.range)?,
-        reserved: reserved.collect::<Result<_>>()?,
+    let mut wanted: CreateOptions = decode(&body)?;
+    check_supported(&wanted, &body)?;
+    let warning = check_driver_options(&wanted.options)?;
+    let addresses = parse_pool(wanted.ipam.config.pop().unwrap_or_default())?;
+    let spec = NetworkSpec {
+        name: wanted.name,
+        internal: wanted.internal,
+        attachable: wanted.attachable,
+        labels: wanted.labels,
+        options: wanted.options,
     };
-    let network = request.engine.networks.create(
-        NetworkSpec {
-            name,
-            internal,
-            attachable,
-            labels,
-            options,
-        },
-        addresses,
-    )?;
+    let network = request.engine.networks.create(spec, addresses)?;
     request.engine.containers.refresh_gateways();
     Ok(response::json_with(
         StatusCode::CREATED,
-        &json!({"Id": network.id, "Warning": warning}),
+        &NetworkCreateResponse {
+            id: network.id.to_string(),
+            warning,
+        },
     ))
 }
 
-fn render_pool(addresses: &Addresses) -> Value {
-    let mut pool = json!({"Subnet": addresses.subnet, "Gateway": addresses.gateway});
-    if let Some(range) = addresses.range {
-        pool["IPRange"] = json!(range);
+fn render_pool(addresses: &Addresses) -> IpamConfig {
+    IpamConfig {
+        subnet: Some(addresses.subnet.to_string()),
+        gateway: Some(addresses.gateway.to_string()),
+        ip_range: addresses.range.map(|range| range.to_string()),
+        auxiliary_addresses: non_empty_map(&addresses.reserved),
     }
-    if !addresses.reserved.is_empty() {
-        pool["AuxiliaryAddresses"] = json!(addresses.reserved);
-    }
-    pool
 }
 
-fn render(network: &Network, members: &[Member]) -> Value {
-    let member = |Member {
-                      container,
-                      container_name,
-                      seat,
-                      ..
-                  }: &Member| {
-        let details = json!({
-            "Name": container_name,
-            "EndpointID": seat.id,
-            "MacAddress": endpoints::show_mac(seat.interface.mac),
-            "IPv4Address": format!("{}/{}", seat.interface.address, seat.interface.prefix),
-            "IPv6Address": "",
-        });
-        (container.to_string(), details)
-    };
-    let pools: Value = network.addresses.iter().map(render_pool).collect();
-    json!({
-        "Name": network.spec.name,
-        "Id": network.id,
-        "Created": format::time(Some(network.created)),
-        "Scope": "local",
-        "Driver": network.driver(),
-        "IPAM": {"Driver": "default", "Options": null, "Config": pools},
-        "Internal": network.spec.internal,
-        "Attachable": network.spec.attachable,
-        "Containers": members.iter().map(member).collect::<Value>(),
-        "Options": network.spec.options,
-        "Labels": network.spec.labels,
-        "EnableIPv6": false, "Ingress": false, "ConfigOnly": false, "ConfigFrom": {"Network": ""},
-    })
+fn render_member(member: &Member) -> NetworkContainer {
+    let interface = &member.seat.interface;
+    NetworkContainer {
+        name: Some(member.container_name.clone()),
+        endpoint_id: Some(member.seat.id.to_string()),
+        mac_address: Some(format::mac_address(interface.mac)),
+        ipv4_address: Some(format!("{}/{}", interface.address, interface.prefix)),
+        ipv6_address: Some(String::new()),
+    }
 }
 
+fn render(network: &Network, members: &[Member]) -> NetworkDetails {
+    let containers = members
+        .iter()
+        .map(|member| (member.container.to_string(), render_member(member)));
+    NetworkDetails {
+        model: models::Network {
+            name: Some(network.spec.name.clone()),
+            id: Some(network.id.to_string()),
+            created: Some(format::time(Some(network.created))),
+            scope: Some("local".to_owned()),
+            driver: Some(network.driver().to_owned()),
+            internal: Some(network.spec.internal),
+            attachable: Some(network.spec.attachable),
+            containers: Some(containers.collect()),
+            options: Some(string_map(&network.spec.options)),
+            labels: Some(string_map(&network.spec.labels)),
+            enable_ipv6: Some(false),
+            ingress: Some(false),
+            config_only: Some(false),
+            config_from: Some(ConfigReference {
+                network: Some(String::new()),
+            }),
+            ..Default::default()
+        },
+        ipam: IpamDetails {
+            driver: "default",
+            config: network.addresses.iter().map(render_pool).collect(),
+            options: (),
+        },
+    }
+}
+
+/// Handles `GET /networks`. As on Docker, the list leaves out each network's containers.
 pub async fn list(request: Request) -> Result<Answer> {
-    Ok(response::json(
-        &request
-            .engine
-            .networks
-            .list(&request.filters()?)?
-            .iter()
-            .map(|network| render(network, &[]))
-            .collect(),
-    ))
+    let found = request.engine.networks.list(&request.filters()?)?;
+    let rendered: Vec<_> = found.iter().map(|network| render(network, &[])).collect();
+    Ok(response::json(&rendered))
 }
 
+/// Handles `GET /networks/{name}`.
 pub async fn inspect(request: Request) -> Result<Answer> {
     let network = request.engine.networks.find(&request.name)?;
-    Ok(response::json(&render(
-        &network,
-        &request.engine.networks.members(&network.id),
-    )))
+    let members = request.engine.networks.members(&network.id);
+    Ok(response::json(&render(&network, &members)))
 }
 
+/// Handles `DELETE /networks/{name}`.
 pub async fn remove(request: Request) -> Result<Answer> {
     request.engine.networks.remove(&request.name)?;
     request.engine.containers.refresh_gateways();
     Ok(response::empty(StatusCode::NO_CONTENT))
 }
 
+/// Handles `POST /networks/prune`.
 pub async fn prune(request: Request) -> Result<Answer> {
     let removed = request.engine.networks.prune(&request.filters()?)?;
     request.engine.containers.refresh_gateways();
-    Ok(response::json(&json!({"NetworksDeleted": removed})))
+    Ok(response::json(&NetworkPruneResponse {
+        networks_deleted: Some(removed),
+    }))
 }
 
 fn container_in(body: &Value) -> &str {
@@ -230,11 +263,10 @@ fn container_in(body: &Value) -> &str {
         .unwrap_or_default()
 }
 
+/// Handles `POST /networks/{name}/connect`.
 pub async fn connect(mut request: Request) -> Result<Answer> {
-    let (body, network) = (
-        request.json().await?,
-        request.engine.networks.find(&request.name)?,
-    );
+    let body = request.json().await?;
+    let network = request.engine.networks.find(&request.name)?;
     let attachment = endpoints::attachment(
         &network.spec.name,
         member(&body, "EndpointConfig").unwrap_or(&Value::Null),
@@ -248,25 +280,21 @@ pub async fn connect(mut request: Request) -> Result<Answer> {
     Ok(response::empty(StatusCode::OK))
 }
 
-/// A stopped container may still name a network that has been removed.
+/// Handles `POST /networks/{name}/disconnect`. The container's own list is tried first, because a stopped container may
+/// still name a network that has been removed.
 pub async fn disconnect(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
     let container = request.engine.containers.find(container_in(&body))?;
-    let is_named = container
+    let is_attached_by_name = container
         .view()
         .attachments
         .iter()
         .any(|attachment| attachment.network == request.name);
-    let name = if is_named {
+    let name = if is_attached_by_name {
         request.name
     } else {
-        request
-            .engine
-            .networks
-            .find(&request.name)?
-            .spec
-            .name
-            .clone()
+        let network = request.engine.networks.find(&request.name)?;
+        network.spec.name.clone()
     };
     container.disconnect(name).await?;
     Ok(response::empty(StatusCode::OK))

@@ -1,20 +1,30 @@
-//! The routes that speak to a registry, other than pull.
+//! The routes other than pull that speak to a registry: push, login, search, and inspecting a remote image.
 
+use bollard_stubs::models::{ProgressDetail, SystemAuthResponse};
 use futures_util::FutureExt;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
-use super::progress::{self, Lines};
-use super::pull::credentials;
+use super::credentials::credentials;
+use super::progress::{self, Line, LineSender, PushResult};
 use super::request::{Request, decode};
 use super::response::{self, Answer};
 use crate::error::Result;
 use crate::go_json;
-use crate::images::{Delivery, PushProgress, PushRequest, PushStep, split_reference};
+use crate::images::{Delivery, Platform, PushProgress, PushRequest, PushStep, split_reference};
 
-fn render_step(id: &str, step: PushStep) -> Value {
+/// The answer of `GET /distribution/{name}/json`. Its parts are in the format of the OCI image specification.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct DistributionInspect<Descriptor> {
+    descriptor: Descriptor,
+    platforms: Vec<Platform>,
+}
+
+fn render_step(id: &str, step: PushStep) -> Line {
     let status = match step {
-        PushStep::Uploading { done, total } => return progress::bar(id, "Pushing", done, total),
-        PushStep::Retrying { seconds } => return progress::retrying(id, seconds),
+        PushStep::Uploading { done, total } => return Line::bar(id, "Pushing", done, total),
+        PushStep::Retrying { seconds } => return Line::retrying(id, seconds),
         PushStep::Queued => "Preparing",
         PushStep::Delivered(Delivery::Present) => "Layer already exists",
         PushStep::Delivered(Delivery::Mounted(source)) => {
@@ -22,22 +32,31 @@ fn render_step(id: &str, step: PushStep) -> Value {
         }
         PushStep::Delivered(Delivery::Uploaded) => "Pushed",
     };
-    progress::step(id, status)
+    Line::step(id, status)
 }
 
-fn report(lines: &Lines, progress: PushProgress) {
+fn report(lines: &LineSender, progress: PushProgress) {
     match progress {
         PushProgress::Layer(diff_id, step) => lines.send(render_step(diff_id.id().short(), step)),
         PushProgress::Finished(tag, manifest) => {
-            let (tag, digest, size) = (tag.to_string(), manifest.digest, manifest.size);
-            lines.send(json!({"status": format!("{tag}: digest: {digest} size: {size}")}));
-            lines.send(
-                json!({"progressDetail": {}, "aux": {"Tag": tag, "Digest": digest, "Size": size}}),
-            );
+            let result = PushResult {
+                tag: tag.to_string(),
+                digest: manifest.digest.to_string(),
+                size: manifest.size,
+            };
+            let PushResult { tag, digest, size } = &result;
+            lines.send(Line::status(format!(
+                "{tag}: digest: {digest} size: {size}"
+            )));
+            lines.send(Line::Pushed {
+                aux: result,
+                progress_detail: ProgressDetail::default(),
+            });
         }
     }
 }
 
+/// Handles `POST /images/{name}/push`.
 pub async fn push(request: Request) -> Result<Answer> {
     let (repository, version) = split_reference(&request.name)?;
     let push = PushRequest {
@@ -46,10 +65,11 @@ pub async fn push(request: Request) -> Result<Answer> {
         credentials: credentials(&request),
     };
     let images = request.engine.images.clone();
-    let pushing = |lines: Lines| async move {
-        lines.send(
-            json!({"status": format!("The push refers to repository [{}]", push.repository)}),
-        );
+    let pushing = |lines: LineSender| async move {
+        lines.send(Line::status(format!(
+            "The push refers to repository [{}]",
+            push.repository
+        )));
         images
             .push(&push, &|progress| report(&lines, progress))
             .await
@@ -57,6 +77,7 @@ pub async fn push(request: Request) -> Result<Answer> {
     progress::stream(|lines| pushing(lines).boxed()).await
 }
 
+/// Handles `POST /auth`. The registry checks the credentials; it is the client that stores them.
 pub async fn login(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
     let address = go_json::member(&body, "serveraddress")
@@ -68,35 +89,37 @@ pub async fn login(mut request: Request) -> Result<Answer> {
         .registries
         .login(address, decode(&body)?)
         .await?;
-    Ok(response::json(
-        &json!({"Status": "Login Succeeded", "IdentityToken": ""}),
-    ))
+    Ok(response::json(&SystemAuthResponse {
+        status: "Login Succeeded".to_owned(),
+        identity_token: Some(String::new()),
+    }))
 }
 
+/// Handles `GET /images/search`.
 pub async fn search(request: Request) -> Result<Answer> {
-    let (term, limit) = (
-        request.text("term").unwrap_or_default(),
-        request.number("limit")?,
-    );
-    let (filters, credentials) = (request.filters()?, credentials(&request));
+    let term = request.param("term").unwrap_or_default();
+    let limit = request.number("limit")?;
+    let filters = request.filters()?;
     let hits = request
         .engine
         .images
         .registries
-        .search(term, limit, &filters, &credentials)
+        .search(term, limit, &filters, &credentials(&request))
         .await?;
-    Ok(response::json(&json!(hits)))
+    Ok(response::json(&hits))
 }
 
+/// Handles `GET /distribution/{name}/json`, which describes an image in a registry without pulling it.
 pub async fn inspect(request: Request) -> Result<Answer> {
-    let (name, credentials) = (request.name.parse()?, credentials(&request));
+    let name = request.name.parse()?;
     let (descriptor, platforms) = request
         .engine
         .images
         .registries
-        .inspect(&name, &credentials)
+        .inspect(&name, &credentials(&request))
         .await?;
-    Ok(response::json(
-        &json!({"Descriptor": descriptor, "Platforms": platforms}),
-    ))
+    Ok(response::json(&DistributionInspect {
+        descriptor,
+        platforms,
+    }))
 }

@@ -1,4 +1,5 @@
-//! A request, read as leniently as Docker reads it.
+//! A request as a handler sees it: its path's placeholders, its query and its body, parsed as leniently as Docker
+//! parses them.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -16,32 +17,43 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Handle;
 
-use super::nesting::Nesting;
+use super::json_scanner::JsonScanner;
+use super::version::{self, ApiVersion};
 use crate::containers::{Caller, Container};
 use crate::engine::Engine;
 use crate::error::{Error, Result, chain};
 use crate::filters::{Filters, parse_time};
 use crate::go_json;
 
-const MAX_JSON: usize = 4 << 20;
+/// The most bytes of a body that are held in memory, which is also the limit on a JSON body.
+const MAX_JSON_SIZE: usize = 4 << 20;
 
+/// The values of the placeholders in a route's pattern. One that the pattern lacks is empty.
+pub struct PathParams {
+    pub name: String,
+    pub item: String,
+}
+
+/// Everything that a handler is given.
 pub struct Request {
     pub engine: Arc<Engine>,
     pub caller: Caller,
-    /// The `{name}` of the route.
+    /// The part of the path that matched the route's `{name}`.
     pub name: String,
-    /// The `{item}` of the route.
+    /// The part of the path that matched the route's `{item}`.
     pub item: String,
-    /// That of the API, if the path names one.
-    pub version: Option<(u32, u32)>,
+    /// The version of the API that the path starts with, if it has one.
+    pub version: Option<ApiVersion>,
     pub headers: HeaderMap,
     query: Vec<(String, String)>,
     pub body: Body,
 }
 
-/// What has been read of a body, and the rest.
+/// A request's body, of which a first part may already be in memory.
 pub struct Body {
-    pub start: Bytes,
+    /// The bytes that have been received and not yet consumed.
+    pub buffered: Bytes,
+    /// The stream of the remaining bytes, or `None` if `buffered` is the whole body.
     pub rest: Option<Incoming>,
 }
 
@@ -49,23 +61,32 @@ fn unreadable(error: hyper::Error) -> Error {
     Error::Invalid(format!("read the request: {}", chain(&error)))
 }
 
+fn invalid_param(key: &str, value: &str) -> Error {
+    Error::Invalid(format!("invalid value for {key}: {value:?}"))
+}
+
+fn invalid_json(error: serde_json::Error) -> Error {
+    Error::Invalid(format!("invalid JSON: {error}"))
+}
+
 impl Request {
-    /// A small body of known length is always read: dockerode sends one to routes that take none, and left unread it
-    /// would end the connection or be taken for standard input.
+    /// Parses the query, and receives the body if it is small and of known length. That is done for every route:
+    /// dockerode sends a body to routes that take none, and left unread it would end the connection or be taken for
+    /// standard input.
     pub async fn read(
         engine: Arc<Engine>,
         caller: Caller,
-        (name, item): (String, String),
+        params: PathParams,
         request: hyper::Request<Incoming>,
     ) -> Result<Self> {
         let (head, body) = request.into_parts();
         let body = match body.size_hint().exact() {
-            Some(length) if length <= MAX_JSON as u64 => Body {
-                start: body.collect().await.map_err(unreadable)?.to_bytes(),
+            Some(length) if length <= MAX_JSON_SIZE as u64 => Body {
+                buffered: body.collect().await.map_err(unreadable)?.to_bytes(),
                 rest: None,
             },
             _ => Body {
-                start: Bytes::new(),
+                buffered: Bytes::new(),
                 rest: Some(body),
             },
         };
@@ -75,73 +96,74 @@ impl Request {
         Ok(Self {
             engine,
             caller,
-            name,
-            item,
-            version: super::routes::split_version(head.uri.path()).map(|(_, version, _)| version),
+            name: params.name,
+            item: params.item,
+            version: version::of_path(head.uri.path()),
             headers: head.headers,
             query,
             body,
         })
     }
 
+    /// Finds the container that the path names.
     pub fn container(&self) -> Result<Arc<Container>> {
         self.engine.containers.find(&self.name)
     }
 
-    /// An empty value counts as none.
-    pub fn text(&self, key: &str) -> Option<&str> {
+    /// Returns the first value of a query parameter. An empty value counts as none.
+    pub fn param(&self, key: &str) -> Option<&str> {
+        let (_, value) = self.query.iter().find(|(name, _)| name == key)?;
+        Some(value.as_str()).filter(|value| !value.is_empty())
+    }
+
+    /// Returns every value that is not empty of a query parameter that may be repeated.
+    pub fn params(&self, key: &str) -> Vec<String> {
         self.query
             .iter()
-            .find(|(name, _)| name == key)
-            .map(|(_, value)| value.as_str())
-            .filter(|value| !value.is_empty())
+            .filter(|(name, value)| name == key && !value.is_empty())
+            .map(|(_, value)| value.clone())
+            .collect()
     }
 
-    /// Every value of a key that may be repeated.
-    pub fn texts(&self, key: &str) -> Vec<String> {
-        let given = self
-            .query
-            .iter()
-            .filter(|(name, value)| name == key && !value.is_empty());
-        given.map(|(_, value)| value.clone()).collect()
-    }
-
-    pub fn set_text(&mut self, key: &str, value: &str) {
+    /// Makes `param(key)` return `value`, whatever the client sent.
+    pub fn override_param(&mut self, key: &str, value: &str) {
         self.query.insert(0, (key.to_owned(), value.to_owned()));
     }
 
+    /// Reads a boolean query parameter that is off by default. As on Docker, any word but a few turns it on.
     pub fn flag(&self, key: &str) -> bool {
-        self.text(key).is_some_and(|value| {
+        self.param(key).is_some_and(|value| {
             !["", "0", "no", "false", "none"].contains(&value.trim().to_lowercase().as_str())
         })
     }
 
+    /// Reads a boolean query parameter that is on by default.
+    pub fn flag_unless_off(&self, key: &str) -> bool {
+        self.param(key).is_none() || self.flag(key)
+    }
+
+    /// Parses a query parameter as a number. The error names the parameter.
     pub fn number<T: FromStr>(&self, key: &str) -> Result<Option<T>> {
-        self.text(key)
-            .map(|text| {
-                text.parse()
-                    .map_err(|_| Error::Invalid(format!("invalid value for {key}: {text:?}")))
-            })
+        self.param(key)
+            .map(|value| value.parse().map_err(|_| invalid_param(key, value)))
             .transpose()
     }
 
+    /// Parses a query parameter as one of the daemon's own types, which words the error itself.
     pub fn parsed<T: FromStr<Err = Error>>(&self, key: &str) -> Result<Option<T>> {
-        self.text(key).map(str::parse).transpose()
+        self.param(key).map(str::parse).transpose()
     }
 
-    /// Zero counts as none.
+    /// Parses a query parameter as a time. Zero, the Unix epoch, counts as none.
     pub fn time(&self, key: &str) -> Result<Option<SystemTime>> {
-        let parse = |text| {
-            parse_time(text)
-                .ok_or_else(|| Error::Invalid(format!("invalid value for {key}: {text:?}")))
+        let Some(value) = self.param(key) else {
+            return Ok(None);
         };
-        Ok(self
-            .text(key)
-            .map(parse)
-            .transpose()?
-            .filter(|time| *time != UNIX_EPOCH))
+        let time = parse_time(value).ok_or_else(|| invalid_param(key, value))?;
+        Ok((time != UNIX_EPOCH).then_some(time))
     }
 
+    /// Parses the `h` and `w` of a resize request, which are both required.
     pub fn terminal_size(&self) -> Result<TerminalSize> {
         let side = |key| {
             self.number(key)?
@@ -153,6 +175,7 @@ impl Request {
         })
     }
 
+    /// Parses the `filters` parameter. Clients write a key's values as `["a"]` or as `{"a": true}`.
     pub fn filters(&self) -> Result<Filters> {
         #[derive(Deserialize)]
         #[serde(untagged)]
@@ -162,38 +185,37 @@ impl Request {
             Null,
         }
         let given: Option<BTreeMap<String, Values>> =
-            serde_json::from_str(self.text("filters").unwrap_or("null")).map_err(|_| {
+            serde_json::from_str(self.param("filters").unwrap_or("null")).map_err(|_| {
                 Error::invalid("invalid filter: expected a JSON object of lists or of sets")
             })?;
-        let values = |values| match values {
-            Values::List(list) => list,
-            Values::Set(set) => set.into_keys().collect(),
-            Values::Null => Vec::new(),
-        };
-        Ok(Filters(
-            given
-                .into_iter()
-                .flatten()
-                .map(|(key, given)| (key, values(given)))
-                .collect(),
-        ))
+        let mut filters = Filters::default();
+        for (key, values) in given.unwrap_or_default() {
+            let values = match values {
+                Values::List(list) => list,
+                Values::Set(set) => set.into_keys().collect(),
+                Values::Null => Vec::new(),
+            };
+            filters.0.insert(key, values);
+        }
+        Ok(filters)
     }
 
-    /// The body's one value, or null if it is empty. A client that hijacks may never end its body, so this reads no
-    /// further than that value.
+    /// Reads the body as one JSON value, which is null if the body is empty. A client that hijacks the connection may
+    /// never end its body, so this reads no further than the end of that value.
     pub async fn json(&mut self) -> Result<Value> {
-        let (mut bytes, mut nesting) = (self.body.start.to_vec(), Nesting::default());
-        let mut is_whole = nesting.follow(&bytes)?;
-        while !is_whole
+        let mut bytes = self.body.buffered.to_vec();
+        let mut scanner = JsonScanner::default();
+        let mut is_complete = scanner.feed(&bytes)?;
+        while !is_complete
             && let Some(rest) = &mut self.body.rest
             && let Some(frame) = rest.frame().await
         {
             let chunk = frame.map_err(unreadable)?.into_data().unwrap_or_default();
-            is_whole = nesting.follow(&chunk)?;
+            is_complete = scanner.feed(&chunk)?;
             bytes.extend(chunk);
-            if bytes.len() > MAX_JSON {
+            if bytes.len() > MAX_JSON_SIZE {
                 return Err(Error::Invalid(format!(
-                    "the request's body is over the limit of {MAX_JSON} bytes"
+                    "the request's body is over the limit of {MAX_JSON_SIZE} bytes"
                 )));
             }
         }
@@ -205,28 +227,23 @@ impl Request {
     }
 }
 
-fn invalid_json(error: serde_json::Error) -> Error {
-    Error::Invalid(format!("invalid JSON: {error}"))
-}
-
+/// Converts JSON from a request to a struct, by Go's rules. A mismatch is the client's error.
 pub fn decode<T: DeserializeOwned>(value: &Value) -> Result<T> {
     go_json::from_value(value).map_err(invalid_json)
 }
 
-/// For one of the runtime's blocking threads.
+/// Reading blocks until the client sends more, so it must be done on one of the runtime's blocking threads.
 impl Read for Body {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.start.is_empty()
-            && let Some(frame) = self
-                .rest
-                .as_mut()
-                .and_then(|rest| Handle::current().block_on(rest.frame()))
+        while self.buffered.is_empty()
+            && let Some(rest) = &mut self.rest
+            && let Some(frame) = Handle::current().block_on(rest.frame())
         {
-            self.start = frame
+            self.buffered = frame
                 .map_err(io::Error::other)?
                 .into_data()
                 .unwrap_or_default();
         }
-        (&mut self.start).reader().read(buffer)
+        (&mut self.buffered).reader().read(buffer)
     }
 }

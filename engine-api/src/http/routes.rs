@@ -1,4 +1,4 @@
-//! Which handler serves which path.
+//! The route table: which handler serves each method and path, and what a container may do through that route.
 
 use std::sync::Arc;
 
@@ -6,158 +6,150 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
 
-use super::request::Request;
+use super::request::{PathParams, Request};
 use super::response::{self, Answer};
+use super::scope::{self, Scope};
 use super::{
-    archive, attach, build, checkpoints, commit, containers, create, events, exec, image_archives,
-    images, inspect, logs, metrics, networks, registries, scope, stats, system, top, volumes,
+    archive, attach, build, checkpoints, commit, container_list, containers, create, events, exec,
+    image_archives, images, info, inspect, logs, metrics, networks, registries, stats, system, top,
+    version, volumes,
 };
 use crate::audit::Who;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 
-pub const API_VERSION: &str = "1.45";
-pub const MIN_API_VERSION: &str = "1.24";
+struct Route {
+    method: &'static str,
+    /// The path without its version prefix. A `{name}` matches any text, slashes included, because images' names have
+    /// them. A final `{item}` matches the last segment.
+    pattern: &'static str,
+    handler: fn(Request) -> BoxFuture<'static, Result<Answer>>,
+    scope: Scope,
+}
 
-type Handler = fn(Request) -> BoxFuture<'static, Result<Answer>>;
-
+/// Makes the table from lines of the form `METHOD "pattern" => handler, Scope;`. The scope has no default, so that a
+/// route cannot be opened to containers by omission.
 macro_rules! routes {
-    ($($method:ident $path:literal => $handler:path,)*) => {
-        &[$((stringify!($method), $path, |request| $handler(request).boxed()),)*]
+    ($($method:ident $pattern:literal => $handler:path, $scope:ident;)*) => {
+        &[$(Route {
+            method: stringify!($method),
+            pattern: $pattern,
+            handler: |request| $handler(request).boxed(),
+            scope: Scope::$scope,
+        },)*]
     };
 }
 
-/// The first that fits is taken. A `{name}` may hold slashes, as images' names do.
-const ROUTES: &[(&str, &str, Handler)] = routes![
-    GET "/_ping" => system::ping,
-    HEAD "/_ping" => system::ping,
-    GET "/version" => system::version,
-    GET "/info" => system::info,
-    GET "/system/df" => system::disk_usage,
-    GET "/metrics" => metrics::metrics,
-    GET "/events" => events::follow,
-    GET "/images/json" => images::list,
-    POST "/images/create" => images::create,
-    POST "/images/load" => image_archives::load,
-    GET "/images/get" => image_archives::save,
-    GET "/images/{name}/get" => image_archives::save,
-    POST "/images/prune" => images::prune,
-    GET "/images/{name}/json" => images::inspect,
-    GET "/images/{name}/history" => images::history,
-    POST "/images/{name}/push" => registries::push,
-    GET "/images/search" => registries::search,
-    GET "/distribution/{name}/json" => registries::inspect,
-    POST "/auth" => registries::login,
-    POST "/images/{name}/tag" => images::tag,
-    DELETE "/images/{name}" => images::remove,
-    POST "/build" => build::build,
-    POST "/build/prune" => build::prune,
-    POST "/commit" => commit::commit,
-    GET "/containers/json" => inspect::list,
-    POST "/containers/create" => create::create,
-    POST "/containers/prune" => containers::prune,
-    GET "/containers/{name}/json" => inspect::inspect,
-    POST "/containers/{name}/start" => containers::start,
-    POST "/containers/{name}/stop" => containers::stop,
-    POST "/containers/{name}/restart" => containers::restart,
-    POST "/containers/{name}/kill" => containers::kill,
-    POST "/containers/{name}/pause" => containers::pause,
-    POST "/containers/{name}/unpause" => containers::unpause,
-    POST "/containers/{name}/wait" => containers::wait,
-    POST "/containers/{name}/rename" => containers::rename,
-    POST "/containers/{name}/update" => create::update,
-    POST "/containers/{name}/attach" => attach::attach,
-    POST "/containers/{name}/resize" => attach::resize,
-    GET "/containers/{name}/logs" => logs::logs,
-    GET "/containers/{name}/top" => top::top,
-    GET "/containers/{name}/stats" => stats::stats,
-    GET "/containers/{name}/changes" => archive::changes,
-    GET "/containers/{name}/export" => archive::export,
-    HEAD "/containers/{name}/archive" => archive::stat,
-    GET "/containers/{name}/archive" => archive::read,
-    PUT "/containers/{name}/archive" => archive::write,
-    GET "/containers/{name}/checkpoints" => checkpoints::list,
-    POST "/containers/{name}/checkpoints" => checkpoints::create,
-    DELETE "/containers/{name}/checkpoints/{item}" => checkpoints::remove,
-    DELETE "/containers/{name}" => containers::remove,
-    POST "/containers/{name}/exec" => exec::create,
-    POST "/exec/{name}/start" => exec::start,
-    POST "/exec/{name}/resize" => exec::resize,
-    GET "/exec/{name}/json" => exec::inspect,
-    GET "/volumes" => volumes::list,
-    POST "/volumes/create" => volumes::create,
-    POST "/volumes/prune" => volumes::prune,
-    GET "/volumes/{name}" => volumes::inspect,
-    DELETE "/volumes/{name}" => volumes::remove,
-    GET "/networks" => networks::list,
-    GET "/networks/" => networks::list,
-    POST "/networks/create" => networks::create,
-    POST "/networks/prune" => networks::prune,
-    GET "/networks/{name}" => networks::inspect,
-    POST "/networks/{name}/connect" => networks::connect,
-    POST "/networks/{name}/disconnect" => networks::disconnect,
-    DELETE "/networks/{name}" => networks::remove,
+/// Every route of the API. The first that matches a request serves it.
+const ROUTES: &[Route] = routes![
+    GET "/_ping" => system::ping, Unrestricted;
+    HEAD "/_ping" => system::ping, Unrestricted;
+    GET "/version" => info::version, Unrestricted;
+    GET "/info" => info::info, Unrestricted;
+    GET "/system/df" => system::disk_usage, Unrestricted;
+    GET "/metrics" => metrics::metrics, Unrestricted;
+    GET "/events" => events::follow, Unrestricted;
+    GET "/images/json" => images::list, Unrestricted;
+    POST "/images/create" => images::create, RegistryInQuery;
+    POST "/images/load" => image_archives::load, Unrestricted;
+    GET "/images/get" => image_archives::save, Unrestricted;
+    GET "/images/{name}/get" => image_archives::save, Unrestricted;
+    POST "/images/prune" => images::prune, Unrestricted;
+    GET "/images/{name}/json" => images::inspect, Unrestricted;
+    GET "/images/{name}/history" => images::history, Unrestricted;
+    POST "/images/{name}/push" => registries::push, RegistryInPath;
+    GET "/images/search" => registries::search, NeedsOpenEgress;
+    GET "/distribution/{name}/json" => registries::inspect, RegistryInPath;
+    POST "/auth" => registries::login, NeedsOpenEgress;
+    POST "/images/{name}/tag" => images::tag, Unrestricted;
+    DELETE "/images/{name}" => images::remove, Unrestricted;
+    POST "/build" => build::build, CheckedByBuild;
+    POST "/build/prune" => build::prune, Unrestricted;
+    POST "/commit" => commit::commit, ContainerInQuery;
+    GET "/containers/json" => container_list::list, Unrestricted;
+    POST "/containers/create" => create::create, CheckedByContainerCreate;
+    POST "/containers/prune" => containers::prune, Unrestricted;
+    GET "/containers/{name}/json" => inspect::inspect, Reaper;
+    POST "/containers/{name}/start" => containers::start, ContainerInPath;
+    POST "/containers/{name}/stop" => containers::stop, Reaper;
+    POST "/containers/{name}/restart" => containers::restart, ContainerInPath;
+    POST "/containers/{name}/kill" => containers::kill, Reaper;
+    POST "/containers/{name}/pause" => containers::pause, ContainerInPath;
+    POST "/containers/{name}/unpause" => containers::unpause, ContainerInPath;
+    POST "/containers/{name}/wait" => containers::wait, Reaper;
+    POST "/containers/{name}/rename" => containers::rename, ContainerInPath;
+    POST "/containers/{name}/update" => create::update, ContainerInPath;
+    POST "/containers/{name}/attach" => attach::attach, ContainerInPath;
+    POST "/containers/{name}/resize" => attach::resize, ContainerInPath;
+    GET "/containers/{name}/logs" => logs::logs, ContainerInPath;
+    GET "/containers/{name}/top" => top::top, ContainerInPath;
+    GET "/containers/{name}/stats" => stats::stats, ContainerInPath;
+    GET "/containers/{name}/changes" => archive::changes, ContainerInPath;
+    GET "/containers/{name}/export" => archive::export, ContainerInPath;
+    HEAD "/containers/{name}/archive" => archive::stat, ContainerInPath;
+    GET "/containers/{name}/archive" => archive::read, ContainerInPath;
+    PUT "/containers/{name}/archive" => archive::write, ContainerInPath;
+    GET "/containers/{name}/checkpoints" => checkpoints::list, ContainerInPath;
+    POST "/containers/{name}/checkpoints" => checkpoints::create, ContainerInPath;
+    DELETE "/containers/{name}/checkpoints/{item}" => checkpoints::remove, ContainerInPath;
+    DELETE "/containers/{name}" => containers::remove, Reaper;
+    POST "/containers/{name}/exec" => exec::create, ContainerInPath;
+    POST "/exec/{name}/start" => exec::start, ExecInPath;
+    POST "/exec/{name}/resize" => exec::resize, ExecInPath;
+    GET "/exec/{name}/json" => exec::inspect, ExecInPath;
+    GET "/volumes" => volumes::list, Unrestricted;
+    POST "/volumes/create" => volumes::create, CheckedByVolumeCreate;
+    POST "/volumes/prune" => volumes::prune, Unrestricted;
+    GET "/volumes/{name}" => volumes::inspect, Unrestricted;
+    DELETE "/volumes/{name}" => volumes::remove, Unrestricted;
+    GET "/networks" => networks::list, Unrestricted;
+    GET "/networks/" => networks::list, Unrestricted;
+    POST "/networks/create" => networks::create, Unrestricted;
+    POST "/networks/prune" => networks::prune, Unrestricted;
+    GET "/networks/{name}" => networks::inspect, Unrestricted;
+    POST "/networks/{name}/connect" => networks::connect, AnyContainerInBody;
+    POST "/networks/{name}/disconnect" => networks::disconnect, AnyContainerInBody;
+    DELETE "/networks/{name}" => networks::remove, Unrestricted;
 ];
 
-fn parse_version(text: &str) -> Option<(u32, u32)> {
-    let (major, minor) = text.split_once('.').unwrap_or((text, "0"));
-    Some((major.parse().ok()?, minor.parse().ok()?))
-}
-
-/// The version that a path starts with, as written and as numbers, and the rest of the path.
-pub fn split_version(path: &str) -> Option<(&str, (u32, u32), &str)> {
-    let rest = path.strip_prefix("/v")?;
-    let (text, rest) = rest.split_at(rest.find('/')?);
-    Some((text, parse_version(text)?, rest))
-}
-
-/// The path without its version, which must be one that we speak.
-fn strip_version(path: &str) -> Result<&str> {
-    let Some((text, version, rest)) = split_version(path) else {
-        return Ok(path);
-    };
-    if Some(version) > parse_version(API_VERSION) {
-        return Err(Error::Invalid(format!(
-            "client version {text} is too new. Maximum supported API version is {API_VERSION}"
-        )));
+impl Route {
+    /// Returns the values of the pattern's placeholders, or `None` if `path` does not match it.
+    fn match_path(&self, path: &str) -> Option<PathParams> {
+        let mut pattern = self.pattern;
+        let mut path = path;
+        let mut item = "";
+        if let Some(parent) = pattern.strip_suffix("/{item}") {
+            pattern = parent;
+            (path, item) = path.rsplit_once('/')?;
+        }
+        let name = match pattern.split_once("{name}") {
+            Some((before, after)) => path
+                .strip_prefix(before)?
+                .strip_suffix(after)
+                .filter(|name| !name.is_empty())?,
+            None if pattern == path => "",
+            None => return None,
+        };
+        Some(PathParams {
+            name: name.to_owned(),
+            item: item.to_owned(),
+        })
     }
-    if Some(version) < parse_version(MIN_API_VERSION) {
-        return Err(Error::Invalid(format!(
-            "client version {text} is too old. Minimum supported API version is {MIN_API_VERSION}, \
-             please upgrade your client to a newer version"
-        )));
-    }
-    Ok(rest)
 }
 
-/// The `{name}` and the final `{item}` of `path`, if it fits `pattern`.
-fn fit<'a>(pattern: &str, path: &'a str) -> Option<(&'a str, &'a str)> {
-    let (pattern, (path, item)) = match pattern.strip_suffix("/{item}") {
-        Some(pattern) => (pattern, path.rsplit_once('/')?),
-        None => (pattern, (path, "")),
-    };
-    let name = match pattern.split_once("{name}") {
-        Some((before, after)) => path
-            .strip_prefix(before)?
-            .strip_suffix(after)
-            .filter(|name| !name.is_empty()),
-        None => (pattern == path).then_some(""),
-    };
-    Some((name?, item))
+fn find(method: &str, path: &str) -> Result<(&'static Route, PathParams)> {
+    let path =
+        percent_encoding::percent_decode_str(version::strip_prefix(path)?).decode_utf8_lossy();
+    ROUTES
+        .iter()
+        .filter(|route| route.method == method)
+        .find_map(|route| Some((route, route.match_path(&path)?)))
+        .ok_or_else(|| no_route_error(&path))
 }
 
-fn find(method: &str, path: &str) -> Result<(&'static str, Handler, (String, String))> {
-    let decoded = percent_encoding::percent_decode_str(strip_version(path)?).decode_utf8_lossy();
-    let mut routes = ROUTES.iter().filter(|(wanted, ..)| *wanted == method);
-    let found = routes.find_map(|(_, pattern, handler)| {
-        let (name, item) = fit(pattern, &decoded)?;
-        Some((*pattern, *handler, (name.to_owned(), item.to_owned())))
-    });
-    found.ok_or_else(|| refusal(&decoded))
-}
-
-/// Clients tell a node outside any swarm by its 503, and take a 404 for a fault or for a missing object.
-fn refusal(path: &str) -> Error {
+/// Returns the error for a path that no route serves. Swarm's paths get a 503, by which clients recognise a node that is
+/// in no swarm; they would take a 404 for a fault or for a missing object.
+fn no_route_error(path: &str) -> Error {
     match path.split('/').nth(1) {
         Some("swarm" | "services" | "nodes" | "tasks" | "secrets" | "configs") => Error::Unavailable(
             "This node is not a swarm manager, and not part of a swarm: Bulkhead has no swarm mode".to_owned(),
@@ -166,14 +158,17 @@ fn refusal(path: &str) -> Error {
     }
 }
 
+/// Finds the request's route, checks its scope and runs its handler. An error becomes an answer with a status code, and
+/// a refusal by policy also goes to the audit log.
 pub async fn dispatch(engine: Arc<Engine>, who: Who, request: hyper::Request<Incoming>) -> Answer {
-    let (method, uri) = (request.method().clone(), request.uri().clone());
+    let method = request.method().clone();
+    let uri = request.uri().clone();
     let handle = async {
-        let (pattern, handler, names) = find(request.method().as_str(), request.uri().path())?;
+        let (route, params) = find(method.as_str(), uri.path())?;
         let caller = engine.containers.caller(who.clone())?;
-        let mut request = Request::read(engine.clone(), caller, names, request).await?;
-        scope::check(&mut request, pattern)?;
-        handler(request).await
+        let mut request = Request::read(engine.clone(), caller, params, request).await?;
+        scope::check(route.scope, &mut request)?;
+        (route.handler)(request).await
     };
     handle.await.unwrap_or_else(|error| {
         engine
@@ -188,6 +183,39 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
+
+    fn method_and_pattern(route: &Route) -> String {
+        format!("{} {}", route.method, route.pattern)
+    }
+
+    #[test]
+    fn a_container_or_exec_in_the_path_is_checked_except_for_a_reaper() {
+        let mut unchecked = Vec::new();
+        for route in ROUTES {
+            let expected = if route.pattern.starts_with("/containers/{") {
+                Scope::ContainerInPath
+            } else if route.pattern.starts_with("/exec/{") {
+                Scope::ExecInPath
+            } else {
+                assert_ne!(route.scope, Scope::Reaper, "{}", route.pattern);
+                continue;
+            };
+            if route.scope != expected {
+                assert_eq!(route.scope, Scope::Reaper, "{}", route.pattern);
+                unchecked.push(method_and_pattern(route));
+            }
+        }
+        assert_eq!(
+            unchecked,
+            [
+                "GET /containers/{name}/json",
+                "POST /containers/{name}/stop",
+                "POST /containers/{name}/kill",
+                "POST /containers/{name}/wait",
+                "DELETE /containers/{name}",
+            ]
+        );
+    }
 
     #[test]
     fn the_manual_lists_exactly_the_routes_that_are_served() {
@@ -213,10 +241,7 @@ mod tests {
         };
         assert_eq!(
             routes_in("Routes"),
-            ROUTES
-                .iter()
-                .map(|(method, path, _)| format!("{method} {path}"))
-                .collect()
+            ROUTES.iter().map(method_and_pattern).collect()
         );
         for refused in routes_in("Refused routes") {
             let (method, path) = refused.split_once(' ').unwrap();

@@ -1,9 +1,13 @@
-//! `GET /containers/{name}/stats`, in the shape that Docker gives on cgroup v2.
+//! `docker stats`: a container's use of CPU, memory, disk and network, in the shape that Docker gives on cgroup v2.
 
 use std::time::{Duration, SystemTime};
 
+use bollard_stubs::models::{
+    ContainerBlkioStatEntry, ContainerBlkioStats, ContainerCpuStats, ContainerCpuUsage,
+    ContainerMemoryStats, ContainerNetworkStats, ContainerPidsStats, ContainerStatsResponse,
+    ContainerStorageStats, ContainerThrottlingData,
+};
 use bulkhead_protocol::Usage;
-use serde_json::{Value, json};
 
 use super::format;
 use super::request::Request;
@@ -11,9 +15,9 @@ use super::response::{self, Answer, JSON};
 use crate::containers::Container;
 use crate::error::{Error, Result};
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// All zeros for a container that is not running.
+/// A container's counters at one moment. For one that is not running, there is no time and they are all zero.
 #[derive(Default)]
 struct Sample {
     time: Option<SystemTime>,
@@ -22,71 +26,114 @@ struct Sample {
 
 impl Sample {
     async fn take(container: &Container) -> Self {
-        container
-            .usage()
-            .await
-            .map(|usage| Self {
+        match container.usage().await {
+            Some(usage) => Self {
                 time: Some(SystemTime::now()),
                 usage,
-            })
-            .unwrap_or_default()
+            },
+            None => Self::default(),
+        }
     }
 
-    fn cpu(&self) -> Value {
-        let count = |name: &str| self.usage.cpu.get(name).copied().unwrap_or(0);
-        let nanoseconds = |name| count(name).saturating_mul(1000);
-        json!({
-            "cpu_usage": {
-                "total_usage": nanoseconds("usage_usec"),
-                "usage_in_kernelmode": nanoseconds("system_usec"),
-                "usage_in_usermode": nanoseconds("user_usec"),
-            },
-            "system_cpu_usage": u64::try_from(self.usage.system_cpu.as_nanos()).unwrap_or(0),
-            "online_cpus": self.usage.cpu_count,
-            "throttling_data": {
-                "periods": count("nr_periods"),
-                "throttled_periods": count("nr_throttled"),
-                "throttled_time": nanoseconds("throttled_usec"),
-            },
-        })
+    fn cpu(&self) -> ContainerCpuStats {
+        let counter = |name: &str| self.usage.cpu.get(name).copied().unwrap_or(0);
+        // The cgroup counts microseconds, and Docker nanoseconds.
+        let nanoseconds = |name| counter(name).saturating_mul(1000);
+        ContainerCpuStats {
+            cpu_usage: Some(ContainerCpuUsage {
+                total_usage: Some(nanoseconds("usage_usec")),
+                usage_in_kernelmode: Some(nanoseconds("system_usec")),
+                usage_in_usermode: Some(nanoseconds("user_usec")),
+                percpu_usage: None,
+            }),
+            system_cpu_usage: Some(u64::try_from(self.usage.system_cpu.as_nanos()).unwrap_or(0)),
+            online_cpus: Some(self.usage.cpu_count),
+            throttling_data: Some(ContainerThrottlingData {
+                periods: Some(counter("nr_periods")),
+                throttled_periods: Some(counter("nr_throttled")),
+                throttled_time: Some(nanoseconds("throttled_usec")),
+            }),
+        }
     }
 
-    fn render(&self, previous: &Self, container: &Container) -> Value {
+    /// Renders this sample together with the CPU time of the `previous` one, from which the client works out a rate.
+    fn render(&self, previous: &Self, container: &Container) -> ContainerStatsResponse {
         let usage = &self.usage;
-        let disk = |operation: &str, bytes: u64| json!({"major": 0, "minor": 0, "op": operation, "value": bytes});
-        let interface = |(name, counters): (&String, &[u64; 8])| {
-            let keys =
-                "rx_bytes rx_packets rx_errors rx_dropped tx_bytes tx_packets tx_errors tx_dropped";
-            (
-                name.clone(),
-                keys.split(' ').zip(*counters).collect::<Value>(),
-            )
-        };
-        json!({
-            "id": container.id,
-            "name": container.view().name.to_string(),
-            "read": format::time(self.time),
-            "preread": format::time(previous.time),
-            "cpu_stats": self.cpu(),
-            "precpu_stats": previous.cpu(),
-            "memory_stats": {"usage": usage.memory, "limit": usage.memory_limit, "stats": usage.memory_details},
-            "pids_stats": {"current": usage.tasks, "limit": usage.task_limit.unwrap_or(u64::MAX)},
-            "blkio_stats": {
-                "io_service_bytes_recursive": [disk("read", usage.bytes_read), disk("write", usage.bytes_written)],
-            },
-            "networks": usage.interfaces.iter().map(interface).collect::<Value>(),
-            "num_procs": 0,
-            "storage_stats": {},
-        })
+        let networks = usage
+            .interfaces
+            .iter()
+            .map(|(name, counters)| (name.clone(), network_stats(*counters)));
+        ContainerStatsResponse {
+            id: Some(container.id.to_string()),
+            name: Some(container.view().name.to_string()),
+            read: Some(format::time(self.time)),
+            preread: Some(format::time(previous.time)),
+            cpu_stats: Some(self.cpu()),
+            precpu_stats: Some(previous.cpu()),
+            memory_stats: Some(ContainerMemoryStats {
+                usage: Some(usage.memory),
+                limit: Some(usage.memory_limit),
+                stats: Some(usage.memory_details.clone().into_iter().collect()),
+                ..Default::default()
+            }),
+            pids_stats: Some(ContainerPidsStats {
+                current: Some(usage.tasks),
+                limit: Some(usage.task_limit.unwrap_or(u64::MAX)),
+            }),
+            blkio_stats: Some(ContainerBlkioStats {
+                io_service_bytes_recursive: Some(vec![
+                    blkio_entry("read", usage.bytes_read),
+                    blkio_entry("write", usage.bytes_written),
+                ]),
+                ..Default::default()
+            }),
+            networks: Some(networks.collect()),
+            num_procs: Some(0),
+            storage_stats: Some(ContainerStorageStats::default()),
+        }
     }
 }
 
+/// Renders the bytes that all the guest's disks together have read or written, as those of device 0:0.
+fn blkio_entry(operation: &str, bytes: u64) -> ContainerBlkioStatEntry {
+    ContainerBlkioStatEntry {
+        major: Some(0),
+        minor: Some(0),
+        op: Some(operation.to_owned()),
+        value: Some(bytes),
+    }
+}
+
+fn network_stats(counters: [u64; 8]) -> ContainerNetworkStats {
+    let [
+        rx_bytes,
+        rx_packets,
+        rx_errors,
+        rx_dropped,
+        tx_bytes,
+        tx_packets,
+        tx_errors,
+        tx_dropped,
+    ] = counters.map(Some);
+    ContainerNetworkStats {
+        rx_bytes,
+        rx_packets,
+        rx_errors,
+        rx_dropped,
+        tx_bytes,
+        tx_packets,
+        tx_errors,
+        tx_dropped,
+        ..Default::default()
+    }
+}
+
+/// Handles `GET /containers/{name}/stats`. It sends a sample every second unless `stream` is off; `one-shot` then
+/// answers at once, without a previous sample.
 pub async fn stats(request: Request) -> Result<Answer> {
     let container = request.container()?;
-    let (follow, one_shot) = (
-        request.text("stream").is_none() || request.flag("stream"),
-        request.flag("one-shot"),
-    );
+    let follow = request.flag_unless_off("stream");
+    let one_shot = request.flag("one-shot");
     if follow && one_shot {
         return Err(Error::invalid("cannot have stream=true and one-shot=true"));
     }
@@ -103,7 +150,7 @@ pub async fn stats(request: Request) -> Result<Answer> {
                 break;
             }
             previous = sample;
-            tokio::time::sleep(INTERVAL).await;
+            tokio::time::sleep(SAMPLE_INTERVAL).await;
         }
         Ok(())
     }))

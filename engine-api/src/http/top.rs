@@ -1,26 +1,38 @@
-//! `GET /containers/{name}/top`. Docker runs the host's `ps`, which cannot see into a VM, so we lay out its columns.
+//! `docker top`. Docker runs the host's `ps`, which cannot see into a VM. So the guest lists its processes, and this file
+//! parses the common options of `ps` and lays out the same columns.
 
 use std::time::SystemTime;
 
+use bollard_stubs::models::ContainerTopResponse;
 use bulkhead_protocol::ProcessInfo;
-use serde_json::json;
 
 use super::format;
 use super::request::Request;
 use super::response::{self, Answer};
 use crate::error::{Error, Result};
 
-const FULL: &str = "user=UID,pid,ppid,c,stime,tty=TTY,time,cmd";
-const USER: &str = "user,pid,pcpu,pmem,vsz,rss,tty=TTY,stat,start,time,args";
-const SHORT: &str = "pid,tty=TTY,time,comm=CMD";
+/// The columns of `ps -f`, in the syntax of `ps -o`.
+const FULL_FORMAT: &str = "user=UID,pid,ppid,c,stime,tty=TTY,time,cmd";
+/// The columns of `ps u`.
+const USER_FORMAT: &str = "user,pid,pcpu,pmem,vsz,rss,tty=TTY,stat,start,time,args";
+/// The columns of a plain `ps`.
+const DEFAULT_FORMAT: &str = "pid,tty=TTY,time,comm=CMD";
 
+const SECONDS_PER_DAY: u64 = 24 * 60 * 60;
+
+/// Writes one process's entry in a column.
 type Cell = fn(&ProcessInfo) -> String;
+
+struct Column<'a> {
+    title: &'a str,
+    cell: Cell,
+}
 
 fn cpu_percent(process: &ProcessInfo) -> f64 {
     100.0 * process.cpu_time.as_secs_f64() / process.age.as_secs_f64().max(0.01)
 }
 
-fn clock(seconds: u64) -> String {
+fn hours_minutes_seconds(seconds: u64) -> String {
     format!(
         "{:02}:{:02}:{:02}",
         seconds / 3600,
@@ -29,13 +41,14 @@ fn clock(seconds: u64) -> String {
     )
 }
 
+/// Writes when a process started: the time of day for the first 24 hours, and then the date.
 fn start_time(process: &ProcessInfo) -> String {
     let started = SystemTime::now()
         .checked_sub(process.age)
         .map(format::timestamp)
         .unwrap_or_default();
     started
-        .strftime(if process.age.as_secs() < 86_400 {
+        .strftime(if process.age.as_secs() < SECONDS_PER_DAY {
             "%H:%M"
         } else {
             "%b%d"
@@ -43,13 +56,12 @@ fn start_time(process: &ProcessInfo) -> String {
         .to_string()
 }
 
-/// A keyword of `ps -o`, with an optional `=TITLE`.
-fn column(specification: &str) -> Option<(&str, Cell)> {
-    let (keyword, own_title) = specification
-        .split_once('=')
-        .map_or((specification, None), |(keyword, title)| {
-            (keyword, Some(title))
-        });
+/// Parses a keyword of `ps -o`, with an optional `=TITLE`.
+fn parse_column(specification: &str) -> Option<Column<'_>> {
+    let (keyword, own_title) = match specification.split_once('=') {
+        Some((keyword, title)) => (keyword, Some(title)),
+        None => (specification, None),
+    };
     let (title, cell): (&str, Cell) = match keyword {
         "pid" => ("PID", |process| process.pid.to_string()),
         "ppid" => ("PPID", |process| process.parent.to_string()),
@@ -70,26 +82,39 @@ fn column(specification: &str) -> Option<(&str, Cell)> {
         "stat" => ("STAT", |process| process.state.clone()),
         "stime" => ("STIME", start_time),
         "start" => ("START", start_time),
-        "time" => ("TIME", |process| clock(process.cpu_time.as_secs())),
-        "etime" => ("ELAPSED", |process| clock(process.age.as_secs())),
+        "time" => ("TIME", |process| {
+            hours_minutes_seconds(process.cpu_time.as_secs())
+        }),
+        "etime" => ("ELAPSED", |process| {
+            hours_minutes_seconds(process.age.as_secs())
+        }),
         "comm" => ("COMMAND", |process| process.name.clone()),
         "args" | "command" => ("COMMAND", |process| process.command.clone()),
         "cmd" => ("CMD", |process| process.command.clone()),
         _ => return None,
     };
-    Some((own_title.unwrap_or(title), cell))
+    Some(Column {
+        title: own_title.unwrap_or(title),
+        cell,
+    })
 }
 
-fn columns(arguments: &str) -> Option<Vec<(&str, Cell)>> {
-    let (mut words, mut layout, mut chosen) = (arguments.split_whitespace(), SHORT, Vec::new());
+/// Returns the columns that the `arguments` of `ps` ask for, or `None` if any of them is unknown.
+fn parse_arguments(arguments: &str) -> Option<Vec<Column<'_>>> {
+    let mut words = arguments.split_whitespace();
+    let mut layout = DEFAULT_FORMAT;
+    let mut chosen = Vec::new();
     while let Some(word) = words.next() {
-        let (flags, list) = word
-            .split_once('o')
-            .map_or((word, None), |(flags, list)| (flags, Some(list)));
+        // The list of an `o` is the rest of its word, or else the next word.
+        let (flags, list) = match word.split_once('o') {
+            Some((flags, list)) => (flags, Some(list)),
+            None => (word, None),
+        };
         for flag in flags.chars() {
             match flag {
-                'u' => layout = USER,
-                'f' if layout == SHORT => layout = FULL,
+                'u' => layout = USER_FORMAT,
+                'f' if layout == DEFAULT_FORMAT => layout = FULL_FORMAT,
+                // Every process is listed at full width anyway.
                 '-' | 'A' | 'a' | 'e' | 'f' | 'w' | 'x' => {}
                 _ => return None,
             }
@@ -104,25 +129,32 @@ fn columns(arguments: &str) -> Option<Vec<(&str, Cell)>> {
     chosen
         .into_iter()
         .flat_map(|list| list.split(','))
-        .map(column)
+        .map(parse_column)
         .collect()
 }
 
+/// Handles `GET /containers/{name}/top`.
 pub async fn top(request: Request) -> Result<Answer> {
-    let arguments = request.text("ps_args").unwrap_or("-ef");
-    let unknown = || {
-        Error::Invalid(format!(
+    let arguments = request.param("ps_args").unwrap_or("-ef");
+    let Some(columns) = parse_arguments(arguments) else {
+        return Err(Error::Invalid(format!(
             "Bulkhead does not support ps_args {arguments:?}: use -ef, aux or -o COLUMNS"
-        ))
+        )));
     };
-    let (titles, cells): (Vec<_>, Vec<_>) =
-        columns(arguments).ok_or_else(unknown)?.into_iter().unzip();
     let processes = request.container()?.processes().await?;
-    let rows: Vec<Vec<_>> = processes
-        .iter()
-        .map(|process| cells.iter().map(|cell| cell(process)).collect())
-        .collect();
-    Ok(response::json(
-        &json!({"Titles": titles, "Processes": rows}),
-    ))
+    let row = |process| {
+        columns
+            .iter()
+            .map(|column| (column.cell)(process))
+            .collect()
+    };
+    Ok(response::json(&ContainerTopResponse {
+        titles: Some(
+            columns
+                .iter()
+                .map(|column| column.title.to_owned())
+                .collect(),
+        ),
+        processes: Some(processes.iter().map(row).collect()),
+    }))
 }

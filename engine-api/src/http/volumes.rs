@@ -1,100 +1,115 @@
-//! The volume routes, and what is shown of a container's mounts.
+//! The routes of `docker volume`.
 
+use std::collections::HashMap;
+
+use bollard_stubs::models::{VolumePruneResponse, VolumeScopeEnum};
 use hyper::StatusCode;
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use super::format;
+use super::models::{int64, non_empty_map, strings};
 use super::request::{Request, decode};
 use super::response::{self, Answer};
+use super::unsupported::refuse_field;
+use super::version::ApiVersion;
 use crate::error::{Error, Result};
 use crate::filters::Filters;
-use crate::mounts::{Mount, Source};
 use crate::volumes::{DRIVER, Volume, VolumeRequest, Volumes};
 
-fn describe(volumes: &Volumes, volume: &Volume) -> Value {
-    json!({
-        "Name": volume.name,
-        "Driver": DRIVER,
-        "Mountpoint": volumes.path(&volume.name).to_string_lossy(),
-        "CreatedAt": format!("{:.0}", format::timestamp(volume.created)),
-        "Labels": (!volume.labels.is_empty()).then_some(&volume.labels),
-        "Options": (!volume.options.is_empty()).then_some(&volume.options),
-        "Scope": "local",
-    })
+/// From this version of the API on, a prune removes only anonymous volumes unless it has the filter `all`.
+const PRUNE_SPARES_NAMED_SINCE: ApiVersion = ApiVersion::new(1, 42);
+
+/// One volume. bollard-stubs' model has no room for the `null` of a volume without labels or options.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct VolumeDetails {
+    name: String,
+    driver: &'static str,
+    mountpoint: String,
+    created_at: String,
+    labels: Option<HashMap<String, String>>,
+    options: Option<HashMap<String, String>>,
+    scope: VolumeScopeEnum,
+    /// Only `docker system df` has this, because measuring a volume walks all its files.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage_data: Option<UsageData>,
 }
 
-pub fn disk_usage(volumes: &Volumes) -> Result<Vec<Value>> {
-    let usage = |volume: &std::sync::Arc<Volume>| {
-        let mut described = describe(volumes, volume);
-        described["UsageData"] =
-            json!({"RefCount": volumes.user_count(volume), "Size": volumes.size(volume)});
-        described
-    };
-    Ok(volumes
-        .list(&Filters::default())?
-        .iter()
-        .map(usage)
-        .collect())
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct UsageData {
+    /// How many containers use the volume.
+    ref_count: usize,
+    size: u64,
 }
 
-pub fn mounts(volumes: &Volumes, mounts: &[Mount]) -> Value {
-    let describe = |mount: &Mount| {
-        let mut described = match &mount.source {
-            Source::Volume { name, .. } => {
-                json!({"Type": "volume", "Name": name, "Driver": DRIVER, "Source": volumes.path(name).to_string_lossy()})
-            }
-            Source::Bind { path, .. } | Source::Socket(path) => {
-                json!({"Type": "bind", "Source": path.given})
-            }
-            Source::Engine(path) => json!({"Type": "bind", "Source": path}),
-            Source::Tmpfs(_) => json!({"Type": "tmpfs", "Source": ""}),
-        };
-        described["Destination"] = json!(mount.target);
-        described["Mode"] = json!(mount.mode);
-        described["RW"] = json!(!mount.read_only);
-        described["Propagation"] = json!(mount.propagation);
-        described
-    };
-    mounts.iter().map(describe).collect()
+/// The answer of `GET /volumes`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct VolumeList {
+    volumes: Vec<VolumeDetails>,
+    /// This is always `null`.
+    warnings: (),
 }
 
+fn render(volumes: &Volumes, volume: &Volume) -> VolumeDetails {
+    VolumeDetails {
+        name: volume.name.to_string(),
+        driver: DRIVER,
+        mountpoint: volumes.path(&volume.name).display().to_string(),
+        created_at: format!("{:.0}", format::timestamp(volume.created)),
+        labels: non_empty_map(&volume.labels),
+        options: non_empty_map(&volume.options),
+        scope: VolumeScopeEnum::LOCAL,
+        usage_data: None,
+    }
+}
+
+/// Renders every volume with its size, for `docker system df`.
+pub fn disk_usage(volumes: &Volumes) -> Result<Vec<VolumeDetails>> {
+    let all = volumes.list(&Filters::default())?;
+    let measured = all.iter().map(|volume| VolumeDetails {
+        usage_data: Some(UsageData {
+            ref_count: volumes.user_count(volume),
+            size: volumes.size(volume),
+        }),
+        ..render(volumes, volume)
+    });
+    Ok(measured.collect())
+}
+
+/// Handles `GET /volumes`.
 pub async fn list(request: Request) -> Result<Answer> {
     let volumes = &request.engine.volumes;
-    let found: Vec<_> = volumes
-        .list(&request.filters()?)?
-        .iter()
-        .map(|volume| describe(volumes, volume))
-        .collect();
-    Ok(response::json(&json!({"Volumes": found, "Warnings": null})))
+    let found = volumes.list(&request.filters()?)?;
+    Ok(response::json(&VolumeList {
+        volumes: found.iter().map(|volume| render(volumes, volume)).collect(),
+        warnings: (),
+    }))
 }
 
+/// Handles `POST /volumes/create`.
 pub async fn create(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
-    super::create::refuse_if(
-        super::create::uses(&body, "ClusterVolumeSpec"),
-        "ClusterVolumeSpec",
-        "there is no swarm",
-    )?;
-    let (wanted, volumes): (VolumeRequest, _) = (decode(&body)?, &request.engine.volumes);
-    let volume = volumes.create(
-        &wanted,
-        request.caller.admit_device(wanted.device()?)?,
-        None,
-    )?;
+    refuse_field(&body, "ClusterVolumeSpec", "there is no swarm")?;
+    let wanted: VolumeRequest = decode(&body)?;
+    let device = request.caller.admit_device(wanted.device()?)?;
+    let volumes = &request.engine.volumes;
+    let volume = volumes.create(&wanted, device, None)?;
     Ok(response::json_with(
         StatusCode::CREATED,
-        &describe(volumes, &volume),
+        &render(volumes, &volume),
     ))
 }
 
+/// Handles `GET /volumes/{name}`.
 pub async fn inspect(request: Request) -> Result<Answer> {
     let volumes = &request.engine.volumes;
-    Ok(response::json(&describe(
-        volumes,
-        &*volumes.find(&request.name)?,
-    )))
+    let volume = volumes.find(&request.name)?;
+    Ok(response::json(&render(volumes, &volume)))
 }
 
+/// Handles `DELETE /volumes/{name}`. All that `force` does is to excuse a volume that does not exist.
 pub async fn remove(request: Request) -> Result<Answer> {
     match request.engine.volumes.remove(&request.name) {
         Err(Error::NotFound(_)) if request.flag("force") => {}
@@ -103,13 +118,18 @@ pub async fn remove(request: Request) -> Result<Answer> {
     Ok(response::empty(StatusCode::NO_CONTENT))
 }
 
+/// Handles `POST /volumes/prune`.
 pub async fn prune(request: Request) -> Result<Answer> {
     let mut filters = request.filters()?;
-    if request.version.is_some_and(|version| version < (1, 42)) {
+    if request
+        .version
+        .is_some_and(|version| version < PRUNE_SPARES_NAMED_SINCE)
+    {
         filters.0.insert("all".to_owned(), vec!["true".to_owned()]);
     }
     let (removed, reclaimed) = request.engine.volumes.prune(&filters)?;
-    Ok(response::json(
-        &json!({"VolumesDeleted": removed, "SpaceReclaimed": reclaimed}),
-    ))
+    Ok(response::json(&VolumePruneResponse {
+        volumes_deleted: Some(strings(&removed)),
+        space_reclaimed: Some(int64(reclaimed)),
+    }))
 }

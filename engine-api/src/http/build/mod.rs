@@ -1,110 +1,145 @@
-//! `/build`: the front end of Docker's classic builder.
+//! `docker build` with the classic builder, whose options come in the query and whose context is the body, and
+//! `docker builder prune`.
 
 mod transcript;
 
 use std::collections::BTreeMap;
 
+use bollard_stubs::models::HostConfigLogConfig;
 use futures_util::FutureExt;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::mpsc;
 
 use self::transcript::Transcript;
-use super::create::refuse_if;
+use super::credentials::credentials_by_registry;
 use super::endpoints::attachments;
-use super::pull::credentials_by_registry;
+use super::models::non_empty;
 use super::request::{Request, decode};
 use super::response::{self, Answer, JSON};
+use super::unsupported::unsupported;
 use crate::build::{self, Build, BuildContext, BuildRequest, CacheUse, Cleanup, Plan, Sandbox};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::filters::Labels;
 use crate::images::Reference;
 
-/// The query's numbers, with their names in `HostConfig`.
-const LIMITS: [(&str, &str); 5] = [
-    ("memory", "Memory"),
-    ("memswap", "MemorySwap"),
-    ("cpuperiod", "CpuPeriod"),
-    ("cpuquota", "CpuQuota"),
-    ("shmsize", "ShmSize"),
-];
-const SETTINGS: [(&str, &str); 3] = [
-    ("networkmode", "NetworkMode"),
-    ("cpusetcpus", "CpusetCpus"),
-    ("isolation", "Isolation"),
-];
-/// A create request discards these too.
-const DISCARDED: [&str; 2] = ["cpushares", "cpusetmems"];
+/// The query's parameters that only get a warning, as their fields do in a request to create a container.
+const DISCARDED_PARAMS: [&str; 2] = ["cpushares", "cpusetmems"];
 
-fn encoded<T: DeserializeOwned + Default>(request: &Request, key: &str) -> Result<T> {
-    let value = serde_json::from_str::<Option<T>>(request.text(key).unwrap_or("null"));
-    value
+/// The query's options for the containers of `RUN` steps. They are put in the form of a create request's `HostConfig`,
+/// so that they are decoded by the same rules.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct StepHostConfig<'a> {
+    ulimits: Value,
+    extra_hosts: Vec<String>,
+    security_opt: Vec<String>,
+    log_config: HostConfigLogConfig,
+    memory: Option<i64>,
+    memory_swap: Option<i64>,
+    cpu_period: Option<i64>,
+    cpu_quota: Option<i64>,
+    shm_size: Option<i64>,
+    network_mode: Option<&'a str>,
+    cpuset_cpus: Option<&'a str>,
+    isolation: Option<&'a str>,
+}
+
+/// The answer of `POST /build/prune`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct PruneResponse {
+    /// This is `null` if nothing was removed.
+    caches_deleted: Option<Vec<String>>,
+    space_reclaimed: u64,
+}
+
+/// Parses a query parameter that holds JSON. One that is missing or null gives the default.
+fn json_param<T: DeserializeOwned + Default>(request: &Request, key: &str) -> Result<T> {
+    serde_json::from_str::<Option<T>>(request.param(key).unwrap_or("null"))
         .map(Option::unwrap_or_default)
         .map_err(|error| Error::Invalid(format!("error reading {key}: {error}")))
 }
 
-/// With the warnings.
-fn sandbox(request: &Request) -> Result<(Sandbox, Vec<String>)> {
-    let mut host_config = json!({
-        "Ulimits": encoded::<Value>(request, "ulimits")?,
-        "ExtraHosts": request.texts("extrahosts"),
-        "SecurityOpt": request.texts("securityopt"),
-        "LogConfig": {"Type": "none"},
-    });
-    for (key, field) in LIMITS {
-        host_config[field] = json!(request.number::<i64>(key)?);
+/// Parses the options for the containers of `RUN` steps.
+fn sandbox(request: &Request) -> Result<Sandbox> {
+    let host_config = StepHostConfig {
+        ulimits: json_param(request, "ulimits")?,
+        extra_hosts: request.params("extrahosts"),
+        security_opt: request.params("securityopt"),
+        log_config: HostConfigLogConfig {
+            typ: Some("none".to_owned()),
+            config: None,
+        },
+        memory: request.number("memory")?,
+        memory_swap: request.number("memswap")?,
+        cpu_period: request.number("cpuperiod")?,
+        cpu_quota: request.number("cpuquota")?,
+        shm_size: request.number("shmsize")?,
+        network_mode: request.param("networkmode"),
+        cpuset_cpus: request.param("cpusetcpus"),
+        isolation: request.param("isolation"),
+    };
+    let host_config = serde_json::to_value(host_config).context("encode the build's options")?;
+    if request.param("cgroupparent").is_some() {
+        return Err(unsupported(
+            "cgroupparent",
+            "each step has a kernel of its own",
+        ));
     }
-    for (key, field) in SETTINGS {
-        host_config[field] = json!(request.text(key));
-    }
-    refuse_if(
-        request.text("cgroupparent").is_some(),
-        "cgroupparent",
-        "each step has a kernel of its own",
-    )?;
-    let discarded = DISCARDED.iter().filter(|key| request.flag(key));
-    let warnings = discarded
-        .map(|key| format!("Bulkhead does not support {key}, so it was discarded"))
-        .collect();
     let options = decode(&host_config)?;
     let attachments = attachments(&request.engine.networks, &Value::Null, &options)?;
-    Ok((
-        Sandbox {
-            caller: request.caller.clone(),
-            options,
-            resources: decode(&host_config)?,
-            attachments,
-        },
-        warnings,
-    ))
+    Ok(Sandbox {
+        caller: request.caller.clone(),
+        options,
+        resources: decode(&host_config)?,
+        attachments,
+    })
 }
 
-fn build_request(request: &Request, sandbox: Sandbox) -> Result<BuildRequest> {
+/// Returns a warning for each parameter that is used but discarded.
+fn warnings(request: &Request) -> Vec<String> {
+    DISCARDED_PARAMS
+        .iter()
+        .filter(|key| request.flag(key))
+        .map(|key| format!("Bulkhead does not support {key}, so it was discarded"))
+        .collect()
+}
+
+fn check_supported(request: &Request) -> Result<()> {
     let no_buildkit = "it has the classic builder only; set DOCKER_BUILDKIT=0";
-    refuse_if(
-        request
-            .text("version")
-            .is_some_and(|version| version != "1"),
-        "BuildKit",
-        no_buildkit,
-    )?;
-    refuse_if(
-        !encoded::<Vec<Value>>(request, "outputs")?.is_empty(),
-        "outputs",
-        no_buildkit,
-    )?;
-    refuse_if(
-        request.flag("squash"),
-        "squash",
-        "copy the files into a last stage FROM scratch instead",
-    )?;
-    let tag = |name: &String| {
-        name.parse::<Reference>()
-            .and_then(|tag| tag.require_tag().map(|()| tag))
-    };
-    let arguments: BTreeMap<String, Option<String>> = encoded(request, "buildargs")?;
+    if request
+        .param("version")
+        .is_some_and(|version| version != "1")
+    {
+        return Err(unsupported("BuildKit", no_buildkit));
+    }
+    if !json_param::<Vec<Value>>(request, "outputs")?.is_empty() {
+        return Err(unsupported("outputs", no_buildkit));
+    }
+    if request.flag("squash") {
+        return Err(unsupported(
+            "squash",
+            "copy the files into a last stage FROM scratch instead",
+        ));
+    }
+    Ok(())
+}
+
+fn build_request(request: &Request) -> Result<BuildRequest> {
+    let sandbox = sandbox(request)?;
+    check_supported(request)?;
+    // An argument is null if the user named it without a value, and the client's environment has none.
+    let arguments: BTreeMap<String, Option<String>> = json_param(request, "buildargs")?;
+    let mut tags = Vec::new();
+    for name in request.params("t") {
+        let tag: Reference = name.parse()?;
+        tag.require_tag()?;
+        tags.push(tag);
+    }
     Ok(BuildRequest {
-        tags: request.texts("t").iter().map(tag).collect::<Result<_>>()?,
+        tags,
         arguments: arguments
             .into_iter()
             .filter_map(|(name, value)| Some((name, value?)))
@@ -112,32 +147,34 @@ fn build_request(request: &Request, sandbox: Sandbox) -> Result<BuildRequest> {
         platform: request.parsed("platform")?,
         pull: request.flag("pull"),
         keyring: credentials_by_registry(request),
-        cache: match encoded::<Vec<String>>(request, "cachefrom")? {
+        cache: match json_param::<Vec<String>>(request, "cachefrom")? {
             _ if request.flag("nocache") => CacheUse::Off,
             names if names.is_empty() => CacheUse::On,
             names => CacheUse::Only(names),
         },
         sandbox,
-        cleanup: match (
-            request.flag("forcerm"),
-            request.text("rm").is_none() || request.flag("rm"),
-        ) {
-            (true, _) => Cleanup::Always,
-            (false, true) => Cleanup::OnSuccess,
-            (false, false) => Cleanup::Never,
+        cleanup: if request.flag("forcerm") {
+            Cleanup::Always
+        } else if request.flag_unless_off("rm") {
+            Cleanup::OnSuccess
+        } else {
+            Cleanup::Never
         },
     })
 }
 
+/// Handles `POST /build`. A mistake in the options, the context or the Dockerfile's syntax gets a status code, and a
+/// step's failure is the last line of the stream.
 pub async fn build(request: Request) -> Result<Answer> {
-    let (sandbox, warnings) = sandbox(&request)?;
-    let (wanted, labels) = (
-        build_request(&request, sandbox)?,
-        encoded::<Labels>(&request, "labels")?,
-    );
-    let [remote, dockerfile, target] =
-        ["remote", "dockerfile", "target"].map(|key| request.text(key).map(str::to_owned));
-    let (is_quiet, Request { engine, body, .. }) = (request.flag("q"), request);
+    let wanted = build_request(&request)?;
+    let labels: Labels = json_param(&request, "labels")?;
+    let warnings = warnings(&request);
+    let remote = request.param("remote").map(str::to_owned);
+    let dockerfile = request.param("dockerfile").map(str::to_owned);
+    let target = request.param("target").map(str::to_owned);
+    let is_quiet = request.flag("q");
+    let Request { engine, body, .. } = request;
+
     let mut context = match remote {
         Some(url) => BuildContext::download(&engine, &wanted.sandbox.caller, &url).await?,
         None => BuildContext::receive(&engine, body).await?,
@@ -156,7 +193,7 @@ pub async fn build(request: Request) -> Result<Answer> {
         let mut transcript = Transcript::new(sink, is_quiet);
         let relay = async {
             while let Some(report) = reports.recv().await {
-                transcript.tell(report).await;
+                transcript.report(report).await;
             }
         };
         if let (Err(failure), ()) = tokio::join!(building, relay) {
@@ -166,14 +203,14 @@ pub async fn build(request: Request) -> Result<Answer> {
     }))
 }
 
+/// Handles `POST /build/prune`.
 pub async fn prune(request: Request) -> Result<Answer> {
     for key in ["max-used-space", "min-free-space"] {
-        refuse_if(
-            request.number::<u64>(key)?.is_some_and(|bytes| bytes > 0),
-            key,
-            "use keep-storage",
-        )?;
+        if request.number::<u64>(key)?.is_some_and(|bytes| bytes > 0) {
+            return Err(unsupported(key, "use keep-storage"));
+        }
     }
+    // `reserved-space` is the newer name of `keep-storage`.
     let keep = request
         .number("keep-storage")?
         .max(request.number("reserved-space")?)
@@ -184,7 +221,8 @@ pub async fn prune(request: Request) -> Result<Answer> {
         &request.filters()?,
         keep,
     )?;
-    Ok(response::json(
-        &json!({"CachesDeleted": (!keys.is_empty()).then_some(keys), "SpaceReclaimed": bytes}),
-    ))
+    Ok(response::json(&PruneResponse {
+        caches_deleted: non_empty(keys),
+        space_reclaimed: bytes,
+    }))
 }

@@ -1,26 +1,35 @@
-//! A build's reports in the classic builder's words, which clients match on.
+//! Turns a build's reports into the lines that Docker's classic builder prints. Clients match on their wording.
 
 use std::collections::VecDeque;
 
+use bollard_stubs::models::ImageId;
 use bulkhead_vmm::records::Stream;
-use serde_json::{Value, json};
 
 use crate::build::{Failure, Report};
+use crate::http::progress::Line;
 use crate::http::pull::render;
 use crate::http::response::Sink;
 
 /// How much of its latest output a quiet build keeps, to show if it fails.
 const MAX_WITHHELD: usize = 4 << 20;
+const ANSI_BRIGHT_RED: &str = "\x1b[91m";
+const ANSI_RESET: &str = "\x1b[0m";
 
+/// Writes one build's output to its client.
 pub struct Transcript {
     sink: Sink,
+    /// Whether the client asked for nothing but the image's id.
     is_quiet: bool,
+    /// The latest lines of a quiet build.
     withheld: VecDeque<String>,
     withheld_bytes: usize,
-    /// For standard output and error: the start of a character that the next chunk completes.
-    unfinished: [Vec<u8>; 2],
+    /// The first bytes of a character on standard output that the next chunk completes.
+    unfinished_stdout: Vec<u8>,
+    /// The same for standard error.
+    unfinished_stderr: Vec<u8>,
 }
 
+/// Decodes the `unfinished` bytes and `chunk` as UTF-8. A character that is cut off at the end is left in `unfinished`.
 fn decode(unfinished: &mut Vec<u8>, chunk: &[u8]) -> String {
     let mut bytes = [&std::mem::take(unfinished), chunk].concat();
     let tail = bytes
@@ -40,12 +49,14 @@ impl Transcript {
             is_quiet,
             withheld: VecDeque::new(),
             withheld_bytes: 0,
-            unfinished: Default::default(),
+            unfinished_stdout: Vec::new(),
+            unfinished_stderr: Vec::new(),
         }
     }
 
-    async fn line(&mut self, line: Value) {
-        let line = format!("{line}\r\n");
+    /// Sends a line, or withholds it if the build is quiet.
+    async fn write(&mut self, line: Line) {
+        let line = line.encode();
         if !self.is_quiet {
             return self.sink.send(line).await;
         }
@@ -56,20 +67,28 @@ impl Transcript {
         }
     }
 
-    pub async fn tell(&mut self, report: Report) {
+    /// Writes the lines for one report.
+    pub async fn report(&mut self, report: Report) {
         let text = match report {
-            Report::Pull(progress) => return self.line(render(progress)).await,
-            Report::StageBuilt(id) => return self.line(json!({"aux": {"ID": id}})).await,
+            Report::Pull(progress) => return self.write(render(progress)).await,
+            Report::StageBuilt(id) => {
+                let aux = ImageId {
+                    id: Some(id.to_string()),
+                };
+                return self.write(Line::Built { aux }).await;
+            }
             Report::Built(id) if self.is_quiet => {
-                return self.sink.json(&json!({"stream": format!("{id}\n")})).await;
+                let stream = format!("{id}\n");
+                return self.sink.json(&Line::Stream { stream }).await;
             }
             Report::Step {
                 number,
                 count,
                 text,
             } => {
-                self.line(json!({"stream": format!("Step {number}/{count} : {text}")}))
-                    .await;
+                // As on Docker, the end of this line is a message of its own.
+                let stream = format!("Step {number}/{count} : {text}");
+                self.write(Line::Stream { stream }).await;
                 "\n".to_owned()
             }
             Report::Triggers(count) => format!(
@@ -78,9 +97,12 @@ impl Transcript {
             ),
             Report::Cached => " ---> Using cache\n".to_owned(),
             Report::Running(id) => format!(" ---> Running in {}\n", id.short()),
-            Report::Output(Stream::Stdout, chunk) => decode(&mut self.unfinished[0], &chunk),
+            Report::Output(Stream::Stdout, chunk) => decode(&mut self.unfinished_stdout, &chunk),
             Report::Output(Stream::Stderr, chunk) => {
-                format!("\x1b[91m{}\x1b[0m", decode(&mut self.unfinished[1], &chunk))
+                format!(
+                    "{ANSI_BRIGHT_RED}{}{ANSI_RESET}",
+                    decode(&mut self.unfinished_stderr, &chunk)
+                )
             }
             Report::Removed(id) => format!(" ---> Removed intermediate container {}\n", id.short()),
             Report::Reached(id) => {
@@ -90,16 +112,12 @@ impl Transcript {
             Report::Built(id) => format!("Successfully built {}\n", id.id().short()),
             Report::Tagged(name) => format!("Successfully tagged {}\n", name.familiar()),
         };
-        self.line(json!({"stream": text})).await;
+        self.write(Line::Stream { stream: text }).await;
     }
 
+    /// Ends the output with the build's error, after all that a quiet build had withheld.
     pub async fn fail(mut self, Failure { error, exit_code }: Failure) {
-        let mut detail = json!({"message": error.to_string()});
-        if let Some(code) = exit_code {
-            detail["code"] = json!(code);
-        }
-        self.line(json!({"errorDetail": detail, "error": error.to_string()}))
-            .await;
+        self.write(Line::error(&error, exit_code)).await;
         for line in self.withheld {
             self.sink.send(line).await;
         }
