@@ -10,12 +10,13 @@ use bulkhead_vmm::egress::is_ordinary;
 use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::percent_decode_str;
 use reqwest::header::{CONTENT_DISPOSITION, HeaderName, LAST_MODIFIED, LOCATION};
-use reqwest::{Client, Response, Url, redirect};
+use reqwest::{Response, Url, redirect};
 
 use super::context::MAX_BYTES;
 use crate::digest::{Digest, Hasher};
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
+use crate::images::http_client;
 use crate::policy::Policy;
 
 const MAX_REDIRECTS: usize = 10;
@@ -81,7 +82,7 @@ async fn get(url: &Url, policy: &Policy) -> Result<Response> {
             "the daemon may not fetch from {host}: {address} is a loopback or link-local address"
         )));
     }
-    let client = Client::builder()
+    let client = http_client::builder(http_client::host_roots())
         .redirect(redirect::Policy::none())
         .resolve_to_addrs(host, &addresses);
     let client = client

@@ -7,6 +7,7 @@ mod catalog;
 mod config;
 pub mod derive;
 mod history;
+pub mod http_client;
 mod import;
 mod layers;
 mod list;

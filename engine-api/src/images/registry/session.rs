@@ -4,13 +4,13 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, HeaderValue};
-use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 
 use super::Credentials;
 use super::endpoint::{Endpoint, is_loopback};
 use super::setback::Attempt;
 use crate::error::{Context, Result};
-use crate::images::Repository;
+use crate::images::{Repository, http_client};
 use crate::lock;
 
 /// How long a server may stay silent.
@@ -41,20 +41,19 @@ impl Session {
     ) -> Result<Self> {
         let mut root =
             Url::parse(&format!("{}v2/", endpoint.url)).context("read the registry's address")?;
-        let builder = Client::builder()
+        let mut roots = endpoint.authorities()?;
+        if !endpoint.insecure {
+            roots.extend(http_client::host_roots());
+        }
+        let builder = http_client::builder(roots)
             .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(STALL / 2)
-            .tls_built_in_root_certs(!endpoint.insecure)
-            .danger_accept_invalid_certs(endpoint.insecure);
+            .tls_danger_accept_invalid_certs(endpoint.insecure);
         let builder = if is_loopback(&root) {
             builder.no_proxy()
         } else {
             builder
         };
-        let builder = endpoint
-            .authorities()?
-            .into_iter()
-            .fold(builder, ClientBuilder::add_root_certificate);
         let (builder, scope) = match intent {
             Intent::Ask => (builder.read_timeout(STALL), None),
             Intent::Pull(from) => (
