@@ -87,6 +87,18 @@ impl Engine {
             containers,
         })
     }
+
+    /// Returns the parts that a build uses.
+    pub fn build_services(self: &Arc<Self>) -> crate::build::Services {
+        crate::build::Services {
+            store: self.store.clone(),
+            images: self.images.clone(),
+            containers: self.containers.clone(),
+            builders: self.builders.clone(),
+            audit: self.audit.clone(),
+            engine: self.clone(), // ALIAS
+        }
+    }
 }
 
 fn identity(store: &Store) -> Result<Id> {

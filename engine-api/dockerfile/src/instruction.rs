@@ -1,140 +1,159 @@
-//! Reads one instruction.
+//! Parses the text of one statement into an [`Instruction`].
 
+use crate::flags::Flags;
 use crate::lines::Lines;
 use crate::words::split;
-use crate::{Base, Command, Copy, Error, Healthcheck, Instruction, Result, Run, Setting};
+use crate::{
+    ArgDeclaration, Base, Command, ConfigChange, Copy, Error, Healthcheck, Heredoc, Instruction,
+    KeyValue, Result, Run,
+};
 
-/// The first word, and what follows it.
-fn first_word(text: &str) -> (&str, &str) {
-    text.split_once(char::is_whitespace)
-        .map_or((text, ""), |(word, rest)| (word, rest.trim_start()))
-}
+/// The shortest duration, other than zero, that Docker takes for a health check: one millisecond.
+const MIN_DURATION_NANOS: i64 = 1_000_000;
 
-/// The flags that come before an instruction's arguments. Each is taken by whoever knows it.
-struct Flags<'a>(Vec<(&'a str, Option<&'a str>)>);
-
-impl<'a> Flags<'a> {
-    fn split_off(mut rest: &'a str, escape: char) -> (Self, &'a str) {
-        let mut flags = Vec::new();
-        for word in split(rest, escape) {
-            let Some(flag) = word.strip_prefix("--") else {
-                break;
-            };
-            rest = rest[word.len()..].trim_start();
-            if flag.is_empty() {
-                break;
-            }
-            flags.push(
-                flag.split_once('=')
-                    .map_or((flag, None), |(name, value)| (name, Some(value))),
-            );
-        }
-        (Self(flags), rest)
-    }
-
-    fn remove(&mut self, name: &str) -> Result<Option<Option<&'a str>>> {
-        match self
-            .0
-            .extract_if(.., |(given, _)| *given == name)
-            .collect::<Vec<_>>()[..]
-        {
-            [] => Ok(None),
-            [(_, value)] => Ok(Some(value)),
-            _ => Err(Error(format!("duplicate flag specified: {name}"))),
-        }
-    }
-
-    fn take(&mut self, name: &str) -> Result<Option<String>> {
-        let missing = || Error(format!("missing a value on flag: {name}"));
-        self.remove(name)?
-            .map(|value| value.map(str::to_owned).ok_or_else(missing))
-            .transpose()
-    }
-
-    fn finish(self) -> Result<()> {
-        match self.0.first() {
-            None => Ok(()),
-            Some((
-                name @ ("mount" | "security" | "device" | "parents" | "exclude" | "keep-git-dir"
-                | "unpack"),
-                _,
-            )) => Err(Error(format!(
-                "the --{name} option requires BuildKit, which Bulkhead does not have"
-            ))),
-            Some((name, _)) => Err(Error(format!("unknown flag: {name}"))),
-        }
+impl Instruction {
+    /// Parses a statement whose continued lines have been joined. The lines of its heredocs are taken from `lines`.
+    pub(crate) fn parse(text: &str, lines: &mut Lines) -> Result<Self> {
+        let escape = lines.escape;
+        let (keyword, rest) = split_first_word(text);
+        let keyword = keyword.to_uppercase();
+        let (mut flags, arguments) = Flags::parse(rest, escape);
+        let required = || match arguments {
+            "" => Err(Error(format!("{keyword} requires at least one argument"))),
+            given => Ok(given),
+        };
+        let instruction = match keyword.as_str() {
+            "FROM" => Self::From(parse_from(arguments, &mut flags)?),
+            "ARG" => Self::Arg(parse_arg(required()?, escape)?),
+            "MAINTAINER" => Self::Maintainer(required()?.to_owned()),
+            "RUN" => Self::Run(parse_run(required()?, &mut flags, lines)?),
+            "COPY" | "ADD" => Self::Copy(parse_copy(&keyword, arguments, &mut flags, lines)?),
+            other => Self::Config(match other {
+                "ENV" => ConfigChange::Env(parse_pairs(&keyword, required()?, escape)?),
+                "LABEL" => ConfigChange::Label(parse_pairs(&keyword, required()?, escape)?),
+                "CMD" => ConfigChange::Cmd(parse_command(arguments)?),
+                "ENTRYPOINT" => ConfigChange::Entrypoint(parse_command(arguments)?),
+                "EXPOSE" => ConfigChange::Expose(required()?.to_owned()),
+                "HEALTHCHECK" => {
+                    ConfigChange::Healthcheck(parse_healthcheck(required()?, &mut flags)?)
+                }
+                "ONBUILD" => ConfigChange::OnBuild(parse_onbuild(required()?, lines)?),
+                "SHELL" => ConfigChange::Shell(parse_shell(required()?)?),
+                "STOPSIGNAL" => ConfigChange::StopSignal(required()?.to_owned()),
+                "USER" => ConfigChange::User(required()?.to_owned()),
+                "VOLUME" => ConfigChange::Volume(parse_list(required()?)?),
+                "WORKDIR" => ConfigChange::Workdir(required()?.to_owned()),
+                _ => return Err(Error(format!("unknown instruction: {keyword}"))),
+            }),
+        };
+        flags.finish()?;
+        Ok(instruction)
     }
 }
 
-/// The strings of a JSON array, which a comment may follow. What is not JSON at all is taken as plain text.
-fn json_list(text: &str) -> Result<Option<Vec<String>>> {
+/// Returns the first word, and what follows the spaces after it.
+fn split_first_word(text: &str) -> (&str, &str) {
+    match text.split_once(char::is_whitespace) {
+        Some((word, rest)) => (word, rest.trim_start()),
+        None => (text, ""),
+    }
+}
+
+/// Parses a JSON array of strings, which a comment may follow. Returns `None` for anything that is not a JSON array,
+/// such as `[ -e file ] && true`, so that the caller takes it as plain text.
+fn parse_json_list(text: &str) -> Result<Option<Vec<String>>> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Vec<serde_json::Value>>();
-    let (Some(Ok(items)), None | Some('#')) = (
-        values.next(),
-        text[values.byte_offset()..].trim_start().chars().next(),
-    ) else {
+    let Some(Ok(items)) = values.next() else {
         return Ok(None);
     };
-    let strings: Option<_> = items
-        .iter()
-        .map(|item| item.as_str().map(str::to_owned))
-        .collect();
-    strings.map(Some).ok_or_else(|| {
-        Error::new("when using JSON array syntax, arrays must be comprised of strings only")
+    let after = text[values.byte_offset()..].trim_start();
+    if !after.is_empty() && !after.starts_with('#') {
+        return Ok(None);
+    }
+    let mut strings = Vec::new();
+    for item in items {
+        let serde_json::Value::String(string) = item else {
+            return Err(Error::new(
+                "when using JSON array syntax, arrays must be comprised of strings only",
+            ));
+        };
+        strings.push(string);
+    }
+    Ok(Some(strings))
+}
+
+/// Parses a JSON array, or else words with spaces between them.
+fn parse_list(text: &str) -> Result<Vec<String>> {
+    Ok(match parse_json_list(text)? {
+        Some(words) => words,
+        None => text.split_whitespace().map(str::to_owned).collect(),
     })
 }
 
-fn list(text: &str) -> Result<Vec<String>> {
-    Ok(json_list(text)?.unwrap_or_else(|| text.split_whitespace().map(str::to_owned).collect()))
+fn parse_command(text: &str) -> Result<Command> {
+    Ok(match parse_json_list(text)? {
+        Some(words) => Command::Exec(words),
+        None => Command::Shell(text.to_owned()),
+    })
 }
 
-fn command(text: &str) -> Result<Command> {
-    Ok(json_list(text)?.map_or_else(|| Command::Shell(text.to_owned()), Command::Exec))
+fn parse_shell(text: &str) -> Result<Vec<String>> {
+    match parse_json_list(text)? {
+        Some(words) if !words.is_empty() => Ok(words),
+        _ => Err(Error::new(
+            "SHELL requires the arguments to be in JSON form",
+        )),
+    }
 }
 
-fn pairs(keyword: &str, text: &str, escape: char) -> Result<Vec<(String, String)>> {
+/// Parses the arguments of `ENV` or `LABEL`: any number of `key=value`, or the older form, one `key value`.
+fn parse_pairs(keyword: &str, text: &str, escape: char) -> Result<Vec<KeyValue>> {
+    let pair = |key: &str, value: &str| KeyValue {
+        key: key.to_owned(),
+        value: value.to_owned(),
+    };
     let words = split(text, escape);
     if !words.first().is_some_and(|first| first.contains('=')) {
-        return match first_word(text) {
+        return match split_first_word(text) {
             (_, "") => Err(Error(format!("{keyword} must have two arguments"))),
-            (name, value) => Ok(vec![(name.to_owned(), value.to_owned())]),
+            (key, value) => Ok(vec![pair(key, value)]),
         };
     }
-    let pair = |word: &str| match word.split_once('=') {
+    let parse_word = |word: &str| match word.split_once('=') {
         Some(("", _)) => Err(Error(format!("{keyword} names can not be blank"))),
-        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
+        Some((key, value)) => Ok(pair(key, value)),
         None => Err(Error(format!(
             "Syntax error - can't find = in {word:?}. Must be of the form: name=value"
         ))),
     };
-    words.into_iter().map(pair).collect()
+    words.into_iter().map(parse_word).collect()
 }
 
-fn declaration(word: &str) -> Result<(String, Option<String>)> {
-    match word.split_once('=') {
-        Some(("", _)) => Err(Error::new("ARG names can not be blank")),
-        Some((name, default)) => Ok((name.to_owned(), Some(default.to_owned()))),
-        None => Ok((word.to_owned(), None)),
+fn parse_arg(text: &str, escape: char) -> Result<Vec<ArgDeclaration>> {
+    let mut declarations = Vec::new();
+    for word in split(text, escape) {
+        let (name, default) = match word.split_once('=') {
+            Some(("", _)) => return Err(Error::new("ARG names can not be blank")),
+            Some((name, default)) => (name, Some(default.to_owned())),
+            None => (word, None),
+        };
+        let name = name.to_owned();
+        declarations.push(ArgDeclaration { name, default });
     }
+    Ok(declarations)
 }
 
-fn base(text: &str, flags: &mut Flags) -> Result<Base> {
+fn parse_from(text: &str, flags: &mut Flags) -> Result<Base> {
     let (image, name) = match text.split_whitespace().collect::<Vec<_>>()[..] {
         [image] => (image, None),
         [image, word, name] if word.eq_ignore_ascii_case("as") => {
             (image, Some(name.to_lowercase()))
         }
-        _ => {
-            return Err(Error::new("FROM requires either one or three arguments"));
-        }
+        _ => return Err(Error::new("FROM requires either one or three arguments")),
     };
-    let is_fit = |name: &str| {
-        name.starts_with(|first: char| first.is_ascii_alphabetic())
-            && name
-                .chars()
-                .all(|found| found.is_ascii_alphanumeric() || "-_.".contains(found))
-    };
-    if let Some(name) = name.as_ref().filter(|name| !is_fit(name)) {
+    if let Some(name) = &name
+        && !is_valid_stage_name(name)
+    {
         return Err(Error(format!(
             "invalid name for build stage: {name:?}, name can't start with a number or contain symbols"
         )));
@@ -146,8 +165,12 @@ fn base(text: &str, flags: &mut Flags) -> Result<Base> {
     })
 }
 
-/// A heredoc alone is the script. Otherwise the shell is given the heredocs, to do with as the command says.
-fn run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
+fn is_valid_stage_name(name: &str) -> bool {
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+    name.starts_with(|first: char| first.is_ascii_alphabetic()) && name.chars().all(is_allowed)
+}
+
+fn parse_run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
     let is_offline = match flags.take("network")?.as_deref() {
         None | Some("default") => false,
         Some("none") => true,
@@ -157,24 +180,21 @@ fn run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
             )));
         }
     };
-    let (command, is_script) = match command(text)? {
-        Command::Shell(line) => match &lines.heredocs(text)?[..] {
-            [] => (Command::Shell(line), false),
-            [only] if only.opener == text => (
-                Command::Shell(only.content.clone()),
-                only.content.starts_with("#!"),
-            ),
-            heredocs => {
-                let bodies = heredocs
-                    .iter()
-                    .flat_map(|heredoc| ["\n", &heredoc.content, &heredoc.name]);
-                (Command::Shell(line + &bodies.collect::<String>()), false)
-            }
-        },
-        Command::Exec(words) if words.is_empty() => {
+    let mut is_script = false;
+    let command = match parse_json_list(text)? {
+        Some(words) if words.is_empty() => {
             return Err(Error::new("RUN requires at least one argument"));
         }
-        exec => (exec, false),
+        Some(words) => Command::Exec(words),
+        None => match &lines.take_heredocs(text)?[..] {
+            // A heredoc with no command around it is itself the script.
+            [only] if only.opener == text => {
+                is_script = only.content.starts_with("#!");
+                Command::Shell(only.content.clone())
+            }
+            // Otherwise the shell reads the heredocs, and does with them as the command says.
+            heredocs => Command::Shell(with_heredocs(text, heredocs)),
+        },
     };
     Ok(Run {
         command,
@@ -183,74 +203,68 @@ fn run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
     })
 }
 
-fn copy(keyword: &str, text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Copy> {
-    let heredocs = if json_list(text)?.is_some() {
-        Vec::new()
-    } else {
-        lines.heredocs(text)?
+/// Returns `line` followed by the lines of its heredocs, each with the line that ends it.
+fn with_heredocs(line: &str, heredocs: &[Heredoc]) -> String {
+    let mut text = line.to_owned();
+    for heredoc in heredocs {
+        text.extend(["\n", &heredoc.content, &heredoc.name]);
+    }
+    text
+}
+
+fn parse_copy(keyword: &str, text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Copy> {
+    let heredocs = match parse_json_list(text)? {
+        Some(_) => Vec::new(),
+        None => lines.take_heredocs(text)?,
     };
-    let mut sources = list(text)?;
-    let destination = sources.pop().filter(|_| !sources.is_empty());
-    let destination = destination.ok_or_else(|| {
-        Error(format!(
-            "{keyword} requires at least two arguments: the sources and a destination"
-        ))
-    })?;
-    if heredocs.iter().any(|heredoc| heredoc.opener == destination) {
+    let opens_heredoc = |word: &str| heredocs.iter().any(|heredoc| heredoc.opener == word);
+    let mut sources = parse_list(text)?;
+    let destination = match sources.pop() {
+        Some(destination) if !sources.is_empty() => destination,
+        _ => {
+            return Err(Error(format!(
+                "{keyword} requires at least two arguments: the sources and a destination"
+            )));
+        }
+    };
+    if opens_heredoc(&destination) {
         return Err(Error(format!(
             "{keyword} cannot accept a heredoc as a destination"
         )));
     }
+    // In `<< NAME`, the name would count as a source of its own.
     if heredocs
         .iter()
-        .any(|heredoc| !heredoc.opener.ends_with(|last| last != '<' && last != '-'))
+        .any(|heredoc| heredoc.opener.ends_with(['<', '-']))
     {
         return Err(Error(format!(
             "{keyword} takes no space between << and the heredoc's name"
         )));
     }
-    sources.retain(|source| !heredocs.iter().any(|heredoc| heredoc.opener == *source));
-    // It is about what BuildKit can cache, and gives the same files without.
-    flags.remove("link")?;
-    let is_add = keyword == "ADD";
-    let (from, checksum) = if is_add {
-        (None, flags.take("checksum")?)
-    } else {
-        (flags.take("from")?, None)
-    };
-    Ok(Copy {
-        is_add,
-        from,
-        owner: flags.take("chown")?,
-        mode: flags.take("chmod")?,
-        checksum,
+    sources.retain(|source| !opens_heredoc(source));
+
+    // `--link` changes only what BuildKit can cache. The image has the same files without it.
+    flags.ignore("link")?;
+    let mut copy = Copy {
+        is_add: keyword == "ADD",
         sources,
         heredocs,
         destination,
-    })
-}
-
-fn nanoseconds(flags: &mut Flags, name: &str) -> Result<i64> {
-    let Some(text) = flags.take(name)?.filter(|text| text != "0") else {
-        return Ok(0);
+        ..Copy::default()
     };
-    let parsed = text
-        .trim_matches(['"', '\''])
-        .parse::<jiff::SignedDuration>()
-        .ok();
-    let nanoseconds = parsed.and_then(|duration| i64::try_from(duration.as_nanos()).ok());
-    nanoseconds
-        .filter(|nanoseconds| *nanoseconds == 0 || *nanoseconds >= 1_000_000)
-        .ok_or_else(|| {
-            Error(format!(
-                "--{name} must be a duration of at least 1ms, such as 30s, not {text:?}"
-            ))
-        })
+    if copy.is_add {
+        copy.checksum = flags.take("checksum")?;
+    } else {
+        copy.from = flags.take("from")?;
+    }
+    copy.owner = flags.take("chown")?;
+    copy.mode = flags.take("chmod")?;
+    Ok(copy)
 }
 
-fn healthcheck(text: &str, flags: &mut Flags) -> Result<Healthcheck> {
-    let (kind, rest) = first_word(text);
-    let test = match (kind.to_uppercase().as_str(), command(rest)?) {
+fn parse_healthcheck(text: &str, flags: &mut Flags) -> Result<Healthcheck> {
+    let (kind, rest) = split_first_word(text);
+    let test = match (kind.to_uppercase().as_str(), parse_command(rest)?) {
         ("NONE", _) if rest.is_empty() => {
             return Ok(Healthcheck {
                 test: vec!["NONE".to_owned()],
@@ -271,89 +285,56 @@ fn healthcheck(text: &str, flags: &mut Flags) -> Result<Healthcheck> {
             )));
         }
     };
-    let retries = flags.take("retries")?.map_or(Ok(0), |text| {
-        text.parse::<u32>().map_err(|_| {
-            Error(format!(
-                "--retries must be a number that is not negative, not {text:?}"
-            ))
-        })
-    })?;
     Ok(Healthcheck {
         test,
-        interval: nanoseconds(flags, "interval")?,
-        timeout: nanoseconds(flags, "timeout")?,
-        start_period: nanoseconds(flags, "start-period")?,
-        start_interval: nanoseconds(flags, "start-interval")?,
-        retries: retries.into(),
+        retries: take_retries(flags)?.into(),
+        interval: take_duration(flags, "interval")?,
+        timeout: take_duration(flags, "timeout")?,
+        start_period: take_duration(flags, "start-period")?,
+        start_interval: take_duration(flags, "start-interval")?,
     })
 }
 
-/// The text that the image keeps, to be parsed again by the build that starts from it.
-fn trigger(text: &str, lines: &mut Lines) -> Result<String> {
-    let (keyword, rest) = first_word(text);
-    let mut kept = text.to_owned();
-    match keyword.to_uppercase().as_str() {
-        "ONBUILD" => {
-            return Err(Error::new(
-                "Chaining ONBUILD via `ONBUILD ONBUILD` isn't allowed",
-            ));
-        }
-        keyword @ ("FROM" | "MAINTAINER") => {
-            return Err(Error(format!(
-                "{keyword} isn't allowed as an ONBUILD trigger"
-            )));
-        }
-        "RUN" | "COPY" | "ADD" => kept.extend(
-            lines
-                .heredocs(rest)?
-                .iter()
-                .flat_map(|heredoc| ["\n", &heredoc.content, &heredoc.name]),
-        ),
-        _ => {}
-    }
-    Ok(kept)
+/// Returns the value of `--retries`, or zero if it was not given.
+fn take_retries(flags: &mut Flags) -> Result<u32> {
+    let Some(text) = flags.take("retries")? else {
+        return Ok(0);
+    };
+    text.parse().map_err(|_| {
+        Error(format!(
+            "--retries must be a number that is not negative, not {text:?}"
+        ))
+    })
 }
 
-impl Instruction {
-    /// Takes the lines of any heredocs from `lines`.
-    pub(crate) fn parse(text: &str, lines: &mut Lines) -> Result<Self> {
-        let ((keyword, rest), escape) = (first_word(text), lines.escape);
-        let (keyword, (mut flags, rest)) = (keyword.to_uppercase(), Flags::split_off(rest, escape));
-        let needed = || {
-            Some(rest)
-                .filter(|rest| !rest.is_empty())
-                .ok_or_else(|| Error(format!("{keyword} requires at least one argument")))
-        };
-        let instruction = match keyword.as_str() {
-            "FROM" => Self::From(base(rest, &mut flags)?),
-            "ARG" => Self::Arg(
-                split(needed()?, escape)
-                    .into_iter()
-                    .map(declaration)
-                    .collect::<Result<_>>()?,
-            ),
-            "MAINTAINER" => Self::Maintainer(needed()?.to_owned()),
-            "RUN" => Self::Run(run(needed()?, &mut flags, lines)?),
-            "COPY" | "ADD" => Self::Copy(copy(&keyword, rest, &mut flags, lines)?),
-            "ENV" => Self::Set(Setting::Env(pairs(&keyword, needed()?, escape)?)),
-            "LABEL" => Self::Set(Setting::Label(pairs(&keyword, needed()?, escape)?)),
-            "CMD" => Self::Set(Setting::Cmd(command(rest)?)),
-            "ENTRYPOINT" => Self::Set(Setting::Entrypoint(command(rest)?)),
-            "EXPOSE" => Self::Set(Setting::Expose(needed()?.to_owned())),
-            "HEALTHCHECK" => Self::Set(Setting::Healthcheck(healthcheck(needed()?, &mut flags)?)),
-            "ONBUILD" => Self::Set(Setting::OnBuild(trigger(needed()?, lines)?)),
-            "SHELL" => {
-                let words = json_list(needed()?)?.filter(|words| !words.is_empty());
-                Self::Set(Setting::Shell(words.ok_or_else(|| {
-                    Error::new("SHELL requires the arguments to be in JSON form")
-                })?))
-            }
-            "STOPSIGNAL" => Self::Set(Setting::StopSignal(needed()?.to_owned())),
-            "USER" => Self::Set(Setting::User(needed()?.to_owned())),
-            "VOLUME" => Self::Set(Setting::Volume(list(needed()?)?)),
-            "WORKDIR" => Self::Set(Setting::Workdir(needed()?.to_owned())),
-            _ => return Err(Error(format!("unknown instruction: {keyword}"))),
-        };
-        flags.finish().map(|()| instruction)
+/// Returns the value of a flag such as `--interval=1m30s` in nanoseconds, or zero if it was not given.
+fn take_duration(flags: &mut Flags, name: &str) -> Result<i64> {
+    // Zero alone needs no unit.
+    let Some(text) = flags.take(name)?.filter(|text| text != "0") else {
+        return Ok(0);
+    };
+    let parsed = text
+        .trim_matches(['"', '\''])
+        .parse::<jiff::SignedDuration>();
+    match parsed.map(|duration| i64::try_from(duration.as_nanos())) {
+        Ok(Ok(nanos @ (0 | MIN_DURATION_NANOS..))) => Ok(nanos),
+        _ => Err(Error(format!(
+            "--{name} must be a duration of at least 1ms, such as 30s, not {text:?}"
+        ))),
+    }
+}
+
+/// Returns the trigger's text with its heredocs. The image keeps that, and each build that starts from it parses it.
+fn parse_onbuild(text: &str, lines: &mut Lines) -> Result<String> {
+    let (keyword, rest) = split_first_word(text);
+    match keyword.to_uppercase().as_str() {
+        "ONBUILD" => Err(Error::new(
+            "Chaining ONBUILD via `ONBUILD ONBUILD` isn't allowed",
+        )),
+        keyword @ ("FROM" | "MAINTAINER") => Err(Error(format!(
+            "{keyword} isn't allowed as an ONBUILD trigger"
+        ))),
+        "RUN" | "COPY" | "ADD" => Ok(with_heredocs(text, &lines.take_heredocs(rest)?)),
+        _ => Ok(text.to_owned()),
     }
 }

@@ -1,7 +1,14 @@
-//! A Dockerfile's syntax. All that can be checked without an image is checked here, before any step runs.
+//! Parses Dockerfiles, for the daemon's builder. All that can be checked without an image is checked here, before any
+//! step runs.
+//!
+//! [`Dockerfile::parse`] gives the instructions with their arguments as they were written. The builder expands those
+//! with an [`Expander`] as it reaches each step.
 
+mod expand;
+mod flags;
 mod instruction;
 mod lines;
+mod pattern;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -9,13 +16,18 @@ mod words;
 
 use std::fmt::Display;
 
-use self::lines::Lines;
-pub use self::syntax::{Base, Command, Copy, Healthcheck, Heredoc, Instruction, Run, Setting};
-pub use self::words::{Expander, quote};
+pub use self::expand::Expander;
+use self::lines::{Lines, LogicalLine};
+pub use self::syntax::{
+    ArgDeclaration, Base, Command, ConfigChange, Copy, Healthcheck, Heredoc, Instruction, KeyValue,
+    Run,
+};
+pub use self::words::quote;
 
 /// The most bytes that a Dockerfile may have.
 pub const MAX_SIZE: u64 = 4 << 20;
-/// Each step makes an image that holds the history of all before it, so their cost grows with the square.
+/// The most instructions that a Dockerfile may have, where each name of an `ARG` counts as one. Each step makes an
+/// image that holds the history of all before it, so a build's cost grows with the square of their number.
 const MAX_INSTRUCTIONS: usize = 2000;
 const DEFAULT_ESCAPE: char = '\\';
 
@@ -32,65 +44,52 @@ impl Error {
     }
 }
 
-/// An error in the statement that starts on `line`.
+/// Returns an error in the statement that starts on `line`.
 pub fn error_at(line: usize, cause: impl Display) -> Error {
     Error(format!("dockerfile parse error on line {line}: {cause}"))
 }
 
-/// An instruction in its place.
+/// An instruction, with where and how the Dockerfile has it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Statement {
-    /// Where it starts, counting from 1.
+    /// The number of its first line, counting from 1.
     pub line: usize,
-    /// As the user sees it in the progress.
+    /// Its text on one line and without its heredocs, which is how a build's progress shows it.
     pub text: String,
-    /// What it says.
+    /// The parsed form of that text.
     pub instruction: Instruction,
 }
 
-/// A whole file.
+/// A parsed Dockerfile.
 #[derive(Debug, PartialEq)]
 pub struct Dockerfile {
-    /// The character that joins lines, and makes the next one plain.
+    /// The character that continues a line, and that takes any special meaning from the character after it.
     pub escape: char,
-    /// In order.
+    /// The statements, in the file's order.
     pub statements: Vec<Statement>,
-    /// The lines of statements that have an empty line within them, which Docker warns of.
-    pub gaps: Vec<usize>,
+    /// The first line of each statement that is continued across an empty line, which Docker warns of.
+    pub empty_continuations: Vec<usize>,
 }
 
 impl Dockerfile {
-    /// Stops at the first error.
+    /// Parses a whole file. It stops at the first error, which names its line.
     pub fn parse(text: &str) -> Result<Self> {
-        if let Some(index) = text.lines().position(|line| line.contains('\0')) {
-            return Err(error_at(
-                index + 1,
-                "the file holds a NUL byte: if it is UTF-16, save it as UTF-8",
-            ));
-        }
-        if !text.contains('\n') && text.trim_end().contains('\r') {
-            return Err(error_at(
-                1,
-                "the lines end in CR alone: save the file with LF or CRLF",
-            ));
-        }
+        check_encoding(text)?;
         let mut lines = Lines::new(text)?;
-        let (mut statements, mut count) = (Vec::new(), 0);
-        while let Some((line, text)) = lines.next_statement() {
+        let mut statements = Vec::new();
+        let mut count = 0;
+        while let Some(LogicalLine { number: line, text }) = lines.next_statement() {
             let instruction =
                 Instruction::parse(&text, &mut lines).map_err(|error| error_at(line, error))?;
-            count += if let Instruction::Arg(names) = &instruction {
-                names.len()
-            } else {
-                1
+            count += match &instruction {
+                Instruction::Arg(declarations) => declarations.len(),
+                _ => 1,
             };
             if count > MAX_INSTRUCTIONS {
-                return Err(error_at(
-                    line,
-                    format_args!(
-                        "the file is over the limit of {MAX_INSTRUCTIONS} instructions and arguments"
-                    ),
-                ));
+                let cause = format!(
+                    "the file is over the limit of {MAX_INSTRUCTIONS} instructions and arguments"
+                );
+                return Err(error_at(line, cause));
             }
             statements.push(Statement {
                 line,
@@ -101,7 +100,20 @@ impl Dockerfile {
         Ok(Self {
             escape: lines.escape,
             statements,
-            gaps: lines.gaps,
+            empty_continuations: lines.empty_continuations,
         })
     }
+}
+
+/// Refuses a file that an editor has saved in a form that would otherwise give a misleading error, or none.
+fn check_encoding(text: &str) -> Result<()> {
+    if let Some(index) = text.lines().position(|line| line.contains('\0')) {
+        let cause = "the file holds a NUL byte: if it is UTF-16, save it as UTF-8";
+        return Err(error_at(index + 1, cause));
+    }
+    if !text.contains('\n') && text.trim_end().contains('\r') {
+        let cause = "the lines end in CR alone: save the file with LF or CRLF";
+        return Err(error_at(1, cause));
+    }
+    Ok(())
 }

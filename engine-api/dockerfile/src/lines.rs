@@ -1,112 +1,140 @@
-//! From a file's lines to its statements: directives, comments, continuations and heredocs.
+//! Reads a Dockerfile line by line. It deals with parser directives, comments, continued lines and heredocs, and
+//! yields the text of each statement.
 
 use std::iter::{Enumerate, Peekable};
 
-use crate::words::{Expander, split};
+use crate::expand::Expander;
+use crate::words::split;
 use crate::{DEFAULT_ESCAPE, Error, Heredoc, Result, error_at};
 
-/// `syntax` and `check` are for BuildKit's front end, and mean nothing to Docker's classic builder either.
+/// The parser directives that Docker knows. `syntax` and `check` are for BuildKit's front end, and we ignore them as
+/// Docker's classic builder does.
 const DIRECTIVES: [&str; 3] = ["escape", "syntax", "check"];
+/// The most heredocs that one instruction may have.
 const MAX_HEREDOCS: usize = 100;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
+/// The part of a Dockerfile that has not been read yet.
 pub struct Lines<'a> {
+    /// Each line, with its index from 0.
     rest: Peekable<Enumerate<std::str::Lines<'a>>>,
+    /// The escape character, which the `escape` directive may have changed.
     pub escape: char,
-    pub gaps: Vec<usize>,
+    /// The first line of each statement so far that is continued across an empty line.
+    pub empty_continuations: Vec<usize>,
 }
 
-fn directive(line: &str) -> Option<(String, &str)> {
-    let (name, value) = line.trim_start().strip_prefix('#')?.split_once('=')?;
-    let name = name.trim().to_lowercase();
-    DIRECTIVES
-        .contains(&name.as_str())
-        .then(|| (name, value.trim()))
+/// A statement whose continued lines have been joined.
+pub struct LogicalLine {
+    /// The number of its first line, counting from 1.
+    pub number: usize,
+    pub text: String,
 }
 
-fn is_comment(line: &str) -> bool {
-    line.trim_start().starts_with('#')
+/// A comment of the form `# name=value`, which at the top of the file is an instruction to the parser.
+struct Directive<'a> {
+    /// One of [`DIRECTIVES`].
+    name: String,
+    value: &'a str,
 }
 
-/// What follows the `<<` of a word that begins with one, perhaps after the number of a descriptor.
-fn after_arrows(word: &str) -> Option<&str> {
-    let rest = word
-        .trim_start_matches(|digit: char| digit.is_ascii_digit())
-        .strip_prefix("<<")?;
-    (!rest.contains('<')).then_some(rest)
+impl<'a> Directive<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let (name, value) = line.trim_start().strip_prefix('#')?.split_once('=')?;
+        let name = name.trim().to_lowercase();
+        let value = value.trim();
+        DIRECTIVES
+            .contains(&name.as_str())
+            .then_some(Self { name, value })
+    }
 }
 
 impl<'a> Lines<'a> {
+    /// Starts to read `text`, and applies the directives at its top.
     pub fn new(text: &'a str) -> Result<Self> {
-        let mut rest = text
-            .trim_start_matches('\u{feff}')
-            .lines()
-            .enumerate()
-            .peekable();
-        let (mut escape, mut seen) = (DEFAULT_ESCAPE, Vec::new());
-        while let Some((index, (name, value))) = rest
-            .peek()
-            .and_then(|(index, line)| Some((*index, directive(line)?)))
+        let text = text.trim_start_matches(BYTE_ORDER_MARK);
+        let mut lines = Self {
+            rest: text.lines().enumerate().peekable(),
+            escape: DEFAULT_ESCAPE,
+            empty_continuations: Vec::new(),
+        };
+        lines.read_directives()?;
+        Ok(lines)
+    }
+
+    fn read_directives(&mut self) -> Result<()> {
+        let mut seen = Vec::new();
+        while let Some(&(index, line)) = self.rest.peek()
+            && let Some(Directive { name, value }) = Directive::parse(line)
         {
-            escape = match (name.as_str(), value) {
-                _ if seen.contains(&name) => {
-                    return Err(error_at(
-                        index + 1,
-                        format_args!("only one {name} parser directive can be used"),
-                    ));
-                }
-                ("escape", "`") => '`',
-                ("escape", other) if other != "\\" => {
-                    return Err(error_at(
-                        index + 1,
-                        format_args!("invalid escape token '{other}' does not match ` or \\"),
-                    ));
-                }
-                _ => escape,
-            };
+            if seen.contains(&name) {
+                let cause = format!("only one {name} parser directive can be used");
+                return Err(error_at(index + 1, cause));
+            }
+            if name == "escape" {
+                self.escape = match value {
+                    "`" => '`',
+                    "\\" => '\\',
+                    _ => {
+                        let cause =
+                            format!("invalid escape token '{value}' does not match ` or \\");
+                        return Err(error_at(index + 1, cause));
+                    }
+                };
+            }
             seen.push(name);
-            rest.next();
+            self.rest.next();
         }
-        Ok(Self {
-            rest,
-            escape,
-            gaps: Vec::new(),
+        Ok(())
+    }
+
+    /// Reads the next statement, and skips the comments and empty lines before and within it.
+    pub fn next_statement(&mut self) -> Option<LogicalLine> {
+        let mut text = String::new();
+        let mut first_line = None;
+        while let Some((index, line)) = self.rest.find(|(_, line)| !is_comment(line)) {
+            if line.trim().is_empty() {
+                if let Some(number) = first_line
+                    && self.empty_continuations.last() != Some(&number)
+                {
+                    self.empty_continuations.push(number);
+                }
+                continue;
+            }
+            first_line.get_or_insert(index + 1);
+            let Some(start) = self.strip_continuation(line) else {
+                text += line;
+                break;
+            };
+            text += start;
+        }
+        let text = text.trim();
+        if text.is_empty() {
+            return None;
+        }
+        Some(LogicalLine {
+            number: first_line?,
+            text: text.to_owned(),
         })
     }
 
-    /// The line without its final escape, if that joins it to the next. An escaped escape does not.
-    fn continued<'b>(&self, line: &'b str) -> Option<&'b str> {
+    /// If the line ends in an escape, which joins it to the next, returns it without that. An escaped escape does not
+    /// join lines.
+    fn strip_continuation<'b>(&self, line: &'b str) -> Option<&'b str> {
         line.trim_end_matches([' ', '\t'])
             .strip_suffix(self.escape)
             .filter(|start| !start.ends_with(self.escape))
     }
 
-    /// The number of its first line, and its text on one line.
-    pub fn next_statement(&mut self) -> Option<(usize, String)> {
-        let (mut text, mut first) = (String::new(), None);
-        while let Some((index, line)) = self.rest.find(|(_, line)| !is_comment(line)) {
-            if line.trim().is_empty() {
-                self.gaps
-                    .extend(first.filter(|first| self.gaps.last() != Some(first)));
-                continue;
-            }
-            first.get_or_insert(index + 1);
-            let continued = self.continued(line);
-            text += continued.unwrap_or(line);
-            if continued.is_none() {
-                break;
-            }
-        }
-        Some((first?, text.trim().to_owned())).filter(|(_, text)| !text.is_empty())
-    }
-
-    /// Takes the lines of each heredoc that `arguments` opens.
-    pub fn heredocs(&mut self, arguments: &str) -> Result<Vec<Heredoc>> {
-        let (mut heredocs, mut words) = (Vec::new(), split(arguments, self.escape).into_iter());
+    /// Reads the lines of each heredoc that the `arguments` of the last statement open.
+    pub fn take_heredocs(&mut self, arguments: &str) -> Result<Vec<Heredoc>> {
+        let mut heredocs = Vec::new();
+        let mut words = split(arguments, self.escape).into_iter();
+        // Within the shell's `((` and `))`, `<<` is a shift.
         let mut in_arithmetic = false;
-        while let Some(opener) = words.next() {
-            // In the shell's arithmetic, the arrows are a shift.
-            let Some(rest) = after_arrows(opener).filter(|_| !in_arithmetic) else {
-                in_arithmetic = (in_arithmetic || opener.contains("((")) && !opener.contains("))");
+        while let Some(word) = words.next() {
+            let Some(rest) = strip_heredoc_operator(word).filter(|_| !in_arithmetic) else {
+                in_arithmetic = (in_arithmetic || word.contains("((")) && !word.contains("))");
                 continue;
             };
             if heredocs.len() == MAX_HEREDOCS {
@@ -114,38 +142,48 @@ impl<'a> Lines<'a> {
                     "the instruction is over the limit of {MAX_HEREDOCS} heredocs"
                 )));
             }
-            let (strips_tabs, written) = rest
-                .strip_prefix('-')
-                .map_or((false, rest), |name| (true, name));
-            let written = match written {
+            // `<<-` strips the tabs at the start of each line.
+            let indent: &[char] = if rest.starts_with('-') { &['\t'] } else { &[] };
+            let written_name = match rest.strip_prefix('-').unwrap_or(rest) {
                 "" => words.next().unwrap_or_default(),
                 attached => attached,
             };
-            let name = Expander::new(self.escape, &[]).word(written)?;
-            let mut content = String::new();
-            loop {
-                let (_, line) = self.rest.next().ok_or_else(|| {
-                    Error(format!(
-                        "unterminated heredoc: no line is exactly {name:?}, without spaces"
-                    ))
-                })?;
-                let line = if strips_tabs {
-                    line.trim_start_matches('\t')
-                } else {
-                    line
-                };
-                if line == name {
-                    break;
-                }
-                content.extend([line, "\n"]);
-            }
+            let name = Expander::new(self.escape, &[]).word(written_name)?;
             heredocs.push(Heredoc {
-                opener: opener.to_owned(),
-                expands: name == written,
+                opener: word.to_owned(),
+                content: self.read_until(&name, indent)?,
+                expands: name == written_name,
                 name,
-                content,
             });
         }
         Ok(heredocs)
     }
+
+    /// Reads up to and including the line `name`, and returns the lines before it. The characters in `indent` are
+    /// stripped from the start of every line.
+    fn read_until(&mut self, name: &str, indent: &[char]) -> Result<String> {
+        let mut content = String::new();
+        for (_, line) in &mut self.rest {
+            let line = line.trim_start_matches(indent);
+            if line == name {
+                return Ok(content);
+            }
+            content.extend([line, "\n"]);
+        }
+        Err(Error(format!(
+            "unterminated heredoc: no line is exactly {name:?}, without spaces"
+        )))
+    }
+}
+
+fn is_comment(line: &str) -> bool {
+    line.trim_start().starts_with('#')
+}
+
+/// If a word begins with `<<`, perhaps after the number of a file descriptor, returns what follows that. `<<<` is
+/// another operator.
+fn strip_heredoc_operator(word: &str) -> Option<&str> {
+    word.trim_start_matches(|digit: char| digit.is_ascii_digit())
+        .strip_prefix("<<")
+        .filter(|rest| !rest.contains('<'))
 }

@@ -1,129 +1,150 @@
-//! What a Dockerfile says. Words keep their quotes and variables until the step is taken.
+//! The parsed form of a Dockerfile's instructions.
+//!
+//! Arguments keep their quotes, escapes and variables as they were written. A variable's value is known only when its
+//! step runs, which is when an [`Expander`](crate::Expander) is applied to them.
 
 /// One instruction and its arguments.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Instruction {
-    /// `FROM`
+    /// `FROM` begins a stage.
     From(Base),
-    /// `ARG`: names, with their defaults.
-    Arg(Vec<(String, Option<String>)>),
-    /// `MAINTAINER`
+    /// `ARG` declares build arguments.
+    Arg(Vec<ArgDeclaration>),
+    /// `MAINTAINER` names the image's author.
     Maintainer(String),
-    /// `RUN`
+    /// `RUN` runs a command.
     Run(Run),
-    /// `COPY` or `ADD`
+    /// `COPY` or `ADD` puts files into the image.
     Copy(Copy),
-    /// Any other.
-    Set(Setting),
+    /// Every other instruction changes the image's configuration.
+    Config(ConfigChange),
 }
 
-/// What a stage starts from.
+/// The arguments of `FROM`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Base {
-    /// An image, or an earlier stage.
+    /// The image or the earlier stage from which the stage starts.
     pub image: String,
-    /// `--platform`
+    /// The value of `--platform`.
     pub platform: Option<String>,
-    /// The stage's, in lower case.
+    /// The name that `AS` gives the stage, in lower case.
     pub name: Option<String>,
 }
 
-/// A command, in either form.
+/// One `name` or `name=default` of an `ARG`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ArgDeclaration {
+    /// The argument's name, which is never expanded.
+    pub name: String,
+    /// The value that it has if the build's request gives none.
+    pub default: Option<String>,
+}
+
+/// One `key=value` of an `ENV` or a `LABEL`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct KeyValue {
+    /// The name of the variable or the label.
+    pub key: String,
+    /// The text after the first `=`, or after the first space in the older form `ENV key value`.
+    pub value: String,
+}
+
+/// The command of `RUN`, `CMD`, `ENTRYPOINT` or `HEALTHCHECK`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
-    /// Text for the shell.
+    /// The shell form is text for the image's shell.
     Shell(String),
-    /// A program and its arguments.
+    /// The exec form, which is written as a JSON array, is a program and its arguments.
     Exec(Vec<String>),
 }
 
-/// A step that runs a command.
+/// The arguments of `RUN`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Run {
-    /// With its heredocs.
+    /// The command. In the shell form, its text includes that of its heredocs.
     pub command: Command,
-    /// Whether the command is a whole script, with a `#!` line.
+    /// Whether the command is a whole script whose `#!` line names its interpreter.
     pub is_script: bool,
-    /// `--network=none`
+    /// Whether the step has `--network=none`.
     pub is_offline: bool,
 }
 
-/// A step that puts files in the image.
+/// The arguments of `COPY` or `ADD`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Copy {
-    /// `ADD` also fetches URLs and unpacks archives.
+    /// Whether it is `ADD`, which also fetches URLs and unpacks archives.
     pub is_add: bool,
-    /// `--from`
+    /// The value of `--from`, which only `COPY` takes: a stage or an image.
     pub from: Option<String>,
-    /// `--chown`
+    /// The value of `--chown`.
     pub owner: Option<String>,
-    /// `--chmod`
+    /// The value of `--chmod`.
     pub mode: Option<String>,
-    /// `--checksum`
+    /// The value of `--checksum`, which only `ADD` takes.
     pub checksum: Option<String>,
-    /// Patterns or URLs.
+    /// The sources that are paths, which may have wildcards, or URLs.
     pub sources: Vec<String>,
-    /// The sources that are written in the Dockerfile.
+    /// The sources whose text is in the Dockerfile.
     pub heredocs: Vec<Heredoc>,
-    /// In the image.
+    /// The path in the image, which may be relative to the working directory.
     pub destination: String,
 }
 
-/// Lines that belong to the instruction before them.
+/// A here-document: the lines after an instruction that has `<<NAME`, up to the line `NAME`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heredoc {
-    /// The word that opened it, as written.
+    /// The word that opened it, as written, such as `<<-"END"`.
     pub opener: String,
-    /// The line that ends it.
+    /// The text of the line that ends it. `COPY` also names the file after this.
     pub name: String,
-    /// The lines before that.
+    /// The lines before that one, each with its newline.
     pub content: String,
     /// Whether variables in it are expanded, which quotes around the name prevent.
     pub expands: bool,
 }
 
-/// An instruction that changes an image's configuration. These are the ones that commit and import take too.
+/// An instruction that changes an image's configuration. The `--change` option of commit and import takes these too.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Setting {
-    /// `ENV`
-    Env(Vec<(String, String)>),
-    /// `LABEL`
-    Label(Vec<(String, String)>),
-    /// `CMD`
+pub enum ConfigChange {
+    /// `ENV` sets environment variables.
+    Env(Vec<KeyValue>),
+    /// `LABEL` sets labels.
+    Label(Vec<KeyValue>),
+    /// `CMD` sets the default command.
     Cmd(Command),
-    /// `ENTRYPOINT`
+    /// `ENTRYPOINT` sets the program that the command is passed to.
     Entrypoint(Command),
-    /// `EXPOSE`
+    /// `EXPOSE` lists ports. They are kept as one text, since a variable may expand to several.
     Expose(String),
-    /// `HEALTHCHECK`
+    /// `HEALTHCHECK` sets the health check, or turns it off.
     Healthcheck(Healthcheck),
-    /// `ONBUILD`, with the text of its instruction.
+    /// `ONBUILD` holds the text of an instruction, which runs in the builds that start from this image.
     OnBuild(String),
-    /// `SHELL`
+    /// `SHELL` sets what runs commands in the shell form.
     Shell(Vec<String>),
-    /// `STOPSIGNAL`
+    /// `STOPSIGNAL` sets the signal that stops a container.
     StopSignal(String),
-    /// `USER`
+    /// `USER` sets the user, and perhaps the group.
     User(String),
-    /// `VOLUME`
+    /// `VOLUME` lists the paths that get anonymous volumes.
     Volume(Vec<String>),
-    /// `WORKDIR`
+    /// `WORKDIR` sets the working directory.
     Workdir(String),
 }
 
-/// A probe and its timing. Durations are nanoseconds, and zero is what was not given.
+/// The arguments of `HEALTHCHECK`. Durations are in nanoseconds, and a flag that was not given is zero.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Healthcheck {
-    /// `NONE`, or `CMD` or `CMD-SHELL` and the command.
+    /// The probe as an image's configuration has it: `NONE`, or `CMD` or `CMD-SHELL` and then the command.
     pub test: Vec<String>,
-    /// `--interval`
+    /// The value of `--interval`.
     pub interval: i64,
-    /// `--timeout`
+    /// The value of `--timeout`.
     pub timeout: i64,
-    /// `--start-period`
+    /// The value of `--start-period`.
     pub start_period: i64,
-    /// `--start-interval`
+    /// The value of `--start-interval`.
     pub start_interval: i64,
-    /// `--retries`
+    /// The value of `--retries`.
     pub retries: i64,
 }

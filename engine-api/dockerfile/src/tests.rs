@@ -1,3 +1,5 @@
+//! Tests of parsing and expansion, through the crate's public items.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -14,6 +16,7 @@ fn instructions(text: &str) -> Vec<Instruction> {
         .collect()
 }
 
+/// Parses a `RUN` in the shell form, and returns its command and its `is_script`.
 fn run(text: &str) -> (String, bool) {
     match instructions(text).remove(0) {
         Instruction::Run(Run {
@@ -124,7 +127,7 @@ fn only_a_comment_may_follow_a_json_array() {
 
 #[test]
 fn a_trigger_keeps_its_heredoc() {
-    let [Instruction::Set(Setting::OnBuild(trigger))] =
+    let [Instruction::Config(ConfigChange::OnBuild(trigger))] =
         &instructions("ONBUILD RUN <<END\ntrue\nEND")[..]
     else {
         panic!()
@@ -194,6 +197,7 @@ proptest! {
     fn any_text_is_parsed_or_has_its_line_named(
         text in r#"((FROM|RUN|COPY|ENV|ARG|ONBUILD|#)?( |--|<<|[-aé=$'"\\\[\]{}:\r\xa0]){0,12}\n){0,4}"#,
     ) {
+        // Any result will do, as long as there is no panic.
         let _ = expand(&text);
         if let Err(error) = Dockerfile::parse(&text) {
             prop_assert!(error.to_string().starts_with("dockerfile parse error on line "));

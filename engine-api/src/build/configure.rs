@@ -1,131 +1,87 @@
-//! What the instructions that touch no file do to an image's configuration.
+//! Applies the instructions that change an image's configuration, such as `ENV` and `CMD`, for a build or for the
+//! `--change` option of commit and import.
 
 use std::path::Path;
 
-use bulkhead_dockerfile::{Command, Dockerfile, Expander, Instruction, Setting};
+use bulkhead_dockerfile::{Command, ConfigChange, Dockerfile, Expander, Instruction, KeyValue};
 
 use crate::containers::{overlay_environment, parse_signal};
 use crate::error::{Error, Result};
 use crate::images::{Healthcheck, Present, RunConfig};
 
-/// Every port, for each protocol.
-const MAX_EXPOSED: usize = 3 << 16;
+const PROTOCOLS: [&str; 3] = ["tcp", "udp", "sctp"];
+/// The most ports that one `EXPOSE` may list, which is enough for every port of each protocol.
+const MAX_EXPOSED_PORTS: usize = PROTOCOLS.len() << u16::BITS;
 
-pub fn arguments(command: &Command, config: &RunConfig) -> Vec<String> {
-    match command {
-        Command::Shell(script) if script.is_empty() => Vec::new(),
-        Command::Shell(script) => [config.shell(), vec![script.clone()]].concat(),
-        Command::Exec(words) => words.clone(),
+/// Applies Dockerfile lines to `config`, as `--change` of commit and import gives them.
+pub fn apply_changes(config: &mut RunConfig, changes: &[String]) -> Result<()> {
+    let dockerfile = Dockerfile::parse(&changes.join("\n"))?;
+    let mut editor = ConfigEditor::default();
+    for statement in dockerfile.statements {
+        let Instruction::Config(change) = &statement.instruction else {
+            let keyword = statement.text.split_whitespace().next().unwrap_or_default();
+            return Err(Error::Invalid(format!(
+                "{keyword} is not a valid change command"
+            )));
+        };
+        let expander = Expander::new(dockerfile.escape, &config.env);
+        editor.apply(config, change, &expander)?;
     }
+    Ok(())
 }
 
-/// `path`, from the working directory.
-pub fn absolute(config: &RunConfig, path: &str) -> String {
-    format!(
-        "/{}",
-        bulkhead_tar::rooted(&Path::new(&config.working_dir).join(path)).display()
-    )
-}
-
-/// The ports of `80`, `8000-8010/udp` or `host:80`.
-fn ports(text: &str) -> Result<impl Iterator<Item = String> + use<>> {
-    let inner = text.rsplit(':').next().unwrap_or(text).to_lowercase();
-    let (range, protocol) = inner.split_once('/').unwrap_or((&inner, "tcp"));
-    let (first, last) = range.split_once('-').unwrap_or((range, range));
-    if !["tcp", "udp", "sctp"].contains(&protocol) {
-        return Err(Error::Invalid(format!("invalid proto: {protocol}")));
-    }
-    let numbers = first
-        .parse::<u16>()
-        .ok()
-        .zip(last.parse().ok())
-        .filter(|(first, last)| first <= last);
-    let (first, last) =
-        numbers.ok_or_else(|| Error::Invalid(format!("invalid containerPort: {range}")))?;
-    let protocol = protocol.to_owned();
-    Ok((first..=last).map(move |number| format!("{number}/{protocol}")))
-}
-
-/// A list as Go prints it, which is how histories have it.
-fn quoted(words: &[String]) -> String {
-    format!(
-        "[{}]",
-        words
-            .iter()
-            .map(|word| format!("{word:?}"))
-            .collect::<Vec<_>>()
-            .join(" ")
-    )
-}
-
-type Pairs = Vec<(String, String)>;
-
-fn expand_pairs(pairs: &[(String, String)], expander: &Expander) -> Result<(Pairs, Vec<String>)> {
-    let pair = |(name, value): &(String, String)| match expander.word(name)? {
-        blank if blank.is_empty() => Err(Error::Invalid(format!("the name {name} is blank"))),
-        name => Ok((name, expander.word(value)?)),
-    };
-    let pairs = pairs.iter().map(pair).collect::<Result<Vec<_>>>()?;
-    let entries = pairs
-        .iter()
-        .map(|(name, value)| format!("{name}={value}"))
-        .collect();
-    Ok((pairs, entries))
-}
-
-/// Applies the settings of one stage, or of one commit.
+/// Applies the changes of one stage, or of one commit, in order.
 #[derive(Default)]
-pub struct Configurer {
-    /// An entrypoint drops an inherited command, which was meant for another program.
-    has_own_command: bool,
+pub struct ConfigEditor {
+    /// Whether a `CMD` has been applied. Until then `ENTRYPOINT` drops the inherited command, which was meant for
+    /// another program.
+    has_set_cmd: bool,
 }
 
-impl Configurer {
-    /// Returns the instruction as a history shows it.
+impl ConfigEditor {
+    /// Applies one change, and returns its instruction as the image's history shows it. That text is part of a stored
+    /// cache key, so its wording must not change.
     pub fn apply(
         &mut self,
         config: &mut RunConfig,
-        setting: &Setting,
+        change: &ConfigChange,
         expander: &Expander,
     ) -> Result<String> {
-        Ok(match setting {
-            Setting::Env(pairs) => {
-                let (_, entries) = expand_pairs(pairs, expander)?;
+        Ok(match change {
+            ConfigChange::Env(pairs) => {
+                let entries = as_entries(&expand_pairs(pairs, expander)?);
                 overlay_environment(&mut config.env, &entries);
                 format!("ENV {}", entries.join(" "))
             }
-            Setting::Label(pairs) => {
-                let (pairs, entries) = expand_pairs(pairs, expander)?;
-                config.labels.extend(pairs);
-                format!("LABEL {}", entries.join(" "))
-            }
-            Setting::Cmd(command) => {
-                self.has_own_command = true;
-                let words = arguments(command, config);
-                format!("CMD {}", quoted(config.cmd.insert(words)))
-            }
-            Setting::Entrypoint(command) => {
-                config.cmd.take_if(|_| !self.has_own_command);
-                let words = arguments(command, config);
-                let shown = format!("ENTRYPOINT {}", quoted(&words));
-                config.entrypoint = Some(words).filter(|words| !words.is_empty());
-                shown
-            }
-            Setting::Expose(text) => {
-                let text = expander.word(text)?;
-                let mut exposed = Vec::new();
-                for word in text.split_whitespace() {
-                    exposed.extend(ports(word)?.map(|port| (port, Present {})));
-                    if exposed.len() > MAX_EXPOSED {
-                        return Err(Error::Invalid(format!(
-                            "EXPOSE is over the limit of {MAX_EXPOSED} ports"
-                        )));
-                    }
+            ConfigChange::Label(pairs) => {
+                let labels = expand_pairs(pairs, expander)?;
+                for KeyValue { key, value } in &labels {
+                    config.labels.insert(key.clone(), value.clone());
                 }
-                config.exposed_ports.extend(exposed);
-                format!("EXPOSE {text}")
+                format!("LABEL {}", as_entries(&labels).join(" "))
             }
-            Setting::Healthcheck(check) => {
+            ConfigChange::Cmd(command) => {
+                self.has_set_cmd = true;
+                let words = command_line(command, config);
+                let text = format!("CMD {}", go_quoted_list(&words));
+                config.cmd = Some(words);
+                text
+            }
+            ConfigChange::Entrypoint(command) => {
+                if !self.has_set_cmd {
+                    config.cmd = None;
+                }
+                let words = command_line(command, config);
+                let text = format!("ENTRYPOINT {}", go_quoted_list(&words));
+                config.entrypoint = Some(words).filter(|words| !words.is_empty());
+                text
+            }
+            ConfigChange::Expose(ports) => {
+                let ports = expander.word(ports)?;
+                expose_ports(config, &ports)?;
+                format!("EXPOSE {ports}")
+            }
+            ConfigChange::Healthcheck(check) => {
                 let check = config.healthcheck.insert(Healthcheck {
                     test: check.test.clone(),
                     interval: check.interval,
@@ -136,71 +92,131 @@ impl Configurer {
                 });
                 format!("HEALTHCHECK {}", serde_json::json!(check))
             }
-            Setting::OnBuild(trigger) => {
-                config
-                    .on_build
-                    .get_or_insert_default()
-                    .push(trigger.clone());
+            ConfigChange::OnBuild(trigger) => {
+                let triggers = config.on_build.get_or_insert_default();
+                triggers.push(trigger.clone());
                 format!("ONBUILD {trigger}")
             }
-            Setting::Shell(words) => {
+            ConfigChange::Shell(words) => {
                 config.shell.clone_from(words);
                 format!("SHELL [{}]", words.join(" "))
             }
-            Setting::StopSignal(signal) => {
+            ConfigChange::StopSignal(signal) => {
                 config.stop_signal = expander.word(signal)?;
                 parse_signal(&config.stop_signal)?;
                 format!("STOPSIGNAL {}", config.stop_signal)
             }
-            Setting::User(user) => {
+            ConfigChange::User(user) => {
                 config.user = expander.word(user)?;
                 format!("USER {}", config.user)
             }
-            Setting::Volume(paths) => {
-                let paths = paths
-                    .iter()
-                    .map(|path| Ok(expander.word(path.trim())?))
-                    .collect::<Result<Vec<_>>>()?;
-                if paths.iter().any(String::is_empty) {
-                    return Err(Error::invalid(
-                        "VOLUME specified can not be an empty string",
-                    ));
-                }
-                config
-                    .volumes
-                    .get_or_insert_default()
-                    .extend(paths.iter().map(|path| (path.clone(), Present {})));
+            ConfigChange::Volume(words) => {
+                let paths = expand_volumes(words, expander)?;
+                let volumes = config.volumes.get_or_insert_default();
+                volumes.extend(paths.iter().map(|path| (path.clone(), Present {})));
                 format!("VOLUME [{}]", paths.join(" "))
             }
-            Setting::Workdir(path) => {
-                let path = Some(expander.word(path)?).filter(|path| !path.is_empty());
-                config.working_dir = absolute(
-                    config,
-                    &path.ok_or_else(|| Error::invalid("WORKDIR cannot be empty"))?,
-                );
+            ConfigChange::Workdir(path) => {
+                let path = expander.word(path)?;
+                if path.is_empty() {
+                    return Err(Error::invalid("WORKDIR cannot be empty"));
+                }
+                config.working_dir = absolute_path(config, &path);
                 format!("WORKDIR {}", config.working_dir)
             }
         })
     }
 }
 
-/// Applies Dockerfile lines, as `--change` of commit and import gives them.
-pub fn apply_changes(config: &mut RunConfig, changes: &[String]) -> Result<()> {
-    let Dockerfile {
-        escape, statements, ..
-    } = Dockerfile::parse(&changes.join("\n"))?;
-    let mut configurer = Configurer::default();
-    for statement in statements {
-        let Instruction::Set(setting) = &statement.instruction else {
-            let keyword = statement.text.split_whitespace().next().unwrap_or_default();
+/// Returns the program and the arguments that run `command`. The shell form is given to the image's shell.
+pub fn command_line(command: &Command, config: &RunConfig) -> Vec<String> {
+    match command {
+        Command::Shell(script) if script.is_empty() => Vec::new(),
+        Command::Shell(script) => [config.shell(), vec![script.clone()]].concat(),
+        Command::Exec(words) => words.clone(),
+    }
+}
+
+/// Returns `path` as an absolute path without `.` or `..`. A relative one starts from the working directory.
+pub fn absolute_path(config: &RunConfig, path: &str) -> String {
+    let joined = Path::new(&config.working_dir).join(path);
+    format!("/{}", bulkhead_tar::rooted(&joined).display())
+}
+
+fn expand_pairs(pairs: &[KeyValue], expander: &Expander) -> Result<Vec<KeyValue>> {
+    let mut expanded = Vec::new();
+    for pair in pairs {
+        let key = expander.word(&pair.key)?;
+        if key.is_empty() {
+            return Err(Error::Invalid(format!("the name {} is blank", pair.key)));
+        }
+        let value = expander.word(&pair.value)?;
+        expanded.push(KeyValue { key, value });
+    }
+    Ok(expanded)
+}
+
+/// Writes each pair as `key=value`.
+fn as_entries(pairs: &[KeyValue]) -> Vec<String> {
+    pairs
+        .iter()
+        .map(|KeyValue { key, value }| format!("{key}={value}"))
+        .collect()
+}
+
+fn expand_volumes(words: &[String], expander: &Expander) -> Result<Vec<String>> {
+    let mut paths = Vec::new();
+    for word in words {
+        paths.push(expander.word(word.trim())?);
+    }
+    if paths.iter().any(String::is_empty) {
+        return Err(Error::invalid(
+            "VOLUME specified can not be an empty string",
+        ));
+    }
+    Ok(paths)
+}
+
+/// Adds the ports that the arguments of an `EXPOSE` list.
+fn expose_ports(config: &mut RunConfig, arguments: &str) -> Result<()> {
+    let mut ports = Vec::new();
+    for word in arguments.split_whitespace() {
+        ports.extend(parse_port_range(word)?);
+        if ports.len() > MAX_EXPOSED_PORTS {
             return Err(Error::Invalid(format!(
-                "{keyword} is not a valid change command"
+                "EXPOSE is over the limit of {MAX_EXPOSED_PORTS} ports"
             )));
-        };
-        let expander = Expander::new(escape, &config.env);
-        configurer.apply(config, setting, &expander)?;
+        }
+    }
+    for port in ports {
+        config.exposed_ports.insert(port, Present {});
     }
     Ok(())
+}
+
+/// Returns each port of `80`, `8000-8010/udp` or `host:80` as `number/protocol`. The host's part is ignored.
+fn parse_port_range(word: &str) -> Result<Vec<String>> {
+    let in_container = word.rsplit(':').next().unwrap_or(word).to_lowercase();
+    let (range, protocol) = in_container
+        .split_once('/')
+        .unwrap_or((&in_container, "tcp"));
+    if !PROTOCOLS.contains(&protocol) {
+        return Err(Error::Invalid(format!("invalid proto: {protocol}")));
+    }
+    let (first, last) = range.split_once('-').unwrap_or((range, range));
+    let numbers = match (first.parse::<u16>(), last.parse::<u16>()) {
+        (Ok(first), Ok(last)) if first <= last => first..=last,
+        _ => return Err(Error::Invalid(format!("invalid containerPort: {range}"))),
+    };
+    Ok(numbers
+        .map(|number| format!("{number}/{protocol}"))
+        .collect())
+}
+
+/// Writes a list as Go's `%q` does, which is how Docker's histories have it.
+fn go_quoted_list(words: &[String]) -> String {
+    let quoted: Vec<_> = words.iter().map(|word| format!("{word:?}")).collect();
+    format!("[{}]", quoted.join(" "))
 }
 
 #[cfg(test)]

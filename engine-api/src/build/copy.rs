@@ -1,184 +1,209 @@
-//! `COPY`, `ADD` and `WORKDIR`. The host picks and hashes the files; a VM puts them in place.
+//! `COPY`, `ADD` and `WORKDIR`, the steps that write files without running a command. The host selects and hashes the
+//! files, and a VM puts them in place (`file_ops.rs`).
 
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_dockerfile::{Copy, Expander, Heredoc};
+use bulkhead_dockerfile::{Copy, Expander};
 use bulkhead_protocol::Placement;
 use serde_json::json;
 
-use super::bases::Origin;
-use super::configure::absolute;
+use super::bases::PinnedImage;
+use super::configure::absolute_path;
 use super::context::BuildContext;
 use super::fetch::{fetch, is_git, is_url};
-use super::in_background;
-use super::source::{Source, Treatment, describe};
+use super::file_ops::FileOps;
+use super::on_blocking_thread;
+use super::source::{CopyMode, Source, content_summary};
 use super::stage::Stage;
-use super::workbench::Workbench;
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 
-fn parse_mode(text: &str) -> Result<u32> {
-    let mode = u32::from_str_radix(text, 8)
-        .ok()
-        .filter(|mode| *mode <= 0o7777);
-    mode.ok_or_else(|| {
-        Error::Invalid(format!(
-            "--chmod takes an octal mode from 0 to 7777, not {text:?}"
-        ))
-    })
+/// The largest mode that `--chmod` takes: every permission, with the set-user-ID, set-group-ID and sticky bits.
+const S_IALLUGO: u32 = 0o7777;
+
+/// A `COPY` or `ADD` whose variables have been expanded. A flag that expands to nothing counts as not given.
+struct ExpandedCopy {
+    is_add: bool,
+    /// The sources that are not heredocs: paths, which may have wildcards, or URLs.
+    patterns: Vec<String>,
+    heredocs: Vec<HeredocFile>,
+    /// The destination as it was written, so it may be relative to the working directory.
+    destination: String,
+    owner: Option<String>,
+    mode: Option<String>,
+    from: Option<String>,
+    checksum: Option<String>,
 }
 
-fn expand_flag(flag: &Option<String>, expander: &Expander) -> Result<Option<String>> {
-    Ok(flag
-        .as_ref()
-        .map(|word| expander.word(word))
-        .transpose()?
-        .filter(|value| !value.is_empty()))
+/// A source whose text is in the Dockerfile.
+struct HeredocFile {
+    name: String,
+    text: String,
 }
 
-impl Stage<'_> {
-    pub async fn copy(&mut self, copy: &Copy) -> Result<()> {
-        let keyword = if copy.is_add { "ADD" } else { "COPY" };
-        self.copy_as(keyword, copy)
-            .await
-            .map_err(|error| error.prefixed(format_args!("{keyword} failed")))
-    }
+fn keyword(is_add: bool) -> &'static str {
+    if is_add { "ADD" } else { "COPY" }
+}
 
-    async fn copy_as(&mut self, keyword: &str, copy: &Copy) -> Result<()> {
-        let expander = self.variables.for_step(&self.config.env);
-        let patterns = copy
-            .sources
-            .iter()
-            .map(|word| Ok(expander.word(word)?))
-            .collect::<Result<Vec<_>>>()?;
-        let written = expander.word(&copy.destination)?;
-        let is_directory = written.ends_with('/') || written.rsplit('/').next() == Some(".");
-        let (owner, mode) = (
-            expand_flag(&copy.owner, &expander)?,
-            expand_flag(&copy.mode, &expander)?,
-        );
-        let flags = [("chown", &owner), ("chmod", &mode)]
-            .map(|(name, value)| Some(format!("--{name}={} ", value.as_ref()?)));
-        let flags: String = flags.into_iter().flatten().collect();
-        let shown = |files: &str| format!("{keyword} {flags}{files} in {written} ");
-
-        let text = |heredoc: &Heredoc| {
-            let content = if heredoc.expands {
+impl ExpandedCopy {
+    fn new(copy: &Copy, expander: &Expander) -> Result<Self> {
+        let mut patterns = Vec::new();
+        for word in &copy.sources {
+            patterns.push(expander.word(word)?);
+        }
+        let expand_flag = |flag: &Option<String>| -> Result<Option<String>> {
+            let value = expander.word(flag.as_deref().unwrap_or_default())?;
+            Ok(Some(value).filter(|value| !value.is_empty()))
+        };
+        let destination = expander.word(&copy.destination)?;
+        let owner = expand_flag(&copy.owner)?;
+        let mode = expand_flag(&copy.mode)?;
+        let mut heredocs = Vec::new();
+        for heredoc in &copy.heredocs {
+            let text = if heredoc.expands {
                 expander.heredoc(&heredoc.content)?
             } else {
                 heredoc.content.clone()
             };
-            Ok((heredoc.name.clone(), content))
-        };
-        let texts = copy.heredocs.iter().map(text).collect::<Result<Vec<_>>>()?;
+            let name = heredoc.name.clone();
+            heredocs.push(HeredocFile { name, text });
+        }
+        Ok(Self {
+            is_add: copy.is_add,
+            patterns,
+            heredocs,
+            destination,
+            owner,
+            mode,
+            from: expand_flag(&copy.from)?,
+            checksum: expand_flag(&copy.checksum)?,
+        })
+    }
 
+    /// Whether the destination's spelling shows that it is a directory.
+    fn is_into_directory(&self) -> bool {
+        matches!(self.destination.rsplit_once('/'), Some((_, "" | "."))) || self.destination == "."
+    }
+
+    /// Words the step as Docker's histories do, with `files` standing for the sources.
+    fn history_text(&self, files: &str) -> String {
+        let mut text = format!("{} ", keyword(self.is_add));
+        if let Some(owner) = &self.owner {
+            text += &format!("--chown={owner} ");
+        }
+        if let Some(mode) = &self.mode {
+            text += &format!("--chmod={mode} ");
+        }
+        format!("{text}{files} in {} ", self.destination)
+    }
+
+    /// Identifies the sources of a `COPY --from` without reading them, by the layers of the image that holds them. The
+    /// text is part of a stored cache key, so its form must not change.
+    fn sources_by_layers(&self, layers: &[Digest]) -> String {
+        let heredocs: Vec<_> = self
+            .heredocs
+            .iter()
+            .map(|heredoc| [&heredoc.name, &heredoc.text])
+            .collect();
+        json!([layers, self.patterns, heredocs]).to_string()
+    }
+}
+
+impl Stage<'_> {
+    /// Does a `COPY` or `ADD` step, unless the cache has it.
+    pub async fn copy(&mut self, copy: &Copy) -> Result<()> {
+        let outcome = self.expand_and_copy(copy).await;
+        outcome.map_err(|error| error.prefixed(format_args!("{} failed", keyword(copy.is_add))))
+    }
+
+    async fn expand_and_copy(&mut self, copy: &Copy) -> Result<()> {
+        let copy = ExpandedCopy::new(copy, &self.args.expander_for_step(&self.config.env))?;
+        match &copy.from {
+            Some(name) => self.copy_from_image(&copy, name).await,
+            None => self.copy_from_context(&copy).await,
+        }
+    }
+
+    async fn copy_from_context(&mut self, copy: &ExpandedCopy) -> Result<()> {
+        let checksum = copy.checksum.as_deref().map(str::parse).transpose()?;
         let mut sources = Vec::new();
-        // Reading another image takes a VM, so the step is first looked up by that image's layers.
-        let mut shortcut = None;
-        if let Some(name) = expand_flag(&copy.from, &expander)? {
-            let origin = self.copy_origin(&name).await?;
-            let by_layers =
-                self.without_command(shown(&json!([origin.layers, patterns, texts]).to_string()));
-            if self.reuse(&by_layers).await? {
-                return Ok(());
-            }
-            shortcut = Some(self.key(&by_layers));
-            let files = Workbench::new(&self.build.engine)
-                .read_sources(&origin.layers, patterns)
-                .await?;
-            sources = Source::select(&Arc::new(files), "*/*", Treatment::KeepOwners)?;
-        } else {
-            let checksum = expand_flag(&copy.checksum, &expander)?
-                .map(|text| text.parse())
-                .transpose()?;
-            for pattern in &patterns {
-                sources.extend(
-                    self.sources_of(pattern, copy.is_add, is_directory, checksum.as_ref())
-                        .await?,
-                );
+        for pattern in &copy.patterns {
+            if is_remote(pattern) {
+                sources.push(self.download(copy, pattern, checksum.as_ref()).await?);
+            } else {
+                sources.extend(self.select_in_context(copy, pattern)?);
             }
         }
-        for (name, text) in &texts {
-            sources.push(Source::only(BuildContext::of_text(
-                &self.build.engine.store.partial()?,
-                name,
-                text,
-            )?)?);
+        self.copy_sources(copy, sources).await
+    }
+
+    /// Does a `COPY --from=name`. Reading the files of another image takes a VM, so the step is cached under a second
+    /// key too, which goes by that image's layers and is tried first.
+    async fn copy_from_image(&mut self, copy: &ExpandedCopy, name: &str) -> Result<()> {
+        let image = self
+            .resolve_from_flag(name)
+            .await
+            .map_err(|error| error.prefixed(format_args!("invalid from flag value {name}")))?;
+        let by_layers = self.nop(&copy.history_text(&copy.sources_by_layers(&image.layers)));
+        if self.try_cache(&by_layers).await? {
+            return Ok(());
         }
-        match sources.len() {
-            0 => return Err(Error::invalid("no source files were specified")),
-            2.. if !is_directory => {
-                return Err(Error::Invalid(format!(
-                    "When using {keyword} with more than one source file, \
-                     the destination must be a directory and end with a /"
-                )));
-            }
-            _ => {}
+        let key_by_layers = self.cache_key(&by_layers);
+        let matches = FileOps::new(&self.build.services)
+            .read_sources(&image.layers, copy.patterns.clone())
+            .await?;
+        // Each match is in a numbered directory of its own.
+        let sources = Source::select(&Arc::new(matches), "*/*", CopyMode::KeepOwners)?;
+        self.copy_sources(copy, sources).await?;
+        if let Some(id) = self.current_id() {
+            self.build.cache.insert(&key_by_layers, id)?;
         }
-        let (files, sources) = in_background(move || Ok((describe(&sources)?, sources))).await?;
-        let action = self.without_command(shown(&files));
-        if !self.reuse(&action).await? {
-            let placement = Placement {
-                destination: absolute(&self.config, &written) + if is_directory { "/" } else { "" },
-                owner,
-                mode: mode.as_deref().map(parse_mode).transpose()?,
-                sources: sources.iter().map(Source::kind).collect(),
+        Ok(())
+    }
+
+    /// Finds what the value of `--from` means: an earlier stage by its number or its name, or else an image.
+    async fn resolve_from_flag(&self, name: &str) -> Result<PinnedImage> {
+        if let Ok(number) = name.parse::<usize>() {
+            return match self.earlier.get(number) {
+                Some(stage) => Ok(stage.result.clone()),
+                None => Err(Error::invalid("no earlier stage has that number")),
             };
-            let layer = self
-                .workbench
-                .make_layer(&self.current.layers, placement, sources)
-                .await?;
-            self.record(&action, layer)?;
         }
-        shortcut
-            .zip(self.current.image.as_ref())
-            .map_or(Ok(()), |(key, image)| {
-                self.build.cache.keep(&key, &image.id)
-            })
+        if self.name == Some(name.to_lowercase()) {
+            return Err(Error::invalid("refers to current build stage"));
+        }
+        self.build.resolve_base(name, None, self.earlier).await
     }
 
-    async fn copy_origin(&self, name: &str) -> Result<Origin> {
-        let origin = match name.parse::<usize>() {
-            Ok(index) => self
-                .earlier
-                .get(index)
-                .map(|stage| stage.origin.clone())
-                .ok_or_else(|| Error::invalid("no earlier stage has that number")),
-            Err(_) if self.name == Some(name.to_lowercase()) => {
-                Err(Error::invalid("refers to current build stage"))
-            }
-            Err(_) => self.build.origin(name, None, self.earlier).await,
-        };
-        origin.map_err(|error| error.prefixed(format_args!("invalid from flag value {name}")))
-    }
-
-    async fn sources_of(
+    async fn download(
         &self,
-        pattern: &str,
-        is_add: bool,
-        needs_name: bool,
+        copy: &ExpandedCopy,
+        url: &str,
         checksum: Option<&Digest>,
-    ) -> Result<Vec<Source>> {
-        if is_url(pattern) || is_git(pattern) && pattern.contains(':') {
-            if !is_add {
-                return Err(Error::invalid("source can't be a URL for COPY"));
-            }
-            let fetched = fetch(&self.build.engine, &self.build.policy, pattern).await?;
-            if let Some(wanted) = checksum.filter(|wanted| **wanted != fetched.digest) {
-                return Err(Error::Invalid(format!(
-                    "digest mismatch: the download has {}, not {wanted}",
-                    fetched.digest
-                )));
-            }
-            if needs_name && fetched.name.is_none() {
-                return Err(Error::Invalid(format!(
-                    "cannot determine filename for source {pattern}"
-                )));
-            }
-            return Ok(vec![Source::only(BuildContext::of_download(fetched))?]);
+    ) -> Result<Source> {
+        if !copy.is_add {
+            return Err(Error::invalid("source can't be a URL for COPY"));
         }
-        if checksum.is_some() {
+        let fetched = fetch(&self.build.services.engine, &self.build.policy, url).await?;
+        if let Some(wanted) = checksum
+            && *wanted != fetched.digest
+        {
+            return Err(Error::Invalid(format!(
+                "digest mismatch: the download has {}, not {wanted}",
+                fetched.digest
+            )));
+        }
+        if copy.is_into_directory() && fetched.name.is_none() {
+            return Err(Error::Invalid(format!(
+                "cannot determine filename for source {url}"
+            )));
+        }
+        Source::single_file(BuildContext::from_download(fetched))
+    }
+
+    fn select_in_context(&self, copy: &ExpandedCopy, pattern: &str) -> Result<Vec<Source>> {
+        if copy.checksum.is_some() {
             return Err(Error::invalid("--checksum is for URLs only"));
         }
         if bulkhead_tar::clean(Path::new(pattern)).is_err() {
@@ -186,17 +211,59 @@ impl Stage<'_> {
                 "forbidden path outside the build context: {pattern}"
             )));
         }
-        let treatment = if is_add {
-            Treatment::UnpackArchives
+        let mode = if copy.is_add {
+            CopyMode::UnpackArchives
         } else {
-            Treatment::Plain
+            CopyMode::Plain
         };
-        tokio::task::block_in_place(|| Source::select(&self.build.context, pattern, treatment))
+        Source::select(&self.build.context, pattern, mode)
     }
 
-    pub async fn make_working_directory(&mut self, shown: String) -> Result<()> {
-        let action = self.without_command(shown);
-        if self.reuse(&action).await? {
+    /// Puts `sources` and the step's heredocs into the image, unless the cache has the step with the same contents.
+    async fn copy_sources(&mut self, copy: &ExpandedCopy, mut sources: Vec<Source>) -> Result<()> {
+        for HeredocFile { name, text } in &copy.heredocs {
+            let context = BuildContext::from_heredoc(&self.build.services.store, name, text)?;
+            sources.push(Source::single_file(context)?);
+        }
+        if sources.is_empty() {
+            return Err(Error::invalid("no source files were specified"));
+        }
+        if sources.len() > 1 && !copy.is_into_directory() {
+            return Err(Error::Invalid(format!(
+                "When using {} with more than one source file, \
+                 the destination must be a directory and end with a /",
+                keyword(copy.is_add)
+            )));
+        }
+        // The sources move to the thread that hashes them, and come back from it.
+        let (summary, sources) =
+            on_blocking_thread(move || Ok((content_summary(&sources)?, sources))).await?;
+        let created_by = self.nop(&copy.history_text(&summary));
+        if self.try_cache(&created_by).await? {
+            return Ok(());
+        }
+        let mut destination = absolute_path(&self.config, &copy.destination);
+        if copy.is_into_directory() {
+            destination.push('/');
+        }
+        let placement = Placement {
+            destination,
+            owner: copy.owner.clone(),
+            mode: copy.mode.as_deref().map(parse_mode).transpose()?,
+            sources: sources.iter().map(Source::kind).collect(),
+        };
+        let layer = self
+            .file_ops
+            .make_layer(&mut self.disk, &self.current.layers, placement, sources)
+            .await?;
+        self.commit(&created_by, layer)
+    }
+
+    /// Ends a `WORKDIR` step, which creates the directory if the image lacks it. `text` is the instruction as the
+    /// history shows it.
+    pub async fn create_working_directory(&mut self, text: &str) -> Result<()> {
+        let created_by = self.nop(text);
+        if self.try_cache(&created_by).await? {
             return Ok(());
         }
         let placement = Placement {
@@ -206,9 +273,23 @@ impl Stage<'_> {
             sources: Vec::new(),
         };
         let layer = self
-            .workbench
-            .make_layer(&self.current.layers, placement, Vec::new())
+            .file_ops
+            .make_layer(&mut self.disk, &self.current.layers, placement, Vec::new())
             .await?;
-        self.record(&action, layer)
+        self.commit(&created_by, layer)
+    }
+}
+
+/// Whether a source is a URL or a Git repository. Without a colon, `github.com/…` is a path in the context.
+fn is_remote(pattern: &str) -> bool {
+    is_url(pattern) || (is_git(pattern) && pattern.contains(':'))
+}
+
+fn parse_mode(text: &str) -> Result<u32> {
+    match u32::from_str_radix(text, 8) {
+        Ok(mode) if mode <= S_IALLUGO => Ok(mode),
+        _ => Err(Error::Invalid(format!(
+            "--chmod takes an octal mode from 0 to 7777, not {text:?}"
+        ))),
     }
 }

@@ -1,121 +1,81 @@
-//! `docker build`. A front end gives it a context and a plan, and renders its reports.
+//! `docker build`: runs the stages and steps of a Dockerfile.
+//!
+//! A front end (`http/build/`) receives the [`BuildContext`], makes a [`Plan`] from its Dockerfile, runs a [`Build`],
+//! and renders the [`Report`]s that this sends. Each step makes an image on top of the last one: `stage.rs` has what
+//! all steps share, `run.rs` does `RUN`, `copy.rs` the steps that write files, and `configure.rs` the rest.
 
+mod aliases; // ALIAS
+mod args;
 mod bases;
 mod cache;
 mod configure;
 mod context;
 mod copy;
 mod fetch;
-mod ignore;
+mod file_ops;
 mod plan;
+mod report;
+mod request;
 mod run;
 mod source;
 mod stage;
-mod variables;
-mod workbench;
+mod stage_disk;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use bulkhead_vmm::records::Stream;
-use bytes::Bytes;
+use bulkhead_dockerfile::Statement;
 use tokio::sync::mpsc;
 
+pub use self::aliases::*; // ALIAS
+use self::args::BuildArgs;
 use self::cache::Cache;
-pub use self::cache::{CacheUse, prune};
+pub use self::cache::{PruneRequest, Pruned, prune_cache};
 pub use self::configure::apply_changes;
 pub use self::context::BuildContext;
 pub use self::fetch::fetch;
 pub use self::plan::Plan;
-pub use self::run::{Cleanup, Sandbox};
-use self::stage::{Finished, Stage};
-use self::variables::Variables;
-use crate::digest::{Digest, Id};
-use crate::engine::Engine;
+use self::report::BuildResult;
+pub use self::report::{BuildError, Report};
+pub use self::request::{BuildRequest, CacheUse, Cleanup, RunOptions};
+use self::stage::{FinishedStage, Stage};
+use crate::audit::Audit;
+use crate::containers::Containers;
+use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
-use crate::images::{Keyring, Platform, Progress, Reference};
+use crate::images::{BuilderVms, Images};
 use crate::policy::Policy;
+use crate::store::Store;
 
-pub struct BuildRequest {
-    pub tags: Vec<Reference>,
-    pub arguments: BTreeMap<String, String>,
-    pub platform: Option<Platform>,
-    /// Whether to ask the registry even for an image that we have.
-    pub pull: bool,
-    pub keyring: Keyring,
-    pub cache: CacheUse,
-    pub sandbox: Sandbox,
-    pub cleanup: Cleanup,
+/// The parts of the daemon that builds use.
+pub struct Services {
+    /// Holds the cache's records, and the directory for temporary files.
+    pub store: Arc<Store>,
+    pub images: Arc<Images>,
+    /// Runs each `RUN` step, and knows each caller's policy.
+    pub containers: Arc<Containers>,
+    /// Starts the VMs for `COPY`, `ADD` and `WORKDIR`.
+    pub builders: Arc<dyn BuilderVms>,
+    /// Is told when policy refuses a step.
+    pub audit: Arc<Audit>,
+    pub engine: Arc<crate::engine::Engine>, // ALIAS
 }
 
-pub enum Report {
-    Step {
-        number: usize,
-        count: usize,
-        text: String,
-    },
-    /// The base image has this many `ONBUILD` steps.
-    Triggers(usize),
-    Pull(Progress),
-    Cached,
-    Running(Id),
-    Output(Stream, Bytes),
-    Removed(Id),
-    /// The image after a step; none after `FROM scratch`.
-    Reached(Option<Digest>),
-    StageBuilt(Digest),
-    Warning(String),
-    Built(Digest),
-    Tagged(Reference),
-}
-
-pub struct Failure {
-    pub error: Error,
-    /// Of the `RUN` that failed.
-    pub exit_code: Option<u8>,
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self {
-            error,
-            exit_code: None,
-        }
-    }
-}
-
-impl From<bulkhead_dockerfile::Error> for Failure {
-    fn from(error: bulkhead_dockerfile::Error) -> Self {
-        Error::from(error).into()
-    }
-}
-
-impl Failure {
-    fn on_line(self, line: usize) -> Self {
-        let message = format!("{} (Dockerfile line {line})", self.error);
-        let error = match self.error {
-            Error::Refused { limit, .. } => Error::Refused { limit, message },
-            _ => Error::Invalid(message),
-        };
-        Self { error, ..self }
-    }
-}
-
-type Outcome<T> = std::result::Result<T, Failure>;
-
-/// One build. Dropping its future ends its VMs, and keeps the steps that it has finished in the cache.
+/// One build. Dropping the future of [`Build::run`] cancels it: its VMs end, and the steps that it has finished stay
+/// in the cache.
 pub struct Build {
-    engine: Arc<Engine>,
+    services: Services,
     request: BuildRequest,
     context: Arc<BuildContext>,
     cache: Cache,
+    /// The limits on the client that asked for the build.
     policy: Policy,
-    /// Bounded, so a slow listener slows the step that writes to it.
+    /// The channel is bounded, so a client that reads slowly slows the step that writes to it.
     reports: mpsc::Sender<Report>,
 }
 
-/// Does work that waits for the disk, or takes long, without keeping the build from being cancelled.
-async fn in_background<T: Send + 'static>(
+/// Runs `work` on one of the runtime's blocking threads. Unlike with `block_in_place`, the build can be cancelled
+/// meanwhile, so this is for work that may take long.
+async fn on_blocking_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work)
@@ -124,16 +84,17 @@ async fn in_background<T: Send + 'static>(
 }
 
 impl Build {
-    pub fn new(
-        engine: Arc<Engine>,
+    /// Loads the cache and the caller's policy, so that a failure of either comes before any progress is reported.
+    pub fn prepare(
+        services: Services,
         request: BuildRequest,
         context: BuildContext,
         reports: mpsc::Sender<Report>,
     ) -> Result<Self> {
-        let cache = Cache::load(&engine, &request.cache)?;
-        let policy = engine.containers.policy_for(&request.sandbox.caller)?;
+        let cache = Cache::load(&services, &request.cache)?;
+        let policy = services.containers.policy_for(&request.sandbox.caller)?;
         Ok(Self {
-            engine,
+            services,
             request,
             context: Arc::new(context),
             cache,
@@ -142,89 +103,89 @@ impl Build {
         })
     }
 
-    async fn report(&self, report: Report) {
-        let _ = self.reports.send(report).await;
+    /// Builds every stage of the plan, and tags the last one's image.
+    pub async fn run(self, plan: Plan) -> BuildResult<()> {
+        let outcome = self.run_plan(&plan).await;
+        // The answer began with a success status, so the HTTP layer cannot audit a refusal as it does for others.
+        if let Err(BuildError { error, .. }) = &outcome {
+            let who = &self.request.sandbox.caller.who;
+            self.services.audit.note_failure(who, "POST /build", error);
+        }
+        outcome
     }
 
-    pub async fn run(self, plan: Plan) -> Outcome<()> {
-        let note = |failure: &Failure| {
-            self.engine.audit.note_failure(
-                &self.request.sandbox.caller.who,
-                "POST /build",
-                &failure.error,
-            )
-        };
-        self.follow(plan).await.inspect_err(note)
-    }
-
-    async fn follow(&self, plan: Plan) -> Outcome<()> {
+    async fn run_plan(&self, plan: &Plan) -> BuildResult<()> {
         for warning in &plan.warnings {
             self.report(Report::Warning(warning.clone())).await;
         }
-        let mut variables = Variables::new(&self.request, plan.escape);
-        let (mut number, count) = (0, plan.step_count());
-        let mut next_step = |text: &String| {
+        let mut args = BuildArgs::new(&self.request, plan.escape);
+        let stages = self.run_stages(plan, &mut args).await?;
+        let unused = args.unused();
+        if !unused.is_empty() {
+            let names = unused.join(" ");
+            let warning = format!("One or more build-args [{names}] were not consumed");
+            self.report(Report::Warning(warning)).await;
+        }
+        let Some(image) = stages.last().and_then(|stage| stage.result.image.as_ref()) else {
+            return Err(Error::invalid("No image was generated. Is your Dockerfile empty?").into());
+        };
+        Ok(self.tag_result(&image.id).await?)
+    }
+
+    async fn run_stages(
+        &self,
+        plan: &Plan,
+        args: &mut BuildArgs,
+    ) -> BuildResult<Vec<FinishedStage>> {
+        let count = plan.step_count();
+        let mut number = 0;
+        let mut report_step = |statement: &Statement| {
             number += 1;
             self.report(Report::Step {
                 number,
                 count,
-                text: text.clone(),
+                text: statement.text.clone(),
             })
         };
-        for statement in &plan.preamble {
-            next_step(&statement.text).await;
-            variables
-                .declare_global(&statement.instruction)
-                .map_err(|error| Failure::from(error).on_line(statement.line))?;
+        for statement in &plan.global_args {
+            report_step(statement).await;
+            args.declare_global(&statement.instruction)
+                .map_err(|error| BuildError::from(error).on_line(statement.line))?;
         }
-        let mut finished: Vec<Finished> = Vec::new();
+        let mut finished = Vec::new();
         for planned in &plan.stages {
-            next_step(&planned.from.text).await;
-            let begun = Stage::begin(self, &planned.base, &finished, &mut variables).await;
-            let mut stage = begun.map_err(|failure| failure.on_line(planned.from.line))?;
+            report_step(&planned.from).await;
+            let mut stage = Stage::begin(self, &planned.base, &finished, args)
+                .await
+                .map_err(|error| error.on_line(planned.from.line))?;
             for statement in &planned.steps {
-                next_step(&statement.text).await;
+                report_step(statement).await;
                 stage
-                    .take(&statement.instruction)
+                    .run_step(&statement.instruction)
                     .await
-                    .map_err(|failure| failure.on_line(statement.line))?;
+                    .map_err(|error| error.on_line(statement.line))?;
             }
-            let result = stage.finish().await?;
-            finished.push(result);
+            let stage = stage.finish().await?;
+            finished.push(stage);
         }
-        let unused = variables.unused();
-        if !unused.is_empty() {
-            self.report(Report::Warning(format!(
-                "One or more build-args [{}] were not consumed",
-                unused.join(" ")
-            )))
-            .await;
-        }
-        let image = finished
-            .last()
-            .and_then(|stage| stage.origin.image.as_ref());
-        Ok(self
-            .publish(
-                &image
-                    .ok_or_else(|| {
-                        Error::invalid("No image was generated. Is your Dockerfile empty?")
-                    })?
-                    .id,
-            )
-            .await?)
+        Ok(finished)
     }
 
-    async fn publish(&self, id: &Digest) -> Result<()> {
-        self.cache.note_result(id)?;
-        // Before the word of success, on which a client may hang up.
-        self.request
-            .tags
-            .iter()
-            .try_for_each(|tag| self.engine.images.tag(&id.to_string(), tag))?;
+    async fn tag_result(&self, id: &Digest) -> Result<()> {
+        self.cache.record_success(id)?;
+        // The tags are set before success is reported, because a client may hang up as soon as it reads that.
+        for tag in &self.request.tags {
+            self.services.images.tag(&id.to_string(), tag)?;
+        }
         self.report(Report::Built(id.clone())).await;
         for tag in &self.request.tags {
             self.report(Report::Tagged(tag.clone())).await;
         }
         Ok(())
+    }
+
+    async fn report(&self, report: Report) {
+        // Sending fails only if the front end has gone, and then it has dropped the build too.
+        let _ = self.reports.send(report).await;
     }
 }

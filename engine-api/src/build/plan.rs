@@ -1,102 +1,115 @@
-//! From a Dockerfile to the stages that a build takes. It knows nothing of HTTP, images or VMs.
+//! Splits a Dockerfile into the stages that a build runs. It knows nothing of HTTP, images or VMs.
 
-use bulkhead_dockerfile::{Base, Dockerfile, Instruction, Setting, Statement, error_at, quote};
+use bulkhead_dockerfile::{
+    Base, ConfigChange, Dockerfile, Instruction, KeyValue, Statement, error_at, quote,
+};
 
 use crate::error::{Error, Result};
 use crate::filters::Labels;
 
+/// The steps of one build, in the order in which they run.
 pub struct Plan {
+    /// The Dockerfile's escape character.
     pub escape: char,
     /// The `ARG`s before the first `FROM`.
-    pub preamble: Vec<Statement>,
-    /// The last is the target.
+    pub global_args: Vec<Statement>,
+    /// The stages up to the target, which is the last. There is at least one.
     pub stages: Vec<StagePlan>,
+    /// What the user is told before the first step.
     pub warnings: Vec<String>,
 }
 
+/// A `FROM`, and the steps up to the next one.
 pub struct StagePlan {
     pub from: Statement,
+    /// The arguments of `from`.
     pub base: Base,
     pub steps: Vec<Statement>,
 }
 
-/// A label of the request's is a step like any other, so that it is cached like one.
-fn label_step((name, value): (&String, &String), line: usize) -> Statement {
-    let setting = Setting::Label(vec![(quote(name), quote(value))]);
-    Statement {
-        line,
-        text: format!("LABEL {name}={value}"),
-        instruction: Instruction::Set(setting),
+impl Plan {
+    /// Parses `dockerfile`, and plans a build of the stage called `target`, or of the last one. The result is to get
+    /// `labels`.
+    pub fn new(dockerfile: &str, target: Option<&str>, labels: &Labels) -> Result<Self> {
+        let dockerfile = Dockerfile::parse(dockerfile)?;
+        let mut plan = Self {
+            escape: dockerfile.escape,
+            global_args: Vec::new(),
+            stages: Vec::new(),
+            warnings: Vec::new(),
+        };
+        for line in dockerfile.empty_continuations {
+            let warning = format!("Empty continuation line found in the statement on line {line}");
+            plan.warnings.push(warning);
+        }
+        for statement in dockerfile.statements {
+            plan.add(statement)?;
+        }
+        if let Some(target) = target {
+            let position = plan.position_of(&target.to_lowercase()).ok_or_else(|| {
+                Error::Invalid(format!("target stage {target:?} could not be found"))
+            })?;
+            plan.stages.truncate(position + 1);
+        }
+        let Some(last) = plan.stages.last_mut() else {
+            return Err(Error::invalid(
+                "the Dockerfile cannot be empty: it needs a FROM",
+            ));
+        };
+        for (name, value) in labels {
+            last.steps.push(label_step(name, value, last.from.line));
+        }
+        Ok(plan)
+    }
+
+    /// Adds the Dockerfile's next statement.
+    fn add(&mut self, statement: Statement) -> Result<()> {
+        if let Instruction::From(base) = &statement.instruction {
+            if let Some(name) = &base.name
+                && self.position_of(name).is_some()
+            {
+                let cause = format!("{name} stage name already used");
+                return Err(error_at(statement.line, cause).into());
+            }
+            self.stages.push(StagePlan {
+                base: base.clone(),
+                from: statement,
+                steps: Vec::new(),
+            });
+        } else if let Some(stage) = self.stages.last_mut() {
+            stage.steps.push(statement);
+        } else if let Instruction::Arg(_) = statement.instruction {
+            self.global_args.push(statement);
+        } else {
+            let cause = "no build stage in current context: FROM must come first";
+            return Err(error_at(statement.line, cause).into());
+        }
+        Ok(())
+    }
+
+    /// Finds a stage by its name in lower case.
+    fn position_of(&self, name: &str) -> Option<usize> {
+        let is_named = |stage: &StagePlan| stage.base.name.as_deref() == Some(name);
+        self.stages.iter().position(is_named)
+    }
+
+    /// Counts the steps as the progress numbers them, with each `FROM` and each global `ARG`.
+    pub fn step_count(&self) -> usize {
+        let in_stages: usize = self.stages.iter().map(|stage| 1 + stage.steps.len()).sum();
+        self.global_args.len() + in_stages
     }
 }
 
-impl Plan {
-    pub fn new(dockerfile: &str, target: Option<&str>, labels: &Labels) -> Result<Self> {
-        let Dockerfile {
-            escape,
-            statements,
-            gaps,
-        } = Dockerfile::parse(dockerfile)?;
-        let (mut preamble, mut stages) = (Vec::new(), Vec::<StagePlan>::new());
-        for statement in statements {
-            match (&statement.instruction, stages.last_mut()) {
-                (Instruction::From(base), _) => {
-                    if let Some(name) = &base.name
-                        && stages.iter().any(|stage| stage.base.name == base.name)
-                    {
-                        return Err(error_at(
-                            statement.line,
-                            format_args!("{name} stage name already used"),
-                        )
-                        .into());
-                    }
-                    stages.push(StagePlan {
-                        base: base.clone(),
-                        from: statement,
-                        steps: Vec::new(),
-                    });
-                }
-                (_, Some(stage)) => stage.steps.push(statement),
-                (Instruction::Arg(_), None) => preamble.push(statement),
-                (_, None) => {
-                    return Err(error_at(
-                        statement.line,
-                        "no build stage in current context: FROM must come first",
-                    )
-                    .into());
-                }
-            }
-        }
-        if let Some(target) = target {
-            let index = stages
-                .iter()
-                .position(|stage| stage.base.name == Some(target.to_lowercase()));
-            let index = index.ok_or_else(|| {
-                Error::Invalid(format!("target stage {target:?} could not be found"))
-            })?;
-            stages.truncate(index + 1);
-        }
-        let last = stages
-            .last_mut()
-            .ok_or_else(|| Error::invalid("the Dockerfile cannot be empty: it needs a FROM"))?;
-        last.steps
-            .extend(labels.iter().map(|label| label_step(label, last.from.line)));
-        let gap = |line| format!("Empty continuation line found in the statement on line {line}");
-        Ok(Self {
-            escape,
-            preamble,
-            stages,
-            warnings: gaps.into_iter().map(gap).collect(),
-        })
-    }
-
-    pub fn step_count(&self) -> usize {
-        self.preamble.len()
-            + self
-                .stages
-                .iter()
-                .map(|stage| 1 + stage.steps.len())
-                .sum::<usize>()
+/// Makes a `LABEL` step of a label that the request gives, so that it is cached like any other step.
+fn label_step(name: &str, value: &str, line: usize) -> Statement {
+    let label = KeyValue {
+        key: quote(name),
+        value: quote(value),
+    };
+    Statement {
+        line,
+        text: format!("LABEL {name}={value}"),
+        instruction: Instruction::Config(ConfigChange::Label(vec![label])),
     }
 }
 

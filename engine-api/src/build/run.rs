@@ -1,4 +1,4 @@
-//! `RUN`: an ordinary container, whose changes become a layer.
+//! `RUN`: runs a command in an ordinary container, and makes a layer of what it changed.
 
 use std::io::Cursor;
 use std::sync::Arc;
@@ -8,45 +8,162 @@ use bulkhead_protocol::BUILD_SCRIPT;
 use bulkhead_tar::{Entry, EntryType};
 use futures_util::StreamExt;
 
-use super::configure::arguments;
-use super::stage::{Action, Stage};
-use super::{Build, Failure, Outcome, Report};
-use crate::containers::{
-    Caller, Container, Containers, CreateRequest, Options, Resources, WaitCondition,
-};
+use super::configure::command_line;
+use super::stage::{CreatedBy, Stage};
+use super::{Build, BuildError, BuildResult, Cleanup, Report, RunOptions};
+use crate::containers::{Container, Containers, CreateRequest, WaitCondition, variable_name};
+use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::images::{Healthcheck, HeldLayer, RunConfig};
 use crate::networks::{Attachment, NONE};
 
-/// What the request says of the steps' containers.
-#[derive(Clone)]
-pub struct Sandbox {
-    pub caller: Caller,
-    pub options: Options,
-    pub resources: Resources,
-    pub attachments: Vec<Attachment>,
-}
+impl Stage<'_> {
+    /// Does a `RUN` step, unless the cache has it.
+    pub async fn run(&mut self, run: &Run) -> BuildResult<()> {
+        let command = command_line(&run.command, &self.config);
+        let created_by = self.describe_run(&command);
+        if self.try_cache(&created_by).await? {
+            return Ok(());
+        }
+        let image = self
+            .current_id()
+            .ok_or_else(|| Error::invalid("RUN has nothing to run: the image is still empty"))?;
+        let config = self.container_config(image, run, &command);
+        // The stage's VM applies the image's new layers. The container's start would otherwise boot another for that.
+        self.disk.update(&self.current.layers).await?;
+        let layer = self.build.run_container(config, run, &command).await?;
+        Ok(self.commit(&created_by, layer)?)
+    }
 
-/// When a step's container is removed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cleanup {
-    Never,
-    OnSuccess,
-    Always,
-}
+    /// Words the step as Docker does: the command, after the number and the values of its build arguments, as in
+    /// `|1 A=b /bin/sh -c make`. Arguments that policy marks as secret are left out, since the image keeps this text.
+    fn describe_run(&self, command: &[String]) -> CreatedBy {
+        let secret_names = &self.build.policy.secret_env;
+        let mut words = self.args.stage_entries(&self.config.env);
+        words.retain(|entry| !secret_names.contains(variable_name(entry)));
+        if !words.is_empty() {
+            words.insert(0, format!("|{}", words.len()));
+        }
+        words.extend_from_slice(command);
+        CreatedBy(words)
+    }
 
-/// Removes the container if the build is cancelled under it.
-struct Guard(Option<(Arc<Containers>, Arc<Container>)>);
-
-impl Drop for Guard {
-    fn drop(&mut self) {
-        if let Some((containers, container)) = self.0.take() {
-            tokio::spawn(async move { containers.remove_with_volumes(&container, true).await });
+    /// Returns the configuration of the step's container. What it leaves unset comes from `image`.
+    fn container_config(&self, image: &Digest, run: &Run, command: &[String]) -> RunConfig {
+        let mut env = self.config.env.clone();
+        env.extend(self.args.stage_entries(&self.config.env));
+        env.extend(self.args.proxy_entries(&self.config.env));
+        let cmd = if run.is_script {
+            vec![format!("/{BUILD_SCRIPT}")]
+        } else {
+            command.to_vec()
+        };
+        RunConfig {
+            image: image.to_string(),
+            env,
+            cmd: Some(cmd),
+            // These values turn the image's entrypoint and health check off.
+            entrypoint: Some(vec![String::new()]),
+            healthcheck: Some(Healthcheck {
+                test: vec!["NONE".to_owned()],
+                ..Healthcheck::default()
+            }),
+            ..RunConfig::default()
         }
     }
 }
 
-/// The kernel reads a `#!` line only from a file.
+impl Build {
+    /// Creates a step's container, runs it, and removes it if the request says to. Returns the layer of its changes,
+    /// or `None` if it made none.
+    async fn run_container(
+        &self,
+        config: RunConfig,
+        run: &Run,
+        command: &[String],
+    ) -> BuildResult<Option<HeldLayer>> {
+        let containers = &self.services.containers;
+        let (container, warnings) = containers.create(self.create_request(config, run))?;
+        let guard = RemoveOnCancel {
+            containers: containers.clone(),
+            container: Some(container.clone()),
+        };
+        for warning in warnings {
+            self.report(Report::Warning(warning)).await;
+        }
+        self.report(Report::Running(container.id.clone())).await;
+        let outcome = self.run_to_exit(&container, run, command).await;
+        let should_remove = match self.request.cleanup {
+            Cleanup::Always => true,
+            Cleanup::OnSuccess => outcome.is_ok(),
+            Cleanup::Never => false,
+        };
+        if should_remove && remove(containers, &container).await {
+            self.report(Report::Removed(container.id.clone())).await;
+        } else if let Err(error) = container.keep().await {
+            // The user may have removed it meanwhile.
+            tracing::debug!("keep the build's container {}: {error}", container.id);
+        }
+        guard.disarm();
+        outcome
+    }
+
+    fn create_request(&self, config: RunConfig, run: &Run) -> CreateRequest {
+        let RunOptions {
+            caller,
+            mut options,
+            resources,
+            mut attachments,
+        } = self.request.sandbox.clone();
+        if run.is_offline {
+            options.network_mode = NONE.to_owned();
+            attachments = vec![Attachment {
+                network: NONE.to_owned(),
+                ..Attachment::default()
+            }];
+        }
+        CreateRequest {
+            caller,
+            is_build_step: true,
+            name: None,
+            platform: None,
+            config,
+            options,
+            resources,
+            attachments,
+        }
+    }
+
+    /// Starts the container and reports its output. If its command succeeds, this stores the layer of its changes.
+    async fn run_to_exit(
+        &self,
+        container: &Container,
+        run: &Run,
+        command: &[String],
+    ) -> BuildResult<Option<HeldLayer>> {
+        if run.is_script
+            && let Command::Shell(script) = &run.command
+        {
+            install_script(container, script).await?;
+        }
+        // The changes are asked for before the start, so that the VM which runs the step stays to send them.
+        let changes = container.reserve_changes().await?;
+        let mut output = container.attach()?;
+        let exit = container.wait(WaitCondition::NextExit);
+        container.start().await?;
+        while let Some((stream, bytes)) = output.next().await {
+            self.report(Report::Output(stream, bytes)).await;
+        }
+        let exit_code = exit.await;
+        if exit_code != 0 {
+            return Err(command_failed(container, command, exit_code));
+        }
+        let images = &self.services.images;
+        Ok(container.store_changes(changes, images).await?)
+    }
+}
+
+/// Writes a heredoc that starts with `#!` into the container, because the kernel reads such a line only from a file.
 async fn install_script(container: &Container, script: &str) -> Result<()> {
     let entry = Entry {
         size: script.len() as u64,
@@ -63,150 +180,49 @@ async fn install_script(container: &Container, script: &str) -> Result<()> {
         .await
 }
 
-impl Stage<'_> {
-    pub async fn run(&mut self, run: &Run) -> Outcome<()> {
-        let (command, declared) = (
-            arguments(&run.command, &self.config),
-            self.variables.arguments(&self.config.env),
-        );
-        // The action goes into the image's history.
-        let is_secret = |entry: &String| {
-            self.build
-                .policy
-                .secret_env
-                .contains(entry.split('=').next().unwrap_or_default())
-        };
-        let shown: Vec<_> = declared
-            .iter()
-            .filter(|entry| !is_secret(entry))
-            .cloned()
-            .collect();
-        let count = (!shown.is_empty()).then(|| format!("|{}", shown.len()));
-        let action = Action(
-            count
-                .into_iter()
-                .chain(shown)
-                .chain(command.clone())
-                .collect(),
-        );
-        if self.reuse(&action).await? {
-            return Ok(());
-        }
-        let image = self.current.image.as_ref();
-        let image = image
-            .ok_or_else(|| Error::invalid("RUN has nothing to run: the image is still empty"))?;
-        let config = RunConfig {
-            image: image.id.to_string(),
-            env: [
-                self.config.env.clone(),
-                declared,
-                self.variables.proxies(&self.config.env),
-            ]
-            .concat(),
-            entrypoint: Some(vec![String::new()]),
-            cmd: Some(if run.is_script {
-                vec![format!("/{BUILD_SCRIPT}")]
-            } else {
-                command.clone()
-            }),
-            healthcheck: Some(Healthcheck {
-                test: vec!["NONE".to_owned()],
-                ..Healthcheck::default()
-            }),
-            ..RunConfig::default()
-        };
-        self.workbench.prepare_disk(&self.current.layers).await?;
-        let layer = self.build.run_container(config, run, &command).await?;
-        Ok(self.record(&action, layer)?)
+/// Words a non-zero exit as Docker does, and adds the cause if the container's status has one.
+fn command_failed(container: &Container, command: &[String], exit_code: u8) -> BuildError {
+    let command = command.join(" ");
+    let mut message = format!("The command '{command}' returned a non-zero code: {exit_code}");
+    let cause = &container.view().status.error;
+    if !cause.is_empty() {
+        message = format!("{message}: {cause}");
+    }
+    BuildError {
+        error: Error::Invalid(message),
+        exit_code: Some(exit_code),
     }
 }
 
-impl Build {
-    async fn run_container(
-        &self,
-        config: RunConfig,
-        run: &Run,
-        command: &[String],
-    ) -> Outcome<Option<HeldLayer>> {
-        let Sandbox {
-            caller,
-            mut options,
-            resources,
-            mut attachments,
-        } = self.request.sandbox.clone();
-        if run.is_offline {
-            options.network_mode = NONE.to_owned();
-            attachments = vec![Attachment {
-                network: NONE.to_owned(),
-                ..Attachment::default()
-            }];
-        }
-        let request = CreateRequest {
-            caller,
-            is_build_step: true,
-            name: None,
-            platform: None,
-            config,
-            options,
-            resources,
-            attachments,
-        };
-        let containers = &self.engine.containers;
-        let (container, warnings) = containers.create(request)?;
-        let mut guard = Guard(Some((containers.clone(), container.clone())));
-        for warning in warnings {
-            self.report(Report::Warning(warning)).await;
-        }
-        self.report(Report::Running(container.id.clone())).await;
-        let outcome = self.run_to_end(&container, run, command).await;
-        let cleanup = self.request.cleanup;
-        if (cleanup == Cleanup::Always || cleanup == Cleanup::OnSuccess && outcome.is_ok())
-            && containers
-                .remove_with_volumes(&container, true)
-                .await
-                .is_ok()
-        {
-            self.report(Report::Removed(container.id.clone())).await;
-        } else {
-            // The user may have removed it.
-            let _ = container.keep().await;
-        }
-        guard.0 = None;
-        outcome
+/// Removes a step's container by force, with its anonymous volumes. Returns whether that worked.
+async fn remove(containers: &Containers, container: &Container) -> bool {
+    let Err(error) = containers.remove_with_volumes(container, true).await else {
+        return true;
+    };
+    if !container.is_removed() {
+        tracing::warn!("remove the build's container {}: {error}", container.id);
     }
+    false
+}
 
-    async fn run_to_end(
-        &self,
-        container: &Container,
-        run: &Run,
-        command: &[String],
-    ) -> Outcome<Option<HeldLayer>> {
-        if let (Command::Shell(script), true) = (&run.command, run.is_script) {
-            install_script(container, script).await?;
-        }
-        // Asked for before the start, so that the VM which runs the step stays to send what it changed.
-        let changes = container.reserve_changes().await?;
-        let (mut output, exit) = (container.attach()?, container.wait(WaitCondition::NextExit));
-        container.start().await?;
-        while let Some((stream, bytes)) = output.next().await {
-            self.report(Report::Output(stream, bytes)).await;
-        }
-        match exit.await {
-            0 => Ok(container
-                .store_changes(changes, &self.engine.images)
-                .await?),
-            code => {
-                let mut message = format!(
-                    "The command '{}' returned a non-zero code: {code}",
-                    command.join(" ")
-                );
-                let cause = &container.view().status.error;
-                message.extend((!cause.is_empty()).then(|| format!(": {cause}")));
-                Err(Failure {
-                    error: Error::Invalid(message),
-                    exit_code: Some(code),
-                })
-            }
+/// Removes a step's container if the build is cancelled, which drops this, before the step has ended.
+struct RemoveOnCancel {
+    containers: Arc<Containers>,
+    /// `None` once the step has ended.
+    container: Option<Arc<Container>>,
+}
+
+impl RemoveOnCancel {
+    fn disarm(mut self) {
+        self.container = None;
+    }
+}
+
+impl Drop for RemoveOnCancel {
+    fn drop(&mut self) {
+        if let Some(container) = self.container.take() {
+            let containers = self.containers.clone();
+            tokio::spawn(async move { remove(&containers, &container).await });
         }
     }
 }

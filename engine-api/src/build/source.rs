@@ -1,152 +1,172 @@
-//! One thing that `COPY` or `ADD` takes, as the tar that the guest gets and the digest that the cache goes by.
+//! The sources of a `COPY` or `ADD`: which files of a context each one is, the tar in which a guest gets them, and
+//! the digest by which the cache knows them.
 
-use std::collections::hash_map::{self, HashMap};
+use std::collections::HashMap;
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bulkhead_protocol::SourceKind;
 use bulkhead_tar::{Entry, EntryType, expand, has_wildcard, padding, rooted};
 
-use super::context::{BuildContext, Item, is_archive};
+use super::context::{BUFFER_BYTES, BuildContext, Node, is_archive};
 use crate::compression::decompress;
 use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
 
+/// How a step treats the files that it copies.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Treatment {
-    /// Root owns the files.
+pub enum CopyMode {
+    /// The files are copied as root's. `COPY` does this.
     Plain,
+    /// The same, but a source that is a tar is unpacked. `ADD` does this.
     UnpackArchives,
+    /// The files keep their owners. `COPY --from` does this.
     KeepOwners,
 }
 
+/// Whether a tar has its files' times of modification.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Times {
+    Kept,
+    Zeroed,
+}
+
+/// One file or directory that a step copies.
 pub struct Source {
     context: Arc<BuildContext>,
-    /// With its links followed.
+    /// Its path in the context, with links followed.
     path: PathBuf,
-    /// The last component as it was named.
+    /// The last component of its path as the step named it. A file gets this name in the image.
     name: OsString,
-    item: Item,
+    node: Node,
     keeps_owners: bool,
+    /// Whether it is a tar that is to be unpacked.
     is_archive: bool,
 }
 
-/// The files of a step as its history names them: by names, modes and contents, but not by times.
-pub fn describe(sources: &[Source]) -> Result<String> {
-    let digest = |source: &Source| {
-        let mut sink = io::BufWriter::with_capacity(64 << 10, Hasher::default());
-        source
-            .pack(false, &mut sink)
-            .and_then(|()| sink.flush())
-            .context("read the build's files")?;
-        // An archive gives other files than the same bytes do if they are not unpacked.
-        sink.get_mut().update(&[source.is_archive.into()]);
-        let kind = if source.is_directory() { "dir" } else { "file" };
-        Ok(format!("{kind}:{}", sink.into_parts().0.finish().id()))
-    };
-    Ok(
-        match &sources.iter().map(digest).collect::<Result<Vec<_>>>()?[..] {
-            [only] => only.clone(),
-            several => format!("multi:{}", Digest::of(several.join(",").as_bytes()).id()),
-        },
-    )
+/// Returns the text that stands for a step's sources in the image's history, such as `file:` and a hash. It depends on
+/// the files' names, modes and contents, but not on their times. It is part of a stored cache key, so the way in which
+/// it is computed must not change. This reads every file, and blocks.
+pub fn content_summary(sources: &[Source]) -> Result<String> {
+    let mut summaries = Vec::new();
+    for source in sources {
+        let kind = if source.node.is_directory() {
+            "dir"
+        } else {
+            "file"
+        };
+        let digest = source.digest().context("read the build's files")?;
+        summaries.push(format!("{kind}:{}", digest.id()));
+    }
+    Ok(match &summaries[..] {
+        [only] => only.clone(),
+        several => format!("multi:{}", Digest::of(several.join(",").as_bytes()).id()),
+    })
 }
 
 impl Source {
-    /// What `pattern` matches. It is an error for a plain name to match nothing, but not for a wildcard.
-    pub fn select(
-        context: &Arc<BuildContext>,
-        pattern: &str,
-        treatment: Treatment,
-    ) -> Result<Vec<Self>> {
-        let source = |named: PathBuf| {
-            let (path, item) = context.find(&named).ok_or_else(|| {
-                Error::Invalid(format!(
-                    "file not found in build context or excluded by .dockerignore: stat {}: file does not exist",
-                    named.display()
-                ))
-            })?;
-            Ok(Self {
-                context: context.clone(),
-                path: path.clone(),
-                name: named.file_name().unwrap_or_default().to_owned(),
-                item: item.clone(),
-                keeps_owners: treatment == Treatment::KeepOwners,
-                is_archive: treatment == Treatment::UnpackArchives
-                    && is_archive(context.content(item)),
-            })
-        };
-        let path = rooted(pattern.as_ref());
-        let paths = if has_wildcard(pattern) {
-            expand(&path, |directory| context.names_in(directory))
-        } else {
-            vec![path]
-        };
-        paths.into_iter().map(source).collect()
+    /// Returns what `pattern` matches. It is an error for a plain name to match nothing, but not for a wildcard.
+    pub fn select(context: &Arc<BuildContext>, pattern: &str, mode: CopyMode) -> Result<Vec<Self>> {
+        // Matching may walk a large index, and `ADD` reads the start of each file.
+        tokio::task::block_in_place(|| {
+            let path = rooted(pattern.as_ref());
+            let paths = if has_wildcard(pattern) {
+                expand(&path, |directory| context.index.names_in(directory))
+            } else {
+                vec![path]
+            };
+            let sources = paths.iter().map(|path| Self::at(context, path, mode));
+            sources.collect()
+        })
     }
 
-    /// The file of a context that has no other.
-    pub fn only(context: BuildContext) -> Result<Self> {
-        Self::select(&Arc::new(context), "*", Treatment::Plain)?
+    /// Returns the file of a context that has no other, which is that of a heredoc or a download.
+    pub fn single_file(context: BuildContext) -> Result<Self> {
+        Self::select(&Arc::new(context), "*", CopyMode::Plain)?
             .pop()
             .ok_or_else(|| Error::invalid("no source files were specified"))
     }
 
-    fn is_directory(&self) -> bool {
-        self.item.entry.kind == EntryType::Directory
+    fn at(context: &Arc<BuildContext>, path: &Path, mode: CopyMode) -> Result<Self> {
+        let Some((resolved, node)) = context.index.find(path) else {
+            return Err(Error::Invalid(format!(
+                "file not found in build context or excluded by .dockerignore: stat {}: file does not exist",
+                path.display()
+            )));
+        };
+        Ok(Self {
+            context: context.clone(),
+            path: resolved.clone(),
+            name: path.file_name().unwrap_or_default().to_owned(),
+            node: node.clone(),
+            keeps_owners: mode == CopyMode::KeepOwners,
+            is_archive: mode == CopyMode::UnpackArchives && is_archive(context.content(node)),
+        })
     }
 
+    /// Says what the tar of [`Source::write_tar`] holds.
     pub fn kind(&self) -> SourceKind {
-        if self.is_directory() || self.is_archive {
+        if self.node.is_directory() || self.is_archive {
             SourceKind::Tree
         } else {
             SourceKind::File
         }
     }
 
+    /// Writes the tar that the guest is to unpack. This blocks.
     pub fn write_tar(&self, sink: &mut impl Write) -> io::Result<()> {
         if self.is_archive {
-            return io::copy(&mut decompress(self.context.content(&self.item))?, sink).map(drop);
+            io::copy(&mut decompress(self.context.content(&self.node))?, sink)?;
+            return Ok(());
         }
-        self.pack(true, sink)
+        self.pack(Times::Kept, sink)
     }
 
-    fn pack(&self, with_times: bool, sink: &mut impl Write) -> io::Result<()> {
+    fn digest(&self) -> io::Result<Digest> {
+        let mut sink = BufWriter::with_capacity(BUFFER_BYTES, Hasher::default());
+        self.pack(Times::Zeroed, &mut sink)?;
+        let mut hasher = sink.into_inner().map_err(io::IntoInnerError::into_error)?;
+        // The same bytes give other files if they are unpacked than if they are not.
+        hasher.update(&[self.is_archive.into()]);
+        Ok(hasher.finish())
+    }
+
+    /// Writes a tar of the file, or of what the directory holds.
+    fn pack(&self, times: Times, sink: &mut impl Write) -> io::Result<()> {
+        let index = &self.context.index;
+        // The first name in this tar of each file that has several, by the file's offset.
         let mut first_names = HashMap::<u64, &Path>::new();
-        for (path, item) in self
-            .context
-            .tree(&self.path)
-            .skip(self.is_directory().into())
-        {
-            let name = if self.is_directory() {
-                path.strip_prefix(&self.path).unwrap_or(path)
-            } else {
+        for (path, node) in index.walk(&self.path) {
+            let name = if !self.node.is_directory() {
                 self.name.as_ref()
+            } else if *path == self.path {
+                continue;
+            } else {
+                path.strip_prefix(&self.path).unwrap_or(path)
             };
             let mut entry = Entry {
                 path: name.to_owned(),
-                owner: if self.keeps_owners {
-                    item.entry.owner
-                } else {
-                    (0, 0)
-                },
-                modified: if with_times { item.entry.modified } else { 0 },
-                ..item.entry.clone()
+                ..node.entry.clone()
             };
-            if entry.kind == EntryType::Regular && self.context.is_linked(item) {
-                match first_names.entry(item.offset) {
-                    hash_map::Entry::Occupied(first) => {
-                        (entry.kind, entry.link_target, entry.size) =
-                            (EntryType::Link, first.get().into(), 0)
-                    }
-                    hash_map::Entry::Vacant(first) => drop(first.insert(name)),
+            if !self.keeps_owners {
+                entry.owner = (0, 0);
+            }
+            if times == Times::Zeroed {
+                entry.modified = 0;
+            }
+            if entry.kind == EntryType::Regular && index.is_hard_linked(node) {
+                let first_name = *first_names.entry(node.offset).or_insert(name);
+                if first_name != name {
+                    entry.kind = EntryType::Link;
+                    entry.link_target = first_name.to_owned();
+                    entry.size = 0;
                 }
             }
             sink.write_all(&entry.header()?)?;
             if entry.size > 0 {
-                io::copy(&mut self.context.content(item), sink)?;
+                io::copy(&mut self.context.content(node), sink)?;
                 sink.write_all(padding(entry.size))?;
             }
         }
@@ -165,7 +185,7 @@ mod tests {
         Source::select(
             &Arc::new(context(members).unwrap()),
             pattern,
-            Treatment::Plain,
+            CopyMode::Plain,
         )
         .unwrap()
     }
@@ -206,7 +226,7 @@ mod tests {
 
     #[test]
     fn the_digest_follows_only_what_is_copied() {
-        let digest = |members: &[&str]| describe(&select(members, "d")).unwrap();
+        let digest = |members: &[&str]| content_summary(&select(members, "d")).unwrap();
         assert_eq!(
             digest(&["d/a=1", "d/b=2"]),
             digest(&["other=3", "d/b=2", "d/a=1"])

@@ -1,231 +1,259 @@
-//! One stage of a build: each step makes an image on top of the last, or finds it in the cache.
+//! One stage of a build, from its `FROM` to the next. Each step makes an image on top of the last one, or finds that
+//! image in the cache.
 
 use std::sync::Arc;
 
-use bulkhead_dockerfile::{Base, Dockerfile, Instruction, Setting};
+use bulkhead_dockerfile::{Base, ConfigChange, Dockerfile, Instruction};
 
-use super::bases::Origin;
-use super::cache::{Hit, Key};
-use super::configure::Configurer;
-use super::variables::Variables;
-use super::workbench::Workbench;
-use super::{Build, Outcome, Report};
+use super::args::BuildArgs;
+use super::bases::PinnedImage;
+use super::cache::{CacheHit, CacheKey, HistoryStep, KeyInputs};
+use super::configure::ConfigEditor;
+use super::file_ops::FileOps;
+use super::stage_disk::StageDisk;
+use super::{Build, BuildResult, Report};
 use crate::containers::{DEFAULT_PATH, variable_name};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::images::derive::Derivation;
 use crate::images::{HeldLayer, Image, Platform, RunConfig, Step};
 
-pub struct Finished {
-    pub name: Option<String>,
-    pub origin: Origin,
+/// A stage whose steps have all run. Later stages can start from it, or copy from it.
+pub struct FinishedStage {
+    name: Option<String>,
+    /// The image after the stage's last step.
+    pub result: PinnedImage,
 }
 
+impl FinishedStage {
+    /// Whether `FROM … AS` gave the stage this name, in any letter case.
+    pub fn is_named(&self, name: &str) -> bool {
+        let own = self.name.as_ref();
+        own.is_some_and(|own| own.eq_ignore_ascii_case(name))
+    }
+}
+
+/// The stage that is being built. `run.rs` and `copy.rs` add the steps that change files.
 pub struct Stage<'a> {
     pub build: &'a Build,
+    /// The name that `FROM … AS` gave it, in lower case.
     pub name: Option<String>,
-    pub earlier: &'a [Finished],
-    pub variables: &'a mut Variables,
-    /// What the steps so far have made.
-    pub current: Origin,
+    /// The stages before it, in order.
+    pub earlier: &'a [FinishedStage],
+    pub args: &'a mut BuildArgs,
+    /// The image that the steps so far have made.
+    pub current: PinnedImage,
+    /// The configuration that the next image will have.
     pub config: RunConfig,
-    pub workbench: Workbench<'a>,
+    pub disk: StageDisk<'a>,
+    pub file_ops: FileOps<'a>,
     platform: Platform,
+    /// What `MAINTAINER` has set.
     author: String,
-    configurer: Configurer,
+    config_editor: ConfigEditor,
 }
 
-/// What a step does, in the words of the image's history. With the image before it, this decides the image after.
-pub struct Action(pub Vec<String>);
+/// A step as the image's history shows it, word by word. Together with the image before the step, it decides the image
+/// after it. It is part of the step's cache key, so its wording must not change.
+pub struct CreatedBy(pub Vec<String>);
+
+impl CreatedBy {
+    fn text(&self) -> String {
+        self.0.join(" ")
+    }
+}
 
 impl<'a> Stage<'a> {
+    /// Does the stage's `FROM`: finds its base image, and runs that image's `ONBUILD` instructions.
     pub async fn begin(
         build: &'a Build,
         base: &Base,
-        earlier: &'a [Finished],
-        variables: &'a mut Variables,
-    ) -> Outcome<Self> {
-        variables.begin_stage();
-        let (expander, written) = (variables.for_base(), &base.image);
-        let name = Some(expander.word(written)?).filter(|name| !name.is_empty());
-        let name = name
-            .ok_or_else(|| Error::Invalid(format!("base name ({written}) should not be blank")))?;
-        let wanted = base
-            .platform
-            .as_ref()
-            .map(|word| expander.word(word)?.parse::<Platform>())
-            .transpose()?;
-        let current = build.origin(&name, wanted.as_ref(), earlier).await?;
-        let (mut config, platform) = match &current.image {
-            Some(image) => (image.config.config.clone(), image.config.platform()),
-            None => (
-                RunConfig::default(),
-                wanted
-                    .or(build.request.platform.clone())
-                    .unwrap_or_else(Platform::host),
-            ),
-        };
-        if !config
-            .env
-            .iter()
-            .any(|entry| variable_name(entry) == "PATH")
-        {
-            config.env.push(DEFAULT_PATH.to_owned());
+        earlier: &'a [FinishedStage],
+        args: &'a mut BuildArgs,
+    ) -> BuildResult<Self> {
+        args.begin_stage();
+        let expander = args.expander_for_from();
+        let name = expander.word(&base.image)?;
+        if name.is_empty() {
+            let message = format!("base name ({}) should not be blank", base.image);
+            return Err(Error::Invalid(message).into());
         }
-        (config.open_stdin, config.stdin_once) = (false, false);
+        let platform = match &base.platform {
+            Some(word) => Some(expander.word(word)?.parse::<Platform>()?),
+            None => None,
+        };
+        let current = build
+            .resolve_base(&name, platform.as_ref(), earlier)
+            .await?;
+        let platform = match &current.image {
+            Some(image) => image.config.platform(),
+            None => platform
+                .or(build.request.platform.clone())
+                .unwrap_or_else(Platform::host),
+        };
+        let mut config = inherited_config(current.image.as_deref());
         let triggers = config.on_build.take().unwrap_or_default();
-        let (workbench, author, configurer) = (
-            Workbench::new(&build.engine),
-            String::new(),
-            Configurer::default(),
-        );
         let mut stage = Self {
             build,
             name: base.name.clone(),
             earlier,
-            variables,
+            args,
             current,
             config,
-            workbench,
+            disk: StageDisk::new(&build.services.images),
+            file_ops: FileOps::new(&build.services),
             platform,
-            author,
-            configurer,
+            author: String::new(),
+            config_editor: ConfigEditor::default(),
         };
-        if !triggers.is_empty() {
-            build.report(Report::Triggers(triggers.len())).await;
-        }
-        for trigger in &triggers {
-            let parsed = Dockerfile::parse(trigger)
-                .map_err(|error| Error::from(error).prefixed(format_args!("ONBUILD {trigger}")))?;
-            for statement in &parsed.statements {
-                stage.perform(&statement.instruction).await?;
-            }
-        }
+        stage.run_triggers(&triggers).await?;
         stage.report_image().await;
         Ok(stage)
     }
 
-    pub async fn take(&mut self, instruction: &Instruction) -> Outcome<()> {
-        self.perform(instruction).await?;
+    /// Runs one of the Dockerfile's instructions, and reports the image that it gives.
+    pub async fn run_step(&mut self, instruction: &Instruction) -> BuildResult<()> {
+        self.execute(instruction).await?;
         self.report_image().await;
         Ok(())
     }
 
-    pub async fn finish(self) -> Result<Finished> {
-        self.workbench.close(&self.current.layers).await?;
+    /// Ends the stage's VMs, and reports its image.
+    pub async fn finish(self) -> Result<FinishedStage> {
+        drop(self.file_ops);
+        self.disk.finish(&self.current.layers).await?;
         if let Some(image) = &self.current.image {
-            self.build
-                .report(Report::StageBuilt(image.id.clone()))
-                .await;
+            let report = Report::StageBuilt(image.id.clone());
+            self.build.report(report).await;
         }
-        Ok(Finished {
+        Ok(FinishedStage {
             name: self.name,
-            origin: self.current,
+            result: self.current,
         })
     }
 
-    async fn report_image(&self) {
-        self.build
-            .report(Report::Reached(
-                self.current.image.as_ref().map(|image| image.id.clone()),
-            ))
-            .await;
-    }
-
-    async fn perform(&mut self, instruction: &Instruction) -> Outcome<()> {
-        let shown = match instruction {
-            Instruction::From(_) => {
-                return Err(Error::invalid("FROM isn't allowed as an ONBUILD trigger").into());
+    async fn run_triggers(&mut self, triggers: &[String]) -> BuildResult<()> {
+        if !triggers.is_empty() {
+            self.build.report(Report::Triggers(triggers.len())).await;
+        }
+        for trigger in triggers {
+            let parsed = Dockerfile::parse(trigger)
+                .map_err(|error| Error::from(error).prefixed(format_args!("ONBUILD {trigger}")))?;
+            for statement in &parsed.statements {
+                self.execute(&statement.instruction).await?;
             }
-            Instruction::Run(run) => return self.run(run).await,
-            Instruction::Copy(copy) => return Ok(self.copy(copy).await?),
-            Instruction::Maintainer(name) => {
-                self.author.clone_from(name);
-                format!("MAINTAINER {name}")
-            }
-            Instruction::Arg(declarations) => {
-                let declare = |(name, default): &(String, Option<String>)| {
-                    self.variables
-                        .declare(name, default.as_deref(), &self.config.env)
-                };
-                format!(
-                    "ARG {}",
-                    declarations
-                        .iter()
-                        .map(declare)
-                        .collect::<Result<Vec<_>>>()?
-                        .join(" ")
-                )
-            }
-            Instruction::Set(setting) => {
-                let expander = self.variables.for_step(&self.config.env);
-                let shown = self
-                    .configurer
-                    .apply(&mut self.config, setting, &expander)?;
-                if matches!(setting, Setting::Workdir(_)) {
-                    return Ok(self.make_working_directory(shown).await?);
-                }
-                shown
-            }
-        };
-        let action = self.without_command(format!(" {shown}"));
-        if !self.reuse(&action).await? {
-            self.record(&action, None)?;
         }
         Ok(())
     }
 
-    /// Docker writes a step that runs nothing as a comment to the shell.
-    pub fn without_command(&self, shown: String) -> Action {
-        Action([self.config.shell(), vec![format!("#(nop) {shown}")]].concat())
+    async fn report_image(&self) {
+        let id = self.current_id().cloned();
+        self.build.report(Report::Reached(id)).await;
     }
 
-    pub fn key(&self, Action(words): &Action) -> Key {
-        Key::of(&(
-            self.current.image.as_ref().map(|image| &image.id),
-            &self.platform,
-            &self.config,
-            &self.author,
-            words,
-        ))
+    /// Returns the id of the current image, or `None` right after `FROM scratch`.
+    pub fn current_id(&self) -> Option<&Digest> {
+        self.current.image.as_ref().map(|image| &image.id)
     }
 
-    /// Takes the step from the cache, if it is there.
-    pub async fn reuse(&mut self, action: &Action) -> Result<bool> {
-        let (key, parent) = (self.key(action), self.current.image.as_deref());
-        match self.build.cache.find(&key, parent, &action.0.join(" ")) {
+    async fn execute(&mut self, instruction: &Instruction) -> BuildResult<()> {
+        match instruction {
+            // The plan has split the Dockerfile at each `FROM`, so this one is from a base image's triggers.
+            Instruction::From(_) => {
+                return Err(Error::invalid("FROM isn't allowed as an ONBUILD trigger").into());
+            }
+            Instruction::Run(run) => self.run(run).await?,
+            Instruction::Copy(copy) => self.copy(copy).await?,
+            Instruction::Maintainer(name) => {
+                self.author.clone_from(name);
+                self.commit_config(&format!("MAINTAINER {name}")).await?;
+            }
+            Instruction::Arg(declarations) => {
+                let mut words = Vec::new();
+                for declaration in declarations {
+                    words.push(self.args.declare(declaration, &self.config.env)?);
+                }
+                self.commit_config(&format!("ARG {}", words.join(" ")))
+                    .await?;
+            }
+            Instruction::Config(change) => {
+                let expander = self.args.expander_for_step(&self.config.env);
+                let text = self
+                    .config_editor
+                    .apply(&mut self.config, change, &expander)?;
+                match change {
+                    ConfigChange::Workdir(_) => self.create_working_directory(&text).await?,
+                    _ => self.commit_config(&text).await?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a step that changes no file. `text` is its instruction as the history shows it.
+    async fn commit_config(&mut self, text: &str) -> Result<()> {
+        // Docker's histories have a second space before these instructions.
+        let created_by = self.nop(&format!(" {text}"));
+        if !self.try_cache(&created_by).await? {
+            self.commit(&created_by, None)?;
+        }
+        Ok(())
+    }
+
+    /// Words a step that runs no command as Docker does: as a comment to the shell, which starts with `#(nop)`.
+    pub fn nop(&self, text: &str) -> CreatedBy {
+        let mut words = self.config.shell();
+        words.push(format!("#(nop) {text}"));
+        CreatedBy(words)
+    }
+
+    /// Returns the cache key that this step has if it comes next.
+    pub fn cache_key(&self, created_by: &CreatedBy) -> CacheKey {
+        let inputs = KeyInputs {
+            parent: self.current_id(),
+            platform: &self.platform,
+            config: &self.config,
+            author: &self.author,
+            created_by: &created_by.0,
+        };
+        inputs.key()
+    }
+
+    /// Looks the next step up in the cache. If it is there, its image becomes the current one, and this returns true.
+    pub async fn try_cache(&mut self, created_by: &CreatedBy) -> Result<bool> {
+        let key = self.cache_key(created_by);
+        let parent = self.current.image.as_deref();
+        match self.build.cache.find(&key, parent, &created_by.text()) {
             None => return Ok(false),
-            Some(Hit::Local(origin)) => self.current = origin,
-            Some(Hit::Foreign { step, layer, _held }) => {
-                let image = self.derive(step, layer.as_ref())?;
-                self.advance(&key, image)?;
+            Some(CacheHit::Image(image)) => self.current = image,
+            Some(CacheHit::History(HistoryStep { step, layer })) => {
+                let image = self.derive_image(step, layer.as_ref())?;
+                self.advance_to(image, &key)?;
             }
         }
         self.build.report(Report::Cached).await;
         Ok(true)
     }
 
-    /// Makes the image for a step that has been taken.
-    pub fn record(&mut self, action: &Action, layer: Option<HeldLayer>) -> Result<()> {
+    /// Makes the image for a step that has run, with the `layer` of its changes if it made any.
+    pub fn commit(&mut self, created_by: &CreatedBy, layer: Option<HeldLayer>) -> Result<()> {
         let step = Step {
-            created_by: action.0.join(" "),
+            created_by: created_by.text(),
             author: self.author.clone(),
             ..Step::default()
         };
-        let image = self.derive(step, layer.as_ref().map(|layer| &layer.diff_id))?;
-        self.advance(&self.key(action), image)
+        let image = self.derive_image(step, layer.as_ref().map(|layer| &layer.diff_id))?;
+        self.advance_to(image, &self.cache_key(created_by))
     }
 
-    fn derive(&self, step: Step, layer: Option<&Digest>) -> Result<Arc<Image>> {
-        let parent = self.current.image.as_deref();
+    /// Stores a new image: the current one with the stage's configuration, one more `step`, and perhaps a `layer`.
+    fn derive_image(&self, step: Step, layer: Option<&Digest>) -> Result<Arc<Image>> {
         let config = RunConfig {
-            image: parent
-                .map(|parent| parent.id.to_string())
-                .unwrap_or_default(),
+            image: self.current_id().map(Digest::to_string).unwrap_or_default(),
             ..self.config.clone()
         };
-        self.build.engine.images.derive(Derivation {
-            parent,
+        self.build.services.images.derive(Derivation {
+            parent: self.current.image.as_deref(),
             below: &self.current.layers,
             layer,
             platform: self.platform.clone(),
@@ -234,12 +262,33 @@ impl<'a> Stage<'a> {
         })
     }
 
-    fn advance(&mut self, key: &Key, image: Arc<Image>) -> Result<()> {
-        self.build.cache.keep(key, &image.id)?;
-        self.current = Origin {
-            layers: self.build.engine.images.pin(&image.config.rootfs.diff_ids),
-            image: Some(image),
-        };
+    /// Caches a new image under `key`, and makes it the current one.
+    fn advance_to(&mut self, image: Arc<Image>, key: &CacheKey) -> Result<()> {
+        self.build.cache.insert(key, &image.id)?;
+        let layers = self
+            .build
+            .services
+            .images
+            .pin(&image.config.rootfs.diff_ids);
+        self.current = PinnedImage::new(image, layers);
         Ok(())
     }
+}
+
+/// Returns the configuration with which a stage starts: its base image's, with a `PATH` and without standard input.
+fn inherited_config(base: Option<&Image>) -> RunConfig {
+    let mut config = match base {
+        Some(image) => image.config.config.clone(),
+        None => RunConfig::default(),
+    };
+    if !config
+        .env
+        .iter()
+        .any(|entry| variable_name(entry) == "PATH")
+    {
+        config.env.push(DEFAULT_PATH.to_owned());
+    }
+    config.open_stdin = false;
+    config.stdin_once = false;
+    config
 }

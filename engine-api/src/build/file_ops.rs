@@ -1,0 +1,186 @@
+//! The VM that does a stage's file operations: it makes the layers of `COPY`, `ADD` and `WORKDIR`, and reads the
+//! sources of `COPY --from`. They happen in a guest because the host never unpacks an archive or reads an image's
+//! file system.
+
+use std::io::{self, BufWriter, Cursor, Read, Write};
+use std::time::SystemTime;
+
+use bulkhead_protocol::frame::MAX_DATA;
+use bulkhead_protocol::{Placement, Request};
+use bulkhead_vmm::client::{Connection, FrameReader, FrameWriter};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::block_in_place;
+
+use super::context::BuildContext;
+use super::source::Source;
+use super::stage_disk::StageDisk;
+use super::{Services, on_blocking_thread};
+use crate::digest::Digest;
+use crate::error::{Context, Result};
+use crate::images::{BuilderVm, HeldLayer};
+
+/// How many chunks of the sources may wait for the guest to read them.
+const QUEUED_CHUNKS: usize = 8;
+
+/// A builder VM, which starts when it is first needed and ends when this is dropped.
+pub struct FileOps<'a> {
+    services: &'a Services,
+    vm: Option<Box<dyn BuilderVm>>,
+}
+
+impl<'a> FileOps<'a> {
+    pub fn new(services: &'a Services) -> Self {
+        Self { services, vm: None }
+    }
+
+    /// Makes and stores the layer that puts `sources` into the image with these `layers`. Returns `None` if that
+    /// changes nothing.
+    pub async fn make_layer(
+        &mut self,
+        disk: &mut StageDisk<'_>,
+        layers: &[Digest],
+        placement: Placement,
+        sources: Vec<Source>,
+    ) -> Result<Option<HeldLayer>> {
+        let request = Request::MakeLayer(placement);
+        let Connection {
+            mut reader,
+            mut writer,
+        } = self.send_request(disk, layers, &request).await?;
+        let ((), layer) = tokio::try_join!(
+            send_sources(sources, &mut writer),
+            self.services.images.receive_layer(&mut reader)
+        )?;
+        Ok(layer)
+    }
+
+    /// Reads what `patterns` match in the image with these `layers`. In the context that this returns, each match is
+    /// in a numbered directory of its own.
+    pub async fn read_sources(
+        mut self,
+        layers: &[Digest],
+        patterns: Vec<String>,
+    ) -> Result<BuildContext> {
+        let mut disk = StageDisk::new(&self.services.images);
+        let request = Request::ReadSources(patterns);
+        // The writer is kept, so that the connection stays open in both directions until the tar has been read.
+        let Connection {
+            reader,
+            writer: _writer,
+        } = self.send_request(&mut disk, layers, &request).await?;
+        BuildContext::from_tar(&self.services.store, GuestReader::new(reader)).await
+    }
+
+    /// Gives the VM the image with these `layers` as its disk, and sends `request` to its init. What the guest writes
+    /// to that disk goes to a temporary file, and is thrown away.
+    async fn send_request(
+        &mut self,
+        disk: &mut StageDisk<'_>,
+        layers: &[Digest],
+        request: &Request,
+    ) -> Result<Connection> {
+        let vm = match self.vm.take() {
+            Some(vm) => vm,
+            None => self.services.builders.start().await?,
+        };
+        let deltas = disk.open(layers).await?;
+        let directory = self.services.store.partial()?;
+        let scratch = block_in_place(|| tempfile::tempfile_in(directory))
+            .context("create a file for the step's disk")?;
+        let runner = self.vm.insert(vm).runner();
+        runner.open_layer(scratch, deltas).await?;
+        runner
+            .ask::<()>(&Request::SetClock(SystemTime::now()))
+            .await?;
+        let ((), connection) = runner.ask(request).await?;
+        Ok(connection)
+    }
+}
+
+/// Sends the guest one tar for each source. The tars are written on a blocking thread, since that reads the context.
+async fn send_sources(sources: Vec<Source>, guest: &mut FrameWriter) -> Result<()> {
+    let (sender, mut chunks) = mpsc::channel(QUEUED_CHUNKS);
+    let write = on_blocking_thread(move || {
+        write_tars(&sources, ChunkSender(sender)).context("read a source")
+    });
+    let relay = async {
+        while let Some(chunk) = chunks.recv().await {
+            // Sending fails if the guest has given up, and then its reply says why.
+            let _ = match chunk {
+                Chunk::Data(bytes) => guest.data(&bytes).await,
+                Chunk::EndOfTar => guest.end().await,
+            };
+        }
+        Ok(())
+    };
+    tokio::try_join!(write, relay)?;
+    Ok(())
+}
+
+fn write_tars(sources: &[Source], sender: ChunkSender) -> io::Result<()> {
+    let mut sink = BufWriter::with_capacity(MAX_DATA, sender);
+    for source in sources {
+        source.write_tar(&mut sink)?;
+        sink.flush()?;
+        sink.get_ref().send(Chunk::EndOfTar)?;
+    }
+    Ok(())
+}
+
+enum Chunk {
+    Data(Vec<u8>),
+    EndOfTar,
+}
+
+/// Passes what a blocking thread writes to the task that has the guest's connection.
+struct ChunkSender(mpsc::Sender<Chunk>);
+
+impl ChunkSender {
+    fn send(&self, chunk: Chunk) -> io::Result<()> {
+        self.0
+            .blocking_send(chunk)
+            .map_err(|_| io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+impl Write for ChunkSender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.send(Chunk::Data(bytes.to_vec()))?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Reads a guest's data frames as one stream of bytes. It may be used only on one of the runtime's blocking threads.
+struct GuestReader {
+    frames: FrameReader,
+    /// The frame that is being read, or `None` after the last one.
+    current: Option<Cursor<Vec<u8>>>,
+}
+
+impl GuestReader {
+    fn new(frames: FrameReader) -> Self {
+        Self {
+            frames,
+            current: Some(Cursor::default()),
+        }
+    }
+}
+
+impl Read for GuestReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(current) = &mut self.current {
+            let count = current.read(buffer)?;
+            if count > 0 || buffer.is_empty() {
+                return Ok(count);
+            }
+            let next = Handle::current().block_on(self.frames.data());
+            self.current = next.map_err(io::Error::other)?.map(Cursor::new);
+        }
+        Ok(0)
+    }
+}
