@@ -1,18 +1,23 @@
-# ARGS goes to `bulkhead up` for run, to pytest for test-kvm, test-upgrade and soak, and is the rounds of bench or the seconds of fuzz.
+# docs/development.md describes the targets. Each one works alone on a fresh machine, so it names all that it needs.
+
+# Goes to `bulkhead up` for run, to pytest for test-kvm, test-upgrade and soak, and to scripts/test-install for
+# test-install. For bench it is the number of rounds, and for fuzz the number of seconds.
 ARGS =
-# Cargo features for the binary: containerd.
+# Cargo features for the binary. There is one: containerd.
 FEATURES =
 
 venv := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/venv
 on_kvm := scripts/kvm-rig --unless-hardware
 on_qemu := compat-tests/run --engine qemu
 
-# The steps share apt's lock and every core.
+# Steps run one at a time, because they share apt's lock and each uses every core.
 .NOTPARALLEL:
-.PHONY: build run package lint test test-kvm test-upgrade soak fuzz bench prepare packages-build packages-run packages-test
+.PHONY: build run package lint test test-kvm test-upgrade test-install soak fuzz bench prepare
+.PHONY: packages-build packages-run packages-test packages-fuzz
 
+# The scripts look for the binary in target/, whatever CARGO_TARGET_DIR says.
 build: packages-build
-	cargo build --release --locked -p bulkhead --features "$(FEATURES)"
+	cargo build --release --locked -p bulkhead --features "$(FEATURES)" --target-dir target
 	kernel=$$(scripts/build-kernel) && install -C -m 644 "$$kernel" target/release/bulkhead-vmlinux
 
 run: packages-run build
@@ -28,9 +33,9 @@ lint: prepare
 	cd compat-tests && "$(venv)/bin/ruff" check && "$(venv)/bin/ruff" format --check && "$(venv)/bin/mypy"
 
 # One build serves every test, so it has every feature.
-test test-kvm: FEATURES = containerd
+test test-kvm test-upgrade: FEATURES = containerd
 
-# Preparing mostly waits for downloads and the disk, so it goes on beside the build.
+# compat-tests/prepare mostly waits for downloads and the disk, so it runs beside the build.
 test: packages-test
 	compat-tests/prepare & $(MAKE) build FEATURES=$(FEATURES); built=$$?; wait $$! && exit $$built
 	$(MAKE) lint
@@ -49,10 +54,13 @@ test-kvm: prepare build
 test-upgrade: prepare build
 	scripts/test-upgrade $(ARGS)
 
+test-install: packages-test
+	scripts/test-install $(ARGS)
+
 soak: prepare build
 	compat-tests/run --unprivileged -m soak -s $(ARGS)
 
-fuzz:
+fuzz: packages-fuzz
 	scripts/fuzz/run $(ARGS)
 
 bench: prepare build
@@ -65,5 +73,5 @@ bench: prepare build
 prepare: packages-test
 	compat-tests/prepare
 
-packages-build packages-run packages-test: packages-%:
-	scripts/install-packages $*
+packages-build packages-run packages-test packages-fuzz: packages-%:
+	scripts/install-packages $* $(FEATURES)
