@@ -1,4 +1,4 @@
-"""Chooses the tests that apply to the engine, bounds their time and prints the closing count."""
+"""The suite's pytest hooks: they select the tests, set their timeouts and add to the report."""
 
 import os
 import re
@@ -16,16 +16,25 @@ OPT_IN_MARKERS = {"soak", "upgrade"}
 
 
 def pytest_configure() -> None:
+    """Refuses to run outside the namespaces that `run` makes."""
     if "COMPAT_WORK" not in os.environ:
         raise pytest.UsageError("start the suite with compat-tests/run, which isolates it")
 
 
+def _excluded_markers(marker_expression: str) -> set[str]:
+    """Returns the markers whose tests do not apply to this run."""
+    other_engines = {"kvm", "qemu"} - {settings.ENGINE}
+    not_asked_for = OPT_IN_MARKERS - set(re.findall(r"\w+", marker_expression))
+    bulkhead_only = set() if settings.IS_BULKHEAD else {"ours"}
+    return other_engines | not_asked_for | bulkhead_only
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    foreign = {"kvm", "qemu"} - {settings.ENGINE} | (set() if settings.IS_BULKHEAD else {"ours"})
-    foreign |= OPT_IN_MARKERS - set(re.findall(r"\w+", config.option.markexpr))
-    left_out = [item for item in items if any(map(item.get_closest_marker, foreign))]
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    """Deselects the tests that do not apply, and gives each of the others a timeout."""
+    excluded = _excluded_markers(config.option.markexpr)
+    deselected = [item for item in items if any(map(item.get_closest_marker, excluded))]
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = [item for item in items if item not in deselected]
     for item in items:
         timeout_factor = 120 if item.get_closest_marker("soak") else 10
         item.add_marker(pytest.mark.timeout(settings.TIMEOUT * timeout_factor))
@@ -33,6 +42,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Adds the last lines of each running daemon's log to the report of a failure."""
     report = yield
     if report.failed:
         for daemon in Daemon.in_use:
@@ -42,6 +52,7 @@ def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.Tes
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
+    """Prints the closing count. A test whose setup or teardown failed counts as failed."""
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     if reporter is None or hasattr(config, "workerinput"):
         return

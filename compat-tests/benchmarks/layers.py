@@ -1,4 +1,4 @@
-"""What images cost in time and disk. `scripts/bench-layers` runs this in the suite's sandbox."""
+"""Measures what images cost in time and disk. scripts/bench-layers runs this through `run`."""
 
 import os
 import statistics
@@ -20,20 +20,21 @@ BASE_FILES = 100
 MEGABYTE = 10**6
 
 
-def seconds(daemon: Daemon, *arguments: str) -> float:
+def time_command(daemon: Daemon, *arguments: str) -> float:
+    """Returns the seconds that a docker command takes."""
     began = time.monotonic()
     daemon.docker(*arguments, timeout_factor=TIMEOUT_FACTOR)
     return time.monotonic() - began
 
 
-def megabytes(daemon: Daemon) -> float:
-    """What the data root takes on disk."""
+def disk_megabytes(daemon: Daemon) -> float:
+    """Returns the space that the data root takes on disk."""
     usage = subprocess.check_output(["du", "-sx", "--block-size=1", daemon.data], text=True)
     return int(usage.split()[0]) / MEGABYTE
 
 
 def random_layer(prefix: str, count: int, size: int) -> images.Layer:
-    """A plain tar with a hundred files in each directory."""
+    """Returns an uncompressed layer of random files, with a hundred in each directory."""
     names = (f"{prefix}/{number // 100}/{number}" for number in range(count))
     return images.Layer.of(
         images.tar(*(images.file(name, os.urandom(size)) for name in names)), bytes
@@ -45,7 +46,7 @@ def test_many_files(new_daemon: Callable[[], Daemon], registry: Registry) -> Non
     daemon.docker("pull", "busybox")
     for count in (25_000, 50_000, 100_000):
         name = registry.publish(images.busybox(random_layer("many", count, 1000)))
-        took = seconds(daemon, "pull", name)
+        took = time_command(daemon, "pull", name)
         print(f"\n{settings.ENGINE}: pull and unpack of {count} files: {took:.1f} s", end="")
 
 
@@ -57,18 +58,20 @@ def test_shared_base(
     daemon = new_daemon()
     base = [random_layer(f"base{number}", BASE_FILES, MEGABYTE) for number in range(BASE_LAYERS)]
     first = registry.publish(images.busybox(*base), "bench/shared", "base") + ":base"
-    took, alone = seconds(daemon, "pull", first), megabytes(daemon)
+    took = time_command(daemon, "pull", first)
+    alone = disk_megabytes(daemon)
     print(f"\n{settings.ENGINE}: the base: pulled in {took:.1f} s, {alone:.0f} MB")
     pulls = []
     for number in range(10):
         child = images.busybox(*base, images.novel_layer(1 << 20))
         last = f"{registry.publish(child, 'bench/shared', str(number))}:{number}"
-        pulls.append(seconds(daemon, "pull", last))
-    took, together = statistics.median(pulls), megabytes(daemon)
+        pulls.append(time_command(daemon, "pull", last))
+    took = statistics.median(pulls)
+    together = disk_megabytes(daemon)
     print(f"ten more: pulled in {took:.1f} s each")
     print(f"all eleven: {together:.0f} MB, {together / alone:.3f} times the base")
     turns = [
-        [seconds(daemon, "run", "--rm", name, "true") for name in (first, last)]
+        [time_command(daemon, "run", "--rm", name, "true") for name in (first, last)]
         for _ in range(STARTS)
     ]
     of_base, of_tenth = map(statistics.median, zip(*turns, strict=True))

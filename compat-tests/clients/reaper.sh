@@ -1,6 +1,6 @@
 #!/bin/sh
-# Serves one client as Testcontainers' Ryuk does, which no distribution packages: it takes a filter,
-# and once the client has gone, removes the containers that pass it.
+# Stands in for Testcontainers' Ryuk, which no distribution packages. It serves one client on stdin and
+# stdout: it reads a label filter, and once the client has gone, removes the containers that match.
 set -eu
 
 engine() { curl --silent --show-error --fail --unix-socket /var/run/docker.sock "$@"; }

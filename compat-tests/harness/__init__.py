@@ -1,1 +1,4 @@
-"""What the tests stand on: engines, registries, images and clients."""
+"""Support code for the compatibility tests: the engine under test, registries, images and clients.
+
+The fixtures that tests ask for are in fixtures.py, mount_fixtures.py and network_fixtures.py.
+"""

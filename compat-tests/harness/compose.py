@@ -1,4 +1,4 @@
-"""Docker compose, as a plugin of the stock CLI."""
+"""Runs docker compose for the tests, as a plugin of the stock CLI."""
 
 import json
 import shutil
@@ -9,12 +9,16 @@ from typing import Any
 from harness import settings
 from harness.client import Container, Docker, Result, execute
 
+# One command may pull images and start several containers.
 TIMEOUT_FACTOR = 8
 
 
 @cache
-def _configuration() -> Path:
-    """The plugin is copied, as the cache may be out of the engine's user's reach."""
+def _docker_config() -> Path:
+    """Returns a DOCKER_CONFIG directory that has the plugin.
+
+    The plugin is copied there, because the engine's user may be unable to read the cache.
+    """
     directory = settings.user_directory()
     (directory / "cli-plugins").mkdir()
     shutil.copy(settings.CACHE / "clients" / "docker-compose", directory / "cli-plugins")
@@ -22,19 +26,20 @@ def _configuration() -> Path:
 
 
 class Compose:
-    """One project, in a directory of its own. Closing removes all that it made."""
+    """One compose project, in a directory of its own. `model` is the compose file's content."""
 
     def __init__(self, docker: Docker, model: dict[str, Any]) -> None:
         self.docker = docker
         self.name = settings.unique("project")
         self.directory = settings.user_directory()
-        # JSON is YAML too.
+        # Any JSON document is valid YAML.
         (self.directory / "compose.yaml").write_text(json.dumps({"name": self.name, **model}))
-        # Without the variable, compose 2 builds through a BuildKit client of its own.
-        own = {"DOCKER_CONFIG": str(_configuration()), "DOCKER_BUILDKIT": "0"}
-        self.environment = {**docker.environment, **own}
+        # Without DOCKER_BUILDKIT=0, compose 2 builds through a BuildKit client of its own.
+        variables = {"DOCKER_CONFIG": str(_docker_config()), "DOCKER_BUILDKIT": "0"}
+        self.environment = {**docker.environment, **variables}
 
     def attempt(self, *arguments: str, stdin: bytes = b"") -> Result:
+        """Runs a command that may fail."""
         command = ["docker", "compose", f"--file={self.directory}/compose.yaml", *arguments]
         return execute(command, self.environment, stdin, TIMEOUT_FACTOR)
 
@@ -46,7 +51,9 @@ class Compose:
         return result.out
 
     def container(self, service: str) -> Container:
+        """Returns the one container of a service."""
         return Container(self.docker, self("ps", "--all", "--quiet", service))
 
     def close(self) -> None:
+        """Removes the project's containers, networks, volumes and built images."""
         self("down", "--volumes", "--remove-orphans", "--rmi=local", "--timeout=0")

@@ -1,4 +1,4 @@
-"""Starts and stops the engine under test."""
+"""Starts and stops the engine under test, which is Bulkhead's daemon or dockerd."""
 
 import os
 import re
@@ -21,14 +21,22 @@ def bulkhead(*arguments: str, **environment: str) -> Result:
 
 
 class Daemon:
+    """One daemon with a socket, data root and log of its own. `docker` is a client of it."""
+
+    # The daemons that were started and not yet closed. A failed test's report shows their logs.
     in_use: ClassVar[set["Daemon"]] = set()
     process: "subprocess.Popen[bytes]"
 
     def __init__(self, *mirrors: str, config: str = "", engine: str = settings.ENGINE) -> None:
-        """Unless `config` has a [start] table, no VM is booted but for a container or an image."""
+        """Prepares a daemon with these registry mirrors, and `config` as its settings file.
+
+        Unless `config` has a [start] table, the warm pool and templates are off, so that a VM boots
+        only for a container or an image.
+        """
         if "[start]" not in config:
             config += "\n[start]\npool-size = 0\ntemplates = false\n"
         self.engine = engine
+        # Before `start`, a test may change the program, its environment and its data root.
         self.program = [str(settings.BULKHEAD)]
         self.environment: dict[str, str] = {}
         self.home = settings.user_directory()
@@ -49,9 +57,9 @@ class Daemon:
         for mirror in self._mirrors:
             common += ["--registry-mirror", mirror]
         if self.engine != "dockerd":
-            own = ["--socket", str(self.socket), "--engine", self.engine]
-            own += ["--config", str(self.config)]
-            return [*self.program, "serve", *own, *common]
+            flags = ["--socket", str(self.socket), "--engine", self.engine]
+            flags += ["--config", str(self.config)]
+            return [*self.program, "serve", *flags, *common]
         (self.home / "daemon.json").write_text("{}")
         init = shutil.which("docker-init") or shutil.which("tini-static")
         return [
@@ -64,6 +72,7 @@ class Daemon:
         ]
 
     def start(self) -> None:
+        """Starts the daemon, or starts it again after `stop`, and waits until it responds."""
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 self._command(),
@@ -78,11 +87,13 @@ class Daemon:
         if self.process.poll() is not None:
             raise RuntimeError(f"the daemon did not start:\n{self.log.read_text()}")
 
-    def stop(self, how: signal.Signals = signal.SIGTERM) -> None:
-        self.process.send_signal(how)
+    def stop(self, signal_number: signal.Signals = signal.SIGTERM) -> None:
+        """Signals the daemon and waits for it to exit. SIGTERM leaves its containers running."""
+        self.process.send_signal(signal_number)
         self.process.wait(settings.TIMEOUT)
 
     def close(self) -> None:
+        """Removes the containers of `docker` and stops the daemon, starting it first if needed."""
         if self.process.poll() is not None:
             self.start()
         try:
@@ -92,15 +103,21 @@ class Daemon:
             self.stop()
 
     def runners(self) -> list[int]:
+        """Returns the pids of the runners that this daemon process has started."""
         children = processes.children(self.process.pid)
         return [pid for pid in children if processes.name(pid) == "bulkhead-runner"]
 
     def files(self, directory: str) -> set[Path]:
-        """Runners' own are left out, since those of the warm pool come and go."""
+        """Returns the files below a directory of the data root.
+
+        Runners' own files are left out, because those of the warm pool come and go.
+        """
         found = (self.data / directory).rglob("*")
         return {path for path in found if not path.is_dir() and path.stem != "runner"}
 
     def await_pool(self) -> None:
+        """Waits until the warm pool is full."""
+
         def is_full() -> bool:
             status = dict(self.docker.api.get("/info").json["DriverStatus"])["Warm pool"]
             return bool(re.match(r"(\d+) of \1 ready", status))
@@ -108,9 +125,13 @@ class Daemon:
         until(is_full, "the warm pool to fill")
 
     def starts(self, container: str = "") -> list[dict[str, str]]:
-        """What the log says of each: the source of its VM, and the time of each phase."""
+        """Returns the fields that the daemon logged for each start of one container, or of all.
+
+        They are the source of the VM, and then the time of each phase.
+        """
         lines = re.findall(rf"started container {container[:12]}\w*: (.*)", self.log.read_text())
         return [dict(field.split("=") for field in line.split()) for line in lines]
 
     def source_of(self, container: str) -> str:
+        """Returns where the container's latest VM came from: pool, template or cold."""
         return self.starts(container)[-1]["source"]

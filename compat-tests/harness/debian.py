@@ -1,4 +1,4 @@
-"""Cuts the tar of a Debian system, read from stdin, into the cached layers of an image."""
+"""The layers of the Debian test images: `prepare` writes them to the cache, and tests read them."""
 
 import json
 import sys
@@ -6,38 +6,46 @@ import tarfile
 from contextlib import ExitStack
 from gzip import GzipFile
 from hashlib import sha256
+from io import BufferedIOBase
 from pathlib import Path
 
 from harness.images import Blob, Layer
 
-# The first layer takes whatever no other does.
+# There is one layer for each prefix. A file goes to the last layer whose prefix it has.
 PREFIXES = ("", "./usr/share/", "./usr/lib/locale/", "./usr/lib/python3")
 
 
 def split(directory: Path) -> None:
+    """Splits the tar of a Debian system, read from stdin, into gzipped layers in `directory`.
+
+    index.json lists each layer's file name, digest and diff id.
+    """
     paths = [directory / f"{number}.tar.gz" for number in range(len(PREFIXES))]
     with ExitStack() as stack:
         source = stack.enter_context(tarfile.open(fileobj=sys.stdin.buffer, mode="r|"))
         outputs = [stack.enter_context(tarfile.open(p, "w:gz", compresslevel=1)) for p in paths]
         for member in source:
-            # A hard link stays with its target, which overlay stores insist on.
+            # A hard link goes in the layer of its target, as dockerd's overlay store requires.
             name = member.linkname if member.islnk() else member.name
             number = max(n for n, prefix in enumerate(PREFIXES) if name.startswith(prefix))
             outputs[number].addfile(member, source.extractfile(member) if member.isreg() else None)
+    # Read the padding after the archive, or its writer would fail on a closed pipe.
     sys.stdin.buffer.read()
-    index = [[path.name, _digest(path, raw=True), _digest(path, raw=False)] for path in paths]
+    index = [[path.name, _digest(path.open("rb")), _digest(GzipFile(path))] for path in paths]
     (directory / "index.json").write_text(json.dumps(index))
 
 
-def _digest(path: Path, *, raw: bool) -> str:
+def _digest(stream: BufferedIOBase) -> str:
+    """Returns the digest of a stream, and closes the stream."""
     digest = sha256()
-    with path.open("rb") if raw else GzipFile(path) as stream:
+    with stream:
         while chunk := stream.read(1 << 20):
             digest.update(chunk)
     return f"sha256:{digest.hexdigest()}"
 
 
 def layers(directory: Path) -> list[Layer]:
+    """Returns the layers that `split` wrote to `directory`."""
     index = json.loads((directory / "index.json").read_text())
     return [
         Layer(Blob(directory / name, digest, (directory / name).stat().st_size), diff_id)

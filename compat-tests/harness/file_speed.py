@@ -1,4 +1,7 @@
-"""The measuring half of scripts/bench-files. Both guests run one script, and the host times it."""
+"""Measures work on many files for scripts/bench-files, on a bind and on QEMU's virtiofsd.
+
+Both guests run the same script, and the host times it.
+"""
 
 import os
 import random
@@ -19,10 +22,12 @@ from harness.daemon import Daemon
 from harness.registry import Registry
 from harness.waiting import read_until, until
 
-# What Bulkhead's server does: names and attributes are never cached, and data is until it changes.
-STOCK_OPTIONS = "cache=auto,timeout=0,xattr,flock,posix_lock,sandbox=chroot,log_level=err"
-WARM_UP = 100
-# The archives are in the guest's memory. Asking for the size makes find stat every file.
+# These match Bulkhead's file server: the guest never caches names and attributes, and caches a
+# file's data until it changes.
+VIRTIOFSD_OPTIONS = "cache=auto,timeout=0,xattr,flock,posix_lock,sandbox=chroot,log_level=err"
+WARM_UP_FILES = 100
+# Runs in both guests, and takes one step from each line of its input. The archives are in the
+# guest's memory. Asking for the size makes find stat every file.
 SHELL = """echo ready
 while read step count; do
   case $step in
@@ -32,7 +37,8 @@ while read step count; do
   echo finished
 done
 """
-# The shell runs in control groups like a container's, which cost the guest time at each wait.
+# The plain guest's init. It runs the shell in control groups like a container's, because those cost
+# the guest time at each wait.
 INIT = f"""#!/busybox sh
 /busybox mkdir /bin /tmp /share /cgroup
 /busybox --install -s /bin
@@ -50,6 +56,8 @@ STEPS = ("unpack", "walk")
 
 @dataclass(frozen=True)
 class Guest:
+    """A guest that runs SHELL, and the host directory that it has at /share."""
+
     shell: "subprocess.Popen[bytes]"
     share: Path
 
@@ -58,24 +66,26 @@ class Guest:
         assert self.shell.stdout
         start = time.monotonic()
         self.shell.stdin.write(f"{step} {count}\n".encode())
-        said = read_until(self.shell.stdout.fileno(), b"finished", timeout_factor=10).decode()
+        output = read_until(self.shell.stdout.fileno(), b"finished", timeout_factor=10).decode()
         seconds = time.monotonic() - start
-        if f"files: {count}" not in said.splitlines():
-            sys.exit(f"bench-files: {step} of {count} files said {said!r}")
+        if f"files: {count}" not in output.splitlines():
+            sys.exit(f"bench-files: {step} of {count} files said {output!r}")
         return seconds
 
     def measure(self, count: int) -> list[float]:
+        """Returns the seconds that each of STEPS takes on `count` files, and empties the share."""
         seconds = [self._time(step, count) for step in STEPS]
         for directory in self.share.iterdir():
             shutil.rmtree(directory)
-        # The next turn should not pay for this one's writing back.
+        # Otherwise the next measurement would include the writeback of this one's files.
         os.sync()
         return seconds
 
 
 def archive(count: int) -> Path:
-    """Files of 1 byte to 8 KiB, a hundred to a directory."""
-    generator, entries = random.Random(count), []
+    """Writes a tar of `count` files of 1 byte to 8 KiB, with a hundred in each directory."""
+    generator = random.Random(count)
+    entries = []
     for number in range(count):
         content = generator.randbytes(generator.randint(1, 8192))
         entries.append(images.file(f"{number // 100}/{number}", content))
@@ -85,7 +95,8 @@ def archive(count: int) -> Path:
 
 
 @contextmanager
-def ours(container: Container, share: Path, archives: list[Path]) -> Iterator[Guest]:
+def bulkhead_guest(container: Container, share: Path, archives: list[Path]) -> Iterator[Guest]:
+    """Copies the archives into a container, and starts SHELL in it."""
     for path in archives:
         command = ("exec", "-i", container.id, "dd", f"of=/tmp/{path.name}", "bs=1M")
         container.docker(*command, stdin=path.read_bytes())
@@ -95,9 +106,11 @@ def ours(container: Container, share: Path, archives: list[Path]) -> Iterator[Gu
 
 
 @contextmanager
-def stock(program: str, options: list[str], archives: list[Path]) -> Iterator[Guest]:
-    share, socket = settings.user_directory(), settings.user_directory() / "socket"
-    # It insists on being root, and on a writable /run for its pid file.
+def virtiofsd_guest(program: str, options: list[str], archives: list[Path]) -> Iterator[Guest]:
+    """Boots a plain QEMU guest whose share is served by `program`, a virtiofsd."""
+    share = settings.user_directory()
+    socket = settings.user_directory() / "socket"
+    # virtiofsd insists on being root, and on a writable /run for its pid file.
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     wrapper = [
         "unshare",
@@ -107,7 +120,7 @@ def stock(program: str, options: list[str], archives: list[Path]) -> Iterator[Gu
         "-c",
         'mount -nt tmpfs tmpfs /run && exec "$@"',
     ]
-    server = [program, f"--socket-path={socket}", "-o", f"source={share},{STOCK_OPTIONS}"]
+    server = [program, f"--socket-path={socket}", "-o", f"source={share},{VIRTIOFSD_OPTIONS}"]
     device = [
         *("-chardev", f"socket,id=share,path={socket}"),
         *("-device", "vhost-user-fs-device,chardev=share,tag=stock"),
@@ -124,11 +137,12 @@ def stock(program: str, options: list[str], archives: list[Path]) -> Iterator[Gu
 
 
 def compare(guests: dict[str, Guest], rounds: int, count: int) -> None:
-    # The emulator translates code when it first meets it.
+    # A warm-up, because the emulator translates code the first time that it runs it.
     for guest in guests.values():
-        guest.measure(WARM_UP)
+        guest.measure(WARM_UP_FILES)
     times = defaultdict(list)
     for number in range(1, rounds + 1):
+        # The guests alternate in going first.
         for name in list(guests)[:: 1 if number % 2 else -1]:
             unpack, walk = guests[name].measure(count)
             print(f"round {number}, {name}: unpack {unpack:.2f} s, walk {walk:.2f} s")
@@ -142,7 +156,7 @@ def compare(guests: dict[str, Guest], rounds: int, count: int) -> None:
 
 
 def main(program: str, rounds: int, count: int) -> None:
-    archives = [archive(size) for size in {WARM_UP, count}]
+    archives = [archive(size) for size in {WARM_UP_FILES, count}]
     with ExitStack() as stack:
         registry = stack.enter_context(closing(Registry()))
         image = registry.publish(images.busybox())
@@ -153,8 +167,8 @@ def main(program: str, rounds: int, count: int) -> None:
         container = daemon.docker.idle(f"-v{share}:/share", "--tmpfs=/tmp", image=image)
         options = plain_guest.machine_options(container)
         guests = {
-            "Bulkhead": stack.enter_context(ours(container, share, archives)),
-            "virtiofsd": stack.enter_context(stock(program, options, archives)),
+            "Bulkhead": stack.enter_context(bulkhead_guest(container, share, archives)),
+            "virtiofsd": stack.enter_context(virtiofsd_guest(program, options, archives)),
         }
         print(f"A tree of {count} files, with {plain_guest.size(options)} in each guest")
         compare(guests, rounds, count)

@@ -1,13 +1,14 @@
-/* The system calls that the mount tests need and busybox lacks. Static, so it runs in any guest.
+/* Makes the system calls that the mount tests need and busybox has no command for. It is linked
+ * statically, to run in any guest.
  *
  *   fileprobe hold flock|fcntl FILE [START LENGTH]   waits for the lock, and keeps it until stdin ends
  *   fileprobe try flock|fcntl FILE [START LENGTH]    prints "free" or "held"
- *   fileprobe rename FROM TO                         never falls back to a copy, as mv does
+ *   fileprobe rename FROM TO                         renames, without the fallback to a copy that mv has
  *   fileprobe map FILE TEXT                          overwrites the file's start through a shared mapping
  *   fileprobe setxattr FILE NAME VALUE
  *   fileprobe xattrs FILE                            prints each NAME=VALUE
  *   fileprobe socket PATH                            makes a unix socket, and connects to it
- *   fileprobe forward PORT PATH                      leads TCP connections to a unix socket, half-close included
+ *   fileprobe forward PORT PATH                      forwards TCP connections to a unix socket, half-close included
  */
 #define _GNU_SOURCE
 #include <err.h>
@@ -26,11 +27,13 @@
 
 static char buffer[1 << 16];
 
+/* Returns a system call's result, or exits if it failed. */
 static long check(long result, const char *action) {
     if (result < 0) err(1, "%s", action);
     return result;
 }
 
+/* With `hold`, waits for the lock and keeps it until stdin ends. Without, only tries it. */
 static void lock(int hold, const char *kind, const char *path, long start, long length) {
     int file = check(open(path, O_RDWR | O_CREAT, 0666), "open");
     struct flock range = {.l_type = F_WRLCK, .l_start = start, .l_len = length};
@@ -71,14 +74,15 @@ static struct sockaddr_un address_of(const char *path) {
     return address;
 }
 
-static int dial(const char *path) {
+static int connect_to(const char *path) {
     struct sockaddr_un address = address_of(path);
     int connection = check(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
     check(connect(connection, (void *)&address, sizeof address), "connect");
     return connection;
 }
 
-static _Noreturn void pump(int from, int to) {
+/* Copies one direction of a connection, and passes its end on as a half-close. */
+static _Noreturn void copy_and_exit(int from, int to) {
     long length;
     while ((length = read(from, buffer, sizeof buffer)) > 0)
         if (send(to, buffer, length, MSG_NOSIGNAL) != length) break;
@@ -95,9 +99,9 @@ static _Noreturn void forward(int port, const char *path) {
     for (;;) {
         int outer = check(accept(listener, NULL, NULL), "accept");
         if (check(fork(), "fork") == 0) {
-            int inner = dial(path);
-            if (check(fork(), "fork") == 0) pump(outer, inner);
-            pump(inner, outer);
+            int inner = connect_to(path);
+            if (check(fork(), "fork") == 0) copy_and_exit(outer, inner);
+            copy_and_exit(inner, outer);
         }
         close(outer);
     }
@@ -121,7 +125,7 @@ int main(int count, char **words) {
     } else if (!strcmp(verb, "socket")) {
         struct sockaddr_un address = address_of(words[2]);
         listen_at(&address, sizeof address);
-        dial(words[2]);
+        connect_to(words[2]);
     } else if (!strcmp(verb, "forward") && count == 4) {
         forward(atoi(words[2]), words[3]);
     } else {

@@ -1,4 +1,4 @@
-"""The fixtures that tests ask for by name."""
+"""The general fixtures, which tests ask for by name."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -18,6 +18,7 @@ from harness.registry import Registry
 
 @pytest.fixture(scope="session")
 def registry() -> Iterator[Registry]:
+    """A registry on loopback that has busybox. Daemons use it as their mirror of Docker Hub."""
     with closing(Registry()) as started:
         started.publish(images.busybox(), "library/busybox")
         yield started
@@ -25,7 +26,7 @@ def registry() -> Iterator[Registry]:
 
 @pytest.fixture(scope="session")
 def daemon(registry: Registry) -> Iterator[Daemon]:
-    """The daemon that most tests share."""
+    """The daemon that most tests share, with the default warm pool and templates."""
     started = Daemon(registry.url, config="[start]")
     started.start()
     with closing(started):
@@ -56,19 +57,21 @@ def _client(host: str) -> Iterator[Docker]:
 
 @pytest.fixture
 def docker(host: str) -> Iterator[Docker]:
+    """A client of the shared engine, whose containers are removed after the test."""
     with _client(host) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
 def module_docker(host: str) -> Iterator[Docker]:
-    """For containers that the tests of one module share."""
+    """Like `docker`, for containers that the tests of one module share."""
     with _client(host) as client:
         yield client
 
 
 @pytest.fixture
 def api(host: str) -> Api:
+    """A bare-socket client of the shared engine."""
     return Api(host)
 
 
@@ -100,12 +103,14 @@ def new_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
 
 @pytest.fixture(scope="module")
 def module_daemon(registry: Registry) -> Iterator[Callable[..., Daemon]]:
+    """Like `new_daemon`, for daemons that the tests of one module share."""
     with _daemons(registry) as start:
         yield start
 
 
 @pytest.fixture
 def new_proxy(registry: Registry) -> Iterator[Callable[..., Proxy]]:
+    """Starts proxies in front of the registry, each with an optional rule."""
     with ExitStack() as stack:
 
         def start(rule: Rule | None = None) -> Proxy:
@@ -116,7 +121,10 @@ def new_proxy(registry: Registry) -> Iterator[Callable[..., Proxy]]:
 
 @pytest.fixture
 def hub(registry: Registry) -> Callable[[images.Image], str]:
-    """Publishes an image under a new Docker Hub name, if the engine has our mirror."""
+    """Publishes an image under a new name, and returns the name to pull it by.
+
+    That is a Docker Hub name, unless the engine is an external one, which lacks our mirror.
+    """
 
     def publish(image: images.Image) -> str:
         name = settings.unique("image")
@@ -134,7 +142,7 @@ def scratch() -> Path:
 
 @pytest.fixture
 def compose(docker: Docker) -> Iterator[Callable[..., Compose]]:
-    """Makes projects. The keyword arguments are the top level of the compose file."""
+    """Makes compose projects. The keyword arguments are the top level of the compose file."""
     with ExitStack() as stack:
 
         def project(**model: Any) -> Compose:

@@ -1,4 +1,4 @@
-"""Tar entries, layers and images, made in memory."""
+"""Tar entries, layers and images for the tests, made in memory."""
 
 import gzip
 import io
@@ -13,10 +13,12 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+# The modification time of every entry, so that equal content gives equal digests.
 MTIME = 1_600_000_000
 PASSWD = "root:x:0:0::/root:/bin/sh\nalice:x:1000:1000::/home/alice:/bin/sh\n"
 GROUP = "root:x:0:\nalice:x:1000:\nstaff:x:50:alice\naudio:x:29:\n"
 
+# A member of a tar: its header and its content.
 Entry = tuple[tarfile.TarInfo, bytes]
 
 
@@ -26,6 +28,8 @@ def digest_of(data: bytes) -> str:
 
 @dataclass(frozen=True)
 class Blob:
+    """Content as a registry stores it. A large blob stays in a file."""
+
     content: bytes | Path
     digest: str
     size: int
@@ -37,27 +41,33 @@ class Blob:
 
 @dataclass(frozen=True)
 class Layer:
+    """A layer's blob, and the digest of its uncompressed tar."""
+
     blob: Blob
     diff_id: str
 
     @classmethod
     def of(cls, archive: bytes, compress: Callable[[bytes], bytes] | None = None) -> "Layer":
+        """Makes a layer from a tar. The default compression is gzip, and `bytes` gives none."""
         packed = compress(archive) if compress else gzip.compress(archive, 1, mtime=0)
         return cls(Blob.of(packed), digest_of(archive))
 
 
 @dataclass(frozen=True)
 class Image:
+    """An image's layers, lowest first, and the fields of its configuration."""
+
     layers: list[Layer]
     config: dict[str, Any] = field(default_factory=dict)
     architecture: str = "amd64"
     os: str = "linux"
+    # Whether it is published with OCI's media types instead of Docker's.
     oci: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def configuration(self) -> Blob:
-        """Its digest is the image's id."""
+        """The image's configuration document, whose digest is the image's id."""
         document = {
             "architecture": self.architecture,
             "os": self.os,
@@ -74,7 +84,7 @@ class Image:
 
 
 def file(name: str, content: str | bytes = b"", **attributes: Any) -> Entry:
-    """A regular file, unless `attributes` (those of TarInfo) say otherwise."""
+    """Returns a regular file, unless `attributes` (those of TarInfo) say otherwise."""
     data = content.encode() if isinstance(content, str) else content
     info = tarfile.TarInfo(name)
     for key, value in {"size": len(data), "mtime": MTIME, **attributes}.items():
@@ -95,6 +105,7 @@ def hard_link(name: str, target: str) -> Entry:
 
 
 def tar(*entries: Entry, **options: Any) -> bytes:
+    """Returns a tar of the entries. `options` go to tarfile.open."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", **options) as archive:
         for info, data in entries:
@@ -103,6 +114,7 @@ def tar(*entries: Entry, **options: Any) -> bytes:
 
 
 def untar(data: bytes) -> dict[str, Entry]:
+    """Returns a tar's entries by path."""
     entries = {}
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         for info in archive:
@@ -116,11 +128,13 @@ def layer(*entries: Entry) -> Layer:
 
 
 def busybox_binary(name: str) -> Entry:
+    """Returns the host's static busybox as an entry with this name."""
     return file(name, Path("/bin/busybox").read_bytes(), mode=0o755)
 
 
 @cache
 def busybox_layer() -> Layer:
+    """Returns a small root file system: busybox's programs, and the users root and alice."""
     applets = subprocess.check_output(["/bin/busybox", "--list"], text=True).split()
     return layer(
         directory("bin"),
@@ -140,14 +154,15 @@ def busybox_layer() -> Layer:
 
 
 def busybox(*extra_layers: Layer, oci: bool = False, **config: Any) -> Image:
+    """Returns a busybox image, with more layers on top and these fields in its config."""
     return Image([busybox_layer(), *extra_layers], {"Cmd": ["sh"], **config}, oci=oci)
 
 
 def novel_layer(size: int = 16) -> Layer:
-    """A layer that no engine has seen, and that does not compress."""
+    """Returns a layer of random bytes, which no engine has seen and which does not compress."""
     return layer(file("novel", os.urandom(size)))
 
 
 def novel(size: int = 16, **config: Any) -> Image:
-    """A new image of one layer, for pulls that nothing is run from."""
+    """Returns an image of one `novel_layer`, which can be pulled but not run."""
     return Image([novel_layer(size)], config)

@@ -1,4 +1,4 @@
-"""The fixtures of the tests of volumes and binds."""
+"""The fixtures for the tests of volumes and binds."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,17 +12,19 @@ from harness.registry import Registry
 
 @pytest.fixture(scope="session")
 def files_image(registry: Registry) -> str:
-    """Busybox and fileprobe.c."""
+    """The name of a busybox image that also has the program of fileprobe.c."""
     return registry.publish(images.busybox(programs.layer("fileprobe")))
 
 
 @pytest.fixture
 def new_volume(docker: Docker) -> Iterator[mounts.Volumes]:
+    """Makes volumes that are removed after the test."""
     with closing(mounts.Volumes(docker)) as volumes:
         yield volumes
 
 
 @pytest.fixture(scope="module")
 def module_volume(module_docker: Docker) -> Iterator[mounts.Volumes]:
+    """Makes volumes that the tests of one module share."""
     with closing(mounts.Volumes(module_docker)) as volumes:
         yield volumes

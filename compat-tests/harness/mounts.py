@@ -1,4 +1,4 @@
-"""The host's side of a container's mounts, and volumes that are removed after their tests."""
+"""Helpers for the tests of volumes and binds: host directories, locks and the engine's socket."""
 
 import os
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ from harness import network, settings
 from harness.client import Container, Docker
 from harness.waiting import read_until
 
-# The engine's user, as the host knows it.
+# The uid and gid of the engine's user on the host.
 OWNER = (settings.NOBODY,) * 2 if settings.UNPRIVILEGED else (os.geteuid(), os.getegid())
+# Docker's usual socket path, which containers bind to reach the engine.
 ENGINE_SOCKET = "/var/run/docker.sock"
 
 
@@ -21,20 +22,25 @@ def chown_to_engine_user(root: Path) -> None:
 
 
 def tree(files: dict[str, str] | None = None) -> Path:
-    """A new directory of the engine's user. A name that ends in a slash makes a directory."""
+    """Makes a directory of the engine's user, with these files and their contents.
+
+    A name that ends in a slash makes a directory.
+    """
     root = settings.user_directory()
     root.chmod(0o755)
     for name, content in (files or {}).items():
         path = root / name
-        (path if name.endswith("/") else path.parent).mkdir(parents=True, exist_ok=True)
-        if not name.endswith("/"):
+        if name.endswith("/"):
+            path.mkdir(parents=True, exist_ok=True)
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(content)
     chown_to_engine_user(root)
     return root
 
 
 def snapshot(root: Path) -> dict[str, Any]:
-    """All that can be changed under a directory, the time of access aside."""
+    """Returns a value that differs after any change below `root`, other than to access times."""
 
     def describe(path: Path) -> Any:
         status = path.lstat()
@@ -46,6 +52,7 @@ def snapshot(root: Path) -> dict[str, Any]:
 
 
 def mounts_of(container: Container) -> dict[str, Any]:
+    """Returns the Mounts of the container's inspection, by destination."""
     return {mount["Destination"]: mount for mount in container.inspect()["Mounts"]}
 
 
@@ -54,7 +61,7 @@ def socket_path(docker: Docker) -> str:
 
 
 def forwarder(docker: Docker, image: str, path: str, *options: str) -> Container:
-    """A container whose published port leads to the unix socket that it has at `path`."""
+    """Starts a container that forwards its published port to its unix socket at `path`."""
     port = str(network.PORT)
     container = docker.start(f"-p{port}", *options, image, "fileprobe", "forward", port, path)
     container.await_log("ready")
@@ -62,7 +69,10 @@ def forwarder(docker: Docker, image: str, path: str, *options: str) -> Container
 
 
 def client_inside(forwarding: Container) -> Docker:
-    """The CLI as if it ran in the forwarder, where emulation would make it very slow."""
+    """Returns a client whose requests come from inside a `forwarder` container.
+
+    The CLI itself runs on the host, because emulation would make it very slow in the container.
+    """
     client = Docker(f"tcp://127.0.0.1:{network.published(forwarding)}")
     client.label = forwarding.docker.label
     return client
@@ -70,10 +80,13 @@ def client_inside(forwarding: Container) -> Docker:
 
 @contextmanager
 def lock_holder(container: Container, *lock: str) -> Iterator[Any]:
-    """Yields the CLI of a process that has asked for a lock. Closing its stdin ends it."""
+    """Yields the `docker exec` of a process that has asked for a lock, and may be waiting for it.
+
+    `lock` is the arguments of `fileprobe hold`. Closing the process's stdin releases the lock.
+    """
     with container.docker.spawn("exec", "-i", container.id, "fileprobe", "hold", *lock) as process:
         try:
-            # One byte at a time leaves "locked" for the caller.
+            # The pipe is unbuffered, so this leaves the next line, "locked", for the caller.
             assert process.stdout.readline() == b"waiting\n"
             yield process
         finally:
@@ -82,11 +95,12 @@ def lock_holder(container: Container, *lock: str) -> Iterator[Any]:
 
 
 def await_lock(process: Any) -> None:
+    """Waits until a `lock_holder` has been granted its lock."""
     read_until(process.stdout.fileno(), b"locked")
 
 
 class Volumes:
-    """Makes volumes that carry a client's label. Closing removes them and its containers."""
+    """Makes volumes with a client's label. Closing removes them, and the client's containers."""
 
     def __init__(self, docker: Docker) -> None:
         self._docker = docker
@@ -97,10 +111,12 @@ class Volumes:
         return name
 
     def listed(self, *filters: str) -> set[str]:
+        """Returns the names of this client's volumes that pass the filters."""
         options = [f"--filter={one}" for one in (f"label={self._docker.label}", *filters)]
         return set(self._docker("volume", "ls", "--quiet", *options).split())
 
     def directory(self, name: str) -> Path:
+        """Returns the volume's directory on the host."""
         return Path(self._docker.api.get(f"/volumes/{name}").json["Mountpoint"])
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The host's end of a container's traffic, and networks that are removed after their tests."""
+"""Helpers for the network tests: the probe (probe.c), addresses, ports and networks."""
 
 import itertools
 import os
@@ -14,26 +14,29 @@ from harness import images, programs, settings
 from harness.client import Container, Docker, Result, execute
 from harness.waiting import read_until
 
-# All are reserved for documentation. `run` gives the host the first two, and no route to the last.
+# Addresses outside every container, from a range that is reserved for documentation. `run` gives
+# the host the first two, and no route to the last.
 OUTSIDE = "192.0.2.1"
 ELSEWHERE = "192.0.2.2"
 UNROUTED = "192.0.2.200"
-# Where the probe listens in a container.
+# The port on which the probe serves in a container.
 PORT = 7000
+# One probe may move hundreds of mebibytes under emulation.
 TIMEOUT_FACTOR = 5
 
+# The number of this pytest worker. The workers share a network namespace.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _ports = itertools.count(10000 + 200 * _WORKER)
 _subnets = itertools.count()
 
 
 def free_port() -> int:
-    """Counts up below the kernel's own choices, in a block that no other worker uses."""
+    """Returns an unused port, below the ephemeral range and in a block of this worker's own."""
     return next(_ports)
 
 
 def free_prefix() -> str:
-    """The first three numbers of a /24 that no other test uses."""
+    """Returns the first three numbers of a /24 that no other test uses."""
     return f"10.{100 + _WORKER}.{next(_subnets)}"
 
 
@@ -46,7 +49,7 @@ def probe_image() -> images.Image:
 
 
 def probe(source: Container | None, *arguments: object) -> Result:
-    """Runs a client of probe.c in a container, or on the host."""
+    """Runs a client of probe.c in the container `source`, or on the host if that is None."""
     words = [str(argument) for argument in arguments]
     if source is None:
         return execute([str(probe_program()), *words], {}, timeout_factor=TIMEOUT_FACTOR)
@@ -54,7 +57,7 @@ def probe(source: Container | None, *arguments: object) -> Result:
 
 
 def ask(source: Container | None, *arguments: object) -> str:
-    """The output of a probe that must succeed."""
+    """Runs a `probe` that must succeed, and returns its output."""
     result = probe(source, *arguments)
     if result.code != 0:
         raise AssertionError(f"probe {arguments}: {result.code}\n{result.err}")
@@ -62,12 +65,16 @@ def ask(source: Container | None, *arguments: object) -> str:
 
 
 def reaches(source: Container, address: str, port: int = PORT) -> bool:
-    """A packet that is dropped gives no signal, so silence for a while has to count as no."""
+    """Returns whether `source` can connect to the probe that serves at this address.
+
+    A dropped packet causes no error, so a few seconds of silence count as no.
+    """
     seconds = round(3 * settings.TIMEOUT_FACTOR)
     return bool(source.try_sh(f"timeout {seconds} probe peer {address} {port}").out)
 
 
 def serve(docker: Docker, image: str, *options: str) -> Container:
+    """Starts a container of the probe's image, and waits until it listens."""
     container = docker.start(*options, image)
     container.await_log("ready")
     return container
@@ -75,7 +82,10 @@ def serve(docker: Docker, image: str, *options: str) -> Container:
 
 @dataclass(frozen=True)
 class HostServer:
+    """A probe that serves on the host."""
+
     port: int
+    # The descriptor from which its stdout is read.
     log: int
 
     def await_log(self, text: str) -> None:
@@ -84,6 +94,7 @@ class HostServer:
 
 @contextmanager
 def host_server(address: str = OUTSIDE, **environment: str) -> Iterator[HostServer]:
+    """Runs a probe that serves at an address of the host, on a free port."""
     port = free_port()
     command = [str(probe_program()), "serve", str(port)]
     environment["PROBE_ADDRESS"] = address
@@ -98,6 +109,7 @@ def host_server(address: str = OUTSIDE, **environment: str) -> Iterator[HostServ
 
 
 def exchange(address: str, port: int, request: bytes, *, half_close: bool = False) -> bytes:
+    """Sends `request` from the host over TCP, and returns all that comes back."""
     with socket.create_connection((address, port), settings.TIMEOUT) as connection:
         connection.sendall(request)
         if half_close:
@@ -107,10 +119,12 @@ def exchange(address: str, port: int, request: bytes, *, half_close: bool = Fals
 
 
 def published(container: Container, port: str = f"{PORT}/tcp") -> int:
+    """Returns the host port to which a container's port is published."""
     return int(container.inspect()["NetworkSettings"]["Ports"][port][0]["HostPort"])
 
 
 def endpoints(container: Container) -> Any:
+    """Returns the container's endpoint on each of its networks, by the network's name."""
     return container.inspect()["NetworkSettings"]["Networks"]
 
 
@@ -119,13 +133,13 @@ def address_of(container: Container, network: str = "bridge") -> str:
 
 
 def resolve(container: Container, name: str) -> set[str]:
-    """The IPv4 addresses that the container's name server gives."""
+    """Returns the IPv4 addresses that the container's name server gives for `name`."""
     answers = container.try_sh(f"nslookup -type=a {name}").out.partition("Name:")[2]
     return {line.split()[1] for line in answers.splitlines() if line.startswith("Address")}
 
 
 class Networks:
-    """Makes networks that carry a client's label. Closing removes them and its containers."""
+    """Makes networks with a client's label. Closing removes them, and the client's containers."""
 
     def __init__(self, docker: Docker) -> None:
         self._docker = docker

@@ -1,4 +1,4 @@
-"""The fixtures of the network tests."""
+"""The fixtures for the network tests."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -12,7 +12,7 @@ from harness.registry import Registry
 
 @pytest.fixture(scope="session")
 def probe_image(registry: Registry) -> str:
-    """Busybox and probe.c, which serves unless given another command."""
+    """The name of a busybox image with the program of probe.c, whose default command serves."""
     return registry.publish(network.probe_image())
 
 
@@ -25,11 +25,13 @@ def outside() -> Iterator[network.HostServer]:
 
 @pytest.fixture
 def new_network(docker: Docker) -> Iterator[network.Networks]:
+    """Makes networks that are removed after the test."""
     with closing(network.Networks(docker)) as networks:
         yield networks
 
 
 @pytest.fixture(scope="module")
 def module_network(module_docker: Docker) -> Iterator[network.Networks]:
+    """Makes networks that the tests of one module share."""
     with closing(network.Networks(module_docker)) as networks:
         yield networks

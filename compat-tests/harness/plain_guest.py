@@ -11,11 +11,12 @@ from harness import processes, settings
 from harness.client import Container
 from harness.waiting import read_until
 
+# The options of QEMU that describe the machine, as opposed to its devices.
 MACHINE_OPTIONS = {"-M", "-accel", "-cpu", "-smp", "-m", "-object", "-global", "-append"}
 
 
 def machine_options(container: Container) -> list[str]:
-    """Taken from the container's own emulator, so that the two machines cannot drift apart."""
+    """Returns the MACHINE_OPTIONS of a container's QEMU, so that a plain guest matches it."""
     family = processes.family(container.state["Pid"])
     (emulator,) = (pid for pid in family if processes.name(pid).startswith("qemu"))
     words = Path(f"/proc/{emulator}/cmdline").read_text().split("\0")
@@ -24,11 +25,13 @@ def machine_options(container: Container) -> list[str]:
 
 
 def size(options: list[str]) -> str:
+    """Describes the CPUs and memory that these options give a guest."""
     cpus, memory = (options[options.index(name) + 1].split(",")[0] for name in ("-smp", "-m"))
     return f"{cpus} vCPUs and {memory} MiB"
 
 
 def _initramfs(init: str, *files: Path) -> Path:
+    """Makes an initramfs that has the script `init`, busybox and the files, all in its root."""
     root = settings.user_directory()
     for file in (Path("/bin/busybox"), *files):
         shutil.copy(file, root)
@@ -43,7 +46,7 @@ def _initramfs(init: str, *files: Path) -> Path:
 
 @contextmanager
 def booted(options: list[str], init: str, *files: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    """Yields the emulator, whose stdio is the console, once `init` has printed "ready"."""
+    """Yields QEMU's process, whose stdio is the console, once `init` has printed "ready"."""
     command = [
         *("qemu-system-x86_64", *options, "-nodefaults", "-no-user-config", "-no-reboot"),
         *("-display", "none", "-serial", "stdio"),

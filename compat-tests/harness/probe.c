@@ -1,16 +1,17 @@
-/* Both ends of the traffic that the network tests need. Static, so it runs in any guest.
+/* The server and the clients of the network tests. It is linked statically, to run in any guest.
  *
- *   probe serve PORT                      answers everything below, and echoes datagrams
+ *   probe serve PORT                      serves every client below, and echoes datagrams
  *   probe peer ADDRESS PORT               prints the address that the server sees
  *   probe upload ADDRESS PORT BYTES       sends, half-closes, prints how much arrived intact
  *   probe download ADDRESS PORT BYTES     prints how much arrived intact
  *   probe late ADDRESS PORT BYTES         sends only after the server has half-closed
- *   probe fling ADDRESS PORT BYTES        sends and exits at once
- *   probe crowd ADDRESS PORT COUNT        opens them all, then talks on each; prints how many answered
+ *   probe send-and-exit ADDRESS PORT BYTES    sends, and exits without waiting for a reply
+ *   probe crowd ADDRESS PORT COUNT        opens COUNT connections, then prints how many of them echo
  *   probe datagram ADDRESS PORT BYTES     prints the size of an intact echo
- *   probe order ADDRESS PORT BYTES ADDRESS PORT    has the first server upload to the second
+ *   probe order ADDRESS PORT BYTES ADDRESS PORT    makes the first server upload to the second
  *
- * The server logs "received BYTES" for each stream. With PROBE_UNCHECKED set, data is only counted.
+ * The server logs "received BYTES" for each stream. With PROBE_UNCHECKED set, data is counted but
+ * not checked.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -24,11 +25,14 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+/* CHUNK, LINE and STACK are sizes in bytes. WORDS is the number of 64-bit words in a chunk. */
 enum { CHUNK = 128 << 10, WORDS = CHUNK / 8, LINE = 128, STACK = 64 << 10 };
+/* Whether streams carry the pattern and are compared with it. */
 static int checked;
 
-/* No two words of a stream are alike, so a lost, repeated or misplaced piece shows. */
-static void fill(uint64_t *words, long offset) {
+/* Fills in the chunk at `offset` of a stream. No two words of a stream are alike, so a lost,
+ * repeated or misplaced piece shows. */
+static void fill_pattern(uint64_t *words, long offset) {
     for (long index = 0; index < WORDS; index++)
         words[index] = (uint64_t)(offset / 8 + index + 1) * 0x9e3779b97f4a7c15u;
 }
@@ -37,7 +41,7 @@ static void send_stream(int connection, long size) {
     uint64_t *words = calloc(1, CHUNK);
     for (long offset = 0; offset < size; offset += CHUNK) {
         long length = size - offset < CHUNK ? size - offset : CHUNK;
-        if (checked) fill(words, offset);
+        if (checked) fill_pattern(words, offset);
         if (send(connection, words, length, 0) != length) break;
     }
     free(words);
@@ -48,7 +52,7 @@ static long receive_stream(int connection) {
     uint64_t *words = malloc(CHUNK), *wanted = malloc(CHUNK);
     long size = 0, length;
     while ((length = recv(connection, words, CHUNK, MSG_WAITALL)) > 0) {
-        if (checked) fill(wanted, size);
+        if (checked) fill_pattern(wanted, size);
         if (checked && memcmp(words, wanted, length)) break;
         size += length;
     }
@@ -57,7 +61,7 @@ static long receive_stream(int connection) {
     return length ? -1 : size;
 }
 
-/* Byte by byte, to leave what follows the line in the socket. */
+/* Reads one byte at a time, so that what follows the line stays in the socket. */
 static char *read_line(int connection, char line[LINE]) {
     int length = 0;
     while (length < LINE - 1 && read(connection, line + length, 1) == 1 && line[length] != '\n')
@@ -66,7 +70,7 @@ static char *read_line(int connection, char line[LINE]) {
     return line;
 }
 
-static int dial(const char *address, int port, int type) {
+static int connect_to(const char *address, int port, int type) {
     struct sockaddr_in to = {.sin_family = AF_INET, .sin_port = htons(port)};
     if (inet_pton(AF_INET, address, &to.sin_addr) != 1) errx(2, "not an address: %s", address);
     int connection = socket(AF_INET, type, 0);
@@ -74,6 +78,7 @@ static int dial(const char *address, int port, int type) {
     return connection;
 }
 
+/* Sends a stream, and returns the size that the server says it received intact. */
 static long upload(int connection, long size) {
     char line[LINE];
     dprintf(connection, "receive\n");
@@ -82,7 +87,8 @@ static long upload(int connection, long size) {
     return atol(read_line(connection, line));
 }
 
-static void *answer(void *argument) {
+/* Serves one TCP connection, whose first line is the client's request. */
+static void *serve_connection(void *argument) {
     int connection = (intptr_t)argument, port;
     char line[LINE], address[16];
     long size;
@@ -101,7 +107,7 @@ static void *answer(void *argument) {
     } else if (sscanf(line, "send %ld", &size) == 1) {
         send_stream(connection, size);
     } else if (sscanf(line, "order %ld %15s %d", &size, address, &port) == 3) {
-        int onward = dial(address, port, SOCK_STREAM);
+        int onward = connect_to(address, port, SOCK_STREAM);
         dprintf(connection, "%ld\n", upload(onward, size));
         close(onward);
     }
@@ -120,6 +126,7 @@ static void *echo_datagrams(void *argument) {
     return NULL;
 }
 
+/* Runs `work` on a detached thread. Its stack is small, because a test opens a thousand. */
 static void spawn(void *(*work)(void *), int descriptor) {
     pthread_t thread;
     pthread_attr_t attributes;
@@ -130,7 +137,7 @@ static void spawn(void *(*work)(void *), int descriptor) {
         errx(1, "no more threads");
 }
 
-/* PROBE_ADDRESS narrows the listeners to one address. */
+/* Listens for TCP and UDP on every address, or only on PROBE_ADDRESS if that is set. */
 static _Noreturn void serve(int port) {
     struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htons(port)};
     inet_pton(AF_INET, getenv("PROBE_ADDRESS") ?: "0.0.0.0", &at.sin_addr);
@@ -145,16 +152,17 @@ static _Noreturn void serve(int port) {
     for (;;) {
         int connection = accept(listener, NULL, NULL);
         if (connection < 0) err(1, "accept");
-        spawn(answer, connection);
+        spawn(serve_connection, connection);
     }
 }
 
-static long crowd(const char *address, int port, long count) {
+/* Holds `count` connections open at once, and returns how many echo their own number. */
+static long count_echoes(const char *address, int port, long count) {
     int *connections = calloc(count, sizeof(int));
     char line[LINE];
     long answered = 0;
     for (long index = 0; index < count; index++) {
-        connections[index] = dial(address, port, SOCK_STREAM);
+        connections[index] = connect_to(address, port, SOCK_STREAM);
         dprintf(connections[index], "echo\n");
     }
     for (long index = 0; index < count; index++) dprintf(connections[index], "%ld\n", index + 1);
@@ -163,9 +171,10 @@ static long crowd(const char *address, int port, long count) {
     return answered;
 }
 
-static long datagram(int endpoint, long size) {
+/* Sends one datagram, and returns the size of its echo, or -1 if that was damaged. */
+static long echo_size(int endpoint, long size) {
     static uint64_t sent[WORDS], echoed[WORDS];
-    fill(sent, 0);
+    fill_pattern(sent, 0);
     if (send(endpoint, sent, size, 0) < 0) err(1, "send");
     long length = recv(endpoint, echoed, CHUNK, 0);
     if (length < 0) err(1, "receive");
@@ -185,11 +194,11 @@ int main(int count, char **arguments) {
     char *verb = arguments[1], *address = arguments[2], line[LINE];
     int port = atoi(arguments[3]);
     long size = count > 4 ? atol(arguments[4]) : 0;
-    if (!strcmp(verb, "crowd")) return printf("%ld\n", crowd(address, port, size)) < 0;
+    if (!strcmp(verb, "crowd")) return printf("%ld\n", count_echoes(address, port, size)) < 0;
     if (!strcmp(verb, "datagram"))
-        return printf("%ld\n", datagram(dial(address, port, SOCK_DGRAM), size)) < 0;
+        return printf("%ld\n", echo_size(connect_to(address, port, SOCK_DGRAM), size)) < 0;
 
-    int connection = dial(address, port, SOCK_STREAM);
+    int connection = connect_to(address, port, SOCK_STREAM);
     if (!strcmp(verb, "peer")) {
         dprintf(connection, "peer\n");
         puts(read_line(connection, line));
@@ -202,7 +211,7 @@ int main(int count, char **arguments) {
         dprintf(connection, "late\n");
         if (receive_stream(connection)) errx(1, "the server did not half-close");
         send_stream(connection, size);
-    } else if (!strcmp(verb, "fling")) {
+    } else if (!strcmp(verb, "send-and-exit")) {
         dprintf(connection, "receive\n");
         send_stream(connection, size);
     } else if (!strcmp(verb, "order") && count == 7) {

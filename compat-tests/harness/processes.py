@@ -1,11 +1,15 @@
-"""What /proc tells of the engine's processes."""
+"""Reads /proc, to observe the engine's processes from outside."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
+# Fields of /proc/PID/stat, numbered from 1 as in proc_pid_stat(5).
+STAT_STATE, STAT_UTIME, STAT_STIME, STAT_STARTTIME = 3, 14, 15, 22
+
 
 def _fields(path: Path) -> dict[str, str]:
+    """Parses a file of "key: value" lines. The result is empty if the process has gone."""
     try:
         lines = path.read_text().splitlines()
     except (FileNotFoundError, ProcessLookupError):
@@ -18,6 +22,7 @@ def status(pid: int) -> dict[str, str]:
 
 
 def threads(pid: int) -> list[dict[str, str]]:
+    """Returns the `status` of each of the process's threads."""
     found = (_fields(task / "status") for task in Path(f"/proc/{pid}/task").iterdir())
     return [fields for fields in found if fields]
 
@@ -27,22 +32,26 @@ def name(pid: int) -> str:
 
 
 def alive(pid: int) -> bool:
+    """Returns whether the process exists and is not a zombie."""
     return not status(pid).get("State", "Z").startswith("Z")
 
 
 def _seconds(pid: int, *fields: int) -> float:
-    """The sum of these fields of /proc/PID/stat, which are counted from the one after the name."""
+    """Returns the sum of these fields of /proc/PID/stat, converted from clock ticks."""
+    # The name, in brackets, may hold spaces and brackets. The state is the first field after it.
     after_name = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return sum(int(after_name[field]) for field in fields) / os.sysconf("SC_CLK_TCK")
+    ticks = sum(int(after_name[field - STAT_STATE]) for field in fields)
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def began(pid: int) -> float:
-    """On CLOCK_BOOTTIME, rounded down to a tick."""
-    return _seconds(pid, 19)
+    """Returns the process's start time on CLOCK_BOOTTIME, rounded down to a tick."""
+    return _seconds(pid, STAT_STARTTIME)
 
 
 def cpu_seconds(pids: list[int]) -> float:
-    return sum(_seconds(pid, 11, 12) for pid in pids)
+    """Returns the user and system time of these processes together."""
+    return sum(_seconds(pid, STAT_UTIME, STAT_STIME) for pid in pids)
 
 
 def all_pids() -> list[int]:
@@ -54,6 +63,7 @@ def children(parent: int) -> list[int]:
 
 
 def open_files(pid: int) -> list[str]:
+    """Returns what the process's descriptors point to. One that closes meanwhile is left out."""
     found = []
     with suppress(OSError):
         for number in os.listdir(f"/proc/{pid}/fd"):
@@ -63,25 +73,31 @@ def open_files(pid: int) -> list[str]:
 
 
 def with_open_files_in(directory: Path) -> list[int]:
-    """Those that have a file below it open, whoever their parents are by now."""
+    """Returns the processes that have a file open below `directory`, whoever their parents are."""
     prefix = f"{directory}/"
     return [pid for pid in all_pids() if any(one.startswith(prefix) for one in open_files(pid))]
 
 
 def family(pid: int) -> list[int]:
+    """Returns the process and then all its descendants."""
     return [pid, *(member for child in children(pid) for member in family(child))]
 
 
 def mebibytes(pid: int, field: str) -> float:
+    """Returns a memory field of /proc/PID/status, such as VmRSS."""
     return int(status(pid).get(field, "0").split()[0]) / 1024
 
 
 def resident_mebibytes(pid: int) -> float:
-    """Guest memory is shared within a family, so its largest member stands for it."""
+    """Returns the largest resident size among the process and its descendants.
+
+    They share the guest's memory, so a sum would count it more than once.
+    """
     return max(mebibytes(member, "VmRSS") for member in family(pid))
 
 
 def host_memory() -> int:
+    """Returns the host's memory in bytes."""
     return int(_fields(Path("/proc/meminfo"))["MemTotal"].split()[0]) * 1024
 
 

@@ -1,4 +1,4 @@
-"""A real registry on loopback, and the publishing of images to it."""
+"""Runs a real registry on loopback, and pushes the tests' images to it."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from harness import settings
 from harness.images import Blob, Image, digest_of
 from harness.waiting import until
 
+# The media type of each kind of document, in Docker's format and in OCI's.
 DOCKER_TYPES = {
     "index": "application/vnd.docker.distribution.manifest.list.v2+json",
     "manifest": "application/vnd.docker.distribution.manifest.v2+json",
@@ -27,6 +28,8 @@ OCI_TYPES = {
 
 
 class Registry:
+    """A docker-registry process, which is listening once the constructor returns."""
+
     def __init__(self) -> None:
         home = settings.user_directory()
         configuration = {
@@ -48,12 +51,13 @@ class Registry:
         self._process.wait()
 
     def publish(self, image: Image, name: str = "", tag: str = "latest") -> str:
-        """Returns the image's full name, without the tag."""
+        """Pushes an image, by default under a new name, and returns the full name without a tag."""
         name = name or settings.unique("suite/image")
         self.put_image(image, name, tag)
         return f"{self.address}/{name}"
 
     def publish_index(self, *images: Image) -> str:
+        """Pushes a multi-platform index of the images, and returns its full name without a tag."""
         name = settings.unique("suite/index")
         manifests = [
             {
@@ -67,27 +71,28 @@ class Registry:
         return f"{self.address}/{name}"
 
     def put_image(self, image: Image, name: str, tag: str) -> dict[str, Any]:
-        """Returns the descriptor of the image's manifest."""
+        """Pushes an image, and returns the descriptor of its manifest."""
         types = OCI_TYPES if image.oci else DOCKER_TYPES
         config = self._put_blob(name, image.configuration, types["config"])
         layers = [self._put_blob(name, layer.blob, types["layer"]) for layer in image.layers]
         return self._put_manifest(name, tag, types["manifest"], config=config, layers=layers)
 
-    def _put_manifest(self, name: str, tag: str, kind: str, **fields: Any) -> dict[str, Any]:
-        body = json.dumps({"schemaVersion": 2, "mediaType": kind, **fields}).encode()
-        _send("PUT", f"{self.url}/v2/{name}/manifests/{tag}", body, {"Content-Type": kind})
-        return {"mediaType": kind, "digest": digest_of(body), "size": len(body)}
+    def _put_manifest(self, name: str, tag: str, media_type: str, **fields: Any) -> dict[str, Any]:
+        body = json.dumps({"schemaVersion": 2, "mediaType": media_type, **fields}).encode()
+        _send("PUT", f"{self.url}/v2/{name}/manifests/{tag}", body, {"Content-Type": media_type})
+        return {"mediaType": media_type, "digest": digest_of(body), "size": len(body)}
 
-    def _put_blob(self, name: str, blob: Blob, kind: str) -> dict[str, Any]:
+    def _put_blob(self, name: str, blob: Blob, media_type: str) -> dict[str, Any]:
         location = _send("POST", f"{self.url}/v2/{name}/blobs/uploads/", b"", {})
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(blob.size)}
         with ExitStack() as stack:
             content = blob.content
             body = stack.enter_context(content.open("rb")) if isinstance(content, Path) else content
             _send("PUT", f"{location}&digest={blob.digest}", body, headers)
-        return {"mediaType": kind, "digest": blob.digest, "size": blob.size}
+        return {"mediaType": media_type, "digest": blob.digest, "size": blob.size}
 
 
 def _send(method: str, url: str, body: Any, headers: dict[str, str]) -> str:
+    """Sends a request that must succeed, and returns the response's Location header."""
     with urlopen(Request(url, body, headers, method=method), timeout=settings.TIMEOUT) as response:
         return str(response.headers["Location"])

@@ -1,4 +1,7 @@
-"""The measuring half of scripts/bench-network. Both guests run probe.c, and the host times it."""
+"""Measures TCP throughput for scripts/bench-network, on Bulkhead and on plain QEMU.
+
+Both guests run probe.c, and the host times it.
+"""
 
 import sys
 import time
@@ -13,6 +16,7 @@ from harness.daemon import Daemon
 from harness.network import OUTSIDE, PORT
 from harness.registry import Registry
 
+# Makes the probe count bytes without checking them, which would measure the emulated CPU.
 UNCHECKED = {"PROBE_UNCHECKED": "1"}
 INIT = f"""#!/busybox sh
 /busybox ip address add 10.0.2.15/24 dev eth0
@@ -20,20 +24,22 @@ INIT = f"""#!/busybox sh
 /busybox ip route add default via 10.0.2.2
 PROBE_UNCHECKED=1 exec /probe serve {PORT}
 """
-BETWEEN = "container to container"
+# The one path that plain QEMU has no equivalent of.
+BETWEEN_CONTAINERS = "container to container"
 
 
 @contextmanager
 def plain_qemu(options: list[str]) -> Iterator[int]:
-    """Yields the host port that leads to the guest's probe."""
+    """Boots a guest on QEMU's user-mode network, and yields the host port of its probe."""
     port = network.free_port()
-    card = ("-device", "virtio-net-device,netdev=net")
+    nic = ("-device", "virtio-net-device,netdev=net")
     backend = ("-netdev", f"user,id=net,hostfwd=tcp:127.0.0.1:{port}-:{PORT}")
-    with plain_guest.booted([*options, *backend, *card], INIT, network.probe_program()):
+    with plain_guest.booted([*options, *backend, *nic], INIT, network.probe_program()):
         yield port
 
 
-def rate(port: int, mebibytes: int, verb: str, *onward: object) -> float:
+def measure_rate(port: int, mebibytes: int, verb: str, *onward: object) -> float:
+    """Runs one transfer of probe.c, and returns its rate in MiB/s."""
     size = str(mebibytes << 20)
     command = [network.probe_program(), verb, "127.0.0.1", port, size, *onward]
     start = time.monotonic()
@@ -44,37 +50,47 @@ def rate(port: int, mebibytes: int, verb: str, *onward: object) -> float:
     return mebibytes / seconds
 
 
-def compare(ours: int, theirs: int, host: int, neighbour: str, rounds: int, size: int) -> None:
+def compare(
+    bulkhead_port: int, qemu_port: int, host: int, neighbour: str, rounds: int, size: int
+) -> None:
+    """Measures each path in turns, and prints the rounds and their medians.
+
+    `host` is the port of a probe on the host, and `neighbour` the address of a second container.
+    """
     requests: dict[str, tuple[str, tuple[object, ...]]] = {
         "host to guest, published port": ("upload", ()),
         "guest to host, published port": ("download", ()),
         "guest to host, outbound": ("order", (OUTSIDE, host)),
-        BETWEEN: ("order", (neighbour, PORT)),
+        BETWEEN_CONTAINERS: ("order", (neighbour, PORT)),
+    }
+    ports = {
+        name: [bulkhead_port] if name == BETWEEN_CONTAINERS else [bulkhead_port, qemu_port]
+        for name in requests
     }
     turns = [
         (name, port, verb, onward)
         for name, (verb, onward) in requests.items()
-        for port in ([ours] if name == BETWEEN else [ours, theirs])
+        for port in ports[name]
     ]
-    # The emulator translates code when it first meets it.
+    # A warm-up, because the emulator translates code the first time that it runs it.
     for _, port, verb, onward in turns:
-        rate(port, 8, verb, *onward)
+        measure_rate(port, 8, verb, *onward)
     rates = defaultdict(list)
     for number in range(1, rounds + 1):
         for name, port, verb, onward in turns:
-            rates[name, port].append(rate(port, size, verb, *onward))
+            rates[name, port].append(measure_rate(port, size, verb, *onward))
         figures = (
-            "/".join(f"{rates[t[:2]][-1]:.0f}" for t in turns if t[0] == n) for n in requests
+            "/".join(f"{rates[name, port][-1]:.0f}" for port in ports[name]) for name in requests
         )
         print(f"round {number}, Bulkhead/QEMU:", ", ".join(figures))
 
     print(f"{'median MiB/s':32}{'Bulkhead':>10}{'QEMU':>10}{'ratio':>8}")
     for name in requests:
-        first = median(rates[name, ours])
-        line = f"{name:32}{first:10.1f}"
-        if name != BETWEEN:
-            second = median(rates[name, theirs])
-            line += f"{second:10.1f}{first / second:8.2f}"
+        on_bulkhead = median(rates[name, bulkhead_port])
+        line = f"{name:32}{on_bulkhead:10.1f}"
+        if name != BETWEEN_CONTAINERS:
+            on_qemu = median(rates[name, qemu_port])
+            line += f"{on_qemu:10.1f}{on_bulkhead / on_qemu:8.2f}"
         print(line)
 
 
@@ -90,11 +106,11 @@ def main(rounds: int, size: int) -> None:
             for _ in range(2)
         )
         options = plain_guest.machine_options(container)
-        theirs = stack.enter_context(plain_qemu(options))
+        qemu_port = stack.enter_context(plain_qemu(options))
         host = stack.enter_context(network.host_server(**UNCHECKED))
         print(f"One TCP stream of {size} MiB, with {plain_guest.size(options)} in each guest")
-        ours = network.published(container)
-        compare(ours, theirs, host.port, network.address_of(neighbour), rounds, size)
+        bulkhead_port = network.published(container)
+        compare(bulkhead_port, qemu_port, host.port, network.address_of(neighbour), rounds, size)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Waiting for what a black box gives no signal of."""
+"""Waiting, with a timeout, for changes that a test can only poll or read for."""
 
 import os
 import select
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def until(condition: Callable[[], T], what: str) -> T:
-    """Returns the condition's first true value."""
+    """Polls `condition` and returns its first true value. `what` goes in the timeout's message."""
     deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -22,6 +22,7 @@ def until(condition: Callable[[], T], what: str) -> T:
 
 
 def read_until(descriptor: int, wanted: bytes, timeout_factor: float = 1) -> bytes:
+    """Reads until `wanted` has arrived, and returns all that was read, which may go past it."""
     deadline = time.monotonic() + TIMEOUT * timeout_factor
     seen = b""
     while wanted not in seen:

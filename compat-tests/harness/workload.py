@@ -1,4 +1,4 @@
-"""Work for a daemon that is about to be hurt, and a record of all that it has acknowledged."""
+"""Operations for test_kills.py to interrupt, and a record of all that the daemon acknowledged."""
 
 import os
 import random
@@ -14,17 +14,20 @@ from harness.waiting import until
 
 MAX_CONTAINERS = 3
 MAX_IMAGES = 4
+# The directories that an exec writes to: one on the container's disk and one on its volume.
 PLACES = ("/root", "/volume")
-# Says whether the daemon acknowledged it. It may also fail with the daemon's connection.
-Work = Callable[[], bool]
+# Makes one request, and returns whether the daemon acknowledged it. It raises if the daemon's
+# connection is lost.
+Operation = Callable[[], bool]
 
 
 @dataclass
-class Entry:
-    """A container, which has the volume of its own name."""
+class ExpectedContainer:
+    """What must be true of an acknowledged container. It has a volume with its own name."""
 
+    # The host port that it publishes.
     port: int
-    # Each is the name and the content of a file in all of PLACES.
+    # The files that it has synced in all of PLACES. Each file holds its own name.
     synced: list[str] = field(default_factory=list)
 
 
@@ -34,38 +37,50 @@ def _free_port() -> int:
 
 
 def _is_held(port: int) -> bool:
+    """Returns whether something listens on this port of the host."""
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Workload:
+    """Tracks what must exist in a daemon, and checks it after each kill.
+
+    `pull`, `build`, `create`, `start`, `exec` and `remove` each do their preparation at once, and
+    return the Operation that the test then interrupts.
+    """
+
     def __init__(self, daemon: Daemon, registry: Registry, rng: random.Random) -> None:
-        self.daemon, self.registry, self.rng = daemon, registry, rng
-        self.docker, self.api = daemon.docker, daemon.docker.api
-        # Each image has its own name in /name.
+        self.daemon = daemon
+        self.registry = registry
+        self.rng = rng
+        self.docker = daemon.docker
+        self.api = daemon.docker.api
+        # The acknowledged images, oldest first. Each has its own name in the file /name.
         self.images: list[str] = []
-        self.containers: dict[str, Entry] = {}
-        # Containers that a request without an answer may have made or removed.
-        self.in_doubt: dict[str, Entry] = {}
+        # The acknowledged containers, by name.
+        self.containers: dict[str, ExpectedContainer] = {}
+        # Containers that a request without a response may have made or removed.
+        self.in_doubt: dict[str, ExpectedContainer] = {}
 
     def _container(self, name: str) -> Container:
         return Container(self.docker, name)
 
-    def _pick(self) -> str:
+    def _pick_container(self) -> str:
+        """Returns the name of a random container, after creating one if there is none."""
         if not self.containers:
             assert self.create()()
         return self.rng.choice(list(self.containers))
 
     def _make_room_for_image(self) -> None:
         if len(self.images) == MAX_IMAGES:
-            self._retire_image()
+            self._verify_and_remove_oldest_image()
 
-    def _retire_image(self) -> None:
+    def _verify_and_remove_oldest_image(self) -> None:
         name = self.images.pop(0)
         assert self.docker("run", "--rm", name, "cat", "/name") == name
         self.docker("rmi", name)
 
-    def pull(self) -> Work:
+    def pull(self) -> Operation:
         self._make_room_for_image()
         name = settings.unique("pulled")
         layers = images.novel_layer(2 << 20), images.layer(images.file("name", name))
@@ -73,48 +88,52 @@ class Workload:
 
         def work() -> bool:
             reply = self.api.post("/images/create", fromImage=name, tag="latest")
-            self.images += [name] * (b"Downloaded newer image" in reply.body)
+            if b"Downloaded newer image" in reply.body:
+                self.images.append(name)
             return name in self.images
 
         return work
 
-    def build(self) -> Work:
+    def build(self) -> Operation:
         self._make_room_for_image()
         name = settings.unique("built")
         dockerfile = "FROM busybox\nCOPY given /\nRUN cp /given /name"
 
         def work() -> bool:
             built = building.build(self.docker, dockerfile, images.file("given", name), t=name)
-            self.images += [name] * ("Successfully built" in built.output)
+            if "Successfully built" in built.output:
+                self.images.append(name)
             return name in self.images
 
         return work
 
-    def create(self) -> Work:
+    def create(self) -> Operation:
         if len(self.containers) == MAX_CONTAINERS:
             assert self.remove()()
-        name, entry = settings.unique("container"), Entry(_free_port())
+        name = settings.unique("container")
+        expected = ExpectedContainer(_free_port())
         options = {
             "Binds": [f"{name}:/volume"],
-            "PortBindings": {"80/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(entry.port)}]},
+            "PortBindings": {"80/tcp": [{"HostIp": "127.0.0.1", "HostPort": str(expected.port)}]},
         }
         body = {"Image": "busybox", "Cmd": IDLE, "HostConfig": options, "StopTimeout": 0}
 
         def work() -> bool:
-            self.in_doubt[name] = entry
+            self.in_doubt[name] = expected
             if self.api.post("/containers/create", body, name=name).status == 201:
                 self.containers[name] = self.in_doubt.pop(name)
             return name in self.containers
 
         return work
 
-    def start(self) -> Work:
-        name = self._pick()
+    def start(self) -> Operation:
+        name = self._pick_container()
         self.docker("stop", name)
         return lambda: self.api.post(f"/containers/{name}/start").status == 204
 
-    def exec(self) -> Work:
-        name, token = self._pick(), settings.unique()
+    def exec(self) -> Operation:
+        name = self._pick_container()
+        token = settings.unique()
         self.docker("start", name)
         writes = [
             f"echo {token} >{place}/{token} && sync {place}/{token} {place}" for place in PLACES
@@ -124,13 +143,14 @@ class Workload:
         def work() -> bool:
             session = self.api.hijack(f"{route}/start", {})
             is_synced = b"synced" in session.read_to_end()
-            self.containers[name].synced += [token] * is_synced
+            if is_synced:
+                self.containers[name].synced.append(token)
             return is_synced
 
         return work
 
-    def remove(self) -> Work:
-        name = self._pick()
+    def remove(self) -> Operation:
+        name = self._pick_container()
         self._check_files(name)
 
         def work() -> bool:
@@ -149,14 +169,15 @@ class Workload:
             assert self.docker("exec", name, "cat", *paths).split() == synced * len(PLACES)
 
     def running(self) -> dict[str, int]:
+        """Returns the pid of each running container's runner, by the container's name."""
         states = {name: self._container(name).state for name in self.containers}
         return {name: state["Pid"] for name, state in states.items() if state["Running"]}
 
     def check(self) -> None:
-        """After a kill: nothing acknowledged is lost, and nothing else is left."""
-        for name, entry in self.in_doubt.items():
+        """Checks, after a kill, that nothing acknowledged is lost and nothing else is left."""
+        for name, expected in self.in_doubt.items():
             if self._container(name).exists():
-                self.containers[name] = entry
+                self.containers[name] = expected
         self.in_doubt.clear()
         assert set(self.images) <= set(self.docker("images", "--format={{.Repository}}").split())
         try:
@@ -167,7 +188,9 @@ class Workload:
             self._check_files(name)
 
     def _leaks(self) -> dict[str, object]:
-        data, running = self.daemon.data, self.running()
+        """Returns, by kind, all that is missing or left over. It is empty when all is well."""
+        data = self.daemon.data
+        running = self.running()
         listed = self.api.get("/containers/json", all=1).json
         volumes = self.docker.api.get("/volumes").json["Volumes"] or []
         others = set(processes.with_open_files_in(data)) - {
@@ -193,11 +216,11 @@ class Workload:
         return {kind: found for kind, found in leaks.items() if found}
 
     def verify_and_remove_all(self) -> None:
-        """Reads back all that is left, and removes it."""
+        """Reads back and removes every container and image, and then checks for leaks."""
         while self.containers:
             assert self.remove()()
         while self.images:
-            self._retire_image()
+            self._verify_and_remove_oldest_image()
         self.docker("system", "prune", "--all", "--force")
         self.docker("volume", "prune", "--all", "--force")
         self.check()

@@ -3,6 +3,7 @@
 from harness.api import demultiplex
 from harness.waiting import read_until, until
 
+# A command that writes to both streams, and the query that attaches to them.
 BOTH = ("sh", "-c", "echo out; echo err >&2")
 OUTPUT = {"stream": 1, "stdout": 1, "stderr": 1}
 

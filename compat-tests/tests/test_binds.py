@@ -12,11 +12,15 @@ import pytest
 from harness import mounts
 from harness.waiting import read_until
 
-FIEMAP, NOT_YET_ALLOCATED = 0xC020660B, 4
+# From linux/fs.h and linux/fiemap.h.
+FS_IOC_FIEMAP = 0xC020660B
+FIEMAP_EXTENT_DELALLOC = 4
+FIEMAP_HEADER_SIZE, FIEMAP_EXTENT_SIZE = 32, 56
 
 
 @pytest.fixture(scope="module")
 def top():
+    """The host directory that holds every bind's source."""
     root = mounts.tree(
         {
             "work/alice/": "",
@@ -45,6 +49,7 @@ def work(top):
 
 @pytest.fixture(scope="module")
 def container(module_docker, module_volume, files_image, top):
+    """A container with every kind of bind that the tests look at."""
     return module_docker.idle(
         f"-v{top}/work:/work",
         f"-v{top}/work:/mirror",
@@ -69,7 +74,7 @@ def container(module_docker, module_volume, files_image, top):
 
 @pytest.fixture(scope="module")
 def foreign():
-    """A file of neither the engine's user nor the container's."""
+    """A file that belongs to neither the engine's user nor the container's."""
     if os.geteuid() != 0:
         return Path("/bin/busybox")
     path = mounts.tree({"foreign": ""}) / "foreign"
@@ -79,21 +84,24 @@ def foreign():
 
 @pytest.fixture(scope="module")
 def alice(module_docker, files_image, work, foreign):
+    """A container that runs as an ordinary user, with the same /work."""
     options = (f"-v{work}:/work", f"-v{foreign}:/foreign:ro", "--read-only", "-w/work/alice")
     return module_docker.idle("--user=alice", *options, image=files_image)
 
 
 def awaits_the_disk(path):
-    """Whether a part of the file is only in the host's memory, as far as its file system tells."""
+    """Returns whether part of the file is only in the host's page cache, as far as FIEMAP shows."""
     count = 64
-    request = bytearray(struct.pack("QQ4I", 0, 1 << 40, 0, 0, count, 0) + bytes(56 * count))
+    header = struct.pack("QQ4I", 0, 1 << 40, 0, 0, count, 0)
+    request = bytearray(header + bytes(FIEMAP_EXTENT_SIZE * count))
     with path.open() as file:
         try:
-            fcntl.ioctl(file, FIEMAP, request)
+            fcntl.ioctl(file, FS_IOC_FIEMAP, request)
         except OSError:
             return False
     return any(
-        flags & NOT_YET_ALLOCATED for (flags,) in struct.iter_unpack("40xI12x", request[32:])
+        flags & FIEMAP_EXTENT_DELALLOC
+        for (flags,) in struct.iter_unpack("40xI12x", request[FIEMAP_HEADER_SIZE:])
     )
 
 
@@ -116,7 +124,7 @@ def test_host_and_container_see_each_others_changes_at_once(container, work):
 
 def test_open_file_shows_what_the_host_writes(container, work):
     (work / "followed").write_text("one\n")
-    # Not cat, whose sendfile takes the guest's cached size on trust.
+    # This uses dd, because cat calls sendfile, which trusts the size that the guest has cached.
     script = "exec 3</work/followed; dd <&3; read go; dd <&3"
     with container.docker.spawn("exec", "-i", container.id, "sh", "-c", script) as reader:
         read_until(reader.stdout.fileno(), b"one\n")

@@ -33,7 +33,7 @@ OPTIONS = [
 
 @pytest.fixture(scope="module")
 def cli(module_docker):
-    """Builds STAGES, saved as Windows saves it, with the stock CLI."""
+    """Builds STAGES with the stock CLI, from a file with a byte order mark and CRLF line ends."""
     directory = settings.user_directory()
     (directory / "Dockerfile").write_bytes(STAGES.replace("\n", "\r\n").encode("utf-8-sig"))
     module_docker.environment["DOCKER_BUILDKIT"] = "0"
@@ -52,6 +52,7 @@ def staged(cli):
 
 
 def step_images(output):
+    """Returns the short id of the image that each step made."""
     return re.findall(r"^ ---> (\w{12})$", output, re.MULTILINE)
 
 
@@ -213,7 +214,7 @@ def test_cache_needs_no_vm_travels_in_an_archive_and_can_be_pruned(new_daemon):
     unrelated = build(docker, dockerfile, file("a", "1"), file("b", "2"))
     assert (unrelated.cached, unrelated.id) == ([False, True, True], first.id)
 
-    # Any VM would need a disk.
+    # No VM can start without a root disk, so one would show as a new file in roots.
     daemon.stop()
     shutil.rmtree(daemon.data / "roots")
     daemon.start()

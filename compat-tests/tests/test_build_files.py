@@ -1,4 +1,7 @@
-"""What COPY, ADD and WORKDIR put into an image. File steps share a VM, so they are one build."""
+"""What COPY, ADD and WORKDIR put into an image.
+
+The file steps of a build share a VM, so most tests look at the result of a single build.
+"""
 
 import gzip
 import threading
@@ -53,6 +56,8 @@ ADD {url}/moved /fetched/redirected
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Serves SERVED, and redirects /moved."""
+
     def do_GET(self):
         body = SERVED.get(self.path, b"")
         self.send_response(302 if self.path == "/moved" else 200 if body else 404)
@@ -74,17 +79,20 @@ def url():
 
 @pytest.fixture(scope="module")
 def tree(module_docker, url):
+    """The files of the image that DOCKERFILE builds."""
     return building.files(
         module_docker, build(module_docker, DOCKERFILE.format(url=url), *CONTEXT).id
     )
 
 
 def facts(tree, path):
+    """Returns a file's mode, uid, gid and content."""
     info, content = tree[path]
     return info.mode, info.uid, info.gid, content
 
 
 def within(tree, path):
+    """Returns the relative paths of all that is below a directory."""
     return sorted(name.removeprefix(f"{path}/") for name in tree if name.startswith(f"{path}/"))
 
 

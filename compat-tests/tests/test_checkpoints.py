@@ -10,8 +10,8 @@ from harness.api import demultiplex
 from harness.waiting import until
 
 pytestmark = pytest.mark.ours
-# The count is only in the shell's memory. The file must always agree with it, also past the guest's
-# cache, and a second process keeps the disk busy.
+# Counts in the shell's memory and in a file, and prints "broken" if the two ever differ. It reads
+# the file with O_DIRECT, to bypass the guest's cache. A second process keeps the disk busy.
 COUNTER = """
 while :; do dd if=/bin/busybox of=/busy bs=256k oflag=direct conv=fsync 2>/dev/null || exit; done &
 echo served >/tmp/index.html; httpd -h /tmp
@@ -27,6 +27,7 @@ echo broken
 
 
 def counted(container):
+    """Returns the numbers that COUNTER has printed so far."""
     log = container.docker.api.get(f"{container.route}/logs", stdout=1).body
     body = demultiplex(log)[0].decode().split()
     assert "broken" not in body
@@ -34,6 +35,7 @@ def counted(container):
 
 
 def await_more(container):
+    """Waits until COUNTER has counted two further."""
     wanted = len(counted(container)) + 2
     until(lambda: len(counted(container)) >= wanted, "the count to go on")
 

@@ -18,7 +18,8 @@ from harness.waiting import until
 SOURCES = Path(__file__).parent.parent / "clients"
 PREPARED = settings.CACHE / "clients"
 REDIS = ["redis-server", "--protected-mode", "no"]
-# What the official image's entrypoint does, in short.
+# A short form of the official image's entrypoint. With DRAFT set, initdb works in that directory,
+# and the result is copied to the volume.
 POSTGRES = """set -e
 PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
 if [ ! -s "$PGDATA/PG_VERSION" ]; then
@@ -28,7 +29,7 @@ if [ ! -s "$PGDATA/PG_VERSION" ]; then
 fi
 exec postgres -c 'listen_addresses=*' -c unix_socket_directories=/tmp -c jit=off
 """
-# Debian's own psql is a Perl script that chooses among versions.
+# Replaces Debian's psql and pg_isready, which are Perl scripts that choose among versions.
 CLIENT = '#!/bin/sh\nexec /usr/lib/postgresql/*/bin/"${0##*/}" "$@"\n'
 MAKEFILE = """
 build/greet: greet.in
@@ -39,6 +40,7 @@ build/greet: greet.in
 
 
 def publish_tools(registry, *layers, **config):
+    """Publishes an image of the Debian tools and busybox, with more layers and this config."""
     packages = debian.layers(settings.CACHE / "tools-layers")
     return registry.publish(images.Image([*packages, images.busybox_layer(), *layers], config))
 
@@ -67,7 +69,7 @@ def postgres_image(registry, tools_image):
 
 
 def test_compose_keeps_postgres_data_across_down_and_up(compose, postgres_image):
-    # Emulation makes pg_isready dear, so it is not run while initdb is at work.
+    # pg_isready is slow under emulation, so it is not run until initdb has finished.
     check = "test -S /tmp/.s.PGSQL.5432 && pg_isready -h127.0.0.1"
     health = {"test": check, "interval": "5s", "retries": 200}
     visit = "create table if not exists visits (); insert into visits default values"
@@ -173,7 +175,7 @@ def test_testcontainers_starts_redis_and_the_reaper_removes_it(docker, registry,
 
 
 def test_ci_job_builds_a_checkout_in_steps(docker, new_network, tools_image):
-    """The calls of GitHub's runner for a job with a container and a service."""
+    """Makes the calls that GitHub's runner makes for a job with a container and a service."""
     sources = {"origin/Makefile": MAKEFILE, "origin/greet.in": "#!/bin/sh\necho hello @VERSION@\n"}
     top = mounts.tree({**sources, "work/temp/home/": "", "work/project/": ""})
     work = top / "work"
@@ -240,7 +242,7 @@ def test_ci_job_builds_a_checkout_in_steps(docker, new_network, tools_image):
 
 
 def report(command, docker, image):
-    """What a program of clients/ says of each step."""
+    """Runs a program of clients/, checks the steps that all of them have, and returns the rest."""
     environment = {**docker.environment, "NODE_PATH": f"{PREPARED}/dockerode/node_modules"}
     timeout = settings.TIMEOUT * 3
     output = subprocess.check_output([*command, image], env=environment, text=True, timeout=timeout)
@@ -254,6 +256,7 @@ def report(command, docker, image):
 
 @pytest.fixture
 def unpulled(registry):
+    """The name of a new image that the engine does not have yet."""
     return registry.publish(images.busybox(Labels={settings.unique(): ""})) + ":latest"
 
 

@@ -13,6 +13,7 @@ touch "/$(printf 'caf\\351')"; echo 192.0.2.9 edited >>/etc/hosts
 
 @pytest.fixture(scope="module")
 def source(module_docker):
+    """A running container in which CHANGES has run."""
     container = module_docker.idle("--env=KEPT=1", "--env=REPLACED=1", "--workdir=/tmp")
     container.sh(CHANGES)
     return container
@@ -20,6 +21,7 @@ def source(module_docker):
 
 @pytest.fixture(scope="module")
 def committed(module_docker, source):
+    """The name of the image that was committed from `source`."""
     name = settings.unique("committed")
     changes = ["--change=ENV REPLACED=2", "--change=EXPOSE 80", '--change=CMD ["cat", "/twin"]']
     module_docker(

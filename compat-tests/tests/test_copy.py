@@ -10,17 +10,20 @@ import pytest
 from harness import images, settings
 from harness.images import directory, file, tar, untar
 
+# Go's fs.ModeDir and fs.ModeSymlink, which the API uses in a file's mode.
 GO_DIRECTORY, GO_SYMLINK = 1 << 31, 1 << 27
 # The API documents 400, but dockerd 26 answers 500.
 REFUSED = {400} if settings.IS_BULKHEAD else {400, 500}
 
 
 def put(container, path, archive, **query):
+    """Uploads an archive into a container, and returns the HTTP status."""
     route = f"{container.route}/archive"
     return container.docker.api.call("PUT", route, archive, path=path, **query).status
 
 
 def path_stat(container, path, method="HEAD"):
+    """Returns the decoded X-Docker-Container-Path-Stat header for a path."""
     reply = container.docker.api.call(method, f"{container.route}/archive", path=path)
     return json.loads(
         base64.b64decode(reply.headers["X-Docker-Container-Path-Stat"], validate=True)
@@ -37,6 +40,7 @@ def place(shared):
 
 @pytest.fixture(scope="module")
 def exited(module_docker):
+    """A container that has added, changed and removed a file, and exited."""
     script = "echo result >/made; echo >>/etc/group; rm /bin/yes"
     container = module_docker.start("busybox", "sh", "-c", script)
     container.wait()

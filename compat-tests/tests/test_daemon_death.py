@@ -13,14 +13,14 @@ from harness.waiting import until
 
 pytestmark = pytest.mark.ours
 COUNT = "n=0; while :; do echo $((n += 1)); sleep 0.2; done"
-# Nothing can reach a container while no daemon runs, so these go by the clock after a signal.
-LAST_WORDS = "trap 'sleep 3; echo last words; exit 7' USR1; echo ready; sleep 86400 & wait"
-CRASH_ONCE = f"[ -e /ran ] && echo again && exec sleep 86400; touch /ran; {LAST_WORDS}"
+# Nothing can reach a container while no daemon runs, so these exit three seconds after a signal.
+EXIT_AFTER_SIGNAL = "trap 'sleep 3; echo last words; exit 7' USR1; echo ready; sleep 86400 & wait"
+CRASH_ONCE = f"[ -e /ran ] && echo again && exec sleep 86400; touch /ran; {EXIT_AFTER_SIGNAL}"
 
 
 @pytest.fixture(scope="module")
 def adopted(registry):
-    """Containers that went through their daemon's SIGKILL, some of them ending meanwhile."""
+    """Containers whose daemon was killed and started again. Some of them exited in between."""
     daemon = Daemon(registry.url)
     daemon.start()
     with closing(daemon):
@@ -28,16 +28,19 @@ def adopted(registry):
         health = ("--health-cmd=true", "--health-interval=1s")
         counting = docker.start(*health, "busybox", "sh", "-c", COUNT)
         crashing = docker.start("--restart=on-failure", "busybox", "sh", "-c", CRASH_ONCE)
-        ending = docker.start("busybox", "sh", "-c", LAST_WORDS)
-        removed = docker.start("--rm", "busybox", "sh", "-c", LAST_WORDS)
+        ending = docker.start("busybox", "sh", "-c", EXIT_AFTER_SIGNAL)
+        removed = docker.start("--rm", "busybox", "sh", "-c", EXIT_AFTER_SIGNAL)
         for container in (crashing, ending, removed):
             container.await_log("ready")
-        before, doomed = counting.state, [one.state["Pid"] for one in (ending, removed)]
+        before = counting.state
+        exiting_pids = [one.state["Pid"] for one in (ending, removed)]
         # `docker kill` would count as a stop by the user, which cancels the restart policy.
         crashing.sh("kill -USR1 1")
         docker("kill", "-sUSR1", ending.id, removed.id)
         daemon.stop(signal.SIGKILL)
-        until(lambda: not any(map(processes.alive, doomed)), "two containers to end unattended")
+        until(
+            lambda: not any(map(processes.alive, exiting_pids)), "two containers to end unattended"
+        )
         daemon.start()
         yield SimpleNamespace(
             before=before, counting=counting, crashing=crashing, ending=ending, removed=removed

@@ -10,7 +10,7 @@ from harness import settings
 
 @pytest.fixture(scope="module")
 def history(module_docker):
-    """A container that has lived its whole life, with its name and events."""
+    """A container that was created, run and removed, with its name and its events."""
     name = settings.unique()
     container = module_docker.start("--name", name, "-lcolour=red", "busybox", "sh", "-c", "exit 3")
     container.wait()

@@ -13,30 +13,32 @@ from harness.daemon import Daemon
 from harness.waiting import until
 
 pytestmark = pytest.mark.ours
-BALLAST = settings.SMALL_DISK / "ballast"
+FILLER = settings.SMALL_DISK / "filler"
 
 
 def fill_disk(leaving=0):
-    with BALLAST.open("ab", buffering=0) as ballast, pytest.raises(OSError) as stop:  # noqa: PT011, PT012
+    """Fills the small disk until only `leaving` bytes are free."""
+    with FILLER.open("ab", buffering=0) as filler, pytest.raises(OSError) as stop:  # noqa: PT011, PT012
         while True:
-            ballast.write(bytes(1 << 20))
+            filler.write(bytes(1 << 20))
     assert stop.value.errno == errno.ENOSPC
-    os.truncate(BALLAST, BALLAST.stat().st_size - leaving)
+    os.truncate(FILLER, FILLER.stat().st_size - leaving)
 
 
 @pytest.fixture
-def cramped(registry):
+def small_disk_daemon(registry):
+    """A daemon with busybox, whose data root is on the small disk."""
     daemon = Daemon(registry.url)
     daemon.data = settings.SMALL_DISK / settings.unique()
     daemon.start()
     with closing(daemon):
         daemon.docker("pull", "busybox")
         yield daemon
-        BALLAST.unlink(missing_ok=True)
+        FILLER.unlink(missing_ok=True)
 
 
-def test_full_disk_is_named_and_removing_things_still_works(cramped, hub):
-    docker = cramped.docker
+def test_full_disk_is_named_and_removing_things_still_works(small_disk_daemon, hub):
+    docker = small_disk_daemon.docker
     name = hub(images.busybox(images.layer(images.file("zeros", bytes(8 << 20)))))
     spare = [docker.create("busybox") for _ in range(2)]
     # The layer fits, and the disk that is built from it does not.
@@ -47,18 +49,18 @@ def test_full_disk_is_named_and_removing_things_still_works(cramped, hub):
     assert "No space left on device" in docker.attempt("start", spare[0].id).err
     assert "disk is full" in docker.attempt("create", "busybox").err
     docker("rm", spare[0].id)
-    cramped.stop()
+    small_disk_daemon.stop()
     fill_disk()
-    cramped.start()
+    small_disk_daemon.start()
     fill_disk()
     docker("rm", spare[1].id)
     assert (docker.listed(), docker("images", "-q", name)) == ([], "")
-    BALLAST.unlink()
+    FILLER.unlink()
     assert docker("run", "--rm", name, "stat", "-c%s", "/zeros") == str(8 << 20)
 
 
-def test_container_outlives_a_full_disk_with_what_it_had_synced(cramped):
-    docker = cramped.docker
+def test_container_outlives_a_full_disk_with_what_it_had_synced(small_disk_daemon):
+    docker = small_disk_daemon.docker
     script = "trap 'exit 7' TERM; while :; do seq 1000; sleep 0.2; done"
     health = ("--health-cmd=seq 500", "--health-interval=100ms")
     container = docker.start(*health, "busybox", "sh", "-c", script)
@@ -67,13 +69,14 @@ def test_container_outlives_a_full_disk_with_what_it_had_synced(cramped):
     assert container.try_sh("dd if=/dev/zero of=/more bs=1M count=4 conv=fsync").code == 1
     docker("stop", container.id)
     assert container.state["ExitCode"] == 7
-    BALLAST.unlink()
+    FILLER.unlink()
     docker("start", container.id)
     assert container.sh("echo again >>/file && sync && cat /file") == "kept\nagain"
 
 
 @pytest.fixture
 def own(new_daemon):
+    """A daemon with busybox, for this test alone."""
     started = new_daemon()
     started.docker("pull", "busybox")
     return started
@@ -89,13 +92,17 @@ def test_clients_that_never_read_fill_no_memory_and_hold_up_no_stop(own):
     before = descriptors(own)
     flood = ("cat", "/dev/zero")
     container = docker.create("--init", "busybox", *flood)
-    with ExitStack() as deaf:
-        deaf.enter_context(api.start_request("GET", "/events"))
-        deaf.enter_context(api.hijack(f"{container.route}/attach", stream=1, stdout=1).socket)
+    with ExitStack() as non_readers:
+        non_readers.enter_context(api.start_request("GET", "/events"))
+        non_readers.enter_context(
+            api.hijack(f"{container.route}/attach", stream=1, stdout=1).socket
+        )
         docker("start", container.id)
-        deaf.enter_context(api.hijack(f"{container.create_exec(*flood)}/start", {}).socket)
-        deaf.enter_context(api.start_request("GET", f"{container.route}/logs", follow=1, stdout=1))
-        deaf.enter_context(api.start_request("GET", "/images/busybox/get"))
+        non_readers.enter_context(api.hijack(f"{container.create_exec(*flood)}/start", {}).socket)
+        non_readers.enter_context(
+            api.start_request("GET", f"{container.route}/logs", follow=1, stdout=1)
+        )
+        non_readers.enter_context(api.start_request("GET", "/images/busybox/get"))
         written = "cat /proc/[0-9]*/io | grep wchar | sort -k2n | tail -n 2"
         until(lambda: container.sh(written) == container.sh(written), "both floods to be held up")
         assert processes.mebibytes(own.process.pid, "VmHWM") < 64
@@ -126,13 +133,14 @@ def test_hung_machines_hold_up_nothing_else_and_can_be_ended(own):
     docker = own.docker
     stopped, removed = docker.idle("--restart=always"), docker.idle()
     families = [processes.family(one.state["Pid"]) for one in (stopped, removed)]
-    # On QEMU the first leaves its runner awake.
+    # Stop only the first container's last process, so on QEMU its runner still runs. Stop all of
+    # the second's.
     for pid in (families[0][-1], *families[1]):
         os.kill(pid, signal.SIGSTOP)
     try:
         with ExitStack() as stack, ThreadPoolExecutor() as pool:
             for container in (stopped, removed):
-                # This waits for the guest, and later commands wait for this.
+                # The pause waits for the hung guest, and later commands queue behind the pause.
                 stack.enter_context(docker.api.start_request("POST", f"{container.route}/pause"))
             assert (len(docker.listed("status=running")), stopped.logs()) == (2, "ready")
             stop = pool.submit(docker, "stop", "-t0", stopped.id)

@@ -5,11 +5,12 @@ import pytest
 from harness import images
 from harness.waiting import until
 
-OFTEN = "--health-interval=300ms"
+SHORT_INTERVAL = "--health-interval=300ms"
 
 
 @pytest.fixture(scope="module")
 def checked_image(module_docker, registry):
+    """The name of an image with a health check that passes."""
     check = {"Test": ["CMD", "echo", "fine"], "Interval": 300_000_000}
     name = registry.publish(images.busybox(Healthcheck=check))
     module_docker("pull", name)
@@ -45,7 +46,7 @@ def test_none_disables_the_images_check(docker, checked_image):
 
 
 def test_status_follows_the_probe_and_each_change_is_announced(docker):
-    container = docker.idle("--health-cmd=test -e /well", OFTEN, "--health-retries=2")
+    container = docker.idle("--health-cmd=test -e /well", SHORT_INTERVAL, "--health-retries=2")
     container.await_health("unhealthy")
     assert container.state["Health"]["FailingStreak"] >= 2
     container.sh("touch /well")
@@ -56,7 +57,12 @@ def test_status_follows_the_probe_and_each_change_is_announced(docker):
 
 
 def test_probe_that_overruns_its_timeout_fails(docker):
-    options = ("--health-cmd=sleep 999", OFTEN, "--health-timeout=500ms", "--health-retries=1")
+    options = (
+        "--health-cmd=sleep 999",
+        SHORT_INTERVAL,
+        "--health-timeout=500ms",
+        "--health-retries=1",
+    )
     container = docker.idle(*options)
     container.await_health("unhealthy")
     probe = container.state["Health"]["Log"][0]

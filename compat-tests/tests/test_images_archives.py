@@ -25,7 +25,7 @@ COMPRESSORS = {
 
 
 def variant(**fields):
-    """A new image whose layer the engine has, so that it costs no unpacking."""
+    """Returns a new image whose layer the engine already has, so that nothing is unpacked."""
     return replace(images.busybox(Cmd=[settings.unique()]), **fields)
 
 
@@ -40,6 +40,7 @@ def save(docker, *names):
 
 
 def contents(archive):
+    """Returns the content of each regular file of a tar, by path."""
     return {name: data for name, (info, data) in images.untar(archive).items() if info.isreg()}
 
 

@@ -50,6 +50,8 @@ def namespace():
 
 @pytest.fixture
 def ctr(address, namespace):
+    """Runs a command of containerd's CLI that must succeed."""
+
     def run(*arguments, stdin=b""):
         command = ["ctr", f"--address={address}", f"--namespace={namespace}", *arguments]
         result = execute(command, {"PATH": os.environ["PATH"]}, stdin)
@@ -60,6 +62,7 @@ def ctr(address, namespace):
 
 @pytest.fixture
 def copy(address, namespace, daemon):
+    """Runs `bulkhead import-containerd` from this test's namespace into the shared daemon."""
     options = (f"--socket={daemon.socket}", f"--address={address}", f"--namespace={namespace}")
     return partial(bulkhead, "import-containerd", *options)
 
@@ -73,7 +76,7 @@ def test_images_arrive_with_their_ids_and_names_and_run(docker, api, ctr, copy):
     index = layout.index(layout.image(replace(other, architecture="arm64")), layout.image(app))
     archive = layout.pack({f"{name}:app": index, f"{name}:other": layout.image(other)})
     ctr("images", "import", "--no-unpack", "-", stdin=archive)
-    # The other names that Kubernetes gives to an image.
+    # Kubernetes also names an image by its digest and by its id.
     ctr("images", "tag", f"{name}:app", f"{name}@{index['digest']}", app.id)
 
     one = copy(f"{name}:app")

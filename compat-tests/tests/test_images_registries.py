@@ -112,7 +112,7 @@ def test_upload_at_another_host_gets_no_credentials(docker, api, new_proxy, loca
     def rule(exchange):
         basic_auth(exchange)
         if exchange.method == "POST":
-            # The registry makes the upload's address from this.
+            # The registry builds the upload's URL from the Host header.
             exchange.request_headers["host"] = storage.address
 
     docker("tag", local.id, name := f"{new_proxy(rule).address}/{settings.unique()}")

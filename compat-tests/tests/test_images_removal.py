@@ -14,6 +14,7 @@ def exists(api, image):
 
 
 def deleted(reply):
+    """Returns the ids that the response to a removal or a prune says were deleted."""
     return [entry["Deleted"] for entry in reply or [] if "Deleted" in entry]
 
 
@@ -24,7 +25,7 @@ def label():
 
 @pytest.fixture
 def family(docker, label):
-    """Loads images of which each is the parent of the next, as a build leaves them."""
+    """Loads a chain of images, each the parent of the next, as a build leaves them."""
 
     def load(*names):
         steps = [{"created": "2020-09-13T12:26:40Z", "created_by": settings.unique()}]

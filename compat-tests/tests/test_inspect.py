@@ -13,6 +13,7 @@ SECOND = 10**9
 
 @pytest.fixture(scope="module")
 def configured(module_docker, registry):
+    """The name of an image that sets each default that a container can override."""
     name = registry.publish(
         images.busybox(
             Entrypoint=["entry"],

@@ -1,4 +1,4 @@
-"""Kills at seeded moments, and many containers in a row. `make soak` runs the long forms."""
+"""SIGKILL at seeded moments, and many containers in a row. `make soak` runs the long forms."""
 
 import http.client
 import os
@@ -17,7 +17,7 @@ from harness.workload import Workload
 
 pytestmark = pytest.mark.ours
 SEED = int(os.environ.get("BULKHEAD_TEST_SEED", "1"))
-# With whom each operation involves. A builder is a runner that has no container.
+# The kinds of process that each operation involves. A builder is a runner without a container.
 OPERATIONS = {
     "create": ["daemon"],
     "start": ["daemon", "runner"],
@@ -28,8 +28,11 @@ OPERATIONS = {
 }
 
 
-def find(daemon, role):
-    """Runners keep their socket in a container's directory, and builders in a partial one."""
+def find_processes(daemon, role):
+    """Returns the pids of the containers' runners, or of the builders.
+
+    A runner has files open in its container's directory, and a builder in `partial`.
+    """
     place = daemon.data / {"runner": "containers", "builder": "partial"}[role]
     return [
         pid
@@ -39,10 +42,13 @@ def find(daemon, role):
 
 
 def kill(daemon, role, working):
-    """Returns the role of the victim, which is the daemon if the work ends without the other."""
+    """Kills a process of this role during the operation `working`, and returns the victim's role.
+
+    If the operation ends before such a process appears, the victim is the daemon.
+    """
     while role != "daemon":
-        # The newest is the likeliest to be at this work.
-        for pid in find(daemon, role)[-1:]:
+        # The newest process is the most likely to belong to this operation.
+        for pid in find_processes(daemon, role)[-1:]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
                 return role
@@ -54,11 +60,16 @@ def kill(daemon, role, working):
 
 @pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.soak)])
 def test_kill_loses_nothing_acknowledged_and_leaks_nothing(new_daemon, registry, kills):
-    daemon, rng = new_daemon(), random.Random(SEED)
+    daemon = new_daemon()
+    rng = random.Random(SEED)
     daemon.docker("pull", "busybox")
-    workload, seconds, tally = Workload(daemon, registry, rng), {}, Counter()
+    workload = Workload(daemon, registry, rng)
+    tally = Counter()
+    # Time each operation once, so that the kills can be spread over its length.
+    seconds = {}
     for operation in OPERATIONS:
-        work, start = getattr(workload, operation)(), time.monotonic()
+        work = getattr(workload, operation)()
+        start = time.monotonic()
         assert work()
         seconds[operation] = time.monotonic() - start
     cases = [(operation, role) for operation, roles in OPERATIONS.items() for role in roles]
@@ -67,7 +78,8 @@ def test_kill_loses_nothing_acknowledged_and_leaks_nothing(new_daemon, registry,
         for number, (operation, role) in enumerate(rounds[:kills]):
             working = pool.submit(getattr(workload, operation)())
             time.sleep(rng.uniform(0, 1.2) * seconds[operation])
-            victim, is_acknowledged = kill(daemon, role, working), False
+            victim = kill(daemon, role, working)
+            is_acknowledged = False
             with suppress(OSError, EOFError, http.client.HTTPException):
                 is_acknowledged = working.result()
             print(f"seed {SEED}, kill {number}: {victim} in {operation}, done: {is_acknowledged}")

@@ -13,11 +13,14 @@ from harness import images
 from harness.images import Layer, directory, file, hard_link, layer, symlink, tar
 
 LONG_NAME = "long/" + "n" * 200
-# A permitted and effective set of DAC_OVERRIDE and FOWNER, which makes a newline byte.
-CAPABILITY = struct.pack("<5I", 0x02000001, 0x0A, 0, 0, 0)
+# A security.capability value that makes CAP_DAC_OVERRIDE and CAP_FOWNER permitted and effective.
+# Their bits make the byte 0x0A, a newline, which a parser of PAX records could stop at.
+VFS_CAP_REVISION_2, VFS_CAP_FLAGS_EFFECTIVE = 0x02000000, 1
+CAPABILITY = struct.pack("<5I", VFS_CAP_REVISION_2 | VFS_CAP_FLAGS_EFFECTIVE, 0x0A, 0, 0, 0)
 
 
 def in_two_parts(compress):
+    """Returns a compressor that writes two concatenated streams, as parallel compressors do."""
     return lambda data: compress(data[:700]) + compress(data[700:])
 
 
@@ -62,6 +65,8 @@ def upper_layer():
 
 
 def odd_layers():
+    """Returns valid but unusual layers: every compression, padding, empty and repeated ones."""
+
     def marker(name, **options):
         return tar(file(f"odd/{name}", name), **options)
 
@@ -88,11 +93,13 @@ def odd_layers():
 
 @pytest.fixture(scope="module")
 def merged(module_docker, registry):
+    """A container whose image has `upper_layer` over `lower_layer`."""
     return module_docker.idle(image=registry.publish(images.busybox(lower_layer(), upper_layer())))
 
 
 @pytest.fixture(scope="module")
 def odd(module_docker, registry):
+    """A container whose image has the `odd_layers`."""
     return module_docker.idle(image=registry.publish(images.busybox(*odd_layers())))
 
 

@@ -9,8 +9,8 @@ from harness import settings
 from harness.client import IDLE
 from harness.waiting import until
 
-STUBBORN = ("sh", "-c", "echo ready; exec sleep 86400")
-SIGNALLED = ("sh", "-c", "trap 'exit 42' USR1; echo ready; sleep 86400 & wait")
+IGNORES_SIGTERM = ("sh", "-c", "echo ready; exec sleep 86400")
+EXITS_ON_SIGUSR1 = ("sh", "-c", "trap 'exit 42' USR1; echo ready; sleep 86400 & wait")
 
 
 def test_plain_wait_returns_at_once_for_a_created_container(docker, api):
@@ -42,7 +42,7 @@ def test_stop_sends_term_and_answers_after_the_exit(docker, api):
 
 
 def test_pid_one_without_a_handler_ignores_term_and_is_killed(docker):
-    container = docker.start("busybox", *STUBBORN)
+    container = docker.start("busybox", *IGNORES_SIGTERM)
     container.await_log("ready")
     docker("stop", "-t1", container.id)
     assert container.state["ExitCode"] == 137
@@ -58,14 +58,14 @@ def test_stop_uses_the_containers_own_timeout(docker):
 
 
 def test_stop_uses_the_containers_own_signal(docker):
-    container = docker.start("--stop-signal=USR1", "busybox", *SIGNALLED)
+    container = docker.start("--stop-signal=USR1", "busybox", *EXITS_ON_SIGUSR1)
     container.await_log("ready")
     docker("stop", container.id)
     assert container.state["ExitCode"] == 42
 
 
 def test_kill_delivers_the_chosen_signal(docker, api):
-    container = docker.start("busybox", *SIGNALLED)
+    container = docker.start("busybox", *EXITS_ON_SIGUSR1)
     container.await_log("ready")
     assert api.post(f"{container.route}/kill", signal="SIGUSR1").status == 204
     assert container.wait() == 42
@@ -76,7 +76,7 @@ def test_kill_refuses_an_unknown_signal(api, shared):
 
 
 def test_init_passes_signals_on_so_that_term_gives_143(docker):
-    container = docker.start("--init", "busybox", *STUBBORN)
+    container = docker.start("--init", "busybox", *IGNORES_SIGTERM)
     container.await_log("ready")
     docker("stop", container.id)
     assert container.state["ExitCode"] == 143
@@ -148,7 +148,8 @@ def test_paused_container_does_no_work_until_unpaused(docker, shared):
     ticking.await_log("tick")
     docker("pause", ticking.id)
     assert (ticking.state["Status"], ticking.state["Paused"]) == ("paused", True)
-    # Another container is the clock: first for output in flight, then for ten missed ticks.
+    # Sleep in another container, which a slow host delays as much: first until output in flight has
+    # arrived, and then for the time of ten ticks.
     shared.sh("sleep 0.5")
     ticks = ticking.logs().count("tick")
     shared.sh("sleep 1")

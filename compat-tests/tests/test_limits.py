@@ -15,7 +15,10 @@ MEBIBYTE = 1 << 20
 
 @pytest.fixture(scope="module")
 def capped(module_daemon):
-    """No VM starts under the caps, since its runner would inherit them."""
+    """A client of a daemon whose memory and CPU time are limited with prlimit.
+
+    No test may start a VM through it, because the runner would inherit the limits.
+    """
     daemon = module_daemon()
     caps = [f"--data={512 * MEBIBYTE}", f"--cpu={round(settings.TIMEOUT * 2)}"]
     assert execute(["/usr/bin/prlimit", f"--pid={daemon.process.pid}", *caps], {}).code == 0
@@ -33,7 +36,7 @@ def pull_error(docker, name):
 
 
 def zeros_in_zstd(gibibytes):
-    """Blocks that each repeat one byte 128 Ki times, in a frame that never ends."""
+    """Returns a zstd frame that never ends, of blocks that each expand to 128 KiB of zeros."""
     block = struct.pack("<I", 128 << 13 | 2)[:3] + bytes(1)
     return b"\x28\xb5\x2f\xfd\x00\x38" + block * (gibibytes << 13)
 
@@ -112,7 +115,7 @@ def test_long_path_in_an_archive_or_a_context_is_refused(capped):
         assert b"4097 bytes is over the limit of 4096" in capped.api.post(route, archive).body
 
 
-# Leaves a mebibyte in A.
+# Dockerfile lines that double the argument A until it holds a mebibyte.
 DOUBLING = "ARG A=" + "a" * 1024 + "\nARG A=$A$A" * 10
 
 

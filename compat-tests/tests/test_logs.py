@@ -17,6 +17,7 @@ def finished(module_docker):
 
 
 def time_of(container, word):
+    """Returns the timestamp of the log line that starts with `word`."""
     return re.search(rf"(\S+) {word}", container.logs("--timestamps"))[1]
 
 

@@ -1,7 +1,7 @@
 """What the file server enforces when the guest's own mounts no longer do.
 
-The container is privileged, and mounts the whole device, where nothing is read-only to its kernel
-and no mount point lies between one share and the next.
+The container is privileged and mounts the whole virtio-fs device at /all. There, its kernel sees
+nothing as read-only, and no mount point separates one share from the next.
 """
 
 import os
@@ -40,6 +40,7 @@ CHANGES_TO_A_DIRECTORY = [
 
 @pytest.fixture(scope="module")
 def top():
+    """The host directory that holds the binds' sources, and files that are not shared."""
     shares = ("work", "other", "readonly")
     files = {f"{share}/{name}": share for share in shares for name in ("file", "empty/")}
     beside = {"files/single": "single", "files/fixed": "fixed", "files/secret": "secret"}
@@ -72,13 +73,14 @@ def guest(module_docker, files_image, top, volumes):
 
 @pytest.fixture(scope="module")
 def share(guest):
-    """Where each mount lies in the device, told by its content."""
+    """The path under /all of each mount, by the word that its file holds."""
     script = "for one in /all/*; do echo $(cat $one/file $one 2>/dev/null) $one; done"
     return SimpleNamespace(**dict(line.split() for line in guest.sh(script).splitlines()))
 
 
 @pytest.fixture(autouse=True)
 def _nothing_changes_outside(top, guest, module_volume, volumes):
+    """Fails any test that changes what is read-only or not shared."""
     watched = [top / "outside", top / "readonly", module_volume.directory(volumes["frozen"])]
 
     def survey():
@@ -91,7 +93,7 @@ def _nothing_changes_outside(top, guest, module_volume, volumes):
 
 
 def accepted(guest, scripts, *options):
-    """Those of the scripts that did not fail for the file system being read-only."""
+    """Returns the stderr of each script that did not fail with "Read-only file system"."""
     results = {script: guest.try_sh(script, *options) for script in scripts}
     return {s: r.err for s, r in results.items() if "Read-only file system" not in r.err}
 
@@ -143,7 +145,7 @@ def test_symbolic_links_are_never_followed_on_the_host(guest, top, place):
 
 
 def test_directory_swapped_for_a_link_leads_nowhere(guest, top):
-    """The guest goes on naming the directory that it knew, while its path now leaves the mount."""
+    """The guest keeps using a directory after the host replaces it with a link out of the mount."""
     guest.sh("mkdir /work/swapped")
     script = "cd /work/swapped; echo there; read go; cat secret; touch new; chmod 777 ."
     with guest.docker.spawn("exec", "-i", guest.id, "sh", "-c", script) as shell:

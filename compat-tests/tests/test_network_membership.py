@@ -131,7 +131,7 @@ def test_privileged_container_cannot_forge_its_way_into_another_network(
         forger.sh(forgery)
         assert forger.try_sh(f"ping -c1 -W1 {target}").code != 0, forgery
         assert not reaches(forger, target), forgery
-    # An answer could be lost on its way back, so ask the target whether anything came.
+    # A reply could be lost on its way back, so also check the target's count of ICMP messages.
     assert site.web.sh(received) == before
 
 

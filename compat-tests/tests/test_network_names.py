@@ -1,4 +1,4 @@
-"""Name lookup. No other module may serve DNS, since the workers share port 53."""
+"""Name lookup in containers, with the harness's DNS servers as the host's and as a custom one."""
 
 import os
 import socket
@@ -23,7 +23,7 @@ def _name_servers():
 
 @pytest.fixture(scope="module")
 def pair(module_docker, module_network):
-    """Two containers on a network. The one that asks was started first."""
+    """Two containers on one network: `asker`, which was started first, and `peer`."""
     net, name = module_network(), settings.unique()
     both = (f"--network={net}", "--network-alias=replica")
     asker = module_docker.idle(*both)
@@ -32,6 +32,7 @@ def pair(module_docker, module_network):
 
 
 def over_tcp(container, name, kind=dns.A):
+    """Queries the container's embedded DNS server over TCP, and returns the response."""
     request = dns.framed(dns.query(name, kind))
     command = ("exec", "-i", container.id, "nc", "127.0.0.11", "53")
     return container.docker.attempt(*command, stdin=request).stdout[2:]
@@ -119,7 +120,7 @@ def test_options_on_the_default_bridge(docker, shared):
     assert hosts[container.id[:12]] == address_of(container)
 
 
-# Docker replaces a resolver on the host's loopback with a public one here.
+# Docker differs here: it replaces a resolver on the host's loopback with a public one.
 @pytest.mark.ours
 def test_default_bridge_has_the_hosts_resolver_and_no_container_names(shared, pair):
     assert resolve(shared, "far.test") == {"192.0.2.7"}

@@ -23,11 +23,16 @@ def start(docker, *options):
 
 
 def answer(address, port):
+    """Returns the container's port that a port of the host leads to."""
     return int(exchange(address, port, b""))
 
 
 @pytest.fixture(scope="module")
 def site(module_docker):
+    """A container with each form of -p, and the host ports that were asked for.
+
+    `narrow` is published on one IPv4 address only, and `six` on ::1.
+    """
     first, second, narrow, six = (network.free_port() for _ in range(4))
     container = start(
         module_docker,

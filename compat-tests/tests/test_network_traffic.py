@@ -25,13 +25,16 @@ def client(module_docker, probe_image):
 
 @pytest.fixture(params=["in", "out", "between"])
 def path(request, server, client, outside):
-    """Who dials (None is the host), where to, and the server that answers there."""
-    source, to, answerer = {
+    """One direction of traffic: into a container, out of one, or between two.
+
+    `ask(verb, size)` runs a client of probe.c along it, and `server` is its far end.
+    """
+    source, to, far_end = {
         "in": (None, ("127.0.0.1", published(server)), server),
         "out": (client, (OUTSIDE, outside.port), outside),
         "between": (client, (address_of(server), PORT), server),
     }[request.param]
-    return SimpleNamespace(ask=lambda verb, size: ask(source, verb, *to, size), server=answerer)
+    return SimpleNamespace(ask=lambda verb, size: ask(source, verb, *to, size), server=far_end)
 
 
 def test_256_mebibytes_arrive_intact_and_the_answer_follows_the_half_close(path):
@@ -109,7 +112,9 @@ def test_service_on_the_hosts_loopback_is_out_of_reach(client):
 
 
 def test_data_sent_just_before_exit_arrives_whole(docker, probe_image, outside):
-    docker("run", "--rm", probe_image, "probe", "fling", OUTSIDE, str(outside.port), "4000001")
+    docker(
+        "run", "--rm", probe_image, "probe", "send-and-exit", OUTSIDE, str(outside.port), "4000001"
+    )
     outside.await_log("received 4000001\n")
 
 

@@ -23,6 +23,7 @@ def packages():
 
 @pytest.fixture(scope="module", params=["tarball", "deb"])
 def prefix(request, packages):
+    """The directory that has a package's bin, lib and share. Its path has a space in it."""
     (tarball, deb), place = packages, settings.user_directory() / "some where"
     place.mkdir()
     if request.param == "deb":
@@ -33,6 +34,7 @@ def prefix(request, packages):
 
 
 def in_home(binary, home):
+    """Returns a function that runs the binary with this home directory and no other settings."""
     environment = {"PATH": os.environ["PATH"], "HOME": str(home)}
     return lambda *arguments: execute([str(binary), *arguments], environment)
 
@@ -72,7 +74,7 @@ def test_package_has_its_unit_manual_completions_and_licences(prefix):
 
 def test_binary_alone_gets_its_kernel_from_setup(scratch):
     binary, home = shutil.copy(settings.BULKHEAD, scratch), settings.user_directory()
-    # The cache spares this test the compiling.
+    # With the kernel in its cache, `bulkhead setup` has nothing to compile.
     cached = Path(subprocess.check_output([TOP / "scripts/build-kernel"], text=True).strip())
     execute(["mkdir", "-p", f"{home}/.cache/bulkhead/kernel"], dict(os.environ))
     shutil.copy(cached, home / ".cache/bulkhead/kernel")

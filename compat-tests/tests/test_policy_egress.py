@@ -26,13 +26,14 @@ NAMES = {
 
 @pytest.fixture(scope="module")
 def asked():
+    """Serves NAMES as the host's DNS server, and is the set of names that it was asked for."""
     with dns.serving("127.0.0.1", NAMES) as names:
         yield names
 
 
 @pytest.fixture(scope="module")
 def ports():
-    """Two servers at each of the host's addresses."""
+    """The ports of four probes on the host: two at OUTSIDE and two at ELSEWHERE."""
     places = {"first": OUTSIDE, "second": OUTSIDE, "open": ELSEWHERE, "shut": ELSEWHERE}
     with ExitStack() as stack:
         servers = {n: stack.enter_context(network.host_server(at)) for n, at in places.items()}
@@ -46,7 +47,7 @@ def net(module_network):
 
 @pytest.fixture(scope="module")
 def free(module_docker, probe_image, net, asked):
-    """Has no list, and shows that what the others cannot reach is there."""
+    """A container with no egress list, to show that what the others cannot reach exists."""
     options = (net, "--network-alias=free")
     container = network.serve(module_docker, probe_image, *options)
     module_docker("network", "connect", "bridge", container.id)
@@ -55,17 +56,20 @@ def free(module_docker, probe_image, net, asked):
 
 @pytest.fixture(scope="module")
 def by_name(module_docker, probe_image, net, ports, asked):
+    """A container whose egress list has names, a wildcard and a private address."""
     allowed = labels(egress=f"listed.test,*.wild.test:{ports.open},10.255.0.2")
     return network.serve(module_docker, probe_image, net, "--privileged", *allowed)
 
 
 @pytest.fixture(scope="module")
 def by_address(module_docker, probe_image, ports, asked):
+    """A container whose egress list has only addresses."""
     allowed = labels(egress=f"192.0.2.0/31,{ELSEWHERE}:{ports.open}")
     return network.serve(module_docker, probe_image, *allowed)
 
 
 def refused(container):
+    """Returns the destinations of the container's egress_refused events."""
     events = container.events("event=egress_refused")
     return [event["Actor"]["Attributes"]["destination"] for event in events]
 

@@ -18,6 +18,7 @@ IDLE_TIMEOUT = round(3 * settings.TIMEOUT_FACTOR)
 
 
 def moment(text):
+    """Returns a timestamp of the API as whole seconds since the epoch."""
     return datetime.strptime(f"{text[:19]}Z", "%Y-%m-%dT%H:%M:%S%z").timestamp()
 
 
@@ -65,13 +66,13 @@ def test_ttl_stops_and_removes_whatever_the_state(api, docker):
 
 
 def test_idle_timeout_waits_for_every_kind_of_use(docker, probe_image):
-    """The health check runs all along, and is no use of the container."""
+    """The health check runs throughout, and does not count as use of the container."""
     health = ("--health-cmd=true", "--health-interval=2s")
     options = (*labels(idle_timeout=f"{IDLE_TIMEOUT}s"), f"-p{network.PORT}", "--restart=always")
     container = network.serve(docker, probe_image, *options, *health)
     port = network.published(container)
 
-    def keep_up(use):
+    def use_past_the_timeout(use):
         end = time.monotonic() + IDLE_TIMEOUT + 1
         while time.monotonic() < end:
             use()
@@ -80,15 +81,15 @@ def test_idle_timeout_waits_for_every_kind_of_use(docker, probe_image):
 
     container.sh(f"sleep {IDLE_TIMEOUT + 1}")
     with docker.spawn("attach", "--no-stdin", container.id):
-        keep_up(lambda: None)
-    keep_up(lambda: docker("cp", f"{container.id}:/etc/passwd", "-"))
-    keep_up(lambda: network.exchange("127.0.0.1", port, b"peer\n"))
+        use_past_the_timeout(lambda: None)
+    use_past_the_timeout(lambda: docker("cp", f"{container.id}:/etc/passwd", "-"))
+    use_past_the_timeout(lambda: network.exchange("127.0.0.1", port, b"peer\n"))
     container.await_status("exited")
     assert container.inspect()["RestartCount"] == 0
 
 
 def test_unhealthy_process_is_restarted_under_its_policy(docker):
-    """It is well from its second run on, and exits with 0 when it is told to stop."""
+    """The container is healthy from its second run on, and exits with 0 when it is stopped."""
     check = (
         "--health-cmd=test $(wc -l </runs) -gt 1",
         "--health-interval=1s",
@@ -114,6 +115,7 @@ def test_unhealthy_process_is_restarted_under_its_policy(docker):
 
 @pytest.fixture(scope="module")
 def own(module_daemon):
+    """A daemon with busybox, for this module alone."""
     daemon = module_daemon()
     daemon.docker("pull", "busybox")
     return daemon

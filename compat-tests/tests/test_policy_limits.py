@@ -1,4 +1,4 @@
-"""The operator's limits, on both sides of each, and the ways to see them."""
+"""The operator's limits: what each allows and refuses, and where a refusal can be seen."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -55,6 +55,7 @@ def top():
 
 @pytest.fixture(scope="module")
 def governed(module_daemon, registry, files_image, top):
+    """A daemon that has SETTINGS."""
     for name, tag in (("team/a/b", "latest"), ("library/small", "1.2"), ("library/small", "2")):
         registry.publish(images.busybox(Labels={"name": f"{name}:{tag}"}), name, tag)
     values = {"top": top, "files_image": files_image, "port": METRICS_PORT, "address": OUTSIDE}
@@ -70,12 +71,13 @@ def client(governed):
 
 @pytest.fixture(scope="module")
 def plain(client):
-    """Asks for nothing but a secret's value."""
+    """A container that sets no limit of its own, and has one secret variable."""
     return client.idle("-eTOKEN=hidden")
 
 
 @pytest.fixture(scope="module")
 def job(client, files_image):
+    """A container with the engine's socket, whose labels are tighter than the daemon's defaults."""
     tighter = labels(ttl="20m", egress="www.example.org:443")
     return forwarder(client, files_image, "/socket", f"-v{ENGINE_SOCKET}:/socket", *tighter)
 
@@ -300,7 +302,8 @@ def test_admission_bounds_running_containers_boots_and_memory(new_daemon):
             wait(starts, timeout=0.2)
     outcomes = [start.result() for start in starts]
     assert sorted(outcomes) == ["exit 0", "exit 0", "exit 0", "max-running"]
-    # A turn ends with the boot, a moment before its container runs. Without turns, all three boot.
+    # A boot frees its slot a moment before its container is listed, so two can be counted at once.
+    # Without the limit, it would be three.
     assert max(booting) in (1, 2)
     waiting = containers.pop(outcomes.index("max-running"))
     docker("pause", containers[0].id)

@@ -12,12 +12,13 @@ from harness.daemon import Daemon
 from harness.waiting import until
 
 pytestmark = pytest.mark.ours
-# So few that a new container leaves none spare, on any host.
+# The daemon gets two cores, so that on any host a new container leaves none free for a refill.
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
 @pytest.fixture(scope="module")
 def pooled(registry):
+    """A daemon that is confined to CORES, with a warm pool of one VM."""
     daemon = Daemon(registry.url, config="[start]\npool-size = 1\nmemory-mib = 512")
     daemon.program[:0] = ["taskset", "--cpu-list", ",".join(map(str, CORES))]
     daemon.start()
@@ -27,7 +28,7 @@ def pooled(registry):
 
 
 def spare(daemon):
-    """The one runner of a daemon that has no container."""
+    """Removes the containers, and returns the pid of the one runner that is left, the pool's."""
     daemon.docker.remove_containers()
     until(lambda: daemon.await_pool() or len(daemon.runners()) == 1, "other runners to end")
     return daemon.runners()[0]
@@ -65,7 +66,7 @@ def test_container_that_needs_another_machine_leaves_the_pool_alone(pooled):
 
 @pytest.mark.qemu
 def test_claim_of_a_dead_vm_falls_back_to_a_cold_boot(pooled):
-    # The runner lives on, so the pool cannot know.
+    # Only QEMU is killed. Its runner lives on, so the pool does not notice.
     _, emulator = processes.family(spare(pooled))
     os.kill(emulator, signal.SIGKILL)
     container = pooled.docker.start("busybox", "echo", "ran")
@@ -74,7 +75,7 @@ def test_claim_of_a_dead_vm_falls_back_to_a_cold_boot(pooled):
 
 
 def test_refill_leaves_a_new_container_the_cores_for_two_seconds(pooled):
-    # With the image's disk made, the only new runner is the refill.
+    # This makes the image's disk, so that no builder starts and the next new runner is the refill.
     pooled.docker("run", "busybox", "true")
     claimed = spare(pooled)
     before = time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -7,6 +7,7 @@ import pytest
 from harness import images
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Docker's default set, and single capabilities, as the masks that /proc/PID/status shows.
 DEFAULT_CAPABILITIES = 0xA80425FB
 CHOWN, NET_ADMIN, SYS_ADMIN = 1 << 0, 1 << 12, 1 << 21
 

@@ -27,6 +27,7 @@ def known(module_docker, registry):
 
 @pytest.fixture
 def variant(known):
+    """Makes a new image that has the layer of `known`."""
     return lambda **fields: replace(known, config={"Cmd": [settings.unique()]}, **fields)
 
 

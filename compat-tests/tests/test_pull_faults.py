@@ -19,6 +19,7 @@ def has_image(api, name):
 
 
 def once(digest, fault):
+    """Returns a proxy rule that applies `fault` to the first download of this digest only."""
     remaining = [fault]
 
     def rule(exchange):
@@ -79,6 +80,7 @@ def test_broken_download_resumes_where_it_stopped(docker, registry, new_proxy):
 
 
 def stall(exchange):
+    """Sends the first mebibyte of a response, and then nothing."""
     exchange.cut_after, exchange.stalls = 1 << 20, True
 
 

@@ -35,11 +35,11 @@ def certificates():
 
 @pytest.fixture(scope="module")
 def fronts(registry, certificates):
-    """The registry's addresses on the outside, by scheme."""
+    """The addresses, by scheme, of two relays to the registry that are not on loopback."""
 
     class Relay(BaseHTTPRequestHandler):
         def handle(self):
-            # A TLS greeting holds no line that a plain server could answer.
+            # The plain server drops a TLS handshake, which has no request line to respond to.
             is_plain = type(self.connection) is socket.socket
             if not is_plain or self.connection.recv(1, socket.MSG_PEEK) == b"G":
                 super().handle()

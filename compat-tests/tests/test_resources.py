@@ -8,11 +8,13 @@ MEBIBYTE = 1 << 20
 
 
 def cgroup(container, version_two, version_one):
+    """Returns the first number in a cgroup file, given its path under cgroup v2 and under v1."""
     script = f"cd /sys/fs/cgroup; cat {version_two} 2>/dev/null || cat {version_one}"
     return int(container.sh(script).split()[0])
 
 
 def limits(container):
+    """Returns the container's limits on memory (in MiB), CPU quota and processes."""
     return (
         cgroup(container, "memory.max", "memory/memory.limit_in_bytes") // MEBIBYTE,
         cgroup(container, "cpu.max", "cpu/cpu.cfs_quota_us"),
@@ -21,6 +23,7 @@ def limits(container):
 
 
 def hog(mebibytes):
+    """Returns a command that uses this much memory."""
     return f"dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1"
 
 
@@ -57,7 +60,7 @@ def test_exec_that_exhausts_memory_dies_alone(limited):
 
 
 def test_command_that_exhausts_memory_is_reported_as_oom_killed(docker):
-    # The pause lets dockerd begin to watch the cgroup.
+    # The sleep gives dockerd time to start watching the cgroup.
     container = docker.start(
         "-m32m", "--memory-swap=32m", "busybox", "sh", "-c", f"sleep 1; {hog(200)}"
     )

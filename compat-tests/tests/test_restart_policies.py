@@ -12,6 +12,7 @@ EXITS_ONCE = "[ -e /ran ] || exec touch /ran; trap 'exit 0' TERM; echo ready; sl
 
 @pytest.fixture(scope="module")
 def gave_up(module_docker):
+    """A container that kept failing until its policy's three restarts were used up."""
     script = "cat /proc/sys/kernel/random/boot_id; exit 2"
     container = module_docker.start("--restart=on-failure:3", "busybox", "sh", "-c", script)
     container.await_status("exited")

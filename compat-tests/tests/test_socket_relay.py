@@ -13,7 +13,7 @@ from harness.mounts import ENGINE_SOCKET, client_inside, forwarder, mounts_of, s
 
 
 class Reverser(socketserver.StreamRequestHandler):
-    """Answers only after a half-close."""
+    """Sends back its input in reverse, so it replies only after the client's half-close."""
 
     def handle(self):
         self.wfile.write(self.rfile.read()[::-1])
@@ -21,6 +21,7 @@ class Reverser(socketserver.StreamRequestHandler):
 
 @pytest.fixture(scope="module")
 def agent():
+    """The path of a unix socket on the host that a Reverser serves."""
     path = mounts.tree() / "agent.sock"
     with socketserver.ThreadingUnixStreamServer(str(path), Reverser) as server:
         os.chown(path, *mounts.OWNER)
@@ -38,6 +39,7 @@ def top():
 
 @pytest.fixture(scope="module")
 def job(module_docker, files_image, top):
+    """A container that has the engine's socket and two binds, as a CI job would."""
     options = (f"-v{top}/work:/work", f"-v{top}/readonly:/readonly:ro")
     socket = f"-v{socket_path(module_docker)}:{ENGINE_SOCKET}"
     return forwarder(module_docker, files_image, ENGINE_SOCKET, socket, *options)
@@ -45,6 +47,7 @@ def job(module_docker, files_image, top):
 
 @pytest.fixture(scope="module")
 def inside(job):
+    """A client whose requests come from inside `job`."""
     return client_inside(job)
 
 
@@ -58,6 +61,7 @@ def bind_options(path):
 
 
 def ways_to_bind(path):
+    """Returns a HostConfig for each way in which a request can bind a path of the host."""
     driver = {"DriverConfig": {"Name": "local", "Options": bind_options(path)}}
     return [
         {"Binds": [f"{path}:/m"]},
@@ -186,7 +190,7 @@ def test_path_that_becomes_a_link_after_the_create_is_refused(inside, job, top):
 
 @pytest.mark.ours
 def test_sibling_with_the_socket_is_scoped_too(inside, files_image, top):
-    """It names the socket by Docker's usual path, and is not root."""
+    """The sibling binds the socket by Docker's usual path, and does not run as root."""
     options = (f"-v{ENGINE_SOCKET}:/docker.sock", f"-v{top}/work/part:/part", "--user=alice")
     nested = client_inside(forwarder(inside, files_image, "/docker.sock", *options))
     assert create(nested, Binds=[f"{top}/work/part:/m"]).status == 201
@@ -195,7 +199,7 @@ def test_sibling_with_the_socket_is_scoped_too(inside, files_image, top):
 
 @pytest.mark.ours
 def test_link_to_the_socket_gives_the_scoped_relay_too(new_daemon, files_image, top):
-    """The relay also returns with the daemon, as narrow as it was."""
+    """The relay also works again after the daemon restarts, with the same scope."""
     daemon, alias = new_daemon(), mounts.tree() / "alias"
     alias.symlink_to(daemon.socket)
     daemon.docker("pull", "busybox")

@@ -16,12 +16,14 @@ pytestmark = pytest.mark.ours
 
 @pytest.fixture
 def own(new_daemon):
+    """A daemon with busybox, for this test alone."""
     started = new_daemon()
     started.docker("pull", "busybox")
     return started
 
 
 def stored(daemon):
+    """Returns all the files that images take in the data root."""
     return daemon.files("blobs") | daemon.files("roots") | daemon.files("partial")
 
 

@@ -12,7 +12,8 @@ from harness.daemon import Daemon
 
 pytestmark = [pytest.mark.ours, pytest.mark.kvm]
 CONFIG = "[start]\npool-size = 0\n"
-# The workload's own first draws, before anything else could stir the generator.
+# Prints all that must differ between clones, and the time. It reads random numbers first, before
+# anything else in the guest could add entropy.
 IDENTITY = """
 head -c 16 /dev/urandom | md5sum
 cat /proc/sys/kernel/random/uuid /proc/sys/kernel/random/boot_id /sys/class/net/eth0/address
@@ -26,6 +27,7 @@ sleep 86400
 
 @pytest.fixture(scope="module")
 def cloning(registry):
+    """A daemon with templates and no warm pool, and its own copies of the binary and the kernel."""
     daemon = Daemon(registry.url, config=CONFIG)
     daemon.program = [shutil.copy(settings.BULKHEAD, daemon.home)]
     daemon.kernel = shutil.copy(f"{settings.BULKHEAD}-vmlinux", daemon.home)
@@ -37,6 +39,7 @@ def cloning(registry):
 
 
 def source_of_a_start(daemon):
+    """Runs a container, and returns where its VM came from."""
     container = daemon.docker.create_from(Cmd=["sh", "-c", "exit 7"])
     assert daemon.docker.api.post(f"{container.route}/start").status == 204
     assert daemon.docker.api.post(f"{container.route}/wait").json["StatusCode"] == 7
@@ -47,7 +50,7 @@ def source_of_a_start(daemon):
 def test_each_clone_has_its_own_entropy_and_identity_and_the_right_time(cloning):
     identities = []
     for _ in range(2):
-        # A clock that went on from the template's would be behind by at least this.
+        # A clone that kept the template's clock would be behind by at least this long.
         time.sleep(2)
         before = int(time.time())
         container = cloning.docker.start("busybox", "sh", "-c", IDENTITY)

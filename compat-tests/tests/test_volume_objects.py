@@ -16,6 +16,7 @@ def exists(api, name):
 
 
 def volume(target="/m", **fields):
+    """Returns a HostConfig with one mount, which is a volume unless `fields` say otherwise."""
     return {"Mounts": [{"Type": "volume", "Target": target, **fields}]}
 
 

@@ -18,6 +18,7 @@ SEEDED = ("seeded", "nocopy", "occupied", "bound", "readonly", "declared", "cove
 
 
 def seed(top):
+    """Returns the entries that the image has at `top`, which an empty volume is filled with."""
     return [
         directory(top, 0o750, uid=1000, gid=50),
         file(f"{top}/file", "from the image", uid=1000, gid=29, mode=0o640),
@@ -52,11 +53,13 @@ def volumes(module_volume):
 
 @pytest.fixture(scope="module")
 def device():
+    """A host directory that a volume binds through the local driver's `device` option."""
     return mounts.tree({"there": "on the host"})
 
 
 @pytest.fixture(scope="module")
 def first(module_docker, module_volume, image, volumes, device):
+    """A container with every kind of volume that the tests look at."""
     bound = module_volume("-otype=none", "-oo=bind", f"-odevice={device}")
     return module_docker.idle(
         *(f"-v{getattr(volumes, name)}:/{name}" for name in ("data", "empty", "seeded")),
@@ -73,7 +76,7 @@ def first(module_docker, module_volume, image, volumes, device):
 
 @pytest.fixture(scope="module")
 def second(module_docker, files_image, first, volumes):
-    """Has all of the first's mounts, from an image that has nothing at their paths."""
+    """A container with all the mounts of `first`, from an image that has nothing at their paths."""
     again = f"--mount=src={volumes.data},dst=/again,readonly"
     return module_docker.idle(f"--volumes-from={first.id}", again, image=files_image)
 
@@ -219,7 +222,7 @@ def test_lock_holds_between_containers_and_passes_to_a_waiter(first, second, kin
         mounts.await_lock(holding)
         assert (first.sh(ask), second.sh(ask)) == ("held", "held")
         with mounts.lock_holder(second, *lock) as waiting:
-            # Its wait must not hold up the container's other requests.
+            # The waiting lock request must not block the container's other file requests.
             assert second.sh(ask) == "held"
             holding.stdin.close()
             mounts.await_lock(waiting)

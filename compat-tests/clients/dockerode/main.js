@@ -1,4 +1,5 @@
-// Pulls the image that is named, runs it, attaches and execs, and prints what came of each step.
+// A dockerode client for tests/test_clients.py. It pulls the image named by its argument, runs it,
+// attaches and execs, and prints the result of each step.
 
 const { PassThrough } = require("node:stream");
 const { text } = require("node:stream/consumers");
@@ -15,13 +16,13 @@ async function pull(image) {
   console.log("pull:", progress.at(-1).status);
 }
 
-// Stdout and stderr, each in quotes.
+// Reads a stream to its end, and returns its stdout and its stderr, each in quotes.
 async function collect(stream) {
   const outputs = [new PassThrough(), new PassThrough()];
   docker.modem.demuxStream(stream, ...outputs);
   await finished(stream);
-  const said = await Promise.all(outputs.map((output) => text(output.end())));
-  return said.map((one) => JSON.stringify(one)).join(" ");
+  const printed = await Promise.all(outputs.map((output) => text(output.end())));
+  return printed.map((one) => JSON.stringify(one)).join(" ");
 }
 
 async function exec(container) {
@@ -32,8 +33,8 @@ async function exec(container) {
     AttachStderr: true,
   });
   const stream = await created.start({ hijack: true, stdin: true });
-  const said = await collect(stream.end("typed\n"));
-  console.log("exec:", said, (await created.inspect()).ExitCode);
+  const printed = await collect(stream.end("typed\n"));
+  console.log("exec:", printed, (await created.inspect()).ExitCode);
 }
 
 async function attach(image) {
@@ -45,21 +46,21 @@ async function attach(image) {
   });
   const options = { hijack: true, stream: true, stdin: true, stdout: true, stderr: true };
   const stream = await container.attach(options);
-  const said = collect(stream);
+  const printed = collect(stream);
   await container.start();
   await exec(container);
   stream.end("typed\n");
-  console.log("attach:", await said);
+  console.log("attach:", await printed);
   console.log("wait:", (await container.wait()).StatusCode);
   await container.remove();
 }
 
-// The one-call form, which uses a terminal and attaches without an upgrade.
+// docker.run does everything in one call. It uses a terminal and attaches without an upgrade.
 async function run(image) {
   const output = new PassThrough();
-  const said = text(output);
+  const printed = text(output);
   const [result, container] = await docker.run(image, shell("echo ran; exit 7"), output);
-  console.log("run:", JSON.stringify(await said), result.StatusCode);
+  console.log("run:", JSON.stringify(await printed), result.StatusCode);
   await container.remove();
 }
 

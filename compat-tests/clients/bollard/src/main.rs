@@ -1,4 +1,5 @@
-//! Pulls the image that is named, runs it, attaches and execs, and prints what came of each step.
+//! A bollard client for tests/test_clients.py. It pulls the image named by its argument, runs it,
+//! attaches and execs, and prints the result of each step.
 
 use std::error::Error;
 
@@ -85,9 +86,9 @@ async fn exec(docker: &Docker, container: &str) -> Result<()> {
     };
     input.write_all(b"typed\n").await?;
     input.shutdown().await?;
-    let said = collect(output).await?;
+    let printed = collect(output).await?;
     let code = docker.inspect_exec(&id).await?.exit_code;
-    println!("exec: {said} {}", code.ok_or("the exec has no exit code")?);
+    println!("exec: {printed} {}", code.ok_or("the exec has no exit code")?);
     Ok(())
 }
 
@@ -95,7 +96,7 @@ fn shell(script: &str) -> Option<Vec<String>> {
     Some(vec!["sh".into(), "-c".into(), script.into()])
 }
 
-/// Stdout and stderr, each in quotes.
+/// Reads a stream to its end, and returns its stdout and its stderr, each in quotes.
 async fn collect(
     mut output: impl Stream<Item = std::result::Result<LogOutput, DockerError>> + Unpin,
 ) -> Result<String> {
