@@ -1,4 +1,4 @@
-//! Open files, in place of paths. A runner can open nothing, so it gets its disks and logs over a unix socket.
+//! Passes open files over a unix socket. A jailed runner can open nothing, so this is how it gets its disks and logs.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -10,10 +10,10 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-/// The kernel's limit for one message.
+/// The most files that one message can carry: Linux's `SCM_MAX_FD`.
 pub const MAX_FILES: usize = 253;
 
-/// A path that leads to this very file, for the calls that take no descriptor.
+/// Returns a path that leads to this very file, for the calls that take no descriptor.
 pub fn path(file: impl AsFd) -> String {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
 }
@@ -37,20 +37,18 @@ pub fn send(socket: impl AsFd, byte: u8, files: &[File]) -> io::Result<()> {
     Ok(())
 }
 
-/// Receives what [`send`] sent.
+/// Receives the byte and the files that [`send`] sent.
 pub fn receive(socket: impl AsFd) -> io::Result<(u8, Vec<File>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut byte = [0];
-    if recvmsg(
+    let received = recvmsg(
         socket,
         &mut [IoSliceMut::new(&mut byte)],
         &mut control,
         RecvFlags::CMSG_CLOEXEC,
-    )?
-    .bytes
-        == 0
-    {
+    )?;
+    if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     let files = match control.drain().next() {

@@ -7,43 +7,49 @@ use std::os::unix::net::UnixStream;
 
 use crate::network::MTU;
 
-/// With a VLAN tag.
-pub const MAX_FRAME: usize = MTU as usize + 18;
-const PREFIX: usize = 4;
-/// Senders that can wait do so from here on.
-const CONGESTED: usize = 256 << 10;
-/// Frames from those that cannot are dropped from here on.
-const FULL: usize = 2 << 20;
+/// The length of an Ethernet header with a VLAN tag, under its name in Linux.
+const VLAN_ETH_HLEN: usize = 18;
+/// The length of the longest Ethernet frame.
+pub const MAX_FRAME: usize = MTU as usize + VLAN_ETH_HLEN;
+const PREFIX_LENGTH: usize = size_of::<u32>();
+/// Once this many bytes are queued, senders that can wait do so.
+const CONGESTION_THRESHOLD: usize = 256 << 10;
+/// Once this many bytes are queued, further frames are dropped.
+const DROP_THRESHOLD: usize = 2 << 20;
+/// The size that is asked for as the socket's send buffer.
+const SEND_BUFFER_SIZE: usize = 1 << 20;
 
-/// Makes the socket non-blocking.
+/// Splits a socket into its receiving and sending halves, and makes it non-blocking.
 pub fn split(socket: UnixStream) -> io::Result<(Inbox, Outbox)> {
     split_with_limit(socket, MAX_FRAME)
 }
 
-/// For other messages than Ethernet's, of at most `limit` bytes.
+/// Does what [`split`] does, for other messages than Ethernet frames, of at most `limit` bytes.
 pub fn split_with_limit(socket: UnixStream, limit: usize) -> io::Result<(Inbox, Outbox)> {
     socket.set_nonblocking(true)?;
-    rustix::net::sockopt::set_socket_send_buffer_size(&socket, 1 << 20)?;
+    rustix::net::sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER_SIZE)?;
     let inbox = Inbox {
         socket: socket.try_clone()?,
         buffer: vec![0; 4 * limit],
         limit,
         unread: 0..0,
     };
-    Ok((
-        inbox,
-        Outbox {
-            socket,
-            buffer: Vec::new(),
-            limit,
-        },
-    ))
+    let outbox = Outbox {
+        socket,
+        buffer: Vec::new(),
+        limit,
+    };
+    Ok((inbox, outbox))
 }
 
+/// The receiving half of a socket that carries frames.
 pub struct Inbox {
+    /// The socket, for its owner to poll.
     pub socket: UnixStream,
     buffer: Vec<u8>,
+    /// The part of the buffer that has been read from the socket, and not yet returned.
     unread: Range<usize>,
+    /// The length of the longest frame. A longer one is an error.
     limit: usize,
 }
 
@@ -53,7 +59,7 @@ impl Inbox {
         !self.unread.is_empty()
     }
 
-    /// The next frame, if all of it has arrived.
+    /// Returns the next frame, if all of it has arrived.
     pub fn receive(&mut self) -> io::Result<Option<&[u8]>> {
         loop {
             if let Some((prefix, rest)) = self.buffer[self.unread.clone()].split_first_chunk() {
@@ -65,7 +71,7 @@ impl Inbox {
                     ));
                 }
                 if length <= rest.len() {
-                    self.unread.start += PREFIX + length;
+                    self.unread.start += PREFIX_LENGTH + length;
                     return Ok(Some(
                         &self.buffer[self.unread.start - length..self.unread.start],
                     ));
@@ -83,29 +89,34 @@ impl Inbox {
     }
 }
 
+/// The sending half of a socket that carries frames. It queues them until [`flush`](Self::flush).
 pub struct Outbox {
     socket: UnixStream,
+    /// The length of the longest frame. A longer one is dropped.
     limit: usize,
     buffer: Vec<u8>,
 }
 
 impl Outbox {
+    /// Whether the socket has taken every frame.
     pub fn is_empty(&self) -> bool {
         self.buffer.is_empty()
     }
 
+    /// Whether so much is queued that a sender that can wait should do so.
     pub fn is_congested(&self) -> bool {
-        self.buffer.len() >= CONGESTED
+        self.buffer.len() >= CONGESTION_THRESHOLD
     }
 
-    /// Queues a frame of `length` bytes, which `fill` writes.
+    /// Queues a frame of `length` bytes, which `fill` writes. As on a real network, the frame is dropped if it is too
+    /// long or the queue is full.
     pub fn send<T>(&mut self, length: usize, fill: impl FnOnce(&mut [u8]) -> T) -> T {
         let start = self.buffer.len();
         self.buffer
             .extend(u32::try_from(length).unwrap_or(0).to_be_bytes());
-        self.buffer.resize(start + PREFIX + length, 0);
-        let filled = fill(&mut self.buffer[start + PREFIX..]);
-        if start >= FULL || length > self.limit {
+        self.buffer.resize(start + PREFIX_LENGTH + length, 0);
+        let filled = fill(&mut self.buffer[start + PREFIX_LENGTH..]);
+        if start >= DROP_THRESHOLD || length > self.limit {
             self.buffer.truncate(start);
         }
         filled

@@ -1,4 +1,4 @@
-//! Copies a file that is mostly holes.
+//! Copies a sparse file, such as a container's disk for a checkpoint, without filling its holes.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -6,12 +6,13 @@ use std::io::{self, Read};
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
-/// Copies the data of `source` into `target`, which is all holes and as long. Where the file system can share blocks
-/// between files, it does.
+/// Copies the data of `source` into `target`, which must be all holes and of the same length. A file system that can
+/// share blocks between files does so.
 pub fn copy(source: &File, mut target: &File) -> io::Result<()> {
     let mut end = 0;
     loop {
         let start = match seek(source, SeekFrom::Data(end)) {
+            // There is no more data after `end`.
             Err(Errno::NXIO) => return Ok(()),
             found => found?,
         };
@@ -32,9 +33,9 @@ mod tests {
     fn data_keeps_its_place_and_holes_take_no_room() {
         let [source, target] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         let places = [0, 5 << 20, (1 << 30) - 4];
-        places
-            .iter()
-            .for_each(|place| source.write_all_at(b"data", *place).unwrap());
+        for place in places {
+            source.write_all_at(b"data", place).unwrap();
+        }
         target.set_len(1 << 30).unwrap();
         copy(&source, &target).unwrap();
         for place in places {

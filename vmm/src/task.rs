@@ -1,26 +1,39 @@
-//! What a runner is asked to run, and what it says about it.
+//! What a runner is asked to run ([`Task`]), and what it reports about that ([`Status`], [`JournalEntry`]).
+//!
+//! These types are sent to runners and stored in journals, so their serialized form must stay readable.
 
 use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::{Process, Workload};
 use serde::{Deserialize, Serialize};
 
+pub use self::HealthStatus as Verdict; // ALIAS
+pub use self::JournalEntry as Change; // ALIAS
+pub use self::ProbeResult as Probe; // ALIAS
+pub use self::StopPolicy as Oversight; // ALIAS
+
+/// The first delay before a restart. As on Docker, it doubles up to [`MAX_BACK_OFF`].
+const MIN_BACK_OFF: Duration = Duration::from_millis(100);
+const MAX_BACK_OFF: Duration = Duration::from_secs(60);
+/// A run that lasts this long makes the back-off start over.
+const BACK_OFF_RESET_AFTER: Duration = Duration::from_secs(10);
+
 /// A workload and the rules for keeping it running.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Task {
     /// What the guest runs.
     pub workload: Workload,
-    /// When it is run again.
+    /// When the workload is run again after an exit.
     pub restart: RestartPolicy,
-    /// How it is probed.
+    /// How the workload's health is probed, if it is.
     pub health_check: Option<HealthCheck>,
-    /// The bytes of output to keep; `None` keeps no log.
+    /// How many bytes of output the log keeps. With `None`, there is no log.
     pub log_limit: Option<u64>,
-    /// Where an earlier VM left off.
+    /// The status that an earlier VM left off with, from which restart counts and back-off go on.
     pub status: Status,
-    /// When the runner stops it unasked.
+    /// When the runner stops the workload without being asked to.
     #[serde(default)]
-    pub oversight: Oversight,
+    pub oversight: StopPolicy,
 }
 
 /// How long a workload has to end by itself once its time is up.
@@ -29,28 +42,28 @@ pub const EXPIRY_GRACE: Duration = Duration::from_secs(5);
 /// The reasons for which a runner stops a workload, and how it does.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Oversight {
-    /// When it is stopped for good.
+pub struct StopPolicy {
+    /// The time at which the workload is stopped for good, whatever its restart policy.
     pub expires: Option<SystemTime>,
     /// Whether an unhealthy run is stopped, and counts as failed.
     pub stop_unhealthy: bool,
-    /// The first signal.
+    /// The signal that asks the workload to stop.
     pub stop_signal: i32,
-    /// When SIGKILL follows, for an unhealthy run.
+    /// How long after that signal an unhealthy run gets SIGKILL. An expired one gets [`EXPIRY_GRACE`].
     pub stop_timeout: Duration,
 }
 
 /// When a workload that has exited is run again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RestartPolicy {
-    /// Never.
+    /// It is never restarted.
     #[default]
     No,
-    /// After a non-zero exit, at most this many times; zero is no limit.
+    /// It is restarted after a non-zero exit, at most this many times. Zero is no limit.
     OnFailure(u32),
-    /// Always, and also when the daemon starts.
+    /// It is restarted after every exit, and also when the daemon starts.
     Always,
-    /// Always, and when the daemon starts unless the user had stopped it.
+    /// It is restarted after every exit, and when the daemon starts unless the user had stopped it.
     UnlessStopped,
 }
 
@@ -68,20 +81,20 @@ impl RestartPolicy {
     }
 }
 
-/// A probe and its timing.
+/// A health check: the command that probes a workload, and its timing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HealthCheck {
-    /// Exits with zero when all is well.
+    /// The process to run, which exits with zero if the workload is healthy.
     pub probe: Process,
-    /// From the end of one probe to the start of the next.
+    /// The time from the end of one probe to the start of the next.
     pub interval: Duration,
     /// How long a probe may take.
     pub timeout: Duration,
     /// Failures this soon after the start do not count, until a probe has passed.
     pub start_period: Duration,
-    /// The interval during that time.
+    /// The interval between probes during the start period.
     pub start_interval: Duration,
-    /// The failures in a row that make it unhealthy.
+    /// The number of failures in a row that make the workload unhealthy.
     pub retries: u32,
 }
 
@@ -91,9 +104,9 @@ pub enum Phase {
     /// It has never run.
     #[default]
     Created,
-    /// It runs.
+    /// Its process is running.
     Running,
-    /// It is frozen.
+    /// Its processes are frozen, and its VM's CPUs are stopped.
     Paused,
     /// It has exited, and waits out its back-off.
     Restarting,
@@ -105,30 +118,30 @@ pub enum Phase {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
-    /// Where it is.
+    /// Where the workload is in its life.
     pub phase: Phase,
-    /// Of the last exit; zero while it runs.
+    /// The code of the last exit. It is zero while the workload runs.
     pub exit_code: u8,
     /// Whether the last run had a process killed for want of memory.
     pub out_of_memory: bool,
-    /// Why it did not start, or why its VM ended.
+    /// Why the workload did not start, or why its VM ended. It is empty otherwise.
     pub error: String,
-    /// Of the last run.
+    /// When the last run began.
     pub started_at: Option<SystemTime>,
-    /// Of the last exit.
+    /// When the workload last exited.
     pub finished_at: Option<SystemTime>,
-    /// Restarts by policy since the user started it.
+    /// The number of restarts by policy since the user started the workload.
     pub restart_count: u32,
-    /// The wait before the latest of those.
+    /// The delay before the latest restart by policy.
     pub back_off: Duration,
-    /// Whether the user stopped it, which overrides the policy.
+    /// Whether the user stopped the workload, which overrides the restart policy.
     pub stopped_by_user: bool,
-    /// Present once a health check has been started.
+    /// What the health check has found, once one has been started.
     pub health: Option<Health>,
 }
 
 impl Status {
-    /// Whether it has, or is about to have again, a process.
+    /// Whether the workload has, or is about to have again, a process.
     pub fn is_active(&self) -> bool {
         matches!(
             self.phase,
@@ -136,68 +149,74 @@ impl Status {
         )
     }
 
-    /// Records an exit.
-    pub fn note_exit(&mut self, code: u8, error: String) {
-        (self.phase, self.exit_code, self.error) = (Phase::Exited, code, error);
+    /// Records an exit. As on Docker, a workload that has exited counts as unhealthy.
+    pub fn set_exited(&mut self, code: u8, error: String) {
+        self.phase = Phase::Exited;
+        self.exit_code = code;
+        self.error = error;
         self.finished_at = Some(SystemTime::now());
         if let Some(health) = &mut self.health {
-            health.verdict = Verdict::Unhealthy;
+            health.verdict = HealthStatus::Unhealthy;
         }
     }
 
-    /// Records that the exit will be followed by a restart, after Docker's back-off: 100 ms, doubling up to a minute,
-    /// and starting over after a run of ten seconds.
-    pub fn note_restart(&mut self) {
+    /// Records that the exit will be followed by a restart, and works out the back-off before it.
+    pub fn set_restarting(&mut self) {
         let ran = self
             .finished_at
             .zip(self.started_at)
             .and_then(|(end, start)| end.duration_since(start).ok());
-        let previous = if ran >= Some(Duration::from_secs(10)) {
+        let previous = if ran >= Some(BACK_OFF_RESET_AFTER) {
             Duration::ZERO
         } else {
             self.back_off
         };
-        self.back_off = previous
-            .saturating_mul(2)
-            .clamp(Duration::from_millis(100), Duration::from_secs(60));
+        self.back_off = previous.saturating_mul(2).clamp(MIN_BACK_OFF, MAX_BACK_OFF);
         self.restart_count = self.restart_count.saturating_add(1);
         self.phase = Phase::Restarting;
     }
 }
 
-/// What the probes have found.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Health {
-    /// The conclusion.
-    pub verdict: Verdict,
-    /// Failures in a row.
-    pub failing_streak: u32,
-    /// The last few probes, oldest first.
-    pub probes: Vec<Probe>,
+#[allow(missing_docs)] // ALIAS: this whole block
+#[rustfmt::skip]
+impl Status {
+    pub fn note_exit(&mut self, code: u8, error: String) { self.set_exited(code, error) } // ALIAS
+    pub fn note_restart(&mut self) { self.set_restarting() } // ALIAS
 }
 
-/// Whether a workload is well.
+/// What a health check's probes have found.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Health {
+    /// What the probes so far amount to.
+    pub verdict: HealthStatus,
+    /// The number of probes in a row that have failed.
+    pub failing_streak: u32,
+    /// The last few probes, oldest first.
+    pub probes: Vec<ProbeResult>,
+}
+
+/// Whether a workload is healthy, in Docker's terms.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verdict {
+pub enum HealthStatus {
     /// No probe has decided yet.
     #[default]
     Starting,
-    /// The latest conclusion is good.
+    /// A probe has passed, and too few have failed since to change that.
     Healthy,
     /// Too many probes in a row have failed.
     Unhealthy,
 }
 
-/// One run of a health check.
+/// The result of one run of a health check.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Probe {
-    /// When it began.
+pub struct ProbeResult {
+    /// When the probe began.
     pub start: SystemTime,
-    /// When it ended.
+    /// When the probe ended.
     pub end: SystemTime,
-    /// `None` if it could not run, or timed out.
+    /// The probe's exit code, or `None` if it could not run or timed out.
     pub exit_code: Option<u8>,
-    /// The first 4 KiB.
+    /// The first 4 KiB of the probe's output, or why it has no exit code.
     pub output: String,
 }
 
@@ -210,27 +229,27 @@ pub enum Cause {
     Exited(u64),
     /// The VM ended under a run.
     MachineLost,
-    /// It was paused.
+    /// The workload was paused.
     Paused,
-    /// It was resumed.
+    /// The workload was resumed.
     Resumed,
     /// A probe ended.
     Probed,
-    /// The gateway refused the destination that the change names.
+    /// The gateway refused the destination that the entry's subject names.
     Refused,
-    /// Anything that is no event for clients.
+    /// Anything that is no event for clients, and any cause that a newer runner adds.
     #[serde(other)]
     Other,
 }
 
 /// One entry of a journal. Each holds the whole status, so old entries can be dropped.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Change {
-    /// When.
+pub struct JournalEntry {
+    /// When the status changed.
     pub time: SystemTime,
-    /// Why.
+    /// What changed it.
     pub cause: Cause,
-    /// What the cause is about, if it says so.
+    /// The destination of a [`Cause::Refused`]. It is empty for other causes.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub subject: String,
     /// The status afterwards.
@@ -243,8 +262,8 @@ mod tests {
 
     fn after_a_run_of(seconds: u64, status: &mut Status) -> u128 {
         status.started_at = Some(SystemTime::now() - Duration::from_secs(seconds));
-        status.note_exit(1, String::new());
-        status.note_restart();
+        status.set_exited(1, String::new());
+        status.set_restarting();
         status.back_off.as_millis()
     }
 

@@ -1,5 +1,7 @@
-//! Confines the processes that a hostile guest talks to. Each is confined before it has threads, because seccomp and
-//! Landlock act on one thread and on those that it starts.
+//! Confines the processes that a hostile guest talks to: the runner, QEMU and the file server. Each loses its
+//! capabilities, its access to files (Landlock) and most system calls (seccomp).
+//!
+//! Each is confined before it has threads, because seccomp and Landlock act on one thread and on those that it starts.
 
 mod system_calls;
 #[cfg(test)]
@@ -9,8 +11,8 @@ use std::fs::File;
 use std::path::Path;
 
 use landlock::{
-    ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
-    RulesetCreated, RulesetCreatedAttr, RulesetError, Scope, path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
+    RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetError, Scope, path_beneath_rules,
 };
 use rustix::fs::FileType;
 use rustix::thread::{CapabilitySet, CapabilitySets};
@@ -18,8 +20,10 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use crate::files::Share;
 
 /// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
-const LANDLOCK: ABI = ABI::V6;
+const LANDLOCK_ABI: ABI = ABI::V6;
+/// The dynamic loader, which the kernel executes along with QEMU.
 const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+/// What QEMU may read of the host: libraries, firmware and the CPUs' topology.
 const SYSTEM_FILES: [&str; 8] = [
     "/etc/ld.so.cache",
     "/lib",
@@ -49,7 +53,7 @@ pub fn has_landlock() -> bool {
     supports(AccessFs::ReadFile)
 }
 
-/// Whether that Landlock is recent enough for the file server. Its first version forbids every move between
+/// Whether the host's Landlock is recent enough for the file server. Its first version forbids every move between
 /// directories, which a mount cannot do without.
 pub fn has_landlock_for_mounts() -> bool {
     supports(AccessFs::Refer)
@@ -79,6 +83,7 @@ pub(crate) fn confine_runner(network: Network) -> Result<(), Error> {
 
 /// Leaves the caller able to run `program`, and that able to read its libraries, its firmware and `kernel`.
 pub(crate) fn confine_emulator(program: &Path, kernel: &File) -> Result<(), Error> {
+    // A QEMU in `PREFIX/bin` has its libraries and firmware under `PREFIX`.
     let prefix = program.ancestors().nth(2).unwrap_or(program);
     let own_files = ["lib", "share/qemu"].map(|directory| prefix.join(directory));
     let readable = own_files
@@ -101,52 +106,60 @@ pub(crate) fn confine_emulator(program: &Path, kernel: &File) -> Result<(), Erro
 /// Leaves the caller able to open what is in `shares`, and to change those that are writable. It can make no special
 /// file and no setuid one.
 pub(crate) fn confine_file_server(shares: &[Share]) -> Result<(), Error> {
-    use AccessFs::*;
-    let mut rules = no_access()?;
-    for Share { root, rules: how } in shares {
-        let access = match (
-            FileType::from_raw_mode(rustix::fs::fstat(root)?.st_mode),
-            how.read_only,
-        ) {
-            (FileType::Directory, true) => ReadFile | ReadDir,
-            (FileType::Directory, false) => {
-                ReadFile
-                    | ReadDir
-                    | WriteFile
-                    | Truncate
-                    | MakeReg
-                    | MakeDir
-                    | MakeSym
-                    | RemoveFile
-                    | RemoveDir
-                    | Refer
-            }
-            (FileType::RegularFile, true) => ReadFile.into(),
-            (FileType::RegularFile, false) => ReadFile | WriteFile | Truncate,
-            _ => continue,
-        };
-        rules = rules.add_rule(PathBeneath::new(root, access))?;
+    let mut ruleset = no_access()?;
+    for share in shares {
+        if let Some(access) = access_to(share)? {
+            ruleset = ruleset.add_rule(PathBeneath::new(&share.root, access))?;
+        }
     }
-    let rules = has_landlock_for_mounts().then_some(rules);
+    let ruleset = has_landlock_for_mounts().then_some(ruleset);
     // A daemon that is root can use any user's files, and so can its containers where they are bound.
     let kept = rustix::thread::capabilities(None)?.permitted
         & (CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);
-    confine_keeping(kept, rules, &system_calls::for_file_server()?)
+    confine_keeping(kept, ruleset, &system_calls::for_file_server()?)
 }
 
+/// Returns what a file server may do in `share`, or `None` if that is neither a directory nor a regular file.
+fn access_to(share: &Share) -> Result<Option<BitFlags<AccessFs>>, Error> {
+    use AccessFs::*;
+    let is_read_only = share.rules.read_only;
+    let access = match FileType::from_raw_mode(rustix::fs::fstat(&share.root)?.st_mode) {
+        FileType::Directory if is_read_only => ReadFile | ReadDir,
+        FileType::Directory => {
+            ReadFile
+                | ReadDir
+                | WriteFile
+                | Truncate
+                | MakeReg
+                | MakeDir
+                | MakeSym
+                | RemoveFile
+                | RemoveDir
+                | Refer
+        }
+        FileType::RegularFile if is_read_only => ReadFile.into(),
+        FileType::RegularFile => ReadFile | WriteFile | Truncate,
+        _ => return Ok(None),
+    };
+    Ok(Some(access))
+}
+
+/// Returns a ruleset that allows no file, no listening TCP port and no abstract unix socket of another process.
 fn no_access() -> Result<RulesetCreated, RulesetError> {
     Ruleset::default()
-        .handle_access(AccessFs::from_all(LANDLOCK))?
+        .handle_access(AccessFs::from_all(LANDLOCK_ABI))?
         .handle_access(AccessNet::BindTcp)?
         .scope(Scope::AbstractUnixSocket)?
         .create()
 }
 
-/// Both Landlock and seccomp set `no_new_privs`, so not even root regains its capabilities by an exec.
+/// Confines the calling thread, which keeps no capability.
 fn confine(rules: RulesetCreated, filter: &seccompiler::BpfProgram) -> Result<(), Error> {
     confine_keeping(CapabilitySet::empty(), Some(rules), filter)
 }
 
+/// Confines the calling thread, which keeps only the capabilities in `kept`. Both Landlock and seccomp set
+/// `no_new_privs`, so not even root regains the others by an exec.
 fn confine_keeping(
     kept: CapabilitySet,
     rules: Option<RulesetCreated>,
@@ -160,6 +173,8 @@ fn confine_keeping(
             inheritable: CapabilitySet::empty(),
         },
     )?;
-    rules.map(RulesetCreated::restrict_self).transpose()?;
+    if let Some(rules) = rules {
+        rules.restrict_self()?;
+    }
     Ok(seccompiler::apply_filter(filter)?)
 }

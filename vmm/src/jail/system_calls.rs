@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 
 use libc::*;
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule,
@@ -12,10 +11,14 @@ use seccompiler::{
 
 use super::Network;
 
-const KVM_IOCTLS: u64 = 0xae00;
-const IOCTL_TYPE: u64 = 0xff00;
-const SOCKET_TYPE: u64 = 0xf;
+// These have their names from Linux's headers. An ioctl's number holds its driver's type in the second byte, and the
+// `type` argument of `socketpair` holds flags above the socket's type.
+const KVMIO: c_int = kvm_bindings::KVMIO.cast_signed();
+const IOC_TYPESHIFT: c_int = 8;
+const IOC_TYPEMASK: c_int = 0xff;
+const SOCK_TYPE_MASK: c_int = 0xf;
 
+/// The calls that every confined process may make.
 #[rustfmt::skip]
 const COMMON: &[c_long] = &[
     // Descriptors that are already open.
@@ -30,7 +33,7 @@ const COMMON: &[c_long] = &[
     SYS_exit_group,
 ];
 
-/// It cannot open a pidfd, so the only process that it can signal through one is its QEMU.
+/// The further calls of a runner. It cannot open a pidfd, so the only process that it can signal is its QEMU.
 const RUNNER: &[c_long] = &[
     SYS_accept4,
     SYS_fdatasync,
@@ -39,9 +42,11 @@ const RUNNER: &[c_long] = &[
     SYS_pidfd_send_signal,
 ];
 
+/// The further calls of a runner that has a gateway.
 const GATEWAY: &[c_long] = &[SYS_connect, SYS_getsockopt, SYS_getpeername];
 
-/// `execve` is for starting QEMU itself. Landlock allows no other program, and QEMU's own filter then takes it away.
+/// The further calls of QEMU. `execve` is for starting QEMU itself: Landlock allows no other program, and QEMU's own
+/// filter then takes the call away.
 #[rustfmt::skip]
 const EMULATOR: &[c_long] = &[
     SYS_execve, SYS_arch_prctl, SYS_set_tid_address, SYS_mmap, SYS_mprotect, SYS_membarrier, SYS_seccomp, SYS_prctl,
@@ -51,7 +56,8 @@ const EMULATOR: &[c_long] = &[
     SYS_getegid, SYS_gettimeofday, SYS_clock_getres, SYS_nanosleep,
 ];
 
-/// Landlock does not govern modes and attributes, so those are changed only through descriptors, which it does.
+/// The further calls of a file server. Landlock does not govern changes of modes and attributes, so those are made
+/// only through descriptors, whose opening it does govern.
 #[rustfmt::skip]
 const FILE_SERVER: &[c_long] = &[
     SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_getxattr, SYS_lgetxattr, SYS_listxattr, SYS_fsetxattr,
@@ -59,90 +65,121 @@ const FILE_SERVER: &[c_long] = &[
     SYS_mkdirat, SYS_symlinkat, SYS_linkat, SYS_renameat2, SYS_unlinkat,
 ];
 
-/// A call, allowed when the argument at this index compares so with this value.
-type Conditional = (c_long, u8, SeccompCmpOp, u64);
-
-fn number(value: c_int) -> u64 {
-    value.cast_unsigned().into()
+/// A call that is allowed only if one of its arguments passes a test. A call with several of these needs to pass one.
+struct Conditional {
+    call: c_long,
+    /// The argument's position, from zero. Only its low 32 bits are tested.
+    argument: u8,
+    comparison: SeccompCmpOp,
+    value: u64,
 }
 
-pub fn for_runner(network: Network) -> Result<BpfProgram, BackendError> {
-    let not_executable = |call| (call, 2, MaskedEq(number(PROT_EXEC)), 0);
-    let conditional = [
-        not_executable(SYS_mmap),
-        not_executable(SYS_mprotect),
-        (SYS_ioctl, 1, MaskedEq(IOCTL_TYPE), KVM_IOCTLS),
-        (SYS_prctl, 0, Eq, number(PR_SET_NAME)),
-        // This empties a full log. It works only on a file that the runner could overwrite anyway.
-        (SYS_ftruncate, 1, Eq, 0),
-        // A datagram socket could be aimed at any path, even one of a pair.
-        (
-            SYS_socketpair,
-            1,
-            MaskedEq(SOCKET_TYPE),
-            number(SOCK_STREAM),
-        ),
-    ];
-    if network == Network::None {
-        return compile(RUNNER, conditional.to_vec());
+/// Allows `call` if its `argument` is `value`.
+fn if_equal(call: c_long, argument: u8, value: c_int) -> Conditional {
+    Conditional {
+        call,
+        argument,
+        comparison: SeccompCmpOp::Eq,
+        value: value.cast_unsigned().into(),
     }
-    // Every unix socket that it holds is already connected or listening, so `connect` cannot aim one elsewhere.
-    let sockets = [AF_INET, AF_INET6].map(|family| (SYS_socket, 0, Eq, number(family)));
-    compile(
-        &[RUNNER, GATEWAY].concat(),
-        [&conditional[..], &sockets].concat(),
-    )
 }
 
+/// Allows `call` if the bits of its `argument` that are in `mask` are `value`.
+fn if_masked(call: c_long, argument: u8, mask: c_int, value: c_int) -> Conditional {
+    Conditional {
+        comparison: SeccompCmpOp::MaskedEq(mask.cast_unsigned().into()),
+        ..if_equal(call, argument, value)
+    }
+}
+
+/// Allows `call` if its `argument` has none of `flags`.
+fn unless_set(call: c_long, argument: u8, flags: c_int) -> Conditional {
+    if_masked(call, argument, flags, 0)
+}
+
+/// Builds the filter of a runner.
+pub fn for_runner(network: Network) -> Result<BpfProgram, BackendError> {
+    let mut allowed = RUNNER.to_vec();
+    let mut conditional = vec![
+        unless_set(SYS_mmap, 2, PROT_EXEC),
+        unless_set(SYS_mprotect, 2, PROT_EXEC),
+        if_masked(
+            SYS_ioctl,
+            1,
+            IOC_TYPEMASK << IOC_TYPESHIFT,
+            KVMIO << IOC_TYPESHIFT,
+        ),
+        if_equal(SYS_prctl, 0, PR_SET_NAME),
+        // This empties a full log. It works only on a file that the runner could overwrite anyway.
+        if_equal(SYS_ftruncate, 1, 0),
+        // A datagram socket could be aimed at any path, even one of a pair.
+        if_masked(SYS_socketpair, 1, SOCK_TYPE_MASK, SOCK_STREAM),
+    ];
+    if network == Network::Outbound {
+        // Every unix socket that it holds is already connected or listening, so `connect` cannot aim one elsewhere.
+        allowed.extend(GATEWAY);
+        conditional.extend([AF_INET, AF_INET6].map(|family| if_equal(SYS_socket, 0, family)));
+    }
+    compile(&allowed, conditional)
+}
+
+/// Builds the filter of a file server.
 pub fn for_file_server() -> Result<BpfProgram, BackendError> {
-    let without = |call, argument, bits: u32| (call, argument, MaskedEq(bits.into()), 0);
     let conditional = vec![
-        without(SYS_mmap, 2, PROT_EXEC.cast_unsigned()),
-        without(SYS_mprotect, 2, PROT_EXEC.cast_unsigned()),
-        without(SYS_openat, 3, S_ISUID | S_ISGID),
-        without(SYS_fchmod, 1, S_ISUID),
-        (SYS_fcntl, 1, Eq, number(F_OFD_GETLK)),
-        (SYS_fcntl, 1, Eq, number(F_OFD_SETLK)),
+        unless_set(SYS_mmap, 2, PROT_EXEC),
+        unless_set(SYS_mprotect, 2, PROT_EXEC),
+        unless_set(SYS_openat, 3, (S_ISUID | S_ISGID).cast_signed()),
+        unless_set(SYS_fchmod, 1, S_ISUID.cast_signed()),
+        if_equal(SYS_fcntl, 1, F_OFD_GETLK),
+        if_equal(SYS_fcntl, 1, F_OFD_SETLK),
     ];
     compile(FILE_SERVER, conditional)
 }
 
+/// Builds the filter of QEMU.
 pub fn for_emulator() -> Result<BpfProgram, BackendError> {
-    compile(
-        EMULATOR,
-        vec![
-            (SYS_prlimit64, 0, Eq, 0),
-            (SYS_fcntl, 1, Eq, number(F_ADD_SEALS)),
-        ],
-    )
+    let conditional = vec![
+        // A pid of zero means the caller itself.
+        if_equal(SYS_prlimit64, 0, 0),
+        if_equal(SYS_fcntl, 1, F_ADD_SEALS),
+    ];
+    compile(EMULATOR, conditional)
 }
 
+/// Builds a filter that allows these calls, and those that every confined process may make.
 fn compile(
-    plain: &[c_long],
+    allowed: &[c_long],
     mut conditional: Vec<Conditional>,
 ) -> Result<BpfProgram, BackendError> {
     conditional.extend([
-        // Threads, but no process. `clone3` hides its flags from a filter, so glibc falls back to this.
-        (
-            SYS_clone,
-            0,
-            MaskedEq(number(CLONE_THREAD)),
-            number(CLONE_THREAD),
-        ),
-        (SYS_tgkill, 0, Eq, std::process::id().into()),
-        (SYS_ioctl, 1, Eq, FIONBIO),
+        // It may start threads, but no process. `clone3` hides its flags from a filter, so glibc falls back to this.
+        if_masked(SYS_clone, 0, CLONE_THREAD, CLONE_THREAD),
+        if_equal(SYS_tgkill, 0, std::process::id().cast_signed()),
+        Conditional {
+            call: SYS_ioctl,
+            argument: 1,
+            comparison: SeccompCmpOp::Eq,
+            value: FIONBIO,
+        },
     ]);
     conditional.extend(
         [F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL]
-            .map(|command| (SYS_fcntl, 1, Eq, number(command))),
+            .map(|command| if_equal(SYS_fcntl, 1, command)),
     );
 
+    // A call with no rules is allowed whatever its arguments.
     let mut rules: BTreeMap<_, _> = COMMON
         .iter()
-        .chain(plain)
+        .chain(allowed)
         .map(|call| (*call, Vec::new()))
         .collect();
-    for (call, argument, comparison, value) in conditional {
+    for Conditional {
+        call,
+        argument,
+        comparison,
+        value,
+    } in conditional
+    {
         let condition =
             SeccompCondition::new(argument, SeccompCmpArgLen::Dword, comparison, value)?;
         rules

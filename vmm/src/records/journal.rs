@@ -1,28 +1,33 @@
-//! The changes of a container's status, kept so that a daemon that was away can catch up.
+//! A container's journal: each change of its status as JSON, kept so that a daemon that was away can catch up.
 
 use std::fs::File;
 use std::io;
 
 use super::ring::{Ring, RingWriter};
-use crate::task::{Cause, Change};
+use crate::task::{Cause, JournalEntry};
 
+/// How many bytes of entries are kept.
 const LIMIT: u64 = 1 << 20;
-/// Set aside ahead of the end, so that an exit can be recorded on a full disk.
+/// How many bytes are set aside ahead of the end, so that an exit can be recorded on a full disk.
 const HEADROOM: u64 = 64 << 10;
 
+/// The runner's end of a journal.
 pub struct JournalWriter(RingWriter);
 
 impl JournalWriter {
+    /// Continues the journal in `file`. It fails if the disk has no room to record an exit.
     pub fn new(file: File) -> io::Result<Self> {
         let ring = RingWriter::new(file, LIMIT)?;
-        ring.reserve(HEADROOM).map(|()| Self(ring))
+        ring.reserve(HEADROOM)?;
+        Ok(Self(ring))
     }
 
-    pub fn append(&mut self, change: &Change) -> io::Result<()> {
+    /// Appends an entry. On a full disk, only entries that matter may use up the headroom.
+    pub fn append(&mut self, entry: &JournalEntry) -> io::Result<()> {
         match self.0.reserve(HEADROOM) {
-            // These keep coming, and the next change has the whole status anyway.
-            Err(error) if matches!(change.cause, Cause::Probed | Cause::Refused) => Err(error),
-            _ => self.0.append(&[&serde_json::to_vec(change)?]),
+            // These keep coming, and the next entry has the whole status anyway.
+            Err(error) if matches!(entry.cause, Cause::Probed | Cause::Refused) => Err(error),
+            _ => self.0.append(&[&serde_json::to_vec(entry)?]),
         }
     }
 }
@@ -34,7 +39,7 @@ pub struct JournalReader {
 }
 
 impl JournalReader {
-    /// Starts at the oldest change.
+    /// Starts at the oldest entry.
     pub fn new(file: File) -> Self {
         Self {
             ring: Ring(file),
@@ -42,8 +47,8 @@ impl JournalReader {
         }
     }
 
-    /// The next change, if it has been written.
-    pub fn next_change(&mut self) -> io::Result<Option<Change>> {
+    /// Returns the next change of status, if it has been written.
+    pub fn next_change(&mut self) -> io::Result<Option<JournalEntry>> {
         let record = self
             .ring
             .next(&mut self.position, self.ring.bounds()?.end)?;

@@ -1,4 +1,7 @@
-//! A container's output. A record holds a stream, a time and whole lines, so that heavy output costs little.
+//! A container's log, which holds its output for `docker logs`.
+//!
+//! A record is the stream's number in one byte, the time as little-endian 64-bit nanoseconds since the epoch, and whole
+//! lines. Lines that arrive together share a record, so that heavy output costs little.
 
 use std::fs::File;
 use std::io;
@@ -6,7 +9,9 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use super::ring::{Ring, RingWriter};
 
-/// As on Docker, a longer line is logged in pieces.
+/// The length of a record's stream and time.
+const RECORD_HEADER_LENGTH: usize = 1 + size_of::<u64>();
+/// How much of an unfinished line is held back. As on Docker, a longer line is logged in pieces.
 const MAX_PARTIAL_LINE: usize = 16 << 10;
 
 /// Where output was written.
@@ -21,17 +26,18 @@ pub enum Stream {
 /// Lines that arrived together. Only the last may lack its newline.
 #[derive(Debug)]
 pub struct LogChunk {
-    /// Where they were written.
+    /// The stream that the workload wrote them to.
     pub stream: Stream,
     /// When the host got them.
     pub time: SystemTime,
-    /// The lines.
+    /// The lines, as the workload wrote them.
     pub bytes: Vec<u8>,
 }
 
 impl LogChunk {
     fn decode(record: &[u8]) -> Option<Self> {
-        let (&[stream, ref time @ ..], bytes) = record.split_first_chunk::<9>()?;
+        let (&[stream, ref time @ ..], bytes) =
+            record.split_first_chunk::<RECORD_HEADER_LENGTH>()?;
         Some(Self {
             stream: if stream == Stream::Stderr as u8 {
                 Stream::Stderr
@@ -43,21 +49,24 @@ impl LogChunk {
         })
     }
 
-    /// Each line, with its newline.
+    /// Returns each line, with its newline.
     pub fn lines(&self) -> impl Iterator<Item = &[u8]> {
         self.bytes.split_inclusive(|byte| *byte == b'\n')
     }
 }
 
+/// The runner's end of a log.
 pub struct LogWriter {
     ring: RingWriter,
-    /// Records stay small beside the limit, because whole records are what gets dropped.
+    /// A record ends at the first newline from this length on. It is small beside the limit, because
+    /// whole records are what gets dropped.
     record_size: usize,
-    /// The start of a line, for each stream.
+    /// The start of an unfinished line, for standard output and for standard error.
     partial: [Vec<u8>; 2],
 }
 
 impl LogWriter {
+    /// Continues the log in `file`, and keeps its last `limit` bytes.
     pub fn new(file: File, limit: u64) -> io::Result<Self> {
         let record_size = usize::try_from(limit / 8).unwrap_or(usize::MAX).max(1);
         Ok(Self {
@@ -67,18 +76,19 @@ impl LogWriter {
         })
     }
 
+    /// Logs the lines that `bytes` finish, and holds back the start of the next.
     pub fn write(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         let pending = &mut self.partial[stream as usize - 1];
         pending.extend(bytes);
-        let whole = pending
+        let finished = pending
             .iter()
             .rposition(|byte| *byte == b'\n')
             .map_or(0, |last| last + 1);
-        let rest = pending.split_off(if pending.len() - whole < MAX_PARTIAL_LINE {
-            whole
+        let rest = if pending.len() - finished < MAX_PARTIAL_LINE {
+            pending.split_off(finished)
         } else {
-            pending.len()
-        });
+            Vec::new()
+        };
         let ready = std::mem::replace(pending, rest);
         self.append(stream, &ready)
     }
@@ -112,7 +122,7 @@ impl LogWriter {
 pub struct LogReader {
     ring: Ring,
     position: u64,
-    /// The bytes to leave out of the next chunk.
+    /// The bytes to leave out of the next chunk, because a tail starts in the middle of it.
     skip: usize,
 }
 
@@ -128,12 +138,13 @@ impl LogReader {
                 skip: 0,
             });
         };
-        let (mut position, mut skip) = (bounds.end, 0);
+        let mut position = bounds.end;
+        let mut skip = 0;
         while wanted > 0 && position > bounds.start {
-            let Some((record, start)) = ring.record_before(position) else {
+            let Some(record) = ring.record_before(position) else {
                 break;
             };
-            let Some(chunk) = LogChunk::decode(&record) else {
+            let Some(chunk) = LogChunk::decode(&record.bytes) else {
                 break;
             };
             let count = chunk.lines().count();
@@ -142,7 +153,8 @@ impl LogReader {
                 .take(count.saturating_sub(wanted))
                 .map(<[u8]>::len)
                 .sum();
-            (position, wanted) = (start, wanted.saturating_sub(count));
+            position = record.start;
+            wanted = wanted.saturating_sub(count);
         }
         Ok(Self {
             ring,
@@ -151,12 +163,12 @@ impl LogReader {
         })
     }
 
-    /// Where the log ends now.
+    /// Returns the offset at which the log ends now.
     pub fn end(&self) -> io::Result<u64> {
         Ok(self.ring.bounds()?.end)
     }
 
-    /// The next chunk before `end`.
+    /// Returns the next chunk before the offset `end`, if there is one.
     pub fn next_chunk(&mut self, end: u64) -> io::Result<Option<LogChunk>> {
         let record = self.ring.next(&mut self.position, end)?;
         let mut chunk = record.and_then(|record| LogChunk::decode(&record));

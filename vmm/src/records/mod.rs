@@ -1,4 +1,5 @@
-//! The two files that a runner writes and the daemon reads: a container's log, and its journal of changes.
+//! The two files that a runner writes and the daemon reads: a container's log, and the journal of its status.
+//! Both have the format of `ring`.
 
 mod journal;
 mod log;

@@ -15,38 +15,81 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"BLKHRNG1");
+/// The offset at which a new file's records start. The header has a block to itself, which is never punched out.
 const FIRST_RECORD: u64 = 4096;
+/// The most bytes that one record holds.
 const MAX_RECORD: u32 = 1 << 20;
-const OVERHEAD: u64 = 8;
+/// The size of a record's length, and of the complement that ends it.
+const LENGTH_SIZE: u64 = 4;
+/// The bytes that a record takes beyond its content.
+const OVERHEAD: u64 = 2 * LENGTH_SIZE;
+/// No valid offset is this large, so sums of offsets and lengths cannot overflow.
+const MAX_OFFSET: u64 = 1 << 62;
+/// How often a header is read before it counts as damaged, and not as caught in the middle of a write.
+const HEADER_READ_ATTEMPTS: usize = 8;
 
+/// The start of the file.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct Header {
     magic: U64,
+    /// The offset of the oldest record.
     first: U64,
+    /// The offset after the newest record.
     end: U64,
-    /// Shows a read that overlapped a write.
-    check: U64,
+    /// A checksum of both offsets, which shows a read that overlapped a write.
+    checksum: U64,
 }
 
+impl Header {
+    fn new(bounds: &Range<u64>) -> Self {
+        Self {
+            magic: MAGIC.into(),
+            first: bounds.start.into(),
+            end: bounds.end.into(),
+            checksum: checksum(bounds).into(),
+        }
+    }
+
+    /// Returns the offsets, if the header is valid.
+    fn bounds(&self) -> Option<Range<u64>> {
+        let bounds = self.first.get()..self.end.get();
+        let is_valid = self.magic == MAGIC
+            && self.checksum == checksum(&bounds)
+            && bounds.start <= bounds.end
+            && bounds.end < MAX_OFFSET;
+        is_valid.then_some(bounds)
+    }
+}
+
+fn checksum(bounds: &Range<u64>) -> u64 {
+    bounds.start ^ bounds.end.rotate_left(32)
+}
+
+/// One record, and its place in the file.
+pub struct Record {
+    /// The record's content.
+    pub bytes: Vec<u8>,
+    /// The offset of the record's length.
+    pub start: u64,
+    /// The offset of the next record.
+    pub end: u64,
+}
+
+/// Reads such a file, even while it is being written. A damaged record is never returned.
 pub struct Ring(pub File);
 
 impl Ring {
-    /// Where the records are now. A new file has none.
+    /// Returns the offsets between which the records are now. A new file has none.
     pub fn bounds(&self) -> io::Result<Range<u64>> {
-        for _ in 0..8 {
+        for _ in 0..HEADER_READ_ATTEMPTS {
             let mut header = Header::new_zeroed();
             self.0.read_at(header.as_mut_bytes(), 0)?;
             if header.magic == 0 {
                 return Ok(FIRST_RECORD..FIRST_RECORD);
             }
-            let (first, end) = (header.first.get(), header.end.get());
-            if header.magic == MAGIC
-                && header.check == first ^ end.rotate_left(32)
-                && first <= end
-                && end < 1 << 62
-            {
-                return Ok(first..end);
+            if let Some(bounds) = header.bounds() {
+                return Ok(bounds);
             }
         }
         Err(io::Error::new(
@@ -55,51 +98,54 @@ impl Ring {
         ))
     }
 
-    fn word(&self, offset: u64) -> Option<u32> {
+    fn u32_at(&self, offset: u64) -> Option<u32> {
         let mut bytes = [0; 4];
-        self.0
-            .read_exact_at(&mut bytes, offset)
-            .ok()
-            .map(|()| u32::from_le_bytes(bytes))
+        self.0.read_exact_at(&mut bytes, offset).ok()?;
+        Some(u32::from_le_bytes(bytes))
     }
 
-    /// The record at `offset`, and the offset after it.
-    pub fn record_at(&self, offset: u64) -> Option<(Vec<u8>, u64)> {
-        let length = self.word(offset).filter(|length| *length <= MAX_RECORD)?;
-        let mut bytes = vec![0; length as usize + 4];
-        self.0.read_exact_at(&mut bytes, offset + 4).ok()?;
+    /// Returns the record that starts at `start`.
+    fn record_at(&self, start: u64) -> Option<Record> {
+        let length = self.u32_at(start).filter(|length| *length <= MAX_RECORD)?;
+        let mut bytes = vec![0; length as usize + size_of::<u32>()];
+        self.0.read_exact_at(&mut bytes, start + LENGTH_SIZE).ok()?;
         let trailer = bytes.split_off(length as usize);
-        (trailer == (!length).to_le_bytes())
-            .then_some((bytes, offset + u64::from(length) + OVERHEAD))
+        if trailer != (!length).to_le_bytes() {
+            return None;
+        }
+        let end = start + u64::from(length) + OVERHEAD;
+        Some(Record { bytes, start, end })
     }
 
-    /// The record that ends at `offset`, and where it starts.
-    pub fn record_before(&self, offset: u64) -> Option<(Vec<u8>, u64)> {
-        let start =
-            offset.checked_sub(u64::from(!self.word(offset.checked_sub(4)?)?) + OVERHEAD)?;
-        self.record_at(start)
-            .filter(|(_, end)| *end == offset)
-            .map(|(bytes, _)| (bytes, start))
+    /// Returns the record that ends at `end`.
+    pub fn record_before(&self, end: u64) -> Option<Record> {
+        let length = !self.u32_at(end.checked_sub(LENGTH_SIZE)?)?;
+        let start = end.checked_sub(u64::from(length) + OVERHEAD)?;
+        self.record_at(start).filter(|record| record.end == end)
     }
 
-    /// The record at `position`, or the oldest if that one is gone. Moves `position` past it.
+    /// Returns the content of the record at `position`, or of the oldest if that one is gone, and moves `position` past
+    /// it. It returns no record from `end` on.
     pub fn next(&self, position: &mut u64, end: u64) -> io::Result<Option<Vec<u8>>> {
         while *position < end {
             let record = self.record_at(*position);
-            // Looked at afterwards, because the writer may have punched the record out while we read it.
+            // The bounds are read afterwards, because the writer may have punched the record out during the read.
             let first = self.bounds()?.start;
-            if *position >= first {
-                return Ok(record.map(|(bytes, after)| {
-                    *position = after;
-                    bytes
-                }));
+            if *position < first {
+                *position = first;
+                continue;
             }
-            *position = first;
+            let Some(record) = record else {
+                break;
+            };
+            *position = record.end;
+            return Ok(Some(record.bytes));
         }
         Ok(None)
     }
 }
 
+/// The one writer of such a file.
 pub struct RingWriter {
     ring: Ring,
     bounds: Range<u64>,
@@ -111,12 +157,12 @@ impl RingWriter {
     pub fn new(file: File, limit: u64) -> io::Result<Self> {
         let ring = Ring(file);
         let mut bounds = ring.bounds()?;
-        // A host that lost power may have kept the header but not the records.
+        // A host that lost power may have kept the header but not the last records.
         if ring.record_before(bounds.end).is_none() {
-            let ends = std::iter::successors(Some(bounds.start), |offset| {
-                Some(ring.record_at(*offset)?.1)
-            });
-            bounds.end = ends.last().unwrap_or(bounds.start);
+            bounds.end = bounds.start;
+            while let Some(record) = ring.record_at(bounds.end) {
+                bounds.end = record.end;
+            }
         }
         Ok(Self {
             ring,
@@ -125,61 +171,60 @@ impl RingWriter {
         })
     }
 
-    /// Has the disk set aside room for this much more. Only a lack of room is an error.
+    /// Has the disk set aside room for the header and for this much more. Only a lack of room is an error, because
+    /// some file systems cannot set room aside at all.
     pub fn reserve(&self, bytes: u64) -> io::Result<()> {
-        let mut ranges = [(0, FIRST_RECORD), (self.bounds.end, bytes)].into_iter();
-        match ranges.try_for_each(|(offset, length)| {
-            fallocate(&self.ring.0, FallocateFlags::KEEP_SIZE, offset, length)
-        }) {
+        let allocate =
+            |offset, length| fallocate(&self.ring.0, FallocateFlags::KEEP_SIZE, offset, length);
+        match allocate(0, FIRST_RECORD).and_then(|()| allocate(self.bounds.end, bytes)) {
             Err(error @ (Errno::NOSPC | Errno::DQUOT)) => Err(error.into()),
             _ => Ok(()),
         }
     }
 
+    /// Appends one record that holds `parts`, one after the other, and drops the oldest records if need be.
     pub fn append(&mut self, parts: &[&[u8]]) -> io::Result<()> {
         let content = parts.concat();
-        let length = u32::try_from(content.len())
-            .ok()
-            .filter(|length| *length <= MAX_RECORD);
-        let length = length.ok_or_else(|| io::Error::other("the record is too long"))?;
+        let Ok(length @ ..=MAX_RECORD) = u32::try_from(content.len()) else {
+            return Err(io::Error::other("the record is too long"));
+        };
         let record = [
             &length.to_le_bytes()[..],
             &content,
             &(!length).to_le_bytes(),
         ]
         .concat();
-        let Range {
-            start: old_first,
-            end: latest,
-        } = self.bounds;
-        self.ring.0.write_all_at(&record, latest)?;
+        self.ring.0.write_all_at(&record, self.bounds.end)?;
 
-        let (mut first, end) = (old_first, latest + record.len() as u64);
-        if end - first > self.limit {
-            // An eighth goes at once, so that holes are punched seldom.
-            while first < latest && end - first > self.limit - self.limit / 8 {
-                first = self.ring.word(first).map_or(latest, |length| {
-                    latest.min(first + u64::from(length) + OVERHEAD)
-                });
-            }
-        }
+        let old_first = self.bounds.start;
+        let end = self.bounds.end + record.len() as u64;
+        let first = self.first_to_keep(end);
         self.bounds = first..end;
-        let check = (first ^ end.rotate_left(32)).into();
-        self.ring.0.write_all_at(
-            Header {
-                magic: MAGIC.into(),
-                first: first.into(),
-                end: end.into(),
-                check,
-            }
-            .as_bytes(),
-            0,
-        )?;
+        let header = Header::new(&self.bounds);
+        self.ring.0.write_all_at(header.as_bytes(), 0)?;
         if first > old_first {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             fallocate(&self.ring.0, hole, FIRST_RECORD, first - FIRST_RECORD)?;
         }
         Ok(())
+    }
+
+    /// Returns the offset of the oldest record that stays, once a record has been added that ends at `new_end`.
+    fn first_to_keep(&self, new_end: u64) -> u64 {
+        let mut first = self.bounds.start;
+        if new_end - first <= self.limit {
+            return first;
+        }
+        // An eighth of the limit goes at once, so that holes are punched seldom.
+        let target = self.limit - self.limit / 8;
+        let newest = self.bounds.end;
+        while first < newest && new_end - first > target {
+            first = match self.ring.u32_at(first) {
+                Some(length) => newest.min(first + u64::from(length) + OVERHEAD),
+                None => newest,
+            };
+        }
+        first
     }
 }
 
@@ -197,7 +242,8 @@ mod tests {
     }
 
     fn read_all(file: &File) -> io::Result<Vec<Vec<u8>>> {
-        let (ring, mut position) = (Ring(file.try_clone()?), 0);
+        let ring = Ring(file.try_clone()?);
+        let mut position = 0;
         let end = ring.bounds()?.end;
         std::iter::from_fn(|| ring.next(&mut position, end).transpose()).collect()
     }
