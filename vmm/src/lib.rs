@@ -1,8 +1,11 @@
 //! One sandbox: a runner process with a microVM inside it.
 //!
-//! [`runner`] is that process, and [`client`] is how the daemon starts it and speaks to it.
+//! [`runner`] is that process, and [`client`] is how the daemon starts it and speaks to it. A runner has a CPU engine
+//! (`kvm` or `qemu`, behind [`machine`]), the devices in `virtio`, and a `gateway` for its network. It runs a [`task`],
+//! writes [`records`] of it, and is confined by [`jail`]. [`files`] is a second process, which serves the mounts.
 
 pub mod client;
+mod console;
 mod descriptors;
 pub mod disk;
 pub mod egress;
@@ -51,7 +54,7 @@ fn spawn<T: Send + 'static>(
         .spawn(work)
 }
 
-/// Property tests are seeded, so that a failure repeats.
+/// Returns the settings of a property test, which is seeded so that a failure repeats.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);

@@ -1,191 +1,169 @@
 //! The QEMU engine: `-M microvm` under software emulation. QEMU supplies the CPUs, memory, interrupt controller,
 //! serial port, balloon and network card; our devices reach it over vhost-user.
 
+mod command;
 mod vhost_user;
 
-use std::io;
+use std::io::{self, PipeReader};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
-use std::sync::Mutex;
+use std::process::{Child, Stdio};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
-use rustix::io::{FdFlags, fcntl_setfd};
+use anyhow::Context;
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{
     Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
 };
 use serde::{Deserialize, Serialize};
-use virtio_bindings::virtio_ids::{VIRTIO_ID_BLOCK, VIRTIO_ID_FS, VIRTIO_ID_VSOCK};
 
-use crate::machine::{Console, KERNEL_ARGUMENTS, Launch, Machine, MachineConfig, Parts};
-use crate::network::MTU;
-use crate::{descriptor_path, jail, lock};
+use crate::machine::{Console, Launch, Machine, MachineConfig, Parts, Termination};
+use crate::{jail, lock};
 
 /// The emulator's name on `PATH`.
 pub const PROGRAM: &str = "qemu-system-x86_64";
+/// How long the host's TSC is watched to measure its frequency.
+const TSC_CALIBRATION_TIME: Duration = Duration::from_millis(20);
 
 /// What the QEMU engine needs to know of the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Qemu {
     program: PathBuf,
-    /// The guest reads the host's TSC, and cannot calibrate it against emulated timers.
+    /// The frequency of the host's TSC. The guest reads that counter, and cannot calibrate it against emulated timers.
     tsc_khz: u64,
 }
 
 impl Qemu {
-    /// Uses the emulator at `program`. It takes a moment to measure the host's clock.
+    /// Uses the emulator at `program`. It blocks for a moment, to measure the host's TSC.
     pub fn new(program: PathBuf) -> Self {
-        // The tightest of several readings is the one that was not preempted.
-        let reading = || {
-            // SAFETY: every x86-64 CPU has RDTSC.
-            let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
-            let samples = (0..16).map(|_| (ticks(), Instant::now(), ticks()));
-            let tightest = samples.min_by_key(|(before, _, after)| after.wrapping_sub(*before));
-            tightest.map_or((0, Instant::now()), |(ticks, time, _)| (ticks, time))
-        };
-        let start = reading();
-        std::thread::sleep(Duration::from_millis(20));
-        let end = reading();
-        let khz = u128::from(end.0.wrapping_sub(start.0)) * 1_000_000
-            / (end.1 - start.1).as_nanos().max(1);
+        let start = TscReading::take();
+        std::thread::sleep(TSC_CALIBRATION_TIME);
+        let end = TscReading::take();
+        let ticks = u128::from(end.ticks.wrapping_sub(start.ticks));
+        let khz = ticks * 1_000_000 / (end.time - start.time).as_nanos().max(1);
         Self {
             program,
             tsc_khz: khz.try_into().unwrap_or(u64::MAX),
         }
     }
+}
 
-    fn kernel_arguments(&self) -> String {
-        const TICKS_PER_SECOND: u64 = 100;
-        // Each further CPU would spin for 0.3 s to measure this.
-        let loops_per_tick = self.tsc_khz.saturating_mul(1000 / TICKS_PER_SECOND);
-        // A device's write does not invalidate code translated from that page; the guest clearing it first does.
-        // Speculation barriers mean nothing to an emulator, and each retpoline costs it two searches for a block.
-        format!(
-            "{KERNEL_ARGUMENTS} tsc_early_khz={} tsc=reliable lpj={loops_per_tick} init_on_alloc=1 mitigations=off",
-            self.tsc_khz
-        )
+/// The host's TSC and its clock at one moment.
+struct TscReading {
+    ticks: u64,
+    time: Instant,
+    /// The ticks that passed while the clock was read.
+    uncertainty: u64,
+}
+
+impl TscReading {
+    /// Returns the most precise of several readings, which is one that was not preempted.
+    fn take() -> Self {
+        const READINGS: usize = 16;
+        let mut best = Self::take_once();
+        for _ in 1..READINGS {
+            best = std::cmp::min_by_key(best, Self::take_once(), |reading| reading.uncertainty);
+        }
+        best
+    }
+
+    fn take_once() -> Self {
+        // SAFETY: every x86-64 CPU has RDTSC.
+        let read_tsc = || unsafe { std::arch::x86_64::_rdtsc() };
+        let ticks = read_tsc();
+        let time = Instant::now();
+        Self {
+            ticks,
+            time,
+            uncertainty: read_tsc().wrapping_sub(ticks),
+        }
     }
 }
 
-struct Child {
-    process: OwnedFd,
+/// A running QEMU, which is a child of the runner.
+struct QemuProcess {
+    pidfd: OwnedFd,
+    /// The thread that reads the console, and ends once it has reaped QEMU.
     reaper: Mutex<Option<JoinHandle<()>>>,
 }
 
-impl Machine for Child {
+impl QemuProcess {
+    fn signal(&self, signal: Signal) {
+        match pidfd_send_signal(&self.pidfd, signal) {
+            // A QEMU that has already ended runs no guest code either.
+            Ok(()) | Err(Errno::SRCH) => {}
+            Err(error) => tracing::warn!("send QEMU {signal:?}: {error}"),
+        }
+    }
+}
+
+impl Machine for QemuProcess {
     fn set_paused(&self, paused: bool) {
-        let _ = pidfd_send_signal(
-            &self.process,
-            if paused { Signal::STOP } else { Signal::CONT },
-        );
+        self.signal(if paused { Signal::STOP } else { Signal::CONT });
     }
 
     fn stop(&self) {
-        let _ = pidfd_send_signal(&self.process, Signal::KILL);
+        self.signal(Signal::KILL);
+        // The lock is held during the join, so that a second caller also waits for QEMU to be gone.
         let mut reaper = lock(&self.reaper);
-        let _ = reaper.take().map(JoinHandle::join);
+        if let Some(thread) = reaper.take() {
+            // This fails only after a panic, which ends the runner first.
+            let _ = thread.join();
+        }
     }
 }
 
-fn command(
+/// Starts QEMU in its jail. The returned function starts the threads that serve its devices and read its console.
+pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyhow::Result<Launch> {
+    let pairs: io::Result<Vec<_>> = parts.devices.iter().map(|_| UnixStream::pair()).collect();
+    let (back_ends, front_ends): (Vec<_>, Vec<_>) = pairs?.into_iter().unzip();
+    let (child, console) = spawn(config, qemu, &parts, &front_ends)?;
+    let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).context("watch QEMU")?;
+
+    let Parts {
+        devices,
+        ending: termination,
+        ..
+    } = parts;
+    Ok(Box::new(move || {
+        for (device, socket) in devices.into_iter().zip(back_ends) {
+            let termination = termination.clone();
+            crate::spawn("vhost-user", move || {
+                vhost_user::serve(socket, device, termination)
+            })?;
+        }
+        let reaper = crate::spawn("console", move || {
+            wait_for_exit(child, console, &termination)
+        })?;
+        Ok(Box::new(QemuProcess {
+            pidfd,
+            reaper: Mutex::new(Some(reaper)),
+        }))
+    }))
+}
+
+/// Returns QEMU's process, and the pipe that carries both the guest's console and QEMU's own errors.
+fn spawn(
     config: &MachineConfig,
     qemu: &Qemu,
     parts: &Parts,
-    sockets: &[UnixStream],
-) -> anyhow::Result<Command> {
-    let MachineConfig {
-        memory_mib, cpus, ..
-    } = config;
-    let mut command = Command::new(&qemu.program);
-    let mut option = |name: &str, value: &str| {
-        command.args([name, value]);
-    };
-    option(
-        "-M",
-        "microvm,acpi=off,x-option-roms=off,rtc=on,memory-backend=ram",
-    );
-    option("-accel", "tcg,tb-size=64");
-    // With ERMS, Linux and libc copy and clear memory by the byte, which the emulator takes literally.
-    option("-cpu", "max,-la57,-svm,-erms,-mpx");
-    // With one possible CPU, QEMU 7.2 drops the memory barriers that devices in another process depend on.
-    option("-smp", &format!("{cpus},maxcpus={}", cpus.max(&2)));
-    option("-m", &memory_mib.to_string());
-    option(
-        "-object",
-        &format!("memory-backend-memfd,id=ram,size={memory_mib}M,share=on"),
-    );
-    option("-global", "virtio-mmio.force-legacy=false");
-    option(
-        "-sandbox",
-        "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
-    );
-    option("-display", "none");
-    option("-serial", "stdio");
-    option("-kernel", &descriptor_path(&parts.kernel));
-    option("-initrd", &descriptor_path(&parts.initramfs));
-    option("-append", &qemu.kernel_arguments());
-    for (index, (device, socket)) in parts.devices.iter().zip(sockets).enumerate() {
-        let model = match lock(device).describe().kind {
-            VIRTIO_ID_BLOCK => "vhost-user-blk,num-queues=1",
-            VIRTIO_ID_FS => &format!(
-                "vhost-user-fs-device,queue-size=1024,tag={}",
-                bulkhead_protocol::mounts::TAG
-            ),
-            VIRTIO_ID_VSOCK => "vhost-user-vsock-device",
-            other => bail!("QEMU has no vhost-user front end for virtio device {other}"),
-        };
-        option(
-            "-chardev",
-            &format!("socket,id=device{index},fd={}", socket.as_raw_fd()),
-        );
-        option("-device", &format!("{model},chardev=device{index}"));
-    }
-    if let Some(gateway) = &parts.network {
-        // QEMU's own device, since 7.2's vhost-user one sends its messages in an order that the protocol forbids.
-        // Without a control queue it filters nothing, like ours.
-        let plain = [
-            "ctrl_vq",
-            "ctrl_rx",
-            "ctrl_rx_extra",
-            "ctrl_vlan",
-            "ctrl_mac_addr",
-            "ctrl_guest_offloads",
-            "guest_announce",
-        ];
-        option(
-            "-netdev",
-            &format!("socket,id=net,fd={}", gateway.as_raw_fd()),
-        );
-        option(
-            "-device",
-            &format!(
-                "virtio-net-device,netdev=net,host_mtu={MTU},{}=off",
-                plain.join("=off,")
-            ),
-        );
-    }
-    option("-device", "virtio-balloon-device,free-page-reporting=on");
-    command.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
-    Ok(command)
-}
-
-pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyhow::Result<Launch> {
-    let pairs: io::Result<Vec<_>> = parts.devices.iter().map(|_| UnixStream::pair()).collect();
-    let (ours, theirs): (Vec<_>, Vec<_>) = pairs?.into_iter().unzip();
-    let mut inherited: Vec<RawFd> = theirs
+    device_sockets: &[UnixStream],
+) -> anyhow::Result<(Child, PipeReader)> {
+    let mut inherited: Vec<RawFd> = device_sockets
         .iter()
         .chain(&parts.network)
         .map(AsRawFd::as_raw_fd)
         .collect();
     inherited.extend([parts.kernel.as_raw_fd(), parts.initramfs.as_raw_fd()]);
-    let (mut console, console_writer) = io::pipe()?;
-    let (program, kernel) = (qemu.program.clone(), parts.kernel.try_clone()?);
+    let (console, console_writer) = io::pipe()?;
+    let program = qemu.program.clone();
+    let kernel = parts.kernel.try_clone()?;
 
-    let mut command = command(config, qemu, &parts, &theirs)?;
+    let mut command = command::build(config, qemu, parts, device_sockets)?;
     command
         .stdin(Stdio::null())
         .stdout(console_writer.try_clone()?)
@@ -194,38 +172,27 @@ pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyh
     unsafe {
         command.pre_exec(move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
-            inherited
-                .iter()
-                .try_for_each(|raw| fcntl_setfd(BorrowedFd::borrow_raw(*raw), FdFlags::empty()))?;
+            for descriptor in &inherited {
+                fcntl_setfd(BorrowedFd::borrow_raw(*descriptor), FdFlags::empty())?;
+            }
             jail::confine_emulator(&program, &kernel).map_err(io::Error::other)
         });
     }
-    let mut child = command
+    let child = command
         .spawn()
         .with_context(|| format!("start {}", qemu.program.display()))?;
-    let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).context("watch QEMU")?;
+    Ok((child, console))
+}
 
-    let Parts {
-        devices, ending, ..
-    } = parts;
-    Ok(Box::new(move || {
-        for (device, socket) in devices.into_iter().zip(ours) {
-            let ending = ending.clone();
-            crate::spawn("vhost-user", move || {
-                vhost_user::serve(socket, device, ending)
-            })?;
-        }
-        let reaper = crate::spawn("console", move || {
-            let _ = io::copy(&mut console, &mut Console(ending.clone()));
-            match child.wait() {
-                Ok(status) if status.success() => ending.report("the guest panicked or reset"),
-                Ok(status) => ending.report(format!("QEMU ended with {status}")),
-                Err(error) => ending.report(format!("QEMU was lost: {error}")),
-            }
-        })?;
-        Ok(Box::new(Child {
-            process,
-            reaper: Mutex::new(Some(reaper)),
-        }))
-    }))
+/// Reads the console to its end, and only then reports why QEMU exited, so that the report has the last lines.
+fn wait_for_exit(mut child: Child, mut console: PipeReader, termination: &Arc<Termination>) {
+    if let Err(error) = io::copy(&mut console, &mut Console(termination.clone())) {
+        tracing::warn!("read the guest's console: {error}");
+    }
+    match child.wait() {
+        // With `-no-reboot`, a triple fault makes QEMU exit normally.
+        Ok(status) if status.success() => termination.report("the guest panicked or reset"),
+        Ok(status) => termination.report(format!("QEMU ended with {status}")),
+        Err(error) => termination.report(format!("QEMU was lost: {error}")),
+    }
 }

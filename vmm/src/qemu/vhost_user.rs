@@ -13,19 +13,19 @@ use virtio_queue::{Queue, QueueState};
 use vm_memory::{GuestAddress, GuestRegionMmap};
 
 use crate::lock;
-use crate::machine::Ending;
+use crate::machine::Termination;
 use crate::virtio::{
     Activation, Description, Device, EVENT_INDEX, Fault, MAX_QUEUE_SIZE, Memory, Virtqueue,
 };
 
-/// Returns when QEMU has gone.
-pub fn serve(socket: UnixStream, device: Arc<Mutex<dyn Device>>, ending: Arc<Ending>) {
+/// Answers QEMU's vhost-user requests about `device`, and returns when QEMU has gone.
+pub fn serve(socket: UnixStream, device: Arc<Mutex<dyn Device>>, termination: Arc<Termination>) {
     let description = lock(&device).describe();
     let backend = Backend {
-        rings: (0..description.queues).map(|_| Ring::default()).collect(),
+        rings: (0..description.queues).map(|_| Vring::default()).collect(),
         device,
         description,
-        ending: ending.clone(),
+        termination: termination.clone(),
         features: 0,
         memory: Arc::default(),
         regions: Vec::new(),
@@ -36,31 +36,37 @@ pub fn serve(socket: UnixStream, device: Arc<Mutex<dyn Device>>, ending: Arc<End
         match handler.handle_request() {
             Ok(()) | Err(Error::SocketRetry(_)) => {}
             Err(Error::Disconnected | Error::SocketBroken(_) | Error::PartialMessage) => return,
-            Err(error) => return ending.report(format!("a virtio device failed: {error}")),
+            Err(error) => return termination.report(format!("a virtio device failed: {error}")),
         }
     }
 }
 
+/// What QEMU has said of one virtqueue so far.
 #[derive(Default)]
-struct Ring {
+struct Vring {
     state: QueueState,
-    /// A ring runs from when it gets this until QEMU asks for its position.
+    /// The eventfd that signals new buffers. A ring runs from when it gets this until QEMU asks for its position.
     kick: Option<Arc<File>>,
+    /// The eventfd that interrupts the guest.
     call: Option<Arc<File>>,
 }
 
+/// The vhost-user back end of one device.
 struct Backend {
     device: Arc<Mutex<dyn Device>>,
     description: Description,
-    ending: Arc<Ending>,
+    termination: Arc<Termination>,
+    /// The features that the guest's driver has accepted.
     features: u64,
     memory: Arc<Memory>,
+    /// Where each part of the guest's memory is mapped in QEMU.
     regions: Vec<VhostUserMemoryRegion>,
-    rings: Vec<Ring>,
+    rings: Vec<Vring>,
+    /// The device's thread, while it runs.
     activation: Option<Activation>,
 }
 
-fn failed(error: impl std::error::Error + Send + Sync + 'static) -> Error {
+fn handler_error(error: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error::ReqHandlerError(io::Error::other(error))
 }
 
@@ -71,34 +77,30 @@ fn unsupported<T>() -> Result<T> {
 impl Backend {
     /// Changes the set-up while the device stands still, and lets it run if all its rings are ready.
     fn reconfigure<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let stopped = self
-            .activation
-            .take()
-            .map(Activation::stop)
-            .unwrap_or_default();
-        for (ring, queue) in self.rings.iter_mut().zip(stopped) {
-            ring.state.next_avail = queue.next_available();
+        if let Some(activation) = self.activation.take() {
+            for (ring, queue) in self.rings.iter_mut().zip(activation.stop()) {
+                ring.state.next_avail = queue.next_available();
+            }
         }
         let outcome = change(self)?;
-        if let Some(queues) = self
+        let queues: Option<Vec<_>> = self
             .rings
             .iter()
             .map(|ring| self.live_queue(ring))
-            .collect::<Option<Vec<_>>>()
-        {
+            .collect();
+        if let Some(queues) = queues {
             let queues = queues
                 .into_iter()
                 .collect::<std::result::Result<_, _>>()
-                .map_err(failed)?;
-            self.activation = Some(
-                Activation::start(self.device.clone(), queues, self.ending.clone())
-                    .map_err(failed)?,
-            );
+                .map_err(handler_error)?;
+            let activation =
+                Activation::start(self.device.clone(), queues, self.termination.clone());
+            self.activation = Some(activation.map_err(handler_error)?);
         }
         Ok(outcome)
     }
 
-    fn change_ring<T>(&mut self, index: u32, change: impl FnOnce(&mut Ring) -> T) -> Result<T> {
+    fn change_ring<T>(&mut self, index: u32, change: impl FnOnce(&mut Vring) -> T) -> Result<T> {
         self.reconfigure(|backend| {
             backend
                 .rings
@@ -108,8 +110,10 @@ impl Backend {
         })
     }
 
-    fn live_queue(&self, ring: &Ring) -> Option<std::result::Result<Virtqueue, Fault>> {
-        let (kick, call) = (ring.kick.clone()?, ring.call.clone()?);
+    /// Makes the queue of a ring, or returns `None` if the ring still lacks one of its eventfds.
+    fn live_queue(&self, ring: &Vring) -> Option<std::result::Result<Virtqueue, Fault>> {
+        let kick = ring.kick.clone()?;
+        let call = ring.call.clone()?;
         let state = QueueState {
             max_size: MAX_QUEUE_SIZE,
             // A device completes each chain before it stops, so the two positions agree.
@@ -118,12 +122,13 @@ impl Backend {
             ready: true,
             ..ring.state
         };
+        // A write to an eventfd fails only if its counter is full, and then an interrupt is pending anyway.
         let interrupt = Arc::new(move || drop((&*call).write(&1_u64.to_ne_bytes())));
         let queue = Queue::try_from(state).map_err(Fault::from);
         Some(queue.and_then(|queue| Virtqueue::new(queue, self.memory.clone(), kick, interrupt)))
     }
 
-    /// Rings are named by where QEMU has them mapped.
+    /// Translates an address in QEMU's own address space, which is how it names rings, to one in the guest's.
     fn guest_address(&self, in_qemu: u64) -> Result<u64> {
         let translate = |region: &VhostUserMemoryRegion| {
             let offset = in_qemu
@@ -169,15 +174,16 @@ impl VhostUserBackendReqHandlerMut for Backend {
         };
         let memory =
             Memory::from_regions(regions.iter().zip(files).map(map).collect::<Result<_>>()?)
-                .map_err(failed)?;
+                .map_err(handler_error)?;
         self.reconfigure(|backend| {
-            (backend.memory, backend.regions) = (Arc::new(memory), regions.to_vec());
+            backend.memory = Arc::new(memory);
+            backend.regions = regions.to_vec();
             Ok(())
         })
     }
 
     fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
-        let size = size.try_into().map_err(failed)?;
+        let size = size.try_into().map_err(handler_error)?;
         self.change_ring(index, |ring| ring.state.size = size)
     }
 
@@ -190,22 +196,18 @@ impl VhostUserBackendReqHandlerMut for Backend {
         available: u64,
         _: u64,
     ) -> Result<()> {
-        let addresses = (
-            self.guest_address(table)?,
-            self.guest_address(used)?,
-            self.guest_address(available)?,
-        );
+        let table = self.guest_address(table)?;
+        let used = self.guest_address(used)?;
+        let available = self.guest_address(available)?;
         self.change_ring(index, |ring| {
-            (
-                ring.state.desc_table,
-                ring.state.used_ring,
-                ring.state.avail_ring,
-            ) = addresses
+            ring.state.desc_table = table;
+            ring.state.used_ring = used;
+            ring.state.avail_ring = available;
         })
     }
 
     fn set_vring_base(&mut self, index: u32, base: u32) -> Result<()> {
-        let base = base.try_into().map_err(failed)?;
+        let base = base.try_into().map_err(handler_error)?;
         self.change_ring(index, |ring| ring.state.next_avail = base)
     }
 
