@@ -1,20 +1,23 @@
-//! The daemon's end of one request. What comes back may be from a guest or a runner that has been taken over.
+//! The daemon's end of one request to a runner or its guest's init. What comes back is untrusted, since either may
+//! have been taken over.
 
 use std::io;
 
+use bulkhead_protocol::Reply;
 use bulkhead_protocol::frame::{self, Frame, HEADER_LENGTH, Kind, MAX_DATA};
-use bulkhead_protocol::{Failure, Reply};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
+use super::directory::RunnerDirectory;
+
 /// Both directions of a request.
 pub struct Connection {
-    /// From the runner or the guest.
+    /// The frames from the runner or the guest.
     pub reader: FrameReader,
-    /// To them.
+    /// The frames to the runner or the guest.
     pub writer: FrameWriter,
 }
 
@@ -22,69 +25,83 @@ pub struct Connection {
 pub struct FrameReader {
     source: BufReader<OwnedReadHalf>,
     received: u64,
+    /// Its log gives the cause if the connection breaks.
+    directory: RunnerDirectory,
 }
 
 /// Writes frames.
 pub struct FrameWriter(OwnedWriteHalf);
 
 impl Connection {
-    pub(super) fn new(stream: UnixStream) -> Self {
+    pub(super) fn new(stream: UnixStream, directory: RunnerDirectory) -> Self {
         let (reader, writer) = stream.into_split();
         Self {
             reader: FrameReader {
                 source: BufReader::new(reader),
                 received: 0,
+                directory,
             },
             writer: FrameWriter(writer),
         }
     }
 }
 
+/// Reads one frame, and not a byte more.
+pub(super) async fn read_frame(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Frame> {
+    let mut header = [0; HEADER_LENGTH];
+    source.read_exact(&mut header).await?;
+    let (kind, length) = frame::decode_header(header)?;
+    let mut payload = vec![0; length];
+    source.read_exact(&mut payload).await?;
+    Ok(Frame { kind, payload })
+}
+
 impl FrameReader {
-    /// The next frame.
+    /// Reads the next frame, of any kind.
     pub async fn frame(&mut self) -> io::Result<Frame> {
-        let mut header = [0; HEADER_LENGTH];
-        self.source.read_exact(&mut header).await?;
-        let (kind, length) = frame::decode_header(header)?;
-        let mut payload = vec![0; length];
-        self.source.read_exact(&mut payload).await?;
-        self.received += length as u64;
-        Ok(Frame { kind, payload })
+        let frame = read_frame(&mut self.source).await?;
+        self.received += frame.payload.len() as u64;
+        Ok(frame)
     }
 
-    /// The bytes that all frames so far have carried.
+    /// Reads the next frame, or fails with the cause for which the connection broke.
+    async fn frame_or_failure(&mut self) -> Reply<Frame> {
+        match self.frame().await {
+            Ok(frame) => Ok(frame),
+            Err(error) => Err(self.directory.explain(error).await),
+        }
+    }
+
+    /// Returns the number of bytes that all frames so far have carried.
     pub fn received(&self) -> u64 {
         self.received
     }
 
-    /// The next frame, which must be a reply.
+    /// Reads the next frame, which must be a reply.
     pub async fn reply<T: DeserializeOwned>(&mut self) -> Reply<T> {
-        self.frame()
-            .await
-            .and_then(|frame| frame.message())
-            .map_err(lost)?
+        self.frame_or_failure().await?.message()?
     }
 
-    /// The next data frame's bytes, or `None` at the reply that ends them.
+    /// Reads the next data frame's bytes, or `None` at the reply that ends the data.
     pub async fn data(&mut self) -> Reply<Option<Vec<u8>>> {
-        let frame = self.frame().await.map_err(lost)?;
+        let frame = self.frame_or_failure().await?;
         if frame.kind == Kind::Data {
             return Ok(Some(frame.payload));
         }
         frame.message::<Reply<()>>()?.map(|()| None)
     }
 
-    /// The next message of a list, or `None` at the reply that ends it.
+    /// Reads the next message of a list, or `None` at the reply that ends the list.
     pub async fn item<T: DeserializeOwned>(&mut self) -> Reply<Option<T>> {
-        let frame = self.frame().await.map_err(lost)?;
+        let frame = self.frame_or_failure().await?;
         match frame.message::<Reply<()>>() {
             Ok(end) => end.map(|()| None),
             Err(_) => Ok(Some(frame.message()?)),
         }
     }
 
-    /// Whether more bytes came before the connection closed. Safe to cancel.
-    pub(super) async fn tick(&mut self) -> bool {
+    /// Waits for bytes and discards them. It returns false if the connection closes first, and is cancel-safe.
+    pub(super) async fn skip_bytes(&mut self) -> bool {
         self.source
             .read(&mut [0; 256])
             .await
@@ -94,9 +111,8 @@ impl FrameReader {
 
 impl FrameWriter {
     async fn write(&mut self, kind: Kind, payload: &[u8]) -> io::Result<()> {
-        self.0
-            .write_all(&[&frame::encode_header(kind, payload.len())?[..], payload].concat())
-            .await
+        let header = frame::encode_header(kind, payload.len())?;
+        self.0.write_all(&[&header[..], payload].concat()).await
     }
 
     pub(super) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
@@ -115,12 +131,5 @@ impl FrameWriter {
     /// Says that no more bytes will come.
     pub async fn end(&mut self) -> io::Result<()> {
         self.write(Kind::End, &[]).await
-    }
-}
-
-pub(super) fn lost(error: io::Error) -> Failure {
-    match error.kind() {
-        io::ErrorKind::InvalidData => Failure::other(error),
-        _ => Failure::other("the VM ended unexpectedly"),
     }
 }

@@ -1,214 +1,224 @@
-//! How the daemon starts a runner, or finds one again, and speaks to it.
+//! The daemon's side of a runner: how it starts one, or finds one again, and makes requests of it and its guest.
 
 mod connection;
+mod directory;
+mod handshake;
 mod mounts;
+#[cfg(test)]
+mod tests;
 mod warm;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_protocol::{EtcFiles, Failure, Limits, Reply};
+use bulkhead_protocol::{EtcFiles, Failure, Limits, Reply, Request as InitRequest};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::net::UnixStream;
+use tokio::time::timeout;
 
-use self::connection::lost;
 pub use self::connection::{Connection, FrameReader, FrameWriter};
+use self::directory::RunnerDirectory;
+use self::handshake::Handshake;
 pub use self::mounts::Relays;
-pub use self::warm::Frozen;
-use crate::machine::MachineConfig;
+pub use self::warm::FrozenWorkload;
+use crate::machine::{MachineConfig, with_console_tail};
 use crate::network::{Peer, Port, Settings};
+use crate::runner::protocol::{Ability, Request};
 pub use crate::runner::protocol::{Intent, Kill};
-use crate::runner::protocol::{Request, VERSION};
-use crate::runner::{PATIENCE, SUBCOMMAND};
+use crate::runner::{GUEST_TIMEOUT, SUBCOMMAND};
 use crate::task::{RestartPolicy, Task};
 use crate::{descriptors, logging, subprocess};
 
-const SOCKET: &str = "runner.sock";
-/// How long a runner that need not save anything gets to end by itself.
-const EXIT_GRACE: Duration = Duration::from_secs(5);
+/// How long a runner that need not save anything gets to end by itself, before it is killed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a failure waits for the console's last lines. The runner may be as hung as its guest.
+const CONSOLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A runner process.
+/// A handle on a runner process. Dropping it does not end the runner.
 pub struct Runner {
-    /// Holds its socket. A socket's path may have only 107 bytes, so it is reached through this descriptor.
-    directory: File,
+    directory: RunnerDirectory,
     pid: u32,
+    /// A pidfd, which becomes readable when the process has ended.
     process: AsyncFd<OwnedFd>,
+    handshake: Handshake,
 }
 
-/// Tells of new entries in the journal. A runner that has no task ends when this is dropped.
+/// A subscription to a runner's journal. A runner that has no task ends when this is dropped.
 pub struct Watch(Connection);
 
 impl Watch {
-    /// Waits for news. False means that the runner has ended. Safe to cancel.
+    /// Waits for new entries in the journal, and returns false if the runner has ended instead. It is cancel-safe.
     pub async fn changed(&mut self) -> bool {
-        self.0.reader.tick().await
+        self.0.reader.skip_bytes().await
     }
 }
 
-fn within(directory: &File, name: &str) -> PathBuf {
-    Path::new(&descriptors::path(directory)).join(name)
+fn open_pidfd(pid: u32) -> io::Result<AsyncFd<OwnedFd>> {
+    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
+    let pidfd = pidfd_open(pid.ok_or(io::ErrorKind::InvalidInput)?, PidfdFlags::empty())?;
+    register_pidfd(pidfd)
 }
 
-async fn open(directory: &File, request: &Request, files: &[File]) -> io::Result<Connection> {
-    let stream = UnixStream::connect(within(directory, SOCKET)).await?;
-    stream
-        .async_io(Interest::WRITABLE, || {
-            descriptors::send(&stream, VERSION, files)
-        })
-        .await?;
-    let mut connection = Connection::new(stream);
-    connection.writer.send(request).await?;
-    Ok(connection)
+fn register_pidfd(pidfd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` holds it.
+    Ok(unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?)
 }
 
 impl Runner {
-    /// Starts a runner, which boots its VM at once. It keeps its socket in `directory`.
+    /// Starts a runner, which boots its VM at once. It has its socket and its log in `directory`.
     pub async fn spawn(directory: &Path, config: &MachineConfig) -> io::Result<(Self, Watch)> {
-        let directory = File::open(directory)?;
-        let _ = fs::remove_file(within(&directory, SOCKET));
-        let listener = UnixListener::bind(within(&directory, SOCKET))?;
-        // Opened first, so that there is no moment at which our death would leave the runner waiting for ever.
-        let watch = Watch(open(&directory, &Request::Watch, &[]).await?);
-        let log = File::options()
-            .write(true)
-            .create(true)
-            .truncate(true)
-            .custom_flags(libc::O_APPEND)
-            .open(within(&directory, logging::FILE_NAME))?;
+        let directory = RunnerDirectory::open(directory).await?;
+        let (listener, log) = directory.create_socket_and_log().await?;
+        // This is opened first, so that there is no moment at which the daemon's death would leave the runner waiting
+        // for ever.
+        let watch = Watch(directory.send(&Request::Watch, &[]).await?);
         let child = subprocess::spawn(SUBCOMMAND, config, listener.into(), log)?;
-        let runner = Self::new(directory, child.id().unwrap_or(0));
+        let pid = child.id().unwrap_or(0);
+        // The pid could pass to another process as soon as the child is reaped.
+        let process = open_pidfd(pid);
         subprocess::reap(SUBCOMMAND, child);
-        Ok((runner?, watch))
-    }
-
-    /// Finds the runner that an earlier daemon started in `directory`. It fails if that one has ended.
-    pub async fn adopt(directory: &Path, pid: u32) -> io::Result<(Self, Watch)> {
-        let runner = Self::new(File::open(directory)?, pid)?;
-        // Its socket still listens, so the pid has not passed to another process.
-        let watch = Watch(open(&runner.directory, &Request::Watch, &[]).await?);
+        let runner = Self {
+            directory,
+            pid,
+            process: process?,
+            handshake: Handshake::for_spawned(pid),
+        };
         Ok((runner, watch))
     }
 
-    fn new(directory: File, pid: u32) -> io::Result<Self> {
-        let valid = i32::try_from(pid)
-            .ok()
-            .and_then(Pid::from_raw)
-            .ok_or(io::ErrorKind::InvalidInput)?;
-        Self::with_process(directory, pid, pidfd_open(valid, PidfdFlags::empty())?)
-    }
-
-    fn with_process(directory: File, pid: u32, process: OwnedFd) -> io::Result<Self> {
-        // SAFETY: an `OwnedFd` stays open, and the same, for as long as the `AsyncFd` holds it.
-        let process = unsafe { AsyncFd::register_with_interest(process, Interest::READABLE) }?;
-        Ok(Self {
+    /// Finds the runner that an earlier daemon started in `directory`. It fails if that runner has ended, and does not
+    /// wait for one that is stopped.
+    pub async fn adopt(directory: &Path, pid: u32) -> io::Result<(Self, Watch)> {
+        let directory = RunnerDirectory::open(directory).await?;
+        let process = open_pidfd(pid)?;
+        // If the socket still listens, the pid had not passed to another process.
+        let watch = Watch(directory.send(&Request::Watch, &[]).await?);
+        let runner = Self {
+            handshake: Handshake::for_adopted(pid, directory.clone()),
             directory,
             pid,
             process,
-        })
+        };
+        Ok((runner, watch))
     }
 
-    /// Its process id.
+    /// Returns the runner's process id.
     pub fn pid(&self) -> u32 {
         self.pid
     }
 
-    /// A runner that dies says why on its standard error.
-    fn explain(&self, error: io::Error) -> Failure {
-        let log = File::open(within(&self.directory, logging::FILE_NAME));
-        match log.and_then(|log| logging::read_fatal(&log)) {
-            Ok(Some(reason)) => Failure::other(reason),
-            Ok(None) | Err(_) => lost(error),
+    /// Sends a request, if the runner has the ability for it, and does not wait for a reply.
+    async fn send(&self, request: &Request, files: &[File]) -> Reply<Connection> {
+        self.require(request.ability()).await?;
+        match self.directory.send(request, files).await {
+            Ok(connection) => Ok(connection),
+            Err(error) => Err(self.directory.explain(error).await),
         }
     }
 
-    async fn request<T: DeserializeOwned>(
-        &self,
-        request: &Request,
-        files: &[File],
-    ) -> Reply<(T, Connection)> {
-        let exchange = async {
-            let mut connection = open(&self.directory, request, files).await?;
-            let reply: Reply<T> = connection.reader.frame().await?.message()?;
-            Ok(reply.map(|value| (value, connection)))
-        };
-        exchange.await.map_err(|error| self.explain(error))?
+    /// Makes a request that ends with its reply.
+    async fn call<T: DeserializeOwned>(&self, request: &Request, files: &[File]) -> Reply<T> {
+        self.send(request, files).await?.reader.reply().await
     }
 
-    async fn order(&self, request: &Request, files: &[File]) -> Reply<()> {
-        self.request(request, files).await.map(|((), _)| ())
+    /// Makes a request of the guest's init, and returns its first reply and the connection for what follows.
+    pub async fn call_init<T: DeserializeOwned>(
+        &self,
+        request: &InitRequest,
+    ) -> Reply<(T, Connection)> {
+        self.require(Ability::for_init(request)).await?;
+        let mut connection = self.send(&Request::Connect, &[]).await?;
+        connection.reader.reply::<()>().await?;
+        let exchange = async {
+            if let Err(error) = connection.writer.send(request).await {
+                return Err(self.directory.explain(error).await);
+            }
+            connection.reader.reply().await
+        };
+        match timeout(GUEST_TIMEOUT, exchange).await {
+            Ok(reply) => Ok((reply?, connection)),
+            Err(_) => Err(self.guest_timed_out().await),
+        }
+    }
+
+    /// Returns the failure to report for a guest that has not answered in time. It has the console's last lines, if the
+    /// runner can give them.
+    pub async fn guest_timed_out(&self) -> Failure {
+        let tail = match timeout(CONSOLE_TIMEOUT, self.console_tail()).await {
+            Ok(Ok(tail)) => tail,
+            // The timeout is the failure that matters.
+            Ok(Err(_)) | Err(_) => String::new(),
+        };
+        Failure::other(with_console_tail("the guest did not answer", &tail))
+    }
+
+    async fn console_tail(&self) -> Reply<String> {
+        let tail: String = self.call(&Request::ConsoleTail, &[]).await?;
+        Ok(logging::printable(&tail))
     }
 
     /// Gives the guest a container's root: its own `disk` over the `image`'s deltas, bottom first.
     pub async fn create(&self, disk: File, mut image: Vec<File>, files: EtcFiles) -> Reply<()> {
         image.insert(0, disk);
-        self.order(&Request::Create(files), &image).await
+        self.call(&Request::Create(files), &image).await
     }
 
-    /// Starts the task. Returns once its program has been executed, and that is in the journal.
+    /// Starts the task. It returns once the program has been executed, and that is in the journal.
     pub async fn start(&self, task: Task, journal: File, log: File) -> Reply<()> {
-        self.order(&Request::Start(Box::new(task)), &[journal, log])
+        self.call(&Request::Start(Box::new(task)), &[journal, log])
             .await
     }
 
-    /// The bytes of output so far, and the frames from now on. The workload waits for these to be read.
+    /// Returns the number of bytes that the workload has written so far, and the frames of its output from now on. The
+    /// workload waits for these to be read.
     pub async fn output(&self) -> Reply<(u64, FrameReader)> {
-        self.request(&Request::Output, &[])
-            .await
-            .map(|(bytes, connection)| (bytes, connection.reader))
+        let mut reader = self.send(&Request::Output, &[]).await?.reader;
+        Ok((reader.reply().await?, reader))
     }
 
-    /// The standard input of the current run.
+    /// Opens the standard input of the current run.
     pub async fn input(&self) -> Reply<FrameWriter> {
-        Ok(open(&self.directory, &Request::Input, &[])
-            .await
-            .map_err(lost)?
-            .writer)
+        Ok(self.send(&Request::Input, &[]).await?.writer)
     }
 
-    /// Signals the workload.
+    /// Sends the workload a signal.
     pub async fn kill(&self, kill: Kill) -> Reply<()> {
-        self.order(&Request::Kill(kill), &[]).await
+        self.call(&Request::Kill(kill), &[]).await
     }
 
     /// Pauses or resumes the workload.
     pub async fn set_paused(&self, paused: bool) -> Reply<()> {
-        self.order(
-            if paused {
-                &Request::Pause
-            } else {
-                &Request::Resume
-            },
-            &[],
-        )
-        .await
+        let request = if paused {
+            Request::Pause
+        } else {
+            Request::Resume
+        };
+        self.call(&request, &[]).await
     }
 
-    /// Changes the limits and the policy, for this run and later ones.
+    /// Changes the limits and the restart policy, for this run and later ones.
     pub async fn update(&self, limits: Limits, restart: RestartPolicy) -> Reply<()> {
-        self.order(&Request::Update { limits, restart }, &[]).await
+        self.call(&Request::Update { limits, restart }, &[]).await
     }
 
     /// Tells the gateway of the container's networks.
     pub async fn set_network(&self, settings: Settings) -> Reply<()> {
-        self.order(&Request::Network(settings), &[]).await
+        self.call(&Request::Network(settings), &[]).await
     }
 
     /// Gives the gateway one end of a [`link`](crate::network::link) to `peer`.
     pub async fn link(&self, peer: Peer, end: OwnedFd) -> Reply<()> {
-        self.order(&Request::Link(peer), &[end.into()]).await
+        self.call(&Request::Link(peer), &[end.into()]).await
     }
 
     /// Tells the gateway of a linked peer's new names.
     pub async fn rename_peer(&self, peer: Peer) -> Reply<()> {
-        self.order(&Request::RenamePeer(peer), &[]).await
+        self.call(&Request::RenamePeer(peer), &[]).await
     }
 
     /// Has the gateway pass what arrives on each socket to that port of the guest.
@@ -219,63 +229,66 @@ impl Runner {
                 .into_iter()
                 .map(|(port, socket)| (port, File::from(socket)))
                 .unzip();
-            self.order(&Request::Publish(ports), &files).await?;
+            self.call::<()>(&Request::Publish(ports), &files).await?;
         }
         Ok(())
     }
 
-    /// The time since the last inbound connection or packet, if there has been one.
-    pub async fn quiet_for(&self) -> Reply<Option<Duration>> {
-        Ok(self.request(&Request::Quiet, &[]).await?.0)
+    /// Returns the time since the last inbound connection or packet, if there has been one.
+    pub async fn idle_time(&self) -> Reply<Option<Duration>> {
+        self.call(&Request::IdleTime, &[]).await
     }
 
-    /// Makes a request of the guest's init, and returns its first reply and the connection.
-    pub async fn ask<T: DeserializeOwned>(
-        &self,
-        request: &bulkhead_protocol::Request,
-    ) -> Reply<(T, Connection)> {
-        let ((), mut connection) = self.request(&Request::Connect, &[]).await?;
-        let exchange = async {
-            connection.writer.send(request).await.map_err(lost)?;
-            connection.reader.reply().await
-        };
-        let reply = tokio::time::timeout(PATIENCE, exchange)
-            .await
-            .map_err(|_| Failure::other("the guest did not answer"))??;
-        Ok((reply, connection))
-    }
-
-    /// Gives a builder the deltas built so far, and the empty `delta` that the next layer's writes go to.
+    /// Gives a builder VM the deltas built so far, and the empty `delta` that the next layer's writes go to.
     pub async fn open_layer(&self, delta: File, mut below: Vec<File>) -> Reply<()> {
         below.insert(0, delta);
-        self.order(&Request::OpenLayer, &below).await
+        self.call(&Request::OpenLayer, &below).await
     }
 
-    /// Makes that delta final.
+    /// Makes the delta of [`open_layer`](Self::open_layer) final.
     pub async fn seal_layer(&self) -> Reply<()> {
-        self.order(&Request::SealLayer, &[]).await
+        self.call(&Request::SealLayer, &[]).await
     }
 
     /// Waits until the process is gone.
     pub async fn ended(&self) {
+        // This fails only when the runtime is shutting down.
         let _ = self.process.readable().await;
     }
 
-    /// Ends the VM once the guest has written everything to disk.
-    pub async fn save_and_end(&self) {
-        let _ = open(&self.directory, &Request::Shutdown { save: true }, &[]).await;
+    /// Ends the VM once the guest has written everything to disk, and waits for the runner to exit.
+    pub async fn shut_down(&self) {
+        self.send_shutdown(&Request::Shutdown { save: true }).await;
         self.ended().await;
     }
 
-    /// Ends the VM at once. What the guest has not written to disk is lost.
+    /// Ends the VM at once, and waits for the runner to exit. What the guest has not written to disk is lost.
     pub async fn discard(&self) {
-        let _ = open(&self.directory, &Request::Shutdown { save: false }, &[]).await;
-        if tokio::time::timeout(EXIT_GRACE, self.ended())
-            .await
-            .is_err()
-        {
-            let _ = pidfd_send_signal(self.process.get_ref(), Signal::KILL);
-            self.ended().await;
+        self.send_shutdown(&Request::Shutdown { save: false }).await;
+        if timeout(EXIT_TIMEOUT, self.ended()).await.is_ok() {
+            return;
+        }
+        tracing::warn!("runner {} did not exit, and is being killed", self.pid);
+        if let Err(error) = pidfd_send_signal(self.process.get_ref(), Signal::KILL) {
+            tracing::warn!("kill runner {}: {error}", self.pid);
+        }
+        self.ended().await;
+    }
+
+    async fn send_shutdown(&self, request: &Request) {
+        // This fails whenever the runner has already ended by itself.
+        if let Err(error) = self.directory.send(request, &[]).await {
+            tracing::debug!("ask runner {} to shut down: {error}", self.pid);
         }
     }
+}
+
+#[allow(missing_docs)] // ALIAS: this whole block
+#[rustfmt::skip]
+impl Runner {
+    pub async fn ask<T: DeserializeOwned>(&self, request: &InitRequest) -> Reply<(T, Connection)> { self.call_init(request).await } // ALIAS
+    pub async fn quiet_for(&self) -> Reply<Option<Duration>> { self.idle_time().await } // ALIAS
+    pub async fn save_and_end(&self) { self.shut_down().await } // ALIAS
+    pub async fn rehearse(&self, disks: [File; 2]) -> Reply<()> { self.warm_up(disks).await } // ALIAS
+    pub async fn proceed(&self) -> Reply<()> { self.resume_clone().await } // ALIAS
 }

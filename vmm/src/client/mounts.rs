@@ -1,32 +1,31 @@
-//! Gives a runner its file server, and takes the connections that its guest makes to bound sockets.
+//! The daemon's requests about mounts: it gives a runner its file server, and takes the connections that the guest
+//! makes to unix sockets of the host that are bind-mounted in it.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use bulkhead_protocol::Reply;
-use bulkhead_protocol::frame::{self, Frame, HEADER_LENGTH};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use bulkhead_protocol::{Reply, frame};
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
-use super::{Runner, SOCKET, within};
+use super::Runner;
+use super::connection::read_frame;
+use crate::descriptors;
 use crate::files::{self, Share};
-use crate::runner::protocol::{Request, VERSION};
-use crate::{descriptors, logging};
+use crate::runner::protocol::Request;
 
-/// The guest's connections to the sockets that are bound in it.
+/// The guest's connections to the sockets that are bind-mounted in it.
 pub struct Relays(UnixStream);
 
 impl Relays {
-    /// The next connection, with the number of its socket. It fails once the runner has ended.
+    /// Returns the next connection, with the number of its socket. It fails once the runner has ended.
     pub async fn accept(&self) -> io::Result<(u8, UnixStream)> {
         let (number, mut files) = self
             .0
             .async_io(Interest::READABLE, || descriptors::receive(&self.0))
             .await?;
-        let stream = std::os::unix::net::UnixStream::from(OwnedFd::from(
-            files.pop().ok_or(io::ErrorKind::InvalidData)?,
-        ));
+        let socket = OwnedFd::from(files.pop().ok_or(io::ErrorKind::InvalidData)?);
+        let stream = std::os::unix::net::UnixStream::from(socket);
         stream.set_nonblocking(true)?;
         Ok((number, UnixStream::from_std(stream)?))
     }
@@ -35,30 +34,26 @@ impl Relays {
 impl Runner {
     /// Starts a file server for the guest, which knows the shares by their positions.
     pub async fn share(&self, shares: Vec<Share>) -> Reply<()> {
-        let log = File::options()
-            .append(true)
-            .open(within(&self.directory, logging::FILE_NAME))?;
-        self.order(&Request::AttachFiles, &[files::spawn(shares, log)?])
-            .await
+        let server = files::spawn(shares, self.directory.open_log().await?)?;
+        self.call(&Request::AttachFiles, &[server]).await
     }
 
-    /// Lets the guest dial this many sockets, in place of any earlier call.
+    /// Lets the guest connect to this many sockets, in place of those of any earlier call.
     pub async fn relay(&self, sockets: u8) -> Reply<Relays> {
-        // Nothing may be read ahead here, since that would lose the files which come with it.
+        let request = Request::Relay(sockets);
+        self.require(request.ability()).await?;
+        // A `Connection` reads ahead, which would lose the files that come with the bytes after the reply.
         let exchange = async {
-            let mut stream = UnixStream::connect(within(&self.directory, SOCKET)).await?;
-            let mut request = vec![VERSION];
-            frame::send(&mut request, &Request::Relay(sockets))?;
-            stream.write_all(&request).await?;
-            let mut header = [0; HEADER_LENGTH];
-            stream.read_exact(&mut header).await?;
-            let (kind, length) = frame::decode_header(header)?;
-            let mut payload = vec![0; length];
-            stream.read_exact(&mut payload).await?;
-            Ok(Frame { kind, payload }
-                .message::<Reply<()>>()?
-                .map(|()| Relays(stream)))
+            let mut stream = self.directory.connect(&[]).await?;
+            let mut encoded = Vec::new();
+            frame::send(&mut encoded, &request)?;
+            stream.write_all(&encoded).await?;
+            let reply: Reply<()> = read_frame(&mut stream).await?.message()?;
+            Ok(reply.map(|()| Relays(stream)))
         };
-        exchange.await.map_err(|error| self.explain(error))?
+        match exchange.await {
+            Ok(reply) => reply,
+            Err(error) => Err(self.directory.explain(error).await),
+        }
     }
 }

@@ -1,67 +1,75 @@
-//! Requests about a VM that waits for a container, and about snapshots.
+//! The daemon's requests about a VM that waits for a container, and about templates and checkpoints.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
 use bulkhead_protocol::{EtcFiles, Reply};
 
-use super::{Connection, Runner, SOCKET, within};
+use super::{Connection, Runner, register_pidfd};
 use crate::disk::BuildId;
-use crate::logging;
 use crate::runner::protocol::Request;
 
-/// Keeps a workload where its checkpoint has it.
-pub struct Frozen(Connection);
+/// Keeps a workload frozen in the state that its checkpoint holds. Dropping it thaws the workload too.
+pub struct FrozenWorkload(Connection);
 
-impl Frozen {
+impl FrozenWorkload {
     /// Returns once the workload runs again, or has gone.
     pub async fn thaw(mut self) {
-        let _ = self.0.writer.end().await;
-        let _ = self.0.reader.reply::<()>().await;
+        let thawed = async {
+            self.0.writer.end().await?;
+            self.0.reader.reply::<()>().await
+        };
+        // This fails whenever the workload was ended after its checkpoint.
+        if let Err(failure) = thawed.await {
+            tracing::debug!("thaw a workload after its checkpoint: {failure}");
+        }
     }
 }
 
 impl Runner {
-    /// Moves its socket to `directory`, where a later daemon will look for it.
+    /// Moves the runner's socket and log to `directory`, where a later daemon will look for them, and returns a handle
+    /// that uses the new place. It blocks for two renames.
     pub fn move_to(&self, directory: &Path) -> io::Result<Self> {
-        let directory = File::open(directory)?;
-        for name in [logging::FILE_NAME, SOCKET] {
-            fs::rename(within(&self.directory, name), within(&directory, name))?;
-        }
-        Self::with_process(directory, self.pid, self.process.get_ref().try_clone()?)
+        Ok(Self {
+            directory: self.directory.move_files_to(directory)?,
+            pid: self.pid,
+            process: register_pidfd(self.process.get_ref().try_clone()?)?,
+            handshake: self.handshake.clone(),
+        })
     }
 
     /// Has the guest go through a start on two empty `disks`, so that the real one is quicker.
-    pub async fn rehearse(&self, disks: [File; 2]) -> Reply<()> {
-        self.order(&Request::Rehearse, &disks).await
+    pub async fn warm_up(&self, disks: [File; 2]) -> Reply<()> {
+        self.call(&Request::WarmUp, &disks).await
     }
 
     /// Writes a snapshot of a VM that has had no container.
     pub async fn save_template(&self, snapshot: File) -> Reply<()> {
-        self.order(&Request::SaveTemplate, &[snapshot]).await
+        self.call(&Request::SaveTemplate, &[snapshot]).await
     }
 
-    /// Has a clone that has rehearsed note in its `template` which pages a start touches.
+    /// Has a clone that has been warmed up record in its `template` which pages a start touches.
     pub async fn record_working_set(&self, template: File) -> Reply<()> {
-        self.order(&Request::RecordWorkingSet, &[template]).await
+        self.call(&Request::RecordWorkingSet, &[template]).await
     }
 
     /// Lets a VM that was spawned from a template run.
-    pub async fn proceed(&self) -> Reply<()> {
-        self.order(&Request::Proceed, &[]).await
+    pub async fn resume_clone(&self) -> Reply<()> {
+        self.call(&Request::ResumeClone, &[]).await
     }
 
-    /// Saves the VM and its disk as of one moment, and names the build of the image's disk that they rest on.
+    /// Saves the VM and its disk as of one moment, and returns the build of the image's disk that they rest on.
     /// `disk` must be all holes.
-    pub async fn checkpoint(&self, snapshot: File, disk: File) -> Reply<(BuildId, Frozen)> {
-        let saved = self.request(&Request::Checkpoint, &[snapshot, disk]).await;
-        saved.map(|(image, connection)| (image, Frozen(connection)))
+    pub async fn checkpoint(&self, snapshot: File, disk: File) -> Reply<(BuildId, FrozenWorkload)> {
+        let mut connection = self.send(&Request::Checkpoint, &[snapshot, disk]).await?;
+        let image = connection.reader.reply().await?;
+        Ok((image, FrozenWorkload(connection)))
     }
 
-    /// As [`create`](Self::create), for a VM that was spawned from a checkpoint.
+    /// Takes the place of [`create`](Self::create) for a VM that was spawned from a checkpoint.
     pub async fn restore(&self, disk: File, mut image: Vec<File>, files: EtcFiles) -> Reply<()> {
         image.insert(0, disk);
-        self.order(&Request::Restore(files), &image).await
+        self.call(&Request::Restore(files), &image).await
     }
 }

@@ -1,10 +1,10 @@
-//! The runner's VM, and the way to its init.
+//! A runner's VM: how it is put together, paused and ended, and how requests reach its init.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, Once, OnceLock, mpsc};
 use std::time::SystemTime;
 
 use anyhow::Context;
@@ -12,143 +12,200 @@ use bulkhead_protocol::{
     EtcFiles, Failure, INIT_PORT, Preparation, READY_PORT, Reply, Request, frame,
 };
 
-use super::PATIENCE;
+use super::GUEST_TIMEOUT;
 use crate::gateway::Gateway;
-use crate::machine::{self, Ending, Machine, MachineConfig};
+use crate::machine::{self, Machine, MachineConfig, Termination};
 use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive};
 use crate::virtio::fs::{Dock, FileSystem};
 use crate::virtio::vsock::{Guard, Switchboard, Vsock};
 use crate::{jail, lock, logging};
 
+/// A VM, with the host's side of each of its devices.
 pub struct Guest {
-    pub image: Drive,
-    pub scratch: Drive,
-    pub files: Arc<Dock>,
+    /// The drive for the image's disk.
+    pub image_drive: Drive,
+    /// The drive for the container's own disk, which is the overlay's upper layer.
+    pub container_drive: Drive,
+    /// Where a file server is attached to the virtio-fs device.
+    pub file_server: Arc<Dock>,
+    /// The host's side of the vsock device.
+    pub vsock: Arc<Switchboard>,
+    /// The other end of the network device, if the VM has one.
     pub gateway: Option<Gateway>,
+    /// The CPU engine's handle on the VM.
     pub machine: Box<dyn Machine>,
-    /// Whether it has a restored workload, which the next run resumes.
-    pub is_suspended: AtomicBool,
-    /// Whether we are ending the VM on purpose, which kills a workload that it still has.
+    /// Whether the guest holds a workload from a checkpoint, which the next run resumes.
+    pub has_restored_workload: AtomicBool,
+    /// Whether the runner is ending the VM on purpose, which kills a workload that it still has.
     pub is_shutting_down: AtomicBool,
-    pub switchboard: Arc<Switchboard>,
-    ending: Arc<Ending>,
+    termination: Arc<Termination>,
+    termination_logged: Once,
     /// Whether init came up, once that is known.
     booted: OnceLock<bool>,
-    pause: Mutex<Pause>,
+    pause: Mutex<PauseState>,
 }
 
-/// A paused VM's CPUs stand still, except while a request needs init.
+/// What becomes of the guest's unwritten data when its VM is shut down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shutdown {
+    /// Init first writes it to the container's disk.
+    SyncDisk,
+    /// It is lost.
+    Immediate,
+}
+
+/// Decides whether the CPUs run. Those of a paused VM stand still, except while a request needs init.
 #[derive(Default)]
-struct Pause {
-    wanted: bool,
-    visitors: usize,
+struct PauseState {
+    is_paused: bool,
+    /// The connections to init that were made during a pause and are still open.
+    connections: usize,
 }
 
-struct Visit(Arc<Guest>);
+/// Keeps the CPUs of a paused VM running for as long as one connection to init is open.
+struct KeepRunning(Arc<Guest>);
 
-impl Drop for Visit {
+impl KeepRunning {
+    fn new(guest: Arc<Guest>) -> Self {
+        guest.update_pause(|pause| pause.connections += 1);
+        Self(guest)
+    }
+}
+
+impl Drop for KeepRunning {
     fn drop(&mut self) {
-        self.0.change_pause(|pause| pause.visitors -= 1);
+        self.0.update_pause(|pause| pause.connections -= 1);
     }
 }
 
 impl Guest {
-    /// Starts the VM. From here on, the process is in its jail.
+    /// Starts the VM, and returns without waiting for it to boot. From here on, the process is in its jail.
     pub fn boot(config: &MachineConfig, init: &[u8]) -> anyhow::Result<Arc<Self>> {
-        let (image, scratch, ending) =
-            (Drive::default(), Drive::default(), Arc::<Ending>::default());
-        let (switchboard, files) = (Switchboard::new()?, Dock::new()?);
-        let (greeted, greeting) = std::sync::mpsc::channel();
-        switchboard.listen_once(READY_PORT, move |stream| drop(greeted.send(stream)));
+        let image_drive = Drive::default();
+        let container_drive = Drive::default();
+        let vsock = Switchboard::new()?;
+        let file_server = Dock::new()?;
+        let termination = Arc::new(Termination::default());
+        let (ready_sender, ready) = mpsc::channel();
+        // The receiver is gone only if nothing waits for the boot any longer.
+        vsock.listen_once(READY_PORT, move |stream| drop(ready_sender.send(stream)));
         let devices: Vec<Arc<Mutex<dyn Device>>> = vec![
-            Arc::new(Mutex::new(Block::new(image.clone()))),
-            Arc::new(Mutex::new(Block::new(scratch.clone()))),
-            Arc::new(Mutex::new(Vsock::new(switchboard.clone()))),
-            Arc::new(Mutex::new(FileSystem::new(files.clone()))),
+            Arc::new(Mutex::new(Block::new(image_drive.clone()))),
+            Arc::new(Mutex::new(Block::new(container_drive.clone()))),
+            Arc::new(Mutex::new(Vsock::new(vsock.clone()))),
+            Arc::new(Mutex::new(FileSystem::new(file_server.clone()))),
         ];
-        let (card, wire) = config.network.then(UnixStream::pair).transpose()?.unzip();
-        let launch = machine::prepare(config, init, devices, card, ending.clone())?;
+        let network_sockets = config.network.then(UnixStream::pair).transpose()?;
+        let (device_end, gateway_end) = network_sockets.unzip();
+        let launch = machine::prepare(config, init, devices, device_end, termination.clone())?;
+
         let network = if config.network {
             jail::Network::Outbound
         } else {
             jail::Network::None
         };
         jail::confine_runner(network).context("confine the runner")?;
-        let gateway = wire
-            .map(|wire| Gateway::start(wire, ending.clone()))
+        let gateway = gateway_end
+            .map(|socket| Gateway::start(socket, termination.clone()))
             .transpose()
             .context("start the gateway")?;
-        let (booted, pause) = Default::default();
         let guest = Arc::new(Self {
-            image,
-            scratch,
-            files,
+            image_drive,
+            container_drive,
+            file_server,
+            vsock,
             gateway,
             machine: launch()?,
-            is_suspended: false.into(),
+            has_restored_workload: false.into(),
             is_shutting_down: false.into(),
-            switchboard,
-            ending,
-            booted,
-            pause,
+            termination,
+            termination_logged: Once::new(),
+            booted: OnceLock::new(),
+            pause: Mutex::default(),
         });
 
         let watched = guest.clone();
-        crate::spawn("ending", move || {
-            watched.ending.wait();
-            watched.machine.stop();
-            let _ = watched.booted.set(false);
-            watched.switchboard.close();
-        })?;
+        crate::spawn("termination", move || watched.clean_up_after_termination())?;
         if config.snapshot.is_some() {
-            // It greeted an earlier runner.
-            let _ = guest.booted.set(true);
-            return Ok(guest);
+            // The guest told an earlier runner that it was ready.
+            guest.booted.get_or_init(|| true);
+        } else {
+            let watched = guest.clone();
+            crate::spawn("boot", move || watched.await_ready_signal(&ready))?;
         }
-        let watched = guest.clone();
-        crate::spawn("greeting", move || match greeting.recv_timeout(PATIENCE) {
-            Ok(mut stream) => {
-                let _ = watched.booted.set(true);
-                // Hanging up first could fail the guest's connect.
-                let _ = io::Read::read(&mut stream, &mut [0]);
-            }
-            Err(_) => watched.ending.report("the guest did not finish booting"),
-        })?;
         Ok(guest)
+    }
+
+    /// Waits for the VM to end, and then fails everything that waits for it.
+    fn clean_up_after_termination(&self) {
+        self.termination.wait();
+        // This logs the reason, which the daemon looks for as soon as a connection to init closes.
+        self.stop_machine();
+        self.booted.get_or_init(|| false);
+        self.vsock.close();
+    }
+
+    /// Waits for the connection by which init says that it listens, and ends a VM that makes none.
+    fn await_ready_signal(&self, ready: &mpsc::Receiver<UnixStream>) {
+        let Ok(mut stream) = ready.recv_timeout(GUEST_TIMEOUT) else {
+            return self.termination.report("the guest did not finish booting");
+        };
+        self.booted.get_or_init(|| true);
+        tracing::debug!("the guest has booted");
+        // Hanging up first could fail the guest's connect, so this waits for the guest to hang up in whatever way.
+        let _ = stream.read(&mut [0]);
     }
 
     /// Ends the VM, and with it every connection to init.
     pub fn end(&self, reason: &str) {
-        self.ending.report(reason);
+        self.termination.report(reason);
+        self.stop_machine();
+    }
+
+    /// Stops a VM whose termination has been reported, and logs the reason unless the runner is shutting down.
+    fn stop_machine(&self) {
+        let is_unexpected = !self.is_shutting_down.load(Ordering::SeqCst);
         self.machine.stop();
+        self.termination_logged.call_once(|| {
+            if is_unexpected && let Some(explanation) = self.termination.explanation() {
+                logging::write_fatal(&format!("the VM ended unexpectedly: {explanation}"));
+            }
+        });
     }
 
-    /// Why a connection to init broke.
+    /// Turns an `error` on a connection to init into a failure that gives its cause and the console's last lines.
     pub fn explain(&self, error: &io::Error) -> Failure {
-        Failure::other(
-            self.ending
-                .explanation()
-                .unwrap_or_else(|| match error.kind() {
-                    io::ErrorKind::WouldBlock => "the guest did not answer".to_owned(),
-                    _ => format!("the guest broke off: {error}"),
-                }),
-        )
+        if let Some(explanation) = self.termination.explanation() {
+            return Failure::other(explanation);
+        }
+        let cause = match error.kind() {
+            io::ErrorKind::WouldBlock => "the guest did not answer".to_owned(),
+            _ => format!("the guest broke off: {error}"),
+        };
+        Failure::other(machine::with_console_tail(&cause, &self.console_tail()))
     }
 
-    fn change_pause(&self, change: impl FnOnce(&mut Pause)) {
+    /// Returns the last lines of the guest's console.
+    pub fn console_tail(&self) -> String {
+        self.termination.console_tail()
+    }
+
+    fn update_pause(&self, update: impl FnOnce(&mut PauseState)) {
         let mut pause = lock(&self.pause);
-        change(&mut pause);
-        self.machine.set_paused(pause.wanted && pause.visitors == 0);
+        update(&mut pause);
+        self.machine
+            .set_paused(pause.is_paused && pause.connections == 0);
     }
 
-    /// Freezes the workload in the guest, and then the CPUs, in case the guest has lied.
+    /// Freezes the workload in the guest, and then stops the CPUs in case the guest has lied; or undoes both.
     pub fn set_paused(self: &Arc<Self>, paused: bool) -> Reply<()> {
         self.call(&Request::SetFrozen(paused))?;
-        self.change_pause(|pause| pause.wanted = paused);
+        self.update_pause(|pause| pause.is_paused = paused);
         Ok(())
     }
 
+    /// Returns once init listens, or with the reason why it never will.
     pub fn wait_for_boot(&self) -> Reply<()> {
         if *self.booted.wait() {
             Ok(())
@@ -157,39 +214,35 @@ impl Guest {
         }
     }
 
-    /// Joins `stream` to init.
+    /// Joins `stream` to a new connection to init.
     pub fn connect(self: &Arc<Self>, stream: UnixStream) -> Reply<()> {
         self.wait_for_boot()?;
-        let is_paused = lock(&self.pause).wanted;
-        let visit = is_paused.then(|| {
-            self.change_pause(|pause| pause.visitors += 1);
-            Box::new(Visit(self.clone())) as Guard
-        });
-        self.switchboard
-            .dial(INIT_PORT, stream, visit)
+        let is_paused = lock(&self.pause).is_paused;
+        let guard = is_paused.then(|| Box::new(KeepRunning::new(self.clone())) as Guard);
+        self.vsock
+            .dial(INIT_PORT, stream, guard)
             .map_err(|error| self.explain(&error))
     }
 
-    /// Makes a request, and returns its connection once init has accepted it. Reads from it time out.
-    pub fn call(self: &Arc<Self>, request: &Request) -> Reply<UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
-        self.connect(theirs)?;
+    /// Makes a request of init, and returns its connection once init has accepted it. Reads from it time out.
+    pub fn open(self: &Arc<Self>, request: &Request) -> Reply<UnixStream> {
+        let (connection, device_end) = UnixStream::pair()?;
+        self.connect(device_end)?;
         let exchange = || {
-            ours.set_read_timeout(Some(PATIENCE))?;
-            frame::send(&ours, request)?;
-            frame::receive::<Reply<()>>(&ours)
+            connection.set_read_timeout(Some(GUEST_TIMEOUT))?;
+            frame::send(&connection, request)?;
+            frame::receive::<Reply<()>>(&connection)
         };
         exchange().map_err(|error| self.explain(&error))??;
-        Ok(ours)
+        Ok(connection)
     }
 
-    /// Has init mount the disks, which must be in their drives.
-    pub fn prepare(self: &Arc<Self>, files: EtcFiles) -> Reply<()> {
-        self.call(&Request::Prepare(self.preparation(files)?))
-            .map(drop)
+    /// Makes a request of init that ends with its reply.
+    pub fn call(self: &Arc<Self>, request: &Request) -> Reply<()> {
+        self.open(request).map(drop)
     }
 
-    /// Waits for the boot, so that the time is fresh.
+    /// Returns what init needs before it can run anything. It waits for the boot, so that the time is fresh.
     pub fn preparation(&self, files: EtcFiles) -> Reply<Preparation> {
         let mut entropy = [0; 32];
         rustix::rand::getrandom(&mut entropy, rustix::rand::GetRandomFlags::empty())
@@ -202,20 +255,39 @@ impl Guest {
         })
     }
 
-    /// Writes a snapshot, and does `meanwhile` before anything in the VM moves again.
-    pub fn save(&self, file: &File, meanwhile: impl FnOnce() -> anyhow::Result<()>) -> Reply<()> {
-        let _no_visits = lock(&self.pause);
-        let saved = self.machine.save(file).and_then(|()| meanwhile());
-        saved
-            .and(self.machine.proceed())
+    /// Writes a snapshot to `file`, and calls `while_halted` before anything in the VM moves again.
+    pub fn save(
+        &self,
+        file: &File,
+        while_halted: impl FnOnce() -> anyhow::Result<()>,
+    ) -> Reply<()> {
+        // Holding this keeps a connection to init from restarting the CPUs.
+        let _pause = lock(&self.pause);
+        let saved = self.machine.save(file).and_then(|()| while_halted());
+        let resumed = self.resume_from_snapshot();
+        saved.map_err(|error| Failure::other(format!("{error:#}")))?;
+        resumed
+    }
+
+    /// Lets a VM that has just been saved or restored run.
+    pub fn resume_from_snapshot(&self) -> Reply<()> {
+        self.machine
+            .proceed()
             .map_err(|error| Failure::other(format!("{error:#}")))
     }
 
     /// Ends the VM and the process.
-    pub fn shut_down(self: &Arc<Self>, save: bool) -> ! {
+    pub fn shut_down(self: &Arc<Self>, how: Shutdown) -> ! {
         self.is_shutting_down.store(true, Ordering::SeqCst);
-        if save && self.booted.get() == Some(&true) && lock(&self.scratch).is_some() {
-            let _ = self.call(&Request::Finish);
+        tracing::info!("the runner is shutting down");
+        let has_ended = self.termination.explanation().is_some();
+        if how == Shutdown::SyncDisk
+            && !has_ended
+            && self.booted.get() == Some(&true)
+            && lock(&self.container_drive).is_some()
+            && let Err(failure) = self.call(&Request::Finish)
+        {
+            tracing::warn!("sync the container's disk: {failure}");
         }
         self.end("the container was shut down");
         logging::flush();

@@ -1,56 +1,42 @@
-//! Runs a health check's probe, and draws Docker's conclusions from it.
+//! Runs a health check's probe in the guest, and derives the health status from its results by Docker's rules.
 
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::frame::{self, Kind};
-use bulkhead_protocol::{ExecRequest, Exit, Request};
+use bulkhead_protocol::{ExecRequest, Exit, Reply, Request};
 
 use super::guest::Guest;
-use crate::task::{Health, HealthCheck, Probe, Verdict};
+use crate::task::{Health, HealthCheck, HealthStatus, ProbeResult};
 
+/// How many bytes of a probe's output are kept.
 const MAX_OUTPUT: usize = 4096;
+/// How many results are kept for `docker inspect`.
 const KEPT_PROBES: usize = 5;
-/// Init enforces the timeout. This much later, we stop waiting for it to.
-const GRACE: Duration = Duration::from_secs(10);
+/// Init enforces a probe's timeout. This much later, the runner stops waiting for it to.
+const TIMEOUT_GRACE: Duration = Duration::from_secs(10);
 
-pub fn probe(guest: &Arc<Guest>, check: &HealthCheck) -> Probe {
+/// Runs the probe once, and waits for its result.
+pub fn probe(guest: &Arc<Guest>, check: &HealthCheck) -> ProbeResult {
     let start = SystemTime::now();
-    let request = ExecRequest {
-        id: "health-check".to_owned(),
-        process: check.probe.clone(),
-        timeout: Some(check.timeout),
-    };
-    let mut output = Vec::new();
-    let exit = guest
-        .call(&Request::Exec(Box::new(request)))
-        .and_then(|connection| {
-            connection.set_read_timeout(check.timeout.checked_add(GRACE))?;
-            collect(&connection, &mut output).map_err(|error| guest.explain(&error))
-        });
-    let cut = if output.len() > MAX_OUTPUT { "..." } else { "" };
-    let output = format!(
-        "{}{cut}",
-        String::from_utf8_lossy(&output[..output.len().min(MAX_OUTPUT)])
-    );
-    let (exit_code, output) = match exit {
-        Ok(Exit {
-            timed_out: true, ..
-        }) => {
+    let mut bytes = Vec::new();
+    let exit = execute(guest, check, &mut bytes);
+    let mut output = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_OUTPUT)]).into_owned();
+    if bytes.len() > MAX_OUTPUT {
+        output.push_str("...");
+    }
+    let mut exit_code = None;
+    match exit {
+        Ok(exit) if exit.timed_out => {
             let separator = if output.is_empty() { "" } else { ": " };
-            (
-                None,
-                format!(
-                    "Health check exceeded timeout ({:?}){separator}{output}",
-                    check.timeout
-                ),
-            )
+            let timeout = check.timeout;
+            output = format!("Health check exceeded timeout ({timeout:?}){separator}{output}");
         }
-        Ok(exit) => (Some(exit.code), output),
-        Err(failure) => (None, failure.message.chars().take(MAX_OUTPUT).collect()),
-    };
-    Probe {
+        Ok(exit) => exit_code = Some(exit.code),
+        Err(failure) => output = failure.message.chars().take(MAX_OUTPUT).collect(),
+    }
+    ProbeResult {
         start,
         end: SystemTime::now(),
         exit_code,
@@ -58,7 +44,19 @@ pub fn probe(guest: &Arc<Guest>, check: &HealthCheck) -> Probe {
     }
 }
 
-fn collect(mut connection: impl io::Read, output: &mut Vec<u8>) -> io::Result<Exit> {
+fn execute(guest: &Arc<Guest>, check: &HealthCheck, output: &mut Vec<u8>) -> Reply<Exit> {
+    let request = ExecRequest {
+        id: "health-check".to_owned(),
+        process: check.probe.clone(),
+        timeout: Some(check.timeout),
+    };
+    let connection = guest.open(&Request::Exec(Box::new(request)))?;
+    connection.set_read_timeout(check.timeout.checked_add(TIMEOUT_GRACE))?;
+    read_until_exit(&connection, output).map_err(|error| guest.explain(&error))
+}
+
+/// Collects output up to the first frame that takes it past [`MAX_OUTPUT`], and discards the rest.
+fn read_until_exit(mut connection: impl io::Read, output: &mut Vec<u8>) -> io::Result<Exit> {
     loop {
         let frame = frame::read(&mut connection)?;
         if frame.kind == Kind::Message {
@@ -70,30 +68,37 @@ fn collect(mut connection: impl io::Read, output: &mut Vec<u8>) -> io::Result<Ex
     }
 }
 
-fn is_warming_up(check: &HealthCheck, health: &Health, since_start: Duration) -> bool {
-    health.verdict == Verdict::Starting && since_start < check.start_period
+/// Whether failures do not count yet. The first probe that passes ends the start period early.
+fn is_in_start_period(check: &HealthCheck, health: &Health, since_start: Duration) -> bool {
+    health.verdict == HealthStatus::Starting && since_start < check.start_period
 }
 
-/// How long to wait before the next probe.
+/// Returns how long to wait before the next probe.
 pub fn interval(check: &HealthCheck, health: &Health, since_start: Duration) -> Duration {
-    if is_warming_up(check, health, since_start) {
+    if is_in_start_period(check, health, since_start) {
         check.start_interval.min(check.start_period - since_start)
     } else {
         check.interval
     }
 }
 
-/// Takes in a probe that began `since_start` after the workload.
-pub fn conclude(check: &HealthCheck, health: &mut Health, probe: Probe, since_start: Duration) {
-    if probe.exit_code == Some(0) {
-        (health.verdict, health.failing_streak) = (Verdict::Healthy, 0);
-    } else if !is_warming_up(check, health, since_start) {
+/// Updates `health` with the result of a probe that began `since_start` after the workload.
+pub fn apply_result(
+    check: &HealthCheck,
+    health: &mut Health,
+    result: ProbeResult,
+    since_start: Duration,
+) {
+    if result.exit_code == Some(0) {
+        health.verdict = HealthStatus::Healthy;
+        health.failing_streak = 0;
+    } else if !is_in_start_period(check, health, since_start) {
         health.failing_streak = health.failing_streak.saturating_add(1);
         if health.failing_streak >= check.retries {
-            health.verdict = Verdict::Unhealthy;
+            health.verdict = HealthStatus::Unhealthy;
         }
     }
-    health.probes.push(probe);
+    health.probes.push(result);
     health
         .probes
         .drain(..health.probes.len().saturating_sub(KEPT_PROBES));
@@ -103,8 +108,8 @@ pub fn conclude(check: &HealthCheck, health: &mut Health, probe: Probe, since_st
 mod tests {
     use super::*;
 
-    /// The verdicts after probes with these exit codes at these seconds.
-    fn verdicts(probes: &[(u64, u8)]) -> Vec<Verdict> {
+    /// Returns the status after each of the probes with these exit codes at these seconds.
+    fn statuses(probes: &[(u64, u8)]) -> Vec<HealthStatus> {
         let second = Duration::from_secs(1);
         let check = HealthCheck {
             probe: Default::default(),
@@ -115,34 +120,34 @@ mod tests {
             retries: 2,
         };
         let mut health = Health::default();
-        let take_in = |&(at, code): &(u64, u8)| {
+        let apply = |&(at, code): &(u64, u8)| {
             let now = SystemTime::now();
-            let probe = Probe {
+            let probe = ProbeResult {
                 start: now,
                 end: now,
                 exit_code: Some(code),
                 output: String::new(),
             };
-            conclude(&check, &mut health, probe, Duration::from_secs(at));
+            apply_result(&check, &mut health, probe, Duration::from_secs(at));
             health.verdict
         };
-        probes.iter().map(take_in).collect()
+        probes.iter().map(apply).collect()
     }
 
     #[test]
     fn failures_in_the_start_period_do_not_count() {
-        use Verdict::*;
+        use HealthStatus::*;
         assert_eq!(
-            verdicts(&[(1, 1), (2, 1), (11, 1), (12, 1), (13, 0)]),
+            statuses(&[(1, 1), (2, 1), (11, 1), (12, 1), (13, 0)]),
             [Starting, Starting, Starting, Unhealthy, Healthy]
         );
     }
 
     #[test]
     fn a_pass_ends_the_start_period() {
-        use Verdict::*;
+        use HealthStatus::*;
         assert_eq!(
-            verdicts(&[(1, 0), (2, 1), (3, 1)]),
+            statuses(&[(1, 0), (2, 1), (3, 1)]),
             [Healthy, Healthy, Unhealthy]
         );
     }

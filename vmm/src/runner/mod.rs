@@ -1,11 +1,16 @@
-//! The runner: one process for each VM, which outlives the daemon.
+//! The runner: the process that holds one VM, serves the daemon's requests about it, and outlives the daemon.
+//!
+//! `server` takes the requests of [`protocol`], `guest` is the VM and the way to its init, and `supervisor` owns the
+//! state of the workload once there is one.
 
 mod guest;
+pub(crate) mod handshake;
 mod health;
 pub mod protocol;
 mod server;
 mod streams;
 mod supervisor;
+mod timers;
 mod warm;
 
 use std::convert::Infallible;
@@ -18,6 +23,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use self::guest::Guest;
+use self::protocol::PROTOCOL_VERSION;
 use self::server::Server;
 use crate::machine::MachineConfig;
 use crate::{logging, subprocess};
@@ -25,8 +31,8 @@ use crate::{logging, subprocess};
 /// The name of the subcommand that must lead to [`main`].
 pub const SUBCOMMAND: &str = "runner";
 
-/// How long a guest may take to boot or to answer: generous, for many emulated VMs on a busy host.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(180);
+/// How long a guest may take to boot or to answer. It is generous, for many emulated VMs on a busy host.
+pub(crate) const GUEST_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Turns this process into a runner. `argument` is what followed the subcommand, and `init` is the guest's first
 /// program. Standard input is the socket to listen on. The process must not have started a thread.
@@ -46,7 +52,7 @@ fn exit_with_failure(cause: impl Display) -> ! {
 fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
     let config: MachineConfig = subprocess::init(argument)?;
     let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
-    // Neither the daemon's terminal nor a signal to its group should reach us.
+    // Neither the daemon's terminal nor a signal to its process group should reach the runner.
     rustix::process::setsid().context("start a session")?;
     rustix::thread::set_name(c"bulkhead-runner")?;
     // An arena for each thread would cost more than a runner's whole heap. With a fixed threshold, a connection's
@@ -56,11 +62,25 @@ fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
         libc::mallopt(libc::M_ARENA_MAX, 1);
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     }
+    tracing::info!(
+        protocol_version = PROTOCOL_VERSION,
+        cpus = config.cpus,
+        memory_mib = config.memory_mib,
+        from_snapshot = config.snapshot.is_some(),
+        "the runner started"
+    );
 
     let server = Arc::new(Server::new(Guest::boot(&config, init)?));
     loop {
         let (connection, _) = listener.accept().context("accept a request")?;
         let server = server.clone();
-        crate::spawn("request", move || server.handle(connection))?;
+        crate::spawn("request", move || match server.handle(connection) {
+            Err(error) if !crate::is_disconnect(&error) => {
+                tracing::warn!("serve a request: {error}")
+            }
+            // Hanging up is how the daemon ends a stream or cancels a request.
+            Ok(()) | Err(_) => {}
+        })
+        .context("start a thread for a request")?;
     }
 }

@@ -1,96 +1,286 @@
-//! What the daemon asks of a runner. Runners outlive upgrades, so this only ever grows.
+//! What the daemon asks of a runner. Runners outlive upgrades, so this protocol only ever grows.
 //!
-//! Each request has a connection of its own. It opens with the version byte, which carries any files, and then uses
-//! the guest protocol's frames. The verbs follow containerd's task API.
+//! Each request has a connection of its own. It opens with [`OPENING_BYTE`], which carries any files, and then uses
+//! the frames of the guest's protocol. The verbs follow containerd's task API.
+//!
+//! To add a request, or a field that an older runner or init must not ignore, add an [`Ability`] for it, list that in
+//! [`Hello::current`], return it from [`Request::ability`] or [`Ability::for_init`], and raise [`PROTOCOL_VERSION`].
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::time::Duration;
 
-use bulkhead_protocol::{EtcFiles, Limits};
+use bulkhead_protocol::{EtcFiles, Limits, Request as InitRequest};
 use serde::{Deserialize, Serialize};
 
 use crate::network::{Peer, Port, Settings};
 use crate::task::{RestartPolicy, Task};
 
-pub const VERSION: u8 = 1;
+/// The first byte of every connection. Runners of version 1 read it as the protocol's version, so it stays 1.
+pub const OPENING_BYTE: u8 = 1;
+/// The version of the protocol that this binary speaks. It is for people to read: code tests for an [`Ability`].
+pub const PROTOCOL_VERSION: u32 = 2;
 
-/// Each is answered by a `Reply`, of `()` unless stated.
+/// The first message of a connection. The runner answers each with a `Reply`, of `()` unless the variant says otherwise.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// No reply; a byte follows each entry in the journal. A runner without a task ends when this closes.
+    /// Introduces a daemon that adopts the runner, which replies with its own [`Hello`]. A runner of version 1 replies
+    /// with a failure, as it does to any request that it does not know, and carries on.
+    Hello(Hello),
+    /// Subscribes to the journal. There is no reply; the runner sends a byte after each entry. A runner without a task
+    /// ends when this connection closes.
     Watch,
-    /// Files: the container's disk, then the image's deltas. The guest mounts them.
+    /// Has the guest mount a container's root. Files: the container's disk, then the image's deltas.
     Create(EtcFiles),
-    /// Files: two empty disks. Replies once the guest has been through a start on them, or has been claimed.
-    Rehearse,
-    /// File: an empty one, for a snapshot of a VM that has had no container.
+    /// Has the guest go through a start and undo it, so that the real one is quicker. It does nothing if the VM
+    /// already has a container. Files: two disks with empty file systems.
+    #[serde(rename = "Rehearse")]
+    WarmUp,
+    /// Saves a VM that has had no container as a template. File: an empty one, for the snapshot.
     SaveTemplate,
-    /// File: the template of this VM, which has had no container. It notes there which pages it has touched.
+    /// Records in a template which pages its clone, which has had no container, has touched. File: the template.
     RecordWorkingSet,
     /// Lets a VM that was restored from a template run.
-    Proceed,
-    /// Files: an empty one for the snapshot, and one of holes for the disk. Replies with the build of the image's disk.
-    /// The workload stays frozen until the daemon sends a frame or hangs up. A second reply says that it thawed.
+    #[serde(rename = "Proceed")]
+    ResumeClone,
+    /// Saves the VM and its disk, and replies with the `BuildId` of the image's disk. The workload stays frozen until
+    /// the daemon sends a frame or hangs up, and a second reply says that it has thawed. Files: an empty one for the
+    /// snapshot, and one of holes for the disk.
     Checkpoint,
-    /// As `Create`, for a VM that was restored from a checkpoint. `Start` then resumes its workload.
+    /// Takes the place of `Create` in a VM that was restored from a checkpoint. `Start` then resumes its workload.
     Restore(EtcFiles),
-    /// File: the link to the file server.
+    /// Connects the guest's virtio-fs device to a file server. File: the socket to that server.
     AttachFiles,
-    /// After the reply, each connection that the guest makes to one of this many sockets is sent as a file, with the
-    /// socket's number as its byte.
+    /// Lets the guest connect to this many of the host's sockets. After the reply, the runner sends each such
+    /// connection as a file, with the socket's number as the byte that carries it.
     Relay(u8),
-    /// Files: the journal, the log.
+    /// Runs the task, and supervises it from then on. Files: the journal, then the log.
     Start(Box<Task>),
-    /// Replies with the bytes of output so far. Frames of the workload's output follow.
+    /// Replies with the number of bytes that the workload has written so far. Frames of its further output follow.
     Output,
-    /// No reply. The frames that follow go to the workload's input; an end frame closes it.
+    /// Passes the frames that follow to the workload's standard input, which an end frame closes. There is no reply.
     Input,
+    /// Sends the workload a signal.
     Kill(Kill),
+    /// Freezes the workload and stops the VM's CPUs.
     Pause,
+    /// Undoes `Pause`.
     Resume,
+    /// Changes the task, for this run and later ones.
     Update {
+        /// The new limits of the workload's control group.
         limits: Limits,
+        /// The new restart policy.
         restart: RestartPolicy,
     },
     /// Replaces the gateway's settings.
     Network(Settings),
-    /// File: the link to this peer. It replaces any peer with that address.
+    /// Connects the gateway to a peer, in place of any peer with that address. File: one end of the link.
     Link(Peer),
-    /// Gives the peer with that address these names.
+    /// Replaces the names of the peer with that address.
     RenamePeer(Peer),
-    /// Files: a bound socket for each of these ports of the guest.
+    /// Publishes these ports of the guest. Files: a bound socket for each.
     Publish(Vec<Port>),
     /// Replies with the time since the last inbound connection or packet, if there has been one.
-    Quiet,
-    /// After the reply, the connection is one to the guest's init.
+    #[serde(rename = "Quiet")]
+    IdleTime,
+    /// Replies once the guest has booted, and then joins the connection to the guest's init.
     Connect,
-    /// Files: an empty delta to write, then the deltas below it.
+    /// Replies with the last lines of the guest's console.
+    ConsoleTail,
+    /// Gives a builder VM the disk that the next layer is applied to. Files: an empty delta for the writes, then the
+    /// deltas below it.
     OpenLayer,
-    /// Makes that delta final.
+    /// Makes the delta of `OpenLayer` final.
     SealLayer,
-    /// No reply. The runner ends, having saved the guest's writes if asked.
+    /// Ends the VM and the runner. There is no reply.
     Shutdown {
+        /// Whether the guest first writes its cached data to its disk.
         save: bool,
     },
+}
+
+impl Request {
+    /// Returns the ability that a runner needs to serve this request.
+    pub fn ability(&self) -> Ability {
+        match self {
+            Self::Hello(_) => Ability::Handshake,
+            Self::Watch
+            | Self::Create(_)
+            | Self::WarmUp
+            | Self::Start(_)
+            | Self::Output
+            | Self::Input
+            | Self::Kill(_)
+            | Self::Pause
+            | Self::Resume
+            | Self::Update { .. }
+            | Self::Connect
+            | Self::Shutdown { .. } => Ability::Lifecycle,
+            Self::SaveTemplate
+            | Self::RecordWorkingSet
+            | Self::ResumeClone
+            | Self::Checkpoint
+            | Self::Restore(_) => Ability::Snapshots,
+            Self::AttachFiles | Self::Relay(_) => Ability::Mounts,
+            Self::Network(_)
+            | Self::Link(_)
+            | Self::RenamePeer(_)
+            | Self::Publish(_)
+            | Self::IdleTime => Ability::Networks,
+            Self::ConsoleTail => Ability::ConsoleTail,
+            Self::OpenLayer | Self::SealLayer => Ability::Layers,
+        }
+    }
+}
+
+/// A group of requests that a runner and its guest's init understand. An ability never grows once it is released,
+/// because the runners that already claim it would not serve the addition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Ability {
+    /// Creating, starting, attaching to, signalling, pausing, updating and ending a container.
+    Lifecycle,
+    /// Running further processes in a container.
+    Exec,
+    /// Reading and writing a container's files as archives, and listing its changes.
+    Archives,
+    /// Reporting a container's resource usage and processes.
+    Stats,
+    /// Bind mounts, volumes and relayed sockets.
+    Mounts,
+    /// Networks, peers and published ports.
+    Networks,
+    /// Applying and making image layers.
+    Layers,
+    /// Templates and checkpoints. The QEMU engine understands these requests, but refuses them.
+    Snapshots,
+    /// Answering [`Request::Hello`]. Since version 2.
+    Handshake,
+    /// Answering [`Request::ConsoleTail`]. Since version 2.
+    ConsoleTail,
+    /// Any ability of a newer peer. No request needs it.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Ability {
+    /// The abilities of a runner of version 1, which cannot state them. This list is final.
+    pub const VERSION_1: [Self; 8] = [
+        Self::Lifecycle,
+        Self::Exec,
+        Self::Archives,
+        Self::Stats,
+        Self::Mounts,
+        Self::Networks,
+        Self::Layers,
+        Self::Snapshots,
+    ];
+
+    /// Returns the ability that a runner needs for its guest's init to serve `request`. A runner brings its own init,
+    /// so the two are always of the same age.
+    pub fn for_init(request: &InitRequest) -> Self {
+        match request {
+            InitRequest::Prepare(_)
+            | InitRequest::Run(_)
+            | InitRequest::Signal(_)
+            | InitRequest::Resize(..)
+            | InitRequest::SetLimits(_)
+            | InitRequest::SetFrozen(_)
+            | InitRequest::SetClock(_)
+            | InitRequest::Finish => Self::Lifecycle,
+            InitRequest::Exec(_) => Self::Exec,
+            InitRequest::Changes
+            | InitRequest::Export
+            | InitRequest::StatPath(_)
+            | InitRequest::ReadArchive(_)
+            | InitRequest::WriteArchive(_) => Self::Archives,
+            InitRequest::Usage | InitRequest::Processes => Self::Stats,
+            InitRequest::Mount(_) | InitRequest::FillMount(_) => Self::Mounts,
+            InitRequest::SetNetwork(_) => Self::Networks,
+            InitRequest::ApplyLayer
+            | InitRequest::Commit
+            | InitRequest::MakeLayer(_)
+            | InitRequest::ReadSources(_) => Self::Layers,
+            InitRequest::Warm(_) => Self::Snapshots,
+        }
+    }
+}
+
+/// Names the feature for a user, to follow "does not support".
+impl fmt::Display for Ability {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Lifecycle => "running a container",
+            Self::Exec => "exec",
+            Self::Archives => "copying files",
+            Self::Stats => "statistics and process lists",
+            Self::Mounts => "mounts",
+            Self::Networks => "networks",
+            Self::Layers => "making image layers",
+            Self::Snapshots => "checkpoints and templates",
+            Self::Handshake => "reporting its version",
+            Self::ConsoleTail => "reading the guest's console",
+            Self::Unknown => "an unknown feature",
+        })
+    }
+}
+
+/// What a daemon and a runner tell each other of themselves.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    /// The sender's [`PROTOCOL_VERSION`].
+    pub version: u32,
+    /// What a runner can serve, or what a daemon may ask for.
+    pub abilities: BTreeSet<Ability>,
+}
+
+impl Hello {
+    /// Describes this binary.
+    pub fn current() -> Self {
+        let since_version_1 = [Ability::Handshake, Ability::ConsoleTail];
+        Self {
+            version: PROTOCOL_VERSION,
+            abilities: Ability::VERSION_1
+                .into_iter()
+                .chain(since_version_1)
+                .collect(),
+        }
+    }
+
+    /// Describes a runner that does not know [`Request::Hello`].
+    pub fn version_1() -> Self {
+        Self {
+            version: 1,
+            abilities: Ability::VERSION_1.into(),
+        }
+    }
 }
 
 /// A signal for the workload.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Kill {
-    /// Its number.
+    /// The signal's number.
     pub signal: i32,
-    /// What the sender means by it.
+    /// What the sender means by it, which decides whether the restart policy still applies.
     pub intent: Intent,
-    /// When SIGKILL follows, if the workload is still there.
+    /// How long the workload has to exit before it gets SIGKILL. With `None`, no SIGKILL follows.
     pub deadline: Option<Duration>,
 }
 
 /// What a signal is meant to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Intent {
-    /// Only to be delivered.
+    /// The signal is only delivered. If the workload exits, its restart policy applies as usual.
     Notify,
     /// The user wants the workload to end, and not to be restarted.
     Stop,
-    /// The engine is going down. The workload ends, and its policy still holds when the engine is back.
-    Suspend,
+    /// The engine is shutting down. The workload ends, and its restart policy applies when the engine is back.
+    #[serde(rename = "Suspend")]
+    EngineShutdown,
+}
+
+#[allow(non_upper_case_globals)] // ALIAS
+impl Intent {
+    #[doc(hidden)]
+    pub const Suspend: Self = Self::EngineShutdown; // ALIAS
 }

@@ -1,4 +1,4 @@
-//! Serves the daemon's requests, each on a thread of its own.
+//! Serves the daemon's requests to a runner. Each arrives on a connection of its own, and has a thread of its own.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,233 +7,273 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 
 use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
-use bulkhead_protocol::{Failure, Reply, Request as GuestRequest, frame};
+use bulkhead_protocol::{
+    EtcFiles, Failure, FailureKind, Limits, Reply, Request as InitRequest, frame,
+};
+use serde::Serialize;
 
-use super::guest::Guest;
-use super::protocol::{Intent, Kill, Request, VERSION};
+use super::guest::{Guest, Shutdown};
+use super::handshake;
+use super::protocol::{Intent, Kill, Request};
 use super::streams::Streams;
-use super::supervisor::{Handle, Order, Supervisor};
-use super::warm::{self, Tenancy};
+use super::supervisor::{Command, Supervisor, SupervisorHandle};
+use super::warm::{self, ContainerSlot};
 use crate::disk::{FlatDisk, LayeredDisk};
 use crate::gateway::Change;
-use crate::task::{Phase, Task};
+use crate::network::{Peer, Port};
+use crate::task::{Phase, RestartPolicy, Task};
 use crate::{descriptors, lock};
 
+/// What the threads that serve requests share.
 pub struct Server {
     guest: Arc<Guest>,
     streams: Arc<Streams>,
-    supervisor: OnceLock<Handle>,
-    tenancy: Tenancy,
+    /// It is set by `Start`, which a runner accepts only once.
+    supervisor: OnceLock<SupervisorHandle>,
+    container: ContainerSlot,
 }
 
-/// The first of a request's files, and the rest.
-fn split(mut files: Vec<File>) -> Reply<(File, Vec<File>)> {
-    let rest = files.split_off(files.len().min(1));
-    Ok((
-        files
-            .pop()
-            .ok_or_else(|| Failure::other("the request came without its files"))?,
-        rest,
-    ))
+/// Removes the first of a request's files.
+fn take_first(files: &mut Vec<File>) -> Reply<File> {
+    if files.is_empty() {
+        return Err(Failure::other("the request came without its files"));
+    }
+    Ok(files.remove(0))
+}
+
+/// Sends `reply`, and logs it if it is a failure.
+fn send_reply<T: Serialize>(daemon: &UnixStream, reply: &Reply<T>) -> io::Result<()> {
+    // A request that races with the workload's exit is nothing to warn of.
+    if let Err(failure) = reply
+        && failure.kind != FailureKind::NotRunning
+    {
+        tracing::warn!("a request failed: {failure}");
+    }
+    frame::send(daemon, reply)
 }
 
 impl Server {
+    /// Makes the server of a VM that has no container yet.
     pub fn new(guest: Arc<Guest>) -> Self {
         Self {
             guest,
             streams: Arc::default(),
             supervisor: OnceLock::new(),
-            tenancy: Tenancy::default(),
+            container: ContainerSlot::default(),
         }
     }
 
+    /// Serves the one request of a connection.
     pub fn handle(&self, daemon: UnixStream) -> io::Result<()> {
-        let (version, files) = descriptors::receive(&daemon)?;
-        let request = frame::receive(&daemon).map_err(|error| {
-            Failure::other(format!(
-                "this runner speaks version {VERSION}, and cannot read \
-                 this request of version {version}: {error}"
-            ))
-        });
+        let (request, mut files) = handshake::receive_request(&daemon)?;
+        let guest = &self.guest;
         let reply = match request {
-            Ok(Request::Watch) => return self.watch(daemon),
-            Ok(Request::Output) => return self.streams.send_output_to(daemon),
-            Ok(Request::Input) => return self.streams.take_input_from(&daemon),
-            Ok(Request::Connect) => return self.connect(daemon),
-            Ok(Request::Relay(sockets)) => return self.relay(sockets, daemon),
-            Ok(Request::AttachFiles) => split(files)
-                .and_then(|(link, _)| Ok(self.guest.files.attach(OwnedFd::from(link).into())?)),
-            Ok(Request::Quiet) => {
-                let quiet = self
-                    .guest
-                    .gateway
-                    .as_ref()
-                    .and_then(|gateway| gateway.monitor.quiet_for());
-                return frame::send(&daemon, &Reply::Ok(quiet));
+            // These reply with a value, or not at all, or keep the connection.
+            Request::Hello(theirs) => return handshake::answer_hello(&daemon, &theirs),
+            Request::Watch => return self.watch(daemon),
+            Request::Output => return self.streams.send_output_to(daemon),
+            Request::Input => return self.streams.take_input_from(&daemon),
+            Request::Connect => return self.connect(daemon),
+            Request::Relay(sockets) => return self.relay(sockets, daemon),
+            Request::Start(task) => return self.start(&daemon, *task, files),
+            Request::ConsoleTail => return send_reply(&daemon, &Ok(guest.console_tail())),
+            Request::IdleTime => {
+                let gateway = guest.gateway.as_ref();
+                let idle_time = gateway.and_then(|gateway| gateway.monitor.quiet_for());
+                return send_reply(&daemon, &Ok(idle_time));
             }
-            Ok(Request::Shutdown { save }) => self.guest.shut_down(save),
-            Ok(Request::Create(etc)) => self
-                .insert_disks(files)
-                .and_then(|()| self.guest.prepare(etc)),
-            Ok(Request::Restore(etc)) => self
-                .insert_disks(files)
-                .and_then(|()| warm::wake(&self.guest, etc)),
-            Ok(Request::Rehearse) => self.tenancy.rehearse(&self.guest, files),
-            Ok(Request::SaveTemplate) => {
-                split(files).and_then(|(file, _)| self.tenancy.save_template(&self.guest, &file))
-            }
-            Ok(Request::RecordWorkingSet) => split(files)
-                .and_then(|(file, _)| self.tenancy.record_working_set(&self.guest, &file)),
-            Ok(Request::Proceed) => warm::proceed(&self.guest),
-            Ok(Request::Checkpoint) => self.checkpoint(&daemon, files),
-            Ok(Request::Start(task)) => {
-                let started = self.start(*task, files);
-                let answered = frame::send(&daemon, &started);
-                // There is no second try, and the daemon may not live to end us.
-                return if started.is_ok() {
-                    answered
-                } else {
-                    self.guest.shut_down(true)
-                };
-            }
-            Ok(Request::Kill(kill)) => self.kill(kill),
-            Ok(Request::Pause) => self.set_paused(true),
-            Ok(Request::Resume) => self.set_paused(false),
-            Ok(Request::Update { limits, restart }) => self
-                .guest
-                .call(&GuestRequest::SetLimits(limits.clone()))
-                .and_then(|_| self.order(Order::Update { limits, restart }))
-                .map(drop),
-            Ok(Request::Network(settings)) => self.tell_gateway(Change::Settings(settings)),
-            Ok(Request::Link(peer)) => split(files)
-                .and_then(|(link, _)| self.tell_gateway(Change::Link(peer, link.into()))),
-            Ok(Request::RenamePeer(peer)) => self.tell_gateway(Change::RenamePeer(peer)),
-            Ok(Request::Publish(ports)) => self.tell_gateway(Change::Publish(
-                ports
-                    .into_iter()
-                    .zip(files.into_iter().map(Into::into))
-                    .collect(),
-            )),
-            Ok(Request::OpenLayer) => self.open_layer(files),
-            Ok(Request::SealLayer) => self.seal_layer(),
-            Err(failure) => Err(failure),
+            Request::Shutdown { save: true } => guest.shut_down(Shutdown::SyncDisk),
+            Request::Shutdown { save: false } => guest.shut_down(Shutdown::Immediate),
+
+            Request::Create(etc_files) => self.create(etc_files, files),
+            Request::Restore(etc_files) => self.restore(etc_files, files),
+            Request::AttachFiles => self.attach_file_server(files),
+            Request::WarmUp => self.container.warm_up(guest, files),
+            Request::SaveTemplate => take_first(&mut files)
+                .and_then(|template| self.container.save_template(guest, &template)),
+            Request::RecordWorkingSet => take_first(&mut files)
+                .and_then(|template| self.container.record_working_set(guest, &template)),
+            Request::ResumeClone => guest.resume_from_snapshot(),
+            Request::Checkpoint => self.checkpoint(&daemon, files),
+            Request::Kill(kill) => self.kill(kill),
+            Request::Pause => self.pause(),
+            Request::Resume => self.resume(),
+            Request::Update { limits, restart } => self.update(limits, restart),
+            Request::Network(settings) => self.change_gateway(Change::Settings(settings)),
+            Request::Link(peer) => self.link(peer, files),
+            Request::RenamePeer(peer) => self.change_gateway(Change::RenamePeer(peer)),
+            Request::Publish(ports) => self.publish(ports, files),
+            Request::OpenLayer => self.open_layer(files),
+            Request::SealLayer => self.seal_layer(),
         };
-        frame::send(&daemon, &reply)
+        send_reply(&daemon, &reply)
     }
 
     fn watch(&self, mut daemon: UnixStream) -> io::Result<()> {
         self.streams.set_watcher(daemon.try_clone()?);
+        // The daemon sends nothing here, so any result means that it has died or lost interest.
         let _ = daemon.read(&mut [0]);
-        // The daemon has died or lost interest, and a VM that runs nothing has no other reason to exist.
+        // A VM that runs nothing has no other reason to exist.
         if self.supervisor.get().is_none() {
-            self.guest.shut_down(true);
+            self.guest.shut_down(Shutdown::SyncDisk);
         }
         Ok(())
     }
 
     fn connect(&self, daemon: UnixStream) -> io::Result<()> {
         let booted = self.guest.wait_for_boot();
-        frame::send(&daemon, &booted)?;
-        booted
-            .and_then(|()| self.guest.connect(daemon))
-            .map_err(io::Error::other)
+        send_reply(&daemon, &booted)?;
+        if booted.is_ok() {
+            self.guest.connect(daemon).map_err(io::Error::other)?;
+        }
+        Ok(())
     }
 
     fn relay(&self, sockets: u8, daemon: UnixStream) -> io::Result<()> {
-        frame::send(&daemon, &Reply::Ok(()))?;
-        // The guest's connection is closed if the daemon is away, or far behind.
+        send_reply(&daemon, &Ok(()))?;
+        // The vsock device must not block, so the guest's connection is closed if the daemon is away or far behind.
         daemon.set_nonblocking(true)?;
         let daemon = Arc::new(daemon);
         for number in 0..sockets {
             let daemon = daemon.clone();
-            self.guest
-                .switchboard
-                .listen(FIRST_RELAY_PORT + u32::from(number), move |stream| {
-                    let _ = descriptors::send(&daemon, number, &[OwnedFd::from(stream).into()]);
-                });
+            let pass_to_daemon = move |stream| {
+                let connection = File::from(OwnedFd::from(stream));
+                if let Err(error) = descriptors::send(&daemon, number, &[connection]) {
+                    tracing::warn!("pass a connection to relayed socket {number} on: {error}");
+                }
+            };
+            let port = FIRST_RELAY_PORT + u32::from(number);
+            self.guest.vsock.listen(port, pass_to_daemon);
         }
         Ok(())
     }
 
-    fn insert_disks(&self, files: Vec<File>) -> Reply<()> {
-        let (scratch, deltas) = split(files)?;
-        self.tenancy.claim(&scratch, &deltas)?;
-        *lock(&self.guest.image) = Some(Box::new(LayeredDisk::new(deltas, None)?));
-        *lock(&self.guest.scratch) = Some(Box::new(FlatDisk::new(scratch)?));
+    fn create(&self, etc_files: EtcFiles, disks: Vec<File>) -> Reply<()> {
+        self.insert_disks(disks)?;
+        let preparation = self.guest.preparation(etc_files)?;
+        self.guest.call(&InitRequest::Prepare(preparation))
+    }
+
+    fn restore(&self, etc_files: EtcFiles, disks: Vec<File>) -> Reply<()> {
+        self.insert_disks(disks)?;
+        warm::restore_checkpoint(&self.guest, etc_files)
+    }
+
+    /// Puts the container's disk, which is the first file, and the image's deltas into the VM's drives.
+    fn insert_disks(&self, mut files: Vec<File>) -> Reply<()> {
+        let disk = take_first(&mut files)?;
+        self.container.claim(&disk, &files)?;
+        *lock(&self.guest.image_drive) = Some(Box::new(LayeredDisk::new(files, None)?));
+        *lock(&self.guest.container_drive) = Some(Box::new(FlatDisk::new(disk)?));
         Ok(())
+    }
+
+    fn attach_file_server(&self, mut files: Vec<File>) -> Reply<()> {
+        let socket = OwnedFd::from(take_first(&mut files)?);
+        Ok(self.guest.file_server.attach(socket.into())?)
     }
 
     /// Only the daemon ends the workload, once the checkpoint is safe. If the daemon dies, the workload goes on.
     fn checkpoint(&self, daemon: &UnixStream, files: Vec<File>) -> Reply<()> {
-        let saved = self.tenancy.checkpoint(&self.guest, files);
+        let saved = self.container.checkpoint(&self.guest, files);
         if let Ok(image) = saved {
-            let _ = frame::send(daemon, &Reply::Ok(image)).and_then(|()| frame::read(daemon));
+            // A frame, a hang-up and an error all mean that the workload is to be thawed.
+            let _ = send_reply(daemon, &Ok(image)).and_then(|()| frame::read(daemon));
         }
-        let thawed = self.guest.call(&GuestRequest::SetFrozen(false));
-        saved.and(thawed).map(drop)
+        let thawed = self.guest.call(&InitRequest::SetFrozen(false));
+        saved.and(thawed)
     }
 
-    fn start(&self, task: Task, files: Vec<File>) -> Reply<()> {
-        let (journal, rest) = split(files)?;
-        let (supervisor, handle) =
-            Supervisor::new(&self.guest, &self.streams, task, journal, split(rest)?.0)?;
+    fn start(&self, daemon: &UnixStream, task: Task, files: Vec<File>) -> io::Result<()> {
+        let started = self.start_supervisor(task, files);
+        let replied = send_reply(daemon, &started);
+        if started.is_err() {
+            // There is no second try, and the daemon may not live to end this runner.
+            self.guest.shut_down(Shutdown::SyncDisk);
+        }
+        replied
+    }
+
+    fn start_supervisor(&self, task: Task, mut files: Vec<File>) -> Reply<()> {
+        let journal = take_first(&mut files)?;
+        let log = take_first(&mut files)?;
+        let (supervisor, handle) = Supervisor::new(&self.guest, &self.streams, task, journal, log)?;
         self.supervisor
             .set(handle)
             .map_err(|_| Failure::other("this runner already has a task"))?;
         supervisor.start()
     }
 
-    /// Returns the workload's phase before the order.
-    fn order(&self, order: Order) -> Reply<Phase> {
-        self.supervisor
-            .get()
-            .ok_or_else(Failure::not_running)?
-            .order(order)
+    /// Has the supervisor carry out `command`, and returns the workload's phase before that.
+    fn send_command(&self, command: Command) -> Reply<Phase> {
+        let supervisor = self.supervisor.get().ok_or_else(Failure::not_running)?;
+        supervisor.send(command)
     }
 
     fn kill(&self, kill: Kill) -> Reply<()> {
-        let phase = self.order(Order::Kill(kill))?;
+        let phase = self.send_command(Command::Kill(kill))?;
         if phase == Phase::Restarting {
             return Ok(());
         }
-        self.guest.call(&GuestRequest::Signal(kill.signal))?;
+        self.guest.call(&InitRequest::Signal(kill.signal))?;
         if phase == Phase::Paused && kill.intent != Intent::Notify {
-            self.set_paused(false)?;
+            self.resume()?;
         }
         Ok(())
     }
 
-    fn set_paused(&self, paused: bool) -> Reply<()> {
-        self.guest.set_paused(paused)?;
-        let noted = self.order(Order::NotePaused(paused));
-        // The workload exited meanwhile, and its next run must not start frozen.
-        if paused && !matches!(noted, Ok(Phase::Running | Phase::Paused)) {
-            self.guest.set_paused(false)?;
-            return Err(Failure::not_running());
+    fn pause(&self) -> Reply<()> {
+        self.guest.set_paused(true)?;
+        match self.send_command(Command::RecordPause) {
+            Ok(Phase::Running | Phase::Paused) => Ok(()),
+            // The workload exited meanwhile, and its next run must not start frozen.
+            _ => {
+                self.guest.set_paused(false)?;
+                Err(Failure::not_running())
+            }
         }
+    }
+
+    fn resume(&self) -> Reply<()> {
+        self.guest.set_paused(false)?;
+        // This fails only if the workload has exited, and then there is no resumption to record.
+        let _ = self.send_command(Command::RecordResume);
         Ok(())
     }
 
-    fn tell_gateway(&self, change: Change) -> Reply<()> {
-        Ok(self
-            .guest
-            .gateway
-            .as_ref()
-            .ok_or_else(|| Failure::other("this VM has no network device"))?
-            .apply(change)?)
+    fn update(&self, limits: Limits, restart: RestartPolicy) -> Reply<()> {
+        self.guest.call(&InitRequest::SetLimits(limits.clone()))?;
+        self.send_command(Command::Update { limits, restart })?;
+        Ok(())
     }
 
-    fn open_layer(&self, files: Vec<File>) -> Reply<()> {
-        let (open, sealed) = split(files)?;
-        *lock(&self.guest.image) = Some(Box::new(LayeredDisk::new(sealed, Some(open))?));
+    fn link(&self, peer: Peer, mut files: Vec<File>) -> Reply<()> {
+        self.change_gateway(Change::Link(peer, take_first(&mut files)?.into()))
+    }
+
+    fn publish(&self, ports: Vec<Port>, sockets: Vec<File>) -> Reply<()> {
+        let sockets = sockets.into_iter().map(Into::into);
+        self.change_gateway(Change::Publish(ports.into_iter().zip(sockets).collect()))
+    }
+
+    fn change_gateway(&self, change: Change) -> Reply<()> {
+        let Some(gateway) = &self.guest.gateway else {
+            return Err(Failure::other("this VM has no network device"));
+        };
+        Ok(gateway.apply(change)?)
+    }
+
+    fn open_layer(&self, mut files: Vec<File>) -> Reply<()> {
+        let writable = take_first(&mut files)?;
+        *lock(&self.guest.image_drive) = Some(Box::new(LayeredDisk::new(files, Some(writable))?));
         Ok(())
     }
 
     /// The disk is dropped too, so that no later layer can reach this one's descriptor.
     fn seal_layer(&self) -> Reply<()> {
-        let disk = lock(&self.guest.image).take();
-        Ok(disk
-            .ok_or_else(|| Failure::other("no layer is open"))?
-            .seal()?)
+        let Some(mut disk) = lock(&self.guest.image_drive).take() else {
+            return Err(Failure::other("no layer is open"));
+        };
+        Ok(disk.seal()?)
     }
 }

@@ -1,4 +1,5 @@
-//! The workload's streams on their way between the guest, the log and the daemon.
+//! The workload's standard streams on their way between the guest, the container's log and the daemon, and the
+//! connection on which the daemon hears of new journal entries.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -11,37 +12,53 @@ use rustix::net::SendFlags;
 use crate::lock;
 use crate::records::{LogWriter, Stream};
 
+/// The connections that outlast a request. A daemon that adopts the runner replaces those of the last one.
 #[derive(Default)]
 pub struct Streams {
+    /// The connection of the daemon's `Watch` request.
     watcher: Mutex<Option<UnixStream>>,
     output: Mutex<Output>,
-    /// The current run's connection. The inner lock keeps the frames of several clients whole.
+    /// The current run's connection to init. The inner lock keeps the frames of several clients whole.
     input: Mutex<Option<Arc<Mutex<UnixStream>>>>,
 }
 
+/// Where the workload's output goes.
 #[derive(Default)]
 struct Output {
     log: Option<LogWriter>,
     daemon: Option<UnixStream>,
+    /// The bytes that all runs in this VM have written.
     bytes: u64,
 }
 
+/// How a run ended.
+pub struct RunEnd {
+    /// The exit that init reported, or the error that broke the connection first.
+    pub exit: io::Result<Exit>,
+    /// The bytes that all runs in this VM had written by then.
+    pub output_bytes: u64,
+}
+
 impl Streams {
+    /// Makes `daemon` the connection that [`notify_watcher`](Self::notify_watcher) writes to.
     pub fn set_watcher(&self, daemon: UnixStream) {
         *lock(&self.watcher) = Some(daemon);
     }
 
-    /// If the socket is full, the daemon has plenty of reminders already.
-    pub fn tell_watcher(&self) {
+    /// Tells the daemon that the journal has a new entry.
+    pub fn notify_watcher(&self) {
         if let Some(watcher) = &*lock(&self.watcher) {
+            // A full socket already holds notifications, and a daemon that is away reads the journal when it is back.
             let _ = rustix::net::send(watcher, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
 
-    pub fn set_log(&self, log: Option<LogWriter>) {
-        lock(&self.output).log = log;
+    /// Has the output written to `log` from now on.
+    pub fn set_log(&self, log: LogWriter) {
+        lock(&self.output).log = Some(log);
     }
 
+    /// Replies to `daemon` with the bytes of output so far, and sends it all that follows.
     pub fn send_output_to(&self, daemon: UnixStream) -> io::Result<()> {
         let mut output = lock(&self.output);
         frame::send(&daemon, &Reply::Ok(output.bytes))?;
@@ -49,10 +66,12 @@ impl Streams {
         Ok(())
     }
 
+    /// Makes `run`, the connection of a new run, the one that later input goes to.
     pub fn set_input(&self, run: UnixStream) {
         *lock(&self.input) = Some(Arc::new(Mutex::new(run)));
     }
 
+    /// Passes frames from `daemon` to the current run, until either hangs up.
     pub fn take_input_from(&self, daemon: &UnixStream) -> io::Result<()> {
         let run = lock(&self.input)
             .clone()
@@ -63,12 +82,19 @@ impl Streams {
         }
     }
 
-    /// Relays one run's output to its end. Returns how it ended, and the bytes of all runs so far.
-    pub fn relay_output(&self, run: &UnixStream) -> (io::Result<Exit>, u64) {
+    /// Relays one run's output to the log and the daemon, until the run ends.
+    pub fn relay_output(&self, run: &UnixStream) -> RunEnd {
         let exit = self.relay_until_exit(run);
         let mut output = lock(&self.output);
-        let _ = output.log.as_mut().map(LogWriter::finish);
-        (exit, output.bytes)
+        if let Some(log) = &mut output.log
+            && let Err(error) = log.finish()
+        {
+            tracing::warn!("write the container's log: {error}");
+        }
+        RunEnd {
+            exit,
+            output_bytes: output.bytes,
+        }
     }
 
     fn relay_until_exit(&self, run: &UnixStream) -> io::Result<Exit> {
@@ -81,15 +107,19 @@ impl Streams {
             };
             let mut output = lock(&self.output);
             // A full disk costs log lines, and not the workload its life.
-            let _ = output
-                .log
-                .as_mut()
-                .map(|log| log.write(stream, &frame.payload));
+            if let Some(log) = &mut output.log
+                && let Err(error) = log.write(stream, &frame.payload)
+            {
+                tracing::warn!("write the container's log: {error}");
+            }
             output.bytes += frame.payload.len() as u64;
             // This blocks while an attached client is slow, which slows the workload, as on Docker.
-            output
-                .daemon
-                .take_if(|daemon| frame::write(daemon, frame.kind, &frame.payload).is_err());
+            if let Some(daemon) = &output.daemon
+                && let Err(error) = frame::write(daemon, frame.kind, &frame.payload)
+            {
+                tracing::debug!("the daemon no longer takes the output: {error}");
+                output.daemon = None;
+            }
         }
     }
 }

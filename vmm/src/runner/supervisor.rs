@@ -1,194 +1,288 @@
-//! The owner of a workload's state. A guest can lie or hang, so the counts, the back-off and the deadlines are here.
+//! The thread of a runner that owns the workload's state, and writes each change of it to the journal.
+//!
+//! A guest can lie or hang, so restart counts, back-off, health and deadlines are kept here and not in init.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::warm::Warming;
 use bulkhead_protocol::{Exit, Failure, Limits, Reply, Request};
 
-use super::guest::Guest;
+use super::guest::{Guest, Shutdown};
 use super::health;
 use super::protocol::{Intent, Kill};
-use super::streams::Streams;
+use super::streams::{RunEnd, Streams};
+use super::timers::{Timer, Timers};
 use crate::records::{JournalWriter, LogWriter};
 use crate::task::{
-    Cause, Change, EXPIRY_GRACE, Health, Phase, Probe, RestartPolicy, Status, Task, Verdict,
+    Cause, EXPIRY_GRACE, Health, HealthStatus, JournalEntry, Phase, ProbeResult, RestartPolicy,
+    Status, Task,
 };
 
 /// How long after SIGKILL a guest has to report the exit, before its VM is ended.
-const KILL_GRACE: Duration = Duration::from_secs(10);
-/// The guest's clock stands still while the host sleeps, and knows nothing of its corrections.
-const CLOCK_INTERVAL: Duration = Duration::from_secs(15);
-const KILLED: u8 = 137;
-const LOST: u8 = 255;
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often the guest's clock is set. It stands still while the host sleeps, and misses the host's corrections.
+const SET_CLOCK_INTERVAL: Duration = Duration::from_secs(15);
+/// The exit code of a workload whose VM was ended on purpose: 128 plus SIGKILL, as a shell reports it.
+const EXIT_CODE_KILLED: u8 = 137;
+/// The exit code of a workload whose VM ended by itself.
+const EXIT_CODE_VM_LOST: u8 = 255;
 
-pub enum Order {
+/// What a request from the daemon means for the workload's state. The caller has the guest do its part.
+pub enum Command {
+    /// The workload is about to get this signal.
     Kill(Kill),
-    NotePaused(bool),
+    /// The workload has been paused.
+    RecordPause,
+    /// The workload has been resumed.
+    RecordResume,
+    /// Later runs have these limits, and later exits this policy.
     Update {
         limits: Limits,
         restart: RestartPolicy,
     },
 }
 
+/// What other threads tell the supervisor.
 enum Message {
-    Order(Order, Sender<Phase>),
-    Ended(io::Result<Exit>, u64),
-    /// With the restart count of the run that it probed.
-    Probed(Probe, u32),
-    Refused(String),
+    /// The reply is the workload's phase before the command.
+    Command {
+        command: Command,
+        reply: Sender<Phase>,
+    },
+    RunEnded(RunEnd),
+    /// The restart count identifies the run that was probed.
+    Probed {
+        result: ProbeResult,
+        restart_count: u32,
+    },
+    /// The gateway refused the guest a connection.
+    Refused {
+        destination: String,
+    },
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Restart,
-    Kill,
-    Abandon,
-    Probe,
-    Clock,
-    Expire,
-}
+/// The way to a supervisor from other threads.
+#[derive(Clone)]
+pub struct SupervisorHandle(Sender<Message>);
 
-pub struct Handle(Sender<Message>);
+impl SupervisorHandle {
+    /// Returns once the command's effect is in the journal, with the phase that the workload had before it.
+    pub fn send(&self, command: Command) -> Reply<Phase> {
+        let (reply, phase) = mpsc::channel();
+        self.post(Message::Command { command, reply });
+        phase.recv().map_err(|_| Failure::not_running())
+    }
 
-impl Handle {
-    /// Returns once the order is in the journal, with the phase that it found.
-    pub fn order(&self, order: Order) -> Reply<Phase> {
-        let (answer, answered) = mpsc::channel();
-        let _ = self.0.send(Message::Order(order, answer));
-        answered.recv().map_err(|_| Failure::not_running())
+    fn post(&self, message: Message) {
+        // The supervisor is gone only after the last exit, when no message matters any more.
+        let _ = self.0.send(message);
     }
 }
 
+/// What is known of the current run beyond its [`Status`].
+#[derive(Default)]
+struct RunState {
+    /// Whether the supervisor has sent SIGKILL.
+    is_killed: bool,
+    /// Whether the run is being stopped because it is unhealthy.
+    is_stopped_for_health: bool,
+    /// Whether a probe is under way.
+    is_probing: bool,
+}
+
+/// Runs one task until its last exit.
 pub struct Supervisor {
     guest: Arc<Guest>,
     streams: Arc<Streams>,
     task: Task,
     status: Status,
+    run: RunState,
+    /// Whether the next exit is the last, whatever the restart policy says.
+    is_stopping: bool,
     journal: JournalWriter,
-    timers: BTreeMap<Timer, Instant>,
-    /// Whether the next exit is the last, whatever the policy says.
-    ending: bool,
-    /// Whether SIGKILL is on its way.
-    killed: bool,
-    /// Whether this run is being stopped for its health.
-    failed: bool,
-    probing: bool,
-    sender: Sender<Message>,
+    timers: Timers,
+    handle: SupervisorHandle,
     messages: Receiver<Message>,
 }
 
 impl Supervisor {
+    /// Makes a supervisor that does nothing until [`start`](Self::start). Commands sent before that wait.
     pub fn new(
         guest: &Arc<Guest>,
         streams: &Arc<Streams>,
         task: Task,
         journal: File,
         log: File,
-    ) -> Reply<(Self, Handle)> {
-        streams.set_log(
-            task.log_limit
-                .map(|limit| LogWriter::new(log, limit))
-                .transpose()?,
-        );
+    ) -> Reply<(Self, SupervisorHandle)> {
+        if let Some(limit) = task.log_limit {
+            streams.set_log(LogWriter::new(log, limit)?);
+        }
         let (sender, messages) = mpsc::channel();
+        let handle = SupervisorHandle(sender);
         if let Some(gateway) = &guest.gateway {
-            let sender = sender.clone();
+            let handle = handle.clone();
             gateway
                 .monitor
-                .report_to(move |destination| drop(sender.send(Message::Refused(destination))));
+                .report_to(move |destination| handle.post(Message::Refused { destination }));
         }
         let supervisor = Self {
             guest: guest.clone(),
             streams: streams.clone(),
             status: task.status.clone(),
             task,
+            run: RunState::default(),
+            is_stopping: false,
             journal: JournalWriter::new(journal)?,
-            timers: BTreeMap::new(),
-            ending: false,
-            killed: false,
-            failed: false,
-            probing: false,
-            sender: sender.clone(),
+            timers: Timers::default(),
+            handle: handle.clone(),
             messages,
         };
-        Ok((supervisor, Handle(sender)))
+        Ok((supervisor, handle))
     }
 
     /// Starts the first run, and then supervises on a thread. The runner ends with the last run.
     pub fn start(mut self) -> Reply<()> {
-        self.launch()?;
+        self.start_run()?;
         crate::spawn("supervisor", move || {
             while self.status.is_active() {
-                self.step();
+                self.handle_next_event();
             }
             let guest = self.guest.clone();
+            // From here on, commands fail at once and do not wait for the shutdown.
             drop(self);
-            guest.shut_down(true)
+            guest.shut_down(Shutdown::SyncDisk)
         })?;
         Ok(())
     }
 
-    fn step(&mut self) {
-        let next = self.timers.iter().map(|(timer, due)| (*due, *timer)).min();
-        let wait = next.map_or(Duration::MAX, |(due, _)| {
-            due.saturating_duration_since(Instant::now())
-        });
-        match (self.messages.recv_timeout(wait), next) {
-            (Ok(Message::Order(order, answer)), _) => {
-                let found = self.status.phase;
-                self.obey(order);
-                let _ = answer.send(found);
-            }
-            (Ok(Message::Ended(exit, output)), _) => self.note_end(exit, output),
-            (Ok(Message::Probed(probe, run)), _) => self.note_probe(probe, run),
-            (Ok(Message::Refused(destination)), _) => {
-                self.record_about(Cause::Refused, destination)
-            }
-            (Err(_), Some((_, timer))) => {
-                self.timers.remove(&timer);
-                self.fire(timer);
-            }
-            (Err(_), None) => {}
+    /// Waits for a message or a timer, and handles it.
+    fn handle_next_event(&mut self) {
+        let (timer, delay) = self.timers.next().unzip();
+        if let Ok(message) = self.messages.recv_timeout(delay.unwrap_or(Duration::MAX)) {
+            self.handle_message(message);
+        } else if let Some(timer) = timer {
+            self.timers.cancel(timer);
+            self.handle_timer(timer);
         }
     }
 
-    /// Keeps the earlier time, if the timer is already set.
-    fn set_timer(&mut self, timer: Timer, wait: Duration) {
-        if let Some(due) = Instant::now().checked_add(wait) {
-            self.timers
-                .entry(timer)
-                .and_modify(|set| *set = due.min(*set))
-                .or_insert(due);
+    fn handle_message(&mut self, message: Message) {
+        match message {
+            Message::Command { command, reply } => {
+                let phase_before = self.status.phase;
+                self.handle_command(command);
+                // This cannot fail, since the sender of a command waits for its reply.
+                let _ = reply.send(phase_before);
+            }
+            Message::RunEnded(end) => self.handle_run_end(end),
+            Message::Probed {
+                result,
+                restart_count,
+            } if restart_count == self.status.restart_count => self.handle_probe_result(result),
+            // The run that was probed has ended since.
+            Message::Probed { .. } => {}
+            Message::Refused { destination } => {
+                self.record_with_subject(Cause::Refused, destination)
+            }
         }
     }
 
+    fn handle_command(&mut self, command: Command) {
+        match command {
+            Command::Kill(kill) if kill.intent != Intent::Notify => {
+                self.begin_stop(kill.intent, kill.deadline);
+            }
+            Command::RecordPause if self.status.phase == Phase::Running => {
+                self.status.phase = Phase::Paused;
+                if let Some(health) = &mut self.status.health {
+                    health.verdict = HealthStatus::Unhealthy;
+                }
+                self.timers.cancel(Timer::Probe);
+                self.record(Cause::Paused);
+            }
+            Command::RecordResume if self.status.phase == Phase::Paused => {
+                self.status.phase = Phase::Running;
+                self.record(Cause::Resumed);
+                self.schedule_probe();
+                self.timers.set(Timer::SetClock, Duration::ZERO);
+            }
+            Command::Update { limits, restart } => {
+                self.task.workload.limits = limits;
+                self.task.restart = restart;
+            }
+            Command::Kill(_) | Command::RecordPause | Command::RecordResume => {}
+        }
+    }
+
+    fn handle_timer(&mut self, timer: Timer) {
+        match timer {
+            Timer::Restart => {
+                if let Err(failure) = self.start_run() {
+                    tracing::warn!("restart the workload: {failure}");
+                    self.status.set_exited(failure.exit_code(), failure.message);
+                    self.record(Cause::Other);
+                }
+            }
+            Timer::Kill => {
+                self.run.is_killed = true;
+                self.send_signal(libc::SIGKILL);
+                self.timers.set(Timer::EndVm, KILL_TIMEOUT);
+            }
+            Timer::EndVm => self
+                .guest
+                .end("the guest did not act on SIGKILL, so its VM was ended"),
+            Timer::Probe => self.start_probe(),
+            Timer::Expire => {
+                self.begin_stop(Intent::Stop, Some(EXPIRY_GRACE));
+                self.task.oversight.expires = None;
+                self.send_signal(self.task.oversight.stop_signal);
+            }
+            // Resuming sets this timer again.
+            Timer::SetClock if self.status.phase == Phase::Paused => {}
+            Timer::SetClock => {
+                // The host may have slept, which the timers do not count.
+                self.schedule_expiry();
+                self.in_background(|guest| {
+                    if let Err(failure) = guest.call(&Request::SetClock(SystemTime::now())) {
+                        tracing::debug!("set the guest's clock: {failure}");
+                    }
+                });
+                self.timers.set(Timer::SetClock, SET_CLOCK_INTERVAL);
+            }
+        }
+    }
+
+    /// Appends the current status to the journal, and tells the daemon.
     fn record(&mut self, cause: Cause) {
-        self.record_about(cause, String::new());
+        self.record_with_subject(cause, String::new());
     }
 
-    fn record_about(&mut self, cause: Cause, subject: String) {
-        // Whoever hears of the last exit may at once take its ports, or end this runner.
-        if let (Some(gateway), Phase::Exited) = (&self.guest.gateway, self.status.phase) {
+    fn record_with_subject(&mut self, cause: Cause, subject: String) {
+        // Whoever hears of the last exit may at once take the container's ports, or end this runner.
+        if self.status.phase == Phase::Exited
+            && let Some(gateway) = &self.guest.gateway
+        {
             gateway.finish();
         }
-        let change = Change {
+        let entry = JournalEntry {
             time: SystemTime::now(),
             cause,
             subject,
             status: self.status.clone(),
         };
-        // A full disk must not cost the workload its life, and has no room for a complaint either.
-        let _ = self.journal.append(&change);
-        self.streams.tell_watcher();
+        // A full disk must not cost the workload its life.
+        if let Err(error) = self.journal.append(&entry) {
+            tracing::warn!("record {cause:?} in the journal: {error}");
+        }
+        self.streams.notify_watcher();
     }
 
-    /// Talks to the guest without waiting for it.
+    /// Runs `work` on a thread of its own, so that a guest that hangs cannot hold up the supervisor.
     fn in_background(&self, work: impl FnOnce(&Arc<Guest>) + Send + 'static) {
         let guest = self.guest.clone();
         if crate::spawn("call", move || work(&guest)).is_err() {
@@ -196,19 +290,33 @@ impl Supervisor {
         }
     }
 
-    fn launch(&mut self) -> Reply<()> {
-        let request = if self.guest.is_suspended.swap(false, Ordering::SeqCst) {
+    fn send_signal(&self, signal: i32) {
+        self.in_background(move |guest| {
+            // This fails whenever the workload has exited first.
+            if let Err(failure) = guest.call(&Request::Signal(signal)) {
+                tracing::debug!("send the workload signal {signal}: {failure}");
+            }
+        });
+    }
+
+    /// Has init execute the workload, or resume it if it came from a checkpoint.
+    fn start_run(&mut self) -> Reply<()> {
+        let request = if self
+            .guest
+            .has_restored_workload
+            .swap(false, Ordering::SeqCst)
+        {
             Request::Warm(Warming::Resume(self.task.workload.limits.clone()))
         } else {
             Request::Run(Box::new(self.task.workload.clone()))
         };
-        let run = self.guest.call(&request)?;
-        run.set_read_timeout(None)?;
-        self.streams.set_input(run.try_clone()?);
-        let (streams, sender) = (self.streams.clone(), self.sender.clone());
+        let connection = self.guest.open(&request)?;
+        connection.set_read_timeout(None)?;
+        self.streams.set_input(connection.try_clone()?);
+        let streams = self.streams.clone();
+        let handle = self.handle.clone();
         crate::spawn("output", move || {
-            let (exit, output) = streams.relay_output(&run);
-            let _ = sender.send(Message::Ended(exit, output));
+            handle.post(Message::RunEnded(streams.relay_output(&connection)));
         })?;
 
         let probes = self.status.health.take().unwrap_or_default().probes;
@@ -224,152 +332,85 @@ impl Supervisor {
             }),
             ..Status::default()
         };
-        (self.probing, self.killed, self.failed) = (false, false, false);
+        self.run = RunState::default();
         self.record(Cause::Started);
+        tracing::info!("the workload started");
         self.schedule_expiry();
         self.schedule_probe();
-        self.set_timer(Timer::Clock, CLOCK_INTERVAL);
+        self.timers.set(Timer::SetClock, SET_CLOCK_INTERVAL);
         Ok(())
     }
 
-    fn obey(&mut self, order: Order) {
-        match (order, self.status.phase) {
-            (
-                Order::Kill(Kill {
-                    intent: Intent::Notify,
-                    ..
-                }),
-                _,
-            ) => {}
-            (Order::Kill(kill), phase) => {
-                self.ending = true;
-                self.status.stopped_by_user |= kill.intent == Intent::Stop;
-                if phase == Phase::Restarting {
-                    self.status.phase = Phase::Exited;
-                } else if let Some(deadline) = kill.deadline {
-                    self.set_timer(Timer::Kill, deadline);
-                }
-                self.record(Cause::Other);
-            }
-            (Order::NotePaused(true), Phase::Running) => {
-                self.status.phase = Phase::Paused;
-                self.status
-                    .health
-                    .iter_mut()
-                    .for_each(|health| health.verdict = Verdict::Unhealthy);
-                self.timers.remove(&Timer::Probe);
-                self.record(Cause::Paused);
-            }
-            (Order::NotePaused(false), Phase::Paused) => {
-                self.status.phase = Phase::Running;
-                self.record(Cause::Resumed);
-                self.schedule_probe();
-                self.set_timer(Timer::Clock, Duration::ZERO);
-            }
-            (Order::NotePaused(_), _) => {}
-            (Order::Update { limits, restart }, _) => {
-                (self.task.workload.limits, self.task.restart) = (limits, restart)
-            }
+    /// Makes the next exit the last, and has SIGKILL follow after `kill_after`. The caller sends the first signal.
+    fn begin_stop(&mut self, intent: Intent, kill_after: Option<Duration>) {
+        self.is_stopping = true;
+        self.status.stopped_by_user |= intent == Intent::Stop;
+        if self.status.phase == Phase::Restarting {
+            self.status.phase = Phase::Exited;
+        } else if let Some(delay) = kill_after {
+            self.timers.set(Timer::Kill, delay);
         }
+        self.record(Cause::Other);
     }
 
-    fn fire(&mut self, timer: Timer) {
-        match timer {
-            Timer::Restart => {
-                if let Err(failure) = self.launch() {
-                    self.status.note_exit(failure.exit_code(), failure.message);
-                    self.record(Cause::Other);
-                }
-            }
-            Timer::Kill => {
-                self.killed = true;
-                self.in_background(|guest| drop(guest.call(&Request::Signal(libc::SIGKILL))));
-                self.set_timer(Timer::Abandon, KILL_GRACE);
-            }
-            Timer::Abandon => self
-                .guest
-                .end("the guest did not act on SIGKILL, so its VM was ended"),
-            Timer::Probe => {
-                let Some(check) = self.task.health_check.clone() else {
-                    return;
-                };
-                let (sender, run) = (self.sender.clone(), self.status.restart_count);
-                self.probing = true;
-                self.in_background(move |guest| {
-                    drop(sender.send(Message::Probed(health::probe(guest, &check), run)))
-                });
-            }
-            Timer::Expire => {
-                self.obey(Order::Kill(Kill {
-                    signal: self.task.oversight.stop_signal,
-                    intent: Intent::Stop,
-                    deadline: Some(EXPIRY_GRACE),
-                }));
-                self.task.oversight.expires = None;
-                self.send_stop_signal();
-            }
-            Timer::Clock if self.status.phase == Phase::Paused => {}
-            Timer::Clock => {
-                // The host may have slept, which the timers do not count.
-                self.schedule_expiry();
-                self.in_background(|guest| drop(guest.call(&Request::SetClock(SystemTime::now()))));
-                self.set_timer(Timer::Clock, CLOCK_INTERVAL);
-            }
-        }
-    }
-
-    fn note_end(&mut self, exit: io::Result<Exit>, output: u64) {
-        if self.status.phase == Phase::Paused && exit.is_ok() {
-            // SIGKILL reaches a frozen process, and what follows needs a guest that runs.
-            let _ = self.guest.set_paused(false);
-        }
+    fn handle_run_end(&mut self, end: RunEnd) {
         self.timers
-            .retain(|timer, _| matches!(timer, Timer::Clock | Timer::Expire));
-        match exit {
-            Ok(exit) => {
-                self.status.note_exit(exit.code, String::new());
-                self.status.out_of_memory = exit.out_of_memory;
-                let judged = Status {
-                    exit_code: exit.code.max(self.failed.into()),
-                    ..self.status.clone()
-                };
-                if !self.ending && self.task.restart.restarts(&judged) {
-                    self.status.note_restart();
-                    self.set_timer(Timer::Restart, self.status.back_off);
-                }
-                self.record(Cause::Exited(output));
-            }
-            Err(error) => {
-                let failure = self.guest.explain(&error);
-                self.guest.end(&failure.message);
-                let killed = self.killed || self.guest.is_shutting_down.load(Ordering::SeqCst);
-                self.status
-                    .note_exit(if killed { KILLED } else { LOST }, failure.message);
-                self.record(if self.ending {
-                    Cause::Exited(output)
-                } else {
-                    Cause::MachineLost
-                });
-            }
+            .cancel_all_except(&[Timer::SetClock, Timer::Expire]);
+        match end.exit {
+            Ok(exit) => self.handle_exit(&exit, end.output_bytes),
+            Err(error) => self.handle_lost_guest(&error, end.output_bytes),
         }
+    }
+
+    fn handle_exit(&mut self, exit: &Exit, output_bytes: u64) {
+        // SIGKILL reaches a frozen process, and what follows needs a guest that runs.
+        if self.status.phase == Phase::Paused
+            && let Err(failure) = self.guest.set_paused(false)
+        {
+            tracing::warn!("resume the guest after its workload's exit: {failure}");
+        }
+        self.status.set_exited(exit.code, String::new());
+        self.status.out_of_memory = exit.out_of_memory;
+        // To the restart policy, a run that was stopped for its health has failed even if it exits with zero.
+        let mut for_policy = self.status.clone();
+        if self.run.is_stopped_for_health {
+            for_policy.exit_code = exit.code.max(1);
+        }
+        if !self.is_stopping && self.task.restart.restarts(&for_policy) {
+            self.status.set_restarting();
+            self.timers.set(Timer::Restart, self.status.back_off);
+        }
+        tracing::info!("the workload exited with code {}", exit.code);
+        self.record(Cause::Exited(output_bytes));
+    }
+
+    /// Handles a run whose connection broke before init had reported an exit.
+    fn handle_lost_guest(&mut self, error: &io::Error, output_bytes: u64) {
+        let failure = self.guest.explain(error);
+        self.guest.end(&failure.message);
+        let exit_code = if self.run.is_killed || self.guest.is_shutting_down.load(Ordering::SeqCst)
+        {
+            EXIT_CODE_KILLED
+        } else {
+            EXIT_CODE_VM_LOST
+        };
+        self.status.set_exited(exit_code, failure.message);
+        self.record(if self.is_stopping {
+            Cause::Exited(output_bytes)
+        } else {
+            Cause::MachineLost
+        });
     }
 
     fn schedule_expiry(&mut self) {
         if let Some(expires) = self.task.oversight.expires {
-            self.set_timer(
-                Timer::Expire,
-                expires
-                    .duration_since(SystemTime::now())
-                    .unwrap_or_default(),
-            );
+            let remaining = expires.duration_since(SystemTime::now());
+            self.timers
+                .set(Timer::Expire, remaining.unwrap_or_default());
         }
     }
 
-    fn send_stop_signal(&self) {
-        let signal = Request::Signal(self.task.oversight.stop_signal);
-        self.in_background(move |guest| drop(guest.call(&signal)));
-    }
-
+    /// Returns how long the current run had lasted at `time`.
     fn since_start(&self, time: SystemTime) -> Duration {
         self.status
             .started_at
@@ -378,38 +419,50 @@ impl Supervisor {
     }
 
     fn schedule_probe(&mut self) {
-        if let (Some(check), Some(health), false) =
-            (&self.task.health_check, &self.status.health, self.probing)
+        if !self.run.is_probing
+            && let Some(check) = &self.task.health_check
+            && let Some(health) = &self.status.health
         {
-            self.set_timer(
-                Timer::Probe,
-                health::interval(check, health, self.since_start(SystemTime::now())),
-            );
+            let delay = health::interval(check, health, self.since_start(SystemTime::now()));
+            self.timers.set(Timer::Probe, delay);
         }
     }
 
-    fn note_probe(&mut self, probe: Probe, run: u32) {
-        if run != self.status.restart_count {
+    fn start_probe(&mut self) {
+        let Some(check) = self.task.health_check.clone() else {
+            return;
+        };
+        let handle = self.handle.clone();
+        let restart_count = self.status.restart_count;
+        self.run.is_probing = true;
+        self.in_background(move |guest| {
+            handle.post(Message::Probed {
+                result: health::probe(guest, &check),
+                restart_count,
+            });
+        });
+    }
+
+    fn handle_probe_result(&mut self, result: ProbeResult) {
+        self.run.is_probing = false;
+        if self.status.phase != Phase::Running {
             return;
         }
-        self.probing = false;
-        let since_start = self.since_start(probe.start);
-        if let (Some(check), Some(health), Phase::Running) = (
-            &self.task.health_check,
-            &mut self.status.health,
-            self.status.phase,
-        ) {
-            health::conclude(check, health, probe, since_start);
-            if health.verdict == Verdict::Unhealthy
-                && self.task.oversight.stop_unhealthy
-                && !self.failed
-            {
-                self.failed = true;
-                self.send_stop_signal();
-                self.set_timer(Timer::Kill, self.task.oversight.stop_timeout);
-            }
-            self.record(Cause::Probed);
-            self.schedule_probe();
+        let since_start = self.since_start(result.start);
+        let (Some(check), Some(health)) = (&self.task.health_check, &mut self.status.health) else {
+            return;
+        };
+        health::apply_result(check, health, result, since_start);
+        let policy = &self.task.oversight;
+        if health.verdict == HealthStatus::Unhealthy
+            && policy.stop_unhealthy
+            && !self.run.is_stopped_for_health
+        {
+            self.run.is_stopped_for_health = true;
+            self.send_signal(policy.stop_signal);
+            self.timers.set(Timer::Kill, policy.stop_timeout);
         }
+        self.record(Cause::Probed);
+        self.schedule_probe();
     }
 }

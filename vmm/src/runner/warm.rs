@@ -1,9 +1,10 @@
-//! A VM before it has a container, and the saving of one that has.
+//! What a runner does for quick starts and checkpoints: it warms up a VM that has no container yet, saves that as a
+//! template, and saves or restores a VM that has one.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Context;
 use bulkhead_protocol::warm::{Rehearsal, STAND_IN, Warming};
@@ -15,82 +16,89 @@ use super::guest::Guest;
 use crate::disk::{BuildId, FlatDisk};
 use crate::{lock, network, sparse};
 
-/// Whether a VM has been given a container. That happens once, and it is held for the whole of a rehearsal.
+/// The container that a VM has been given, which happens at most once.
+///
+/// The lock is held throughout a warm-up or a snapshot, so that a container cannot arrive in the middle of one.
 #[derive(Default)]
-pub struct Tenancy(Mutex<Option<Tenant>>);
+pub struct ContainerSlot(Mutex<Option<ContainerDisks>>);
 
 /// What a checkpoint needs to know of the container.
-struct Tenant {
+struct ContainerDisks {
     disk: File,
+    /// The build of the image's disk that `disk` is an overlay on.
     image: BuildId,
 }
 
-fn pair(files: Vec<File>) -> Reply<[File; 2]> {
+fn two_files(files: Vec<File>) -> Reply<[File; 2]> {
     files
         .try_into()
         .map_err(|_| Failure::other("the request needs two files"))
 }
 
-fn taken() -> Failure {
-    Failure::other("this VM has been given a container")
-}
-
-impl Tenancy {
-    pub fn claim(&self, disk: &File, deltas: &[File]) -> Reply<()> {
-        let mut tenant = lock(&self.0);
-        if tenant.is_some() {
-            return Err(taken());
+impl ContainerSlot {
+    /// Locks the slot, and fails if it has a container.
+    fn lock_empty(&self) -> Reply<MutexGuard<'_, Option<ContainerDisks>>> {
+        let slot = lock(&self.0);
+        if slot.is_some() {
+            return Err(Failure::other("this VM has been given a container"));
         }
+        Ok(slot)
+    }
+
+    /// Gives the VM to the container that has this `disk`, over an image of these `deltas`.
+    pub fn claim(&self, disk: &File, deltas: &[File]) -> Reply<()> {
+        let mut slot = self.lock_empty()?;
         let top = deltas.last().map(crate::disk::lineage).transpose()?;
-        *tenant = Some(Tenant {
+        *slot = Some(ContainerDisks {
             disk: disk.try_clone()?,
             image: top.map(|top| top.id).unwrap_or_default(),
         });
         Ok(())
     }
 
-    pub fn rehearse(&self, guest: &Arc<Guest>, files: Vec<File>) -> Reply<()> {
-        let rehearsal = Box::new(rehearsal(guest)?);
-        let tenant = lock(&self.0);
-        if tenant.is_some() {
+    /// Has the guest go through a start on two empty `disks` and undo it, unless a container has come first.
+    pub fn warm_up(&self, guest: &Arc<Guest>, disks: Vec<File>) -> Reply<()> {
+        let requests = Box::new(warm_up_requests(guest)?);
+        let Ok(_slot) = self.lock_empty() else {
             return Ok(());
-        }
-        let drives = [&guest.image, &guest.scratch];
-        for (drive, file) in drives.into_iter().zip(pair(files)?) {
+        };
+        let drives = [&guest.image_drive, &guest.container_drive];
+        for (drive, file) in drives.into_iter().zip(two_files(disks)?) {
             *lock(drive) = Some(Box::new(FlatDisk::new(file)?));
         }
-        let played = guest.call(&Request::Warm(Warming::Rehearse(rehearsal)));
-        drives.into_iter().for_each(|drive| *lock(drive) = None);
-        // Whatever it left half done, no container may find it.
-        played
-            .map(drop)
-            .inspect_err(|failure| guest.end(&failure.message))
-    }
-
-    pub fn save_template(&self, guest: &Arc<Guest>, file: &File) -> Reply<()> {
-        match &*lock(&self.0) {
-            Some(_) => Err(taken()),
-            None => guest
-                .call(&Request::Warm(Warming::BecomeTemplate))
-                .and_then(|_| guest.save(file, || Ok(()))),
+        let outcome = guest.call(&Request::Warm(Warming::Rehearse(requests)));
+        for drive in drives {
+            *lock(drive) = None;
         }
+        // No container may find what a failed warm-up has left half done.
+        if let Err(failure) = &outcome {
+            guest.end(&failure.message);
+        }
+        outcome
     }
 
+    /// Writes a snapshot of a VM that has no container to `template`.
+    pub fn save_template(&self, guest: &Arc<Guest>, template: &File) -> Reply<()> {
+        let _slot = self.lock_empty()?;
+        guest.call(&Request::Warm(Warming::BecomeTemplate))?;
+        guest.save(template, || Ok(()))
+    }
+
+    /// Records in `template` which pages its clone, which has no container, has touched.
     pub fn record_working_set(&self, guest: &Guest, template: &File) -> Reply<()> {
-        match &*lock(&self.0) {
-            Some(_) => Err(taken()),
-            None => guest
-                .machine
-                .record_working_set(template)
-                .map_err(Failure::other),
-        }
+        let _slot = self.lock_empty()?;
+        guest
+            .machine
+            .record_working_set(template)
+            .map_err(Failure::other)
     }
 
-    /// Leaves the workload frozen, whether or not it works.
+    /// Writes a snapshot to the first of `files`, and a copy of the container's disk to the second. It leaves the
+    /// workload frozen, whether or not it succeeds.
     pub fn checkpoint(&self, guest: &Arc<Guest>, files: Vec<File>) -> Reply<BuildId> {
-        let [snapshot, copy] = pair(files)?;
-        let tenant = lock(&self.0);
-        let Tenant { disk, image } = tenant.as_ref().ok_or_else(Failure::not_running)?;
+        let [snapshot, copy] = two_files(files)?;
+        let slot = lock(&self.0);
+        let ContainerDisks { disk, image } = slot.as_ref().ok_or_else(Failure::not_running)?;
         guest.call(&Request::Warm(Warming::Suspend))?;
         guest.save(&snapshot, || {
             sparse::copy(disk, &copy).context("copy the disk")
@@ -99,24 +107,18 @@ impl Tenancy {
     }
 }
 
-pub fn proceed(guest: &Guest) -> Reply<()> {
-    guest
-        .machine
-        .proceed()
-        .map_err(|error| Failure::other(format!("{error:#}")))
-}
-
+/// Lets a VM that was spawned from a checkpoint run, and brings its guest up to date. The workload stays frozen.
+///
 /// The disks must be in their drives, since the snapshot may hold requests for them.
-pub fn wake(guest: &Arc<Guest>, files: EtcFiles) -> Reply<()> {
-    proceed(guest)?;
-    guest.is_suspended.store(true, Ordering::SeqCst);
-    guest
-        .call(&Request::Warm(Warming::Wake(guest.preparation(files)?)))
-        .map(drop)
+pub fn restore_checkpoint(guest: &Arc<Guest>, files: EtcFiles) -> Reply<()> {
+    guest.resume_from_snapshot()?;
+    guest.has_restored_workload.store(true, Ordering::SeqCst);
+    guest.call(&Request::Warm(Warming::Wake(guest.preparation(files)?)))
 }
 
-/// One of each thing that a usual start has. It sends no packet.
-fn rehearsal(guest: &Guest) -> Reply<Rehearsal> {
+/// Makes up a start that has one of each thing that a usual start has. Its addresses are from TEST-NET-1, and it sends
+/// no packet.
+fn warm_up_requests(guest: &Guest) -> Reply<Rehearsal> {
     let texts = |texts: &[&str]| texts.iter().map(|text| (*text).to_owned()).collect();
     let address = Ipv4Addr::new(192, 0, 2, 2);
     let interface = Interface {
@@ -127,6 +129,10 @@ fn rehearsal(guest: &Guest) -> Reply<Rehearsal> {
         gateway: Ipv4Addr::new(192, 0, 2, 1),
         internal: false,
     };
+    let mut interfaces = Vec::new();
+    if guest.gateway.is_some() {
+        interfaces.push(interface);
+    }
     let line = || "rehearsal\n".to_owned();
     let files = EtcFiles {
         hostname: line(),
@@ -141,10 +147,7 @@ fn rehearsal(guest: &Guest) -> Reply<Rehearsal> {
     };
     Ok(Rehearsal {
         preparation: guest.preparation(files.clone())?,
-        network: Interfaces {
-            interfaces: guest.gateway.iter().map(|_| interface.clone()).collect(),
-            files,
-        },
+        network: Interfaces { interfaces, files },
         workload: Workload {
             process,
             hostname: "rehearsal".to_owned(),
