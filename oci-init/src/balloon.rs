@@ -1,7 +1,7 @@
-//! Keeps free-page reporting off in a clone of a template until there is something to give back.
+//! Keeps the balloon's free-page reporting off in a clone of a template, until there is memory to give back.
 //!
-//! A new guest reports all of its memory, which costs it nothing. In a clone that copies a page of metadata for every
-//! 4 MiB, and so would cost a small container more than it could ever return.
+//! A new guest reports all of its memory as free, which costs it nothing. In a clone, the same report copies a page of
+//! metadata for every 4 MiB, and so would cost a small container more than it could ever return.
 
 use std::fs;
 use std::sync::{Mutex, PoisonError};
@@ -9,15 +9,17 @@ use std::sync::{Mutex, PoisonError};
 use bulkhead_protocol::Reply;
 use rustix::mount::MountFlags;
 
-use crate::error::Context;
+use crate::error::{self, Context};
 use crate::{boot, cgroup};
 
 const DRIVER: &str = "/sys/bus/virtio/drivers/virtio_balloon";
-const WORTH_REPORTING: u64 = 32 << 20;
+/// Reporting is turned back on once the workload's memory has peaked at this many bytes.
+const REPORTING_THRESHOLD: u64 = 32 << 20;
 
-/// The device's name, while it is without its driver.
+/// The name of the balloon device, while it is unbound from its driver.
 static DETACHED: Mutex<Option<String>> = Mutex::new(None);
 
+/// Unbinds the balloon from its driver, before the guest is saved as a template.
 pub fn detach() -> Reply<()> {
     boot::mount("sysfs", "/sys", "sysfs", MountFlags::empty(), "")?;
     let mut names = fs::read_dir(DRIVER)
@@ -32,12 +34,18 @@ pub fn detach() -> Reply<()> {
     Ok(())
 }
 
+/// Binds a detached balloon to its driver again, if the workload has used enough memory. After a failure, the next
+/// call tries again.
 pub fn attach_if_worthwhile() {
-    DETACHED
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .take_if(|device| {
-            cgroup::peak_memory() >= WORTH_REPORTING
-                && fs::write(format!("{DRIVER}/bind"), device).is_ok()
-        });
+    let mut detached = DETACHED.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(device) = &*detached else {
+        return;
+    };
+    if cgroup::peak_memory() < REPORTING_THRESHOLD {
+        return;
+    }
+    match fs::write(format!("{DRIVER}/bind"), device).context("attach the balloon") {
+        Ok(()) => *detached = None,
+        Err(failure) => error::log(failure),
+    }
 }

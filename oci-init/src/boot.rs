@@ -1,4 +1,4 @@
-//! What the guest kernel needs once: file systems, settings, a clock and entropy.
+//! Sets up what the guest's kernel needs before any container: file systems, settings, the clock and entropy.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -22,10 +22,12 @@ const SYSCTLS: [(&str, &str); 5] = [
     ("vm.max_map_count", "1048576"),
 ];
 
-pub const OPEN_FILE_LIMIT: u64 = 1 << 20;
+/// The `RLIMIT_NOFILE` of init, which a container's processes inherit unless they are given another.
+const OPEN_FILE_LIMIT: u64 = 1 << 20;
 
+/// Prepares the guest, once, at boot. Init must have no other thread yet.
 pub fn set_up() -> Reply<()> {
-    affinity::narrow();
+    affinity::pin_to_first_cpu();
     leave_initramfs()?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     mount("proc", "/proc", "proc", MountFlags::empty(), "")?;
@@ -46,7 +48,8 @@ pub fn set_up() -> Reply<()> {
     cgroup::set_up()
 }
 
-/// `pivot_root` refuses to leave the initial root, but leaves a bind mount of it.
+/// Makes a bind mount of the initramfs the root. The workload needs `pivot_root`, which refuses to leave the initial
+/// root itself.
 fn leave_initramfs() -> Reply<()> {
     fs::create_dir("/bound").context("create /bound")?;
     mount_bind("/", "/bound")
@@ -70,11 +73,13 @@ pub fn mount(
         .context(format_args!("mount {kind} on {target} with {options:?}"))
 }
 
+/// Sets a kernel parameter by its dotted name, in the calling thread's namespaces.
 pub fn set_sysctl(name: &str, value: &str) -> Reply<()> {
     fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value)
         .context(format_args!("set sysctl {name}"))
 }
 
+/// Sets the guest's wall clock.
 pub fn set_clock(time: SystemTime) -> Reply<()> {
     let since_epoch = time.duration_since(UNIX_EPOCH).map_err(Failure::other)?;
     clock_settime(
@@ -88,19 +93,20 @@ pub fn set_clock(time: SystemTime) -> Reply<()> {
 pub fn add_entropy(seed: [u8; 32]) -> Reply<()> {
     const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
     const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
+    /// The kernel's `struct rand_pool_info`, whose `entropy_count` is in bits.
     #[repr(C)]
-    struct PoolInfo {
-        bits: libc::c_int,
-        length: libc::c_int,
+    struct RandPoolInfo {
+        entropy_count: libc::c_int,
+        buf_size: libc::c_int,
         seed: [u8; 32],
     }
     let random = File::open("/dev/urandom").context("open /dev/urandom")?;
-    let info = PoolInfo {
-        bits: 256,
-        length: 32,
+    let info = RandPoolInfo {
+        entropy_count: 256,
+        buf_size: 32,
         seed,
     };
-    // SAFETY: RNDADDENTROPY reads two ints and then `length` bytes, which `info` holds.
+    // SAFETY: RNDADDENTROPY reads two ints and then `buf_size` bytes, which `info` holds.
     check(unsafe { libc::ioctl(random.as_raw_fd(), RNDADDENTROPY, &info) })
         .context("add entropy")?;
     // SAFETY: RNDRESEEDCRNG takes no argument.

@@ -1,4 +1,5 @@
-//! `docker diff` and `commit`: what an overlay's upper layer holds, compared with the layers below.
+//! Finds what an overlay's upper layer has changed, compared with the layers below it. This serves `docker diff`,
+//! `docker commit` and the layers of a build.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -14,22 +15,28 @@ use crate::disks::IMAGE_TREE;
 use crate::error::Context;
 use crate::root::{self, MOUNT_POINTS, UPPER};
 
-/// Hears of each path, from the root, with the bytes that the upper layer holds for it.
-type Report<'a> = &'a mut dyn FnMut(&Path, ChangeKind, u64) -> io::Result<()>;
+/// Is called for each changed path, which is relative to the root, with the number of bytes that the upper layer holds
+/// for it.
+type Visitor<'a> = &'a mut dyn FnMut(&Path, ChangeKind, u64) -> io::Result<()>;
 
+/// The directories that make up an overlay file system.
 pub struct Overlay {
+    /// The layer that takes the writes.
     pub upper: &'static str,
+    /// The read-only layers, the topmost first.
     pub lowers: &'static [&'static str],
 }
 
+/// The overlay that is the container's root.
 pub const CONTAINER: Overlay = Overlay {
     upper: UPPER,
     lowers: &[MOUNT_POINTS, IMAGE_TREE],
 };
 
-pub fn walk(report: &mut dyn FnMut(Change) -> io::Result<()>) -> Reply<()> {
+/// Calls `visitor` for each of the container's changes, with a directory before what it holds.
+pub fn list(visitor: &mut dyn FnMut(Change) -> io::Result<()>) -> Reply<()> {
     CONTAINER.walk(&mut |path, kind, size| {
-        report(Change {
+        visitor(Change {
             path: format!("/{}", path.display()),
             kind,
             size,
@@ -40,7 +47,8 @@ pub fn walk(report: &mut dyn FnMut(Change) -> io::Result<()>) -> Reply<()> {
 impl Overlay {
     /// Writes the changes as an image layer, or nothing at all if there are none.
     pub fn pack(&self, sink: &mut dyn Write) -> Reply<()> {
-        let (mut packer, mut is_empty) = (Packer::new(sink), true);
+        let mut packer = Packer::new(sink);
+        let mut is_empty = true;
         self.walk(&mut |path, kind, _| {
             is_empty = false;
             match kind {
@@ -53,63 +61,77 @@ impl Overlay {
         if is_empty { Ok(()) } else { packer.finish() }
     }
 
-    fn walk(&self, report: Report) -> Reply<()> {
-        self.visit("".as_ref(), self.lowers, false, report)
+    fn walk(&self, visitor: Visitor) -> Reply<()> {
+        let root = Directory {
+            path: Path::new(""),
+            lowers: self.lowers,
+            is_in_opaque: false,
+        };
+        self.visit(root, visitor)
             .context("compare the container with its image")
     }
 
-    /// `lowers` are the layers in which `directory` is a real directory; `hidden` says that the upper one covers them.
-    fn visit(
-        &self,
-        directory: &Path,
-        lowers: &[&str],
-        hidden: bool,
-        report: Report,
-    ) -> io::Result<()> {
-        let upper = Path::new(self.upper).join(directory);
-        let hidden = hidden || is_opaque(&upper);
+    /// Reports the changes in `directory`, and in the directories below it.
+    fn visit(&self, directory: Directory, visitor: Visitor) -> io::Result<()> {
+        let upper = Path::new(self.upper).join(directory.path);
+        let hides_lowers = directory.is_in_opaque || is_opaque(&upper);
         let mut names = names_in(&upper)?;
-        if hidden {
-            for lower in lowers {
-                names.extend(names_in(&Path::new(lower).join(directory))?);
+        if hides_lowers {
+            // What only the lower layers have is deleted, although it has no whiteout.
+            for lower in directory.lowers {
+                names.extend(names_in(&Path::new(lower).join(directory.path))?);
             }
         }
-        for path in names
-            .iter()
-            .map(|name| directory.join(name))
-            .filter(|path| !root::is_engine_file(path))
-        {
-            let below = |layer: &str| fs::symlink_metadata(Path::new(layer).join(&path)).ok();
-            let own = below(self.upper)
-                .filter(|own| !(own.file_type().is_char_device() && own.rdev() == 0));
-            let kind = match &own {
-                None => ChangeKind::Deleted,
-                Some(_) if lowers.iter().any(|lower| below(lower).is_some()) => {
-                    ChangeKind::Modified
-                }
-                Some(_) => ChangeKind::Added,
-            };
-            let size = own
-                .as_ref()
-                .filter(|own| !own.is_dir())
-                .map_or(0, fs::Metadata::len);
-            report(&path, kind, size)?;
-            if own.is_some_and(|own| own.is_dir()) {
-                let has_directory = |lower: &&str| below(lower).is_some_and(|found| found.is_dir());
-                self.visit(
-                    &path,
-                    &lowers
-                        .iter()
-                        .copied()
-                        .filter(has_directory)
-                        .collect::<Vec<_>>(),
-                    hidden,
-                    report,
-                )?;
+        for name in names {
+            let path = directory.path.join(name);
+            if root::is_injected_file(&path) {
+                continue;
             }
+            let stat_in = |layer: &str| fs::symlink_metadata(Path::new(layer).join(&path)).ok();
+            let Some(metadata) = stat_in(self.upper).filter(|found| !is_whiteout(found)) else {
+                visitor(&path, ChangeKind::Deleted, 0)?;
+                continue;
+            };
+            let kind = if directory
+                .lowers
+                .iter()
+                .any(|lower| stat_in(lower).is_some())
+            {
+                ChangeKind::Modified
+            } else {
+                ChangeKind::Added
+            };
+            if !metadata.is_dir() {
+                visitor(&path, kind, metadata.len())?;
+                continue;
+            }
+            visitor(&path, kind, 0)?;
+            let mut lowers = directory.lowers.to_vec();
+            lowers.retain(|lower| stat_in(lower).is_some_and(|found| found.is_dir()));
+            let child = Directory {
+                path: &path,
+                lowers: &lowers,
+                is_in_opaque: hides_lowers,
+            };
+            self.visit(child, visitor)?;
         }
         Ok(())
     }
+}
+
+/// A directory of the upper layer that is to be compared.
+struct Directory<'a> {
+    /// The path from the overlay's root.
+    path: &'a Path,
+    /// The lower layers in which that path is a real directory, and not a link to one.
+    lowers: &'a [&'a str],
+    /// Whether a directory above it is opaque.
+    is_in_opaque: bool,
+}
+
+/// Whether this is the overlay's mark for a deleted file: a character device with the number 0.
+fn is_whiteout(metadata: &fs::Metadata) -> bool {
+    metadata.file_type().is_char_device() && metadata.rdev() == 0
 }
 
 fn names_in(directory: &Path) -> io::Result<BTreeSet<OsString>> {
@@ -120,6 +142,7 @@ fn names_in(directory: &Path) -> io::Result<BTreeSet<OsString>> {
     }
 }
 
+/// Whether the overlay has marked this directory of the upper layer as hiding all that the lower layers have in it.
 fn is_opaque(directory: &Path) -> bool {
     let mut value = [0];
     rustix::fs::lgetxattr(directory, "trusted.overlay.opaque", &mut value).is_ok() && value == *b"y"

@@ -1,4 +1,4 @@
-//! `docker cp`. Everything here runs on a thread whose root is the container's.
+//! The guest's side of `docker cp`. Every function here must run on a thread whose root is the container's.
 
 use std::fs;
 use std::io::{self, Read, Write};
@@ -19,13 +19,15 @@ fn path_failure(path: &str, error: &io::Error) -> Failure {
     Failure::new(kind, format!("lstat {path}: {}", describe(error)))
 }
 
-/// The last component as written: `dir/.` is called `.`, which asks for the contents without the directory.
+/// Returns a path's last component as it is written. That of `dir/.` is `.`, which asks for the contents without the
+/// directory.
 fn base_name(path: &str) -> &str {
     path.rsplit('/')
         .find(|component| !component.is_empty())
         .unwrap_or("/")
 }
 
+/// Describes the file at `path`, without following a final symbolic link.
 pub fn status(path: &str) -> Reply<PathStatus> {
     let metadata = fs::symlink_metadata(path).map_err(|error| path_failure(path, &error))?;
     let link_target = metadata
@@ -43,7 +45,7 @@ pub fn status(path: &str) -> Reply<PathStatus> {
     })
 }
 
-/// Where a link leads, even if nothing is there.
+/// Returns where a symbolic link leads, even if nothing is there.
 fn follow(link: &Path) -> PathBuf {
     fs::canonicalize(link).unwrap_or_else(|_| {
         let directory = Path::new("/").join(link.parent().unwrap_or(link));
@@ -51,6 +53,7 @@ fn follow(link: &Path) -> PathBuf {
     })
 }
 
+/// Writes the file or tree at `path` as a tar, under its base name.
 pub fn pack(path: &str, sink: &mut dyn Write) -> Reply<()> {
     let name = match base_name(path) {
         "/" | ".." => ".",
@@ -59,11 +62,10 @@ pub fn pack(path: &str, sink: &mut dyn Write) -> Reply<()> {
     archive::pack(path.as_ref(), name.as_ref(), sink)
 }
 
+/// Fails unless the destination is a directory, so that the host hears of it before it sends the tar.
 pub fn check_destination(Extraction { destination, .. }: &Extraction) -> Reply<()> {
-    if fs::metadata(destination)
-        .map_err(|error| path_failure(destination, &error))?
-        .is_dir()
-    {
+    let metadata = fs::metadata(destination).map_err(|error| path_failure(destination, &error))?;
+    if metadata.is_dir() {
         Ok(())
     } else {
         Err(Failure::new(
@@ -73,15 +75,15 @@ pub fn check_destination(Extraction { destination, .. }: &Extraction) -> Reply<(
     }
 }
 
+/// Unpacks the tar `source` as `extraction` says, and syncs the container's disk.
 pub fn unpack(source: impl Read, extraction: &Extraction) -> Reply<()> {
-    let identity = extraction
-        .owner
-        .as_ref()
-        .map(|owner| Database::load().resolve(owner, &[]))
-        .transpose()?;
+    let owner = match &extraction.owner {
+        Some(name) => Some(Database::load().resolve(name, &[])?.owner()),
+        None => None,
+    };
     let mode = Mode::Copy {
         allow_type_change: extraction.allow_type_change,
-        owner: identity.map(|identity| (identity.uid, identity.gid)),
+        owner,
     };
     archive::unpack(source, &Path::new("/").join(&extraction.destination), mode)?;
     // The copy is acknowledged, so it must survive whatever ends this VM.

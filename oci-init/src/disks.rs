@@ -1,4 +1,5 @@
-//! The two block devices, which get their backing after boot.
+//! The guest's two drives: one for the image, and one for what the container writes. Both are empty at boot, and the
+//! host puts disks into them later.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -11,15 +12,22 @@ use crate::archive::{self, Mode};
 use crate::error::{Context, check};
 use crate::{boot, root};
 
+/// The block device that holds the image.
+pub const IMAGE_DRIVE: &str = "/dev/vda";
+/// The block device that holds the container's own disk.
+pub const SCRATCH_DRIVE: &str = "/dev/vdb";
 /// The image's files. They sit in a directory so that ext4's `lost+found` is not among them.
 pub const IMAGE_TREE: &str = "/disks/image/tree";
+/// Where the image's disk is mounted.
 const IMAGE: &str = "/disks/image";
+/// Where the container's own disk is mounted.
 pub const SCRATCH: &str = "/disks/scratch";
 
-fn mount(device: &str, target: &str, flags: MountFlags, options: &str) -> Reply<()> {
+/// Mounts the ext4 on `device`. `extra_options` is empty, or starts with a comma.
+fn mount(device: &str, target: &str, flags: MountFlags, extra_options: &str) -> Reply<()> {
     const BLKFLSBUF: libc::Ioctl = 0x1261;
     let file = File::open(device).context(format_args!("open {device}"))?;
-    // Whatever the kernel has cached was read from an earlier backing, or from none.
+    // Whatever the kernel has cached was read from an earlier disk in this drive, or from none.
     // SAFETY: BLKFLSBUF takes no argument.
     check(unsafe { libc::ioctl(file.as_raw_fd(), BLKFLSBUF, 0) })
         .context(format_args!("flush {device}"))?;
@@ -29,32 +37,36 @@ fn mount(device: &str, target: &str, flags: MountFlags, options: &str) -> Reply<
         target,
         "ext4",
         flags,
-        &format!("noinit_itable,no_prefetch_block_bitmaps{options}"),
+        &format!("noinit_itable,no_prefetch_block_bitmaps{extra_options}"),
     )
 }
 
+/// Mounts the image read-only, and the container's own disk for writing.
 pub fn mount_for_container() -> Reply<()> {
-    mount("/dev/vda", IMAGE, MountFlags::RDONLY, "")?;
-    mount("/dev/vdb", SCRATCH, MountFlags::empty(), ",discard")
+    mount(IMAGE_DRIVE, IMAGE, MountFlags::RDONLY, "")?;
+    mount(SCRATCH_DRIVE, SCRATCH, MountFlags::empty(), ",discard")
 }
 
-/// Not `sync`, which through a mount would wait for all of the host's disk.
+/// Writes the container's files to its disk. It does not use `sync`, which through a volume or a bind would wait for
+/// all of the host's disk.
 pub fn sync_scratch() -> Reply<()> {
     rustix::fs::syncfs(File::open(SCRATCH)?).context("write the container's files to disk")
 }
 
-/// Runs `work` with the image disk mounted. It is clean and unmounted afterwards, so that the host can take it.
+/// Runs `work` with the image disk mounted for writing. The disk is clean and unmounted afterwards, so that the host
+/// can take it.
 pub fn with_image(work: impl FnOnce() -> Reply<()>) -> Reply<()> {
-    mount("/dev/vda", IMAGE, MountFlags::NOATIME, "")?;
+    mount(IMAGE_DRIVE, IMAGE, MountFlags::NOATIME, "")?;
     let done = fs::create_dir_all(IMAGE_TREE)
         .context("create the image's root")
         .and_then(|()| work());
     done.and(unmount(IMAGE, UnmountFlags::empty()).context("unmount the image"))
 }
 
+/// Unpacks an image layer onto the image disk.
 pub fn apply_layer(layer: impl Read + Send) -> Reply<()> {
     with_image(|| {
-        root::within(IMAGE_TREE, || {
+        root::in_chroot(IMAGE_TREE, || {
             archive::unpack(layer, "/".as_ref(), Mode::Layer)?;
             rustix::fs::syncfs(File::open("/")?).context("write the layer to disk")
         })

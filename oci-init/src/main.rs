@@ -1,4 +1,7 @@
-//! PID 1 of a Bulkhead guest. It boots knowing nothing, then does what the host asks over vsock.
+//! PID 1 of a Bulkhead guest. It boots knowing nothing of its container ([`boot`]), and then does what the host asks
+//! over vsock ([`server`]). The requests are defined in the crate `bulkhead-protocol`.
+//!
+//! The same binary is also the init of `docker run --init` ([`mini_init`]).
 
 mod affinity;
 mod archive;
@@ -9,6 +12,7 @@ mod changes;
 mod copy;
 mod disks;
 mod error;
+mod file_ops;
 mod mini_init;
 mod mounts;
 mod netlink;
@@ -19,7 +23,6 @@ mod server;
 mod top;
 mod users;
 mod warm;
-mod workbench;
 
 fn main() {
     if std::env::args_os()
@@ -35,6 +38,6 @@ fn main() {
     }
     let Err(failure) = boot::set_up().and_then(|()| server::serve());
     // The kernel panics when PID 1 exits, and the host reports the console.
-    eprintln!("oci-init: {failure}");
+    error::log(failure);
     std::process::exit(1);
 }

@@ -1,4 +1,5 @@
-//! `docker run --init`: this same binary as the container's PID 1, passing on signals and reaping orphans.
+//! The init of `docker run --init`. This same binary runs as the container's PID 1, where it passes signals on to the
+//! command and reaps orphans.
 
 use std::io::{self, IsTerminal};
 use std::mem::MaybeUninit;
@@ -10,7 +11,7 @@ use rustix::process::{Pid, WaitOptions, getpid, wait};
 use crate::error::describe;
 use crate::process::exit_code;
 
-/// Where it appears in the container.
+/// Where the binary is mounted in the container. It acts as this init when it is started under this name.
 pub const PATH: &str = "/sbin/docker-init";
 
 /// Runs the command that follows `--`, and exits as it does.
@@ -30,21 +31,22 @@ pub fn run() -> ! {
             Ok(())
         });
     }
-    let child = command
-        .spawn()
-        .map(|child| Pid::from_child(&child))
-        .unwrap_or_else(|error| {
+    let child = match command.spawn() {
+        Ok(child) => Pid::from_child(&child),
+        Err(error) => {
             eprintln!(
                 "docker-init: exec {} failed: {}",
                 program.display(),
                 describe(&error)
             );
+            // These are a shell's codes for a command that is missing, and for one that cannot be run.
             exit(if error.kind() == io::ErrorKind::NotFound {
                 127
             } else {
                 126
             })
-        });
+        }
+    };
     loop {
         // SAFETY: `signals` is initialised, and the second argument may be null.
         let signal = unsafe { libc::sigwaitinfo(&signals, std::ptr::null_mut()) };

@@ -1,4 +1,4 @@
-//! The few requests of rtnetlink(7) that init makes.
+//! The few requests of rtnetlink(7) with which init sets up interfaces, addresses and routes.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -8,16 +8,21 @@ use libc::*;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 const IFLA_VLAN_ID: u16 = 1;
-const CREATE: c_int = NLM_F_CREATE | NLM_F_REPLACE;
-const INET: u8 = 2;
+const CREATE_OR_REPLACE: c_int = NLM_F_CREATE | NLM_F_REPLACE;
+const NLMSG_HDRLEN: usize = size_of::<nlmsghdr>();
+const NLA_HDRLEN: usize = size_of::<nlattr>();
+const NLA_ALIGNTO: usize = 4;
+/// `AF_INET`, in the one byte that messages have for it.
+const FAMILY_INET: u8 = 2;
 
-/// It acts on the network namespace that it was opened in.
+/// A routing socket. It acts on the network namespace that it was opened in, wherever its user has moved since.
 pub struct Netlink(OwnedFd);
 
+/// Encodes an `nlattr` with its value and padding.
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let length = u16::try_from(4 + value.len()).unwrap_or(0);
+    let length = u16::try_from(NLA_HDRLEN + value.len()).unwrap_or(0);
     let mut bytes = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
+    bytes.resize(bytes.len().next_multiple_of(NLA_ALIGNTO), 0);
     bytes
 }
 
@@ -25,7 +30,7 @@ fn interface_name(name: &str) -> Vec<u8> {
     attribute(IFLA_IFNAME, format!("{name}\0").as_bytes())
 }
 
-/// An `ifinfomsg` that sets these flags, and leaves the others.
+/// Encodes an `ifinfomsg` that sets these flags of an interface, and leaves its others alone.
 fn link(index: u32, flags: c_int) -> Vec<u8> {
     [
         [0; 4],
@@ -37,6 +42,7 @@ fn link(index: u32, flags: c_int) -> Vec<u8> {
 }
 
 impl Netlink {
+    /// Opens a socket in the calling thread's network namespace.
     pub fn open() -> io::Result<Self> {
         Ok(Self(socket_with(
             AddressFamily::NETLINK,
@@ -46,39 +52,41 @@ impl Netlink {
         )?))
     }
 
+    /// Returns the index of the interface called `name`.
     pub fn index_of(&self, name: &str) -> io::Result<u32> {
         Ok(rustix::net::netdevice::name_to_index(&self.0, name)?)
     }
 
+    /// Sends a message whose body is `parts`, and waits for the kernel's acknowledgement.
     fn request(&self, kind: u16, flags: c_int, parts: &[Vec<u8>]) -> io::Result<()> {
         let body = parts.concat();
-        let length = u32::try_from(16 + body.len()).unwrap_or(0);
+        let length = u32::try_from(NLMSG_HDRLEN + body.len()).unwrap_or(0);
         let flags = u16::try_from(flags | NLM_F_REQUEST | NLM_F_ACK).unwrap_or(0);
-        rustix::io::write(
-            &self.0,
-            &[
-                &length.to_ne_bytes()[..],
-                &kind.to_ne_bytes(),
-                &flags.to_ne_bytes(),
-                &[0; 8],
-                &body,
-            ]
-            .concat(),
-        )?;
-        // A header, and then the negated errno.
-        let mut answer = [0; 20];
-        rustix::io::read(&self.0, &mut answer)?;
-        let [.., a, b, c, d] = answer;
+        let sequence_and_port = [0; 8];
+        let message = [
+            &length.to_ne_bytes()[..],
+            &kind.to_ne_bytes(),
+            &flags.to_ne_bytes(),
+            &sequence_and_port,
+            &body,
+        ];
+        rustix::io::write(&self.0, &message.concat())?;
+        // The acknowledgement is a header and an `nlmsgerr`, which starts with the negated errno.
+        let mut reply = [0; NLMSG_HDRLEN + size_of::<c_int>()];
+        rustix::io::read(&self.0, &mut reply)?;
+        let [.., a, b, c, d] = reply;
         match i32::from_ne_bytes([a, b, c, d]) {
             0 => Ok(()),
             negated => Err(io::Error::from_raw_os_error(-negated)),
         }
     }
 
-    pub fn raise_as(&self, index: u32, name: &str) -> io::Result<()> {
+    /// Names an interface and brings it up.
+    pub fn bring_up_as(&self, index: u32, name: &str) -> io::Result<()> {
         self.request(RTM_NEWLINK, 0, &[link(index, IFF_UP), interface_name(name)])
     }
 
+    /// Deletes an interface, and with it its addresses and routes.
     pub fn delete(&self, index: u32) -> io::Result<()> {
         self.request(RTM_DELLINK, 0, &[link(index, 0)])
     }
@@ -100,12 +108,18 @@ impl Netlink {
         self.request(RTM_NEWLINK, NLM_F_CREATE | NLM_F_EXCL, &parts)
     }
 
+    /// Gives an interface an address, and the broadcast address of its network.
     pub fn add_address(&self, index: u32, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
         let broadcast = address.to_bits() | u32::MAX.checked_shr(prefix.into()).unwrap_or(0);
-        let header = [[INET, prefix, 0, RT_SCOPE_UNIVERSE], index.to_ne_bytes()].concat();
+        // This is an `ifaddrmsg`: family, prefix length, flags, scope and interface.
+        let header = [
+            [FAMILY_INET, prefix, 0, RT_SCOPE_UNIVERSE],
+            index.to_ne_bytes(),
+        ]
+        .concat();
         self.request(
             RTM_NEWADDR,
-            CREATE,
+            CREATE_OR_REPLACE,
             &[
                 header,
                 attribute(IFA_LOCAL, &address.octets()),
@@ -114,28 +128,23 @@ impl Netlink {
         )
     }
 
+    /// Routes the network `destination`/`prefix` through `gateway`, in place of any route that it had.
     pub fn replace_route(
         &self,
-        (destination, prefix): (Ipv4Addr, u8),
+        destination: Ipv4Addr,
+        prefix: u8,
         gateway: Ipv4Addr,
     ) -> io::Result<()> {
-        let header = vec![
-            INET,
-            prefix,
-            0,
-            0,
-            RT_TABLE_MAIN,
-            RTPROT_BOOT,
-            RT_SCOPE_UNIVERSE,
-            RTN_UNICAST,
-            0,
-            0,
-            0,
-            0,
-        ];
+        // This is an `rtmsg`, with no source prefix, type of service or flags.
+        let header = [
+            [FAMILY_INET, prefix, 0, 0],
+            [RT_TABLE_MAIN, RTPROT_BOOT, RT_SCOPE_UNIVERSE, RTN_UNICAST],
+            0_u32.to_ne_bytes(),
+        ]
+        .concat();
         self.request(
             RTM_NEWROUTE,
-            CREATE,
+            CREATE_OR_REPLACE,
             &[
                 header,
                 attribute(RTA_DST, &destination.octets()),

@@ -1,4 +1,5 @@
-//! The container's root: an overlay of its own disk on the image, with the files that the engine supplies.
+//! The container's root file system: an overlay of its own disk on the image, with the files that the daemon supplies
+//! mounted in `/etc`.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
@@ -15,16 +16,18 @@ use crate::disks::{self, IMAGE_TREE, SCRATCH};
 use crate::error::Context;
 use crate::{boot, mini_init};
 
-/// The overlay alone.
+/// The overlay with nothing mounted on it, which is what `docker export` sees.
 pub const OVERLAY: &str = "/container/overlay";
-/// The overlay with the engine's files mounted on it: what the workload and `docker cp` see.
+/// The overlay with the daemon's `/etc` files mounted on it, which is what the workload and `docker cp` see.
 pub const ROOT: &str = "/container/root";
-/// What the container has written.
+/// The overlay's upper layer, which holds what the container has written.
 pub const UPPER: &str = "/disks/scratch/upper";
 /// A layer between image and container with the mount points, so that they do not count as the container's changes.
 pub const MOUNT_POINTS: &str = "/container/mount-points";
+/// Where the daemon's `/etc` files are kept, in the guest's memory.
 const ETC: &str = "/container/etc";
 
+/// Mounts the two disks, and assembles the root at [`ROOT`].
 pub fn mount(files: &EtcFiles) -> Reply<()> {
     disks::mount_for_container()?;
     make_mount_points().context("make the mount points")?;
@@ -45,15 +48,15 @@ pub fn mount(files: &EtcFiles) -> Reply<()> {
         .context("create the root")?;
     mount_bind(OVERLAY, ROOT).context("bind the root")?;
     write_etc_files(files)?;
-    ["hostname", "hosts", "resolv.conf"]
-        .iter()
-        .try_for_each(|name| {
-            mount_bind(format!("{ETC}/{name}"), format!("{ROOT}/etc/{name}"))
-                .context(format_args!("mount /etc/{name}"))
-        })
+    for name in ["hostname", "hosts", "resolv.conf"] {
+        mount_bind(format!("{ETC}/{name}"), format!("{ROOT}/etc/{name}"))
+            .context(format_args!("mount /etc/{name}"))?;
+    }
+    Ok(())
 }
 
-/// A file is written only when the engine's version of it changes, so that the workload's own edits last.
+/// Writes the daemon's `/etc` files. Each is written only when the daemon's version of it has changed, so that the
+/// workload's own edits last.
 pub fn write_etc_files(files: &EtcFiles) -> Reply<()> {
     static WRITTEN: Mutex<[Option<String>; 3]> = Mutex::new([None, None, None]);
     let named = [
@@ -71,6 +74,7 @@ pub fn write_etc_files(files: &EtcFiles) -> Reply<()> {
     Ok(())
 }
 
+/// Fills the layer [`MOUNT_POINTS`] with the directories and files that every container has.
 fn make_mount_points() -> std::io::Result<()> {
     fs::create_dir_all(MOUNT_POINTS)?;
     for name in ["dev", "dev/pts", "dev/shm", "etc", "proc", "sys"] {
@@ -91,25 +95,27 @@ fn make_mount_points() -> std::io::Result<()> {
     symlink("/proc/mounts", format!("{MOUNT_POINTS}/etc/mtab"))
 }
 
-/// The topmost layer decides a directory's owner and mode, so one that covers the image's must repeat them.
-pub fn make_directory_like(path: &str, model: &str) -> std::io::Result<()> {
+/// Creates the directory `path` with the owner and mode of `original`, if that is a directory. In an overlay the
+/// topmost layer decides both, so a directory that covers the image's must repeat them.
+pub fn make_directory_like(path: &str, original: &str) -> std::io::Result<()> {
     fs::create_dir(path)?;
-    match fs::symlink_metadata(model) {
-        Ok(model) if model.is_dir() => {
-            chown(path, Some(model.uid()), Some(model.gid()))?;
-            fs::set_permissions(path, Permissions::from_mode(model.mode()))
+    match fs::symlink_metadata(original) {
+        Ok(original) if original.is_dir() => {
+            chown(path, Some(original.uid()), Some(original.gid()))?;
+            fs::set_permissions(path, Permissions::from_mode(original.mode()))
         }
         _ => Ok(()),
     }
 }
 
-/// Whether the engine, and not the container, put this path in the upper layer.
-pub fn is_engine_file(path: &Path) -> bool {
+/// Whether Bulkhead, and not the container, put this path in the upper layer.
+pub fn is_injected_file(path: &Path) -> bool {
     path.ends_with(mini_init::PATH.trim_start_matches('/')) || path == Path::new(BUILD_SCRIPT)
 }
 
-/// Runs `work` on a thread whose root is `directory`, so that no symbolic link leads out of it.
-pub fn within<T: Send>(directory: &str, work: impl FnOnce() -> Reply<T> + Send) -> Reply<T> {
+/// Runs `work` on a new thread whose root is `directory`, so that no symbolic link leads out of it. The thread ends
+/// with the work, so no other work ever finds its root changed.
+pub fn in_chroot<T: Send>(directory: &str, work: impl FnOnce() -> Reply<T> + Send) -> Reply<T> {
     let confined = || {
         // SAFETY: only the root and working directory are unshared; descriptors stay common to all threads.
         unsafe { unshare_unsafe(UnshareFlags::FS) }

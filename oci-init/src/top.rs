@@ -1,4 +1,4 @@
-//! The container's processes, read from the `/proc` that the workload has.
+//! Lists the container's processes for `docker top`, from the `/proc` that is mounted in the container.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,27 +12,41 @@ use crate::error::Context;
 use crate::users::Database;
 use crate::{cgroup, process, root};
 
-const FIRST_PTS_MAJOR: u64 = 136;
+/// The major number of the terminals under `/dev/pts`.
+const UNIX98_PTY_SLAVE_MAJOR: u64 = 136;
+/// Longer command lines are cut to this many bytes.
 const MAX_COMMAND_LENGTH: usize = 64 << 10;
 
+/// The positions of the fields of `/proc/PID/stat`, with the names and numbers of proc_pid_stat(5).
+mod field {
+    pub const STATE: usize = 3;
+    pub const PPID: usize = 4;
+    pub const TTY_NR: usize = 7;
+    pub const UTIME: usize = 14;
+    pub const STIME: usize = 15;
+    pub const STARTTIME: usize = 22;
+    pub const VSIZE: usize = 23;
+    pub const RSS: usize = 24;
+}
+
+/// Describes every process in the workload's PID namespace.
 pub fn list() -> Reply<Vec<ProcessInfo>> {
-    root::within(&format!("/proc/{}/root", process::workload_pid()?), || {
+    root::in_chroot(&format!("/proc/{}/root", process::workload_pid()?), || {
         let users = Database::load();
         let entries = fs::read_dir("/proc").context("list processes")?;
-        // A process that ends meanwhile is left out.
-        Ok(entries
-            .filter_map(|entry| describe(entry.ok()?.file_name().to_str()?.parse().ok()?, &users))
-            .collect())
+        let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        Ok(pids.filter_map(|pid| describe(pid, &users)).collect())
     })
 }
 
+/// Describes one process, or returns `None` if it has ended meanwhile.
 fn describe(pid: u32, users: &Database) -> Option<ProcessInfo> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
     let fields: Vec<&str> = rest.split(' ').collect();
-    // Numbered as in proc_pid_stat(5), where the state is field 3.
-    let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
+    // The state is the first field after the name.
+    let number = |position: usize| fields.get(position - field::STATE)?.parse::<u64>().ok();
     let ticks = |count: u64| Duration::from_millis(count * 1000 / clock_ticks_per_second());
 
     let mut arguments = fs::read(format!("/proc/{pid}/cmdline")).ok()?;
@@ -41,23 +55,23 @@ fn describe(pid: u32, users: &Database) -> Option<ProcessInfo> {
         .trim_end_matches('\0')
         .replace('\0', " ");
     let uid = fs::metadata(format!("/proc/{pid}")).ok()?.uid();
-    let device = number(7)?;
-    let resident_memory = number(24)? * page_size() as u64;
+    let device = number(field::TTY_NR)?;
+    let resident_memory = number(field::RSS)? * page_size() as u64;
     Some(ProcessInfo {
         pid,
-        parent: number(4)?.try_into().ok()?,
+        parent: number(field::PPID)?.try_into().ok()?,
         uid,
         user: users
             .user_name(uid)
             .map_or_else(|| uid.to_string(), str::to_owned),
         state: (*fields.first()?).to_owned(),
-        terminal: (u64::from(rustix::fs::major(device)) == FIRST_PTS_MAJOR)
+        terminal: (u64::from(rustix::fs::major(device)) == UNIX98_PTY_SLAVE_MAJOR)
             .then(|| rustix::fs::minor(device)),
-        cpu_time: ticks(number(14)? + number(15)?),
+        cpu_time: ticks(number(field::UTIME)? + number(field::STIME)?),
         age: Duration::try_from(clock_gettime(ClockId::Boottime))
             .ok()?
-            .saturating_sub(ticks(number(22)?)),
-        virtual_memory: number(23)?,
+            .saturating_sub(ticks(number(field::STARTTIME)?)),
+        virtual_memory: number(field::VSIZE)?,
         resident_memory,
         memory_share: resident_memory as f64 / cgroup::total_memory() as f64,
         command: if command.is_empty() {

@@ -6,17 +6,43 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use bulkhead_protocol::{Failure, FailureKind, Reply};
 
+/// No more than this is read of either file.
 const MAX_DATABASE_SIZE: u64 = 16 << 20;
 
+/// The positions in [`Entry::rest`] of the primary group and the home directory, for a line of `/etc/passwd`.
+const PASSWD_GID: usize = 0;
+const PASSWD_HOME: usize = 2;
+
+/// The user and the group that a file belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// The ids and the home directory that a `user[:group]` stands for.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Identity {
     pub uid: u32,
+    /// The primary group.
     pub gid: u32,
     /// Every group, the primary one first.
     pub groups: Vec<u32>,
+    /// The user's home directory, or `/` if it has none.
     pub home: String,
 }
 
+impl Identity {
+    /// Returns the owner of the files that are made for this user.
+    pub fn owner(&self) -> Owner {
+        Owner {
+            uid: self.uid,
+            gid: self.gid,
+        }
+    }
+}
+
+/// The text of a container's `/etc/passwd` and `/etc/group`.
 pub struct Database {
     passwd: String,
     group: String,
@@ -26,9 +52,11 @@ pub struct Database {
 struct Entry<'a> {
     name: &'a str,
     id: u32,
+    /// The fields after the number.
     rest: Vec<&'a str>,
 }
 
+/// Parses either file, and skips comments and malformed lines.
 fn entries(text: &str) -> impl Iterator<Item = Entry<'_>> {
     text.lines()
         .map(str::trim)
@@ -43,7 +71,8 @@ fn entries(text: &str) -> impl Iterator<Item = Entry<'_>> {
         })
 }
 
-/// The image decides what these paths are, so a pipe must not hang us nor a device fill the memory.
+/// Reads as much of a file as can be read at once. The image decides what the path is, so a pipe must not hang init,
+/// nor a device fill the memory.
 fn read_text(path: &str) -> String {
     let mut bytes = Vec::new();
     if let Ok(file) = OpenOptions::new()
@@ -51,24 +80,24 @@ fn read_text(path: &str) -> String {
         .custom_flags(libc::O_NONBLOCK)
         .open(path)
     {
+        // A file that cannot be read counts as one that ends there, just as a missing one counts as empty.
         let _ = file.take(MAX_DATABASE_SIZE).read_to_end(&mut bytes);
     }
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-fn numeric(text: &str) -> Reply<Option<u32>> {
+/// Parses a user or group id. Returns `None` for a name, and fails for a number that is out of range.
+fn parse_id(text: &str) -> Reply<Option<u32>> {
     let Ok(number) = text.parse::<i64>() else {
         return Ok(None);
     };
-    let id = u32::try_from(number)
-        .ok()
-        .filter(|id| i32::try_from(*id).is_ok());
-    id.map(Some).ok_or_else(|| {
-        Failure::new(
+    match u32::try_from(number) {
+        Ok(id) if i32::try_from(id).is_ok() => Ok(Some(id)),
+        _ => Err(Failure::new(
             FailureKind::Invalid,
             "uids and gids must be in range 0-2147483647",
-        )
-    })
+        )),
+    }
 }
 
 fn unknown(what: &str, name: &str, file: &str) -> Failure {
@@ -87,6 +116,7 @@ impl Database {
         }
     }
 
+    /// Returns the name of the first user that has this id.
     pub fn user_name(&self, uid: u32) -> Option<&str> {
         entries(&self.passwd)
             .find(|entry| entry.id == uid)
@@ -94,22 +124,23 @@ impl Database {
     }
 
     fn group_id(&self, group: &str) -> Reply<u32> {
-        let by_name = || {
-            entries(&self.group)
-                .find(|entry| entry.name == group)
-                .map(|entry| entry.id)
-        };
-        numeric(group)?
-            .or_else(by_name)
+        if let Some(gid) = parse_id(group)? {
+            return Ok(gid);
+        }
+        entries(&self.group)
+            .find(|entry| entry.name == group)
+            .map(|entry| entry.id)
             .ok_or_else(|| unknown("group", group, "group"))
     }
 
+    /// Looks up `specification`, which is `user[:group]` by name or number, or empty for root. Without a group, the
+    /// user gets its primary group and all that list it as a member.
     pub fn resolve(&self, specification: &str, extra_groups: &[String]) -> Reply<Identity> {
         let (user, group) = specification.split_once(':').unwrap_or((specification, ""));
         let number = if user.is_empty() {
             Some(0)
         } else {
-            numeric(user)?
+            parse_id(user)?
         };
         let entry = entries(&self.passwd)
             .find(|entry| number.map_or(entry.name == user, |uid| entry.id == uid));
@@ -124,7 +155,11 @@ impl Database {
 
         let mut groups = Vec::new();
         if group.is_empty() {
-            groups.push(field(0).and_then(|gid| gid.parse().ok()).unwrap_or(0));
+            groups.push(
+                field(PASSWD_GID)
+                    .and_then(|gid| gid.parse().ok())
+                    .unwrap_or(0),
+            );
             let is_member = |group: &Entry| {
                 let members = group.rest.first().map_or("", |members| members);
                 entry
@@ -140,7 +175,7 @@ impl Database {
         }
         let mut seen = std::collections::BTreeSet::new();
         groups.retain(|gid| seen.insert(*gid));
-        let home = field(2)
+        let home = field(PASSWD_HOME)
             .filter(|home| !home.is_empty())
             .unwrap_or("/")
             .to_owned();

@@ -1,67 +1,71 @@
-//! Readies a guest that waits for a container, or one that is saved or restored.
+//! Handles the requests for a guest that waits in the pool, or that is about to be saved or has been restored.
+//!
+//! A *rehearsal* is a trial start of a container on empty disks, which is then undone. An emulator translates code when
+//! it first meets it, and a kernel fills its caches on first use, so the real start is faster afterwards.
 
 use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
-use bulkhead_protocol::warm::{Rehearsal, STAND_IN, Warming};
+use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal, WarmRequest};
 use bulkhead_protocol::{Interfaces, Preparation, Reply, frame};
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use socket2::{Domain, Socket, Type};
 
-use crate::disks::{self, IMAGE_TREE};
+use crate::disks::{self, IMAGE_DRIVE, IMAGE_TREE, SCRATCH_DRIVE};
 use crate::error::{Context, check};
 use crate::{balloon, boot, cgroup, network, process, root, server};
 
-const DRIVES: [&str; 2] = ["/dev/vda", "/dev/vdb"];
-
-pub fn handle(host: &Arc<Socket>, warming: Warming) -> io::Result<()> {
-    let reply = match warming {
-        Warming::Rehearse(rehearsal) => rehearse(*rehearsal),
-        Warming::BecomeTemplate => balloon::detach(),
-        Warming::Suspend => process::suspend(),
-        Warming::Wake(preparation) => wake(&preparation),
-        Warming::Resume(limits) => return process::resume(host, &limits),
+/// Carries out `request`, and replies on `host`.
+pub fn handle(host: &Arc<Socket>, request: WarmRequest) -> io::Result<()> {
+    let reply = match request {
+        WarmRequest::Rehearse(rehearsal) => rehearse(*rehearsal),
+        WarmRequest::BecomeTemplate => balloon::detach(),
+        WarmRequest::PrepareCheckpoint => process::prepare_checkpoint(),
+        WarmRequest::FinishRestore(preparation) => finish_restore(&preparation),
+        WarmRequest::Resume(limits) => return process::resume(host, &limits),
     };
     frame::send(&**host, &reply)
 }
 
-fn wake(preparation: &Preparation) -> Reply<()> {
+/// Replaces what a restored guest has kept from the time of its checkpoint.
+fn finish_restore(preparation: &Preparation) -> Reply<()> {
     boot::set_clock(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
     root::write_etc_files(&preparation.files)
 }
 
-/// An emulator translates code when it first meets it, and a kernel fills its caches on first use. A child does the
-/// work, so that its mounts and its changes to our own state end with it.
+/// Runs a rehearsal. A forked child does the work, so that its mounts and its changes to init's own state end with it.
 fn rehearse(rehearsal: Rehearsal) -> Reply<()> {
-    let (outcome, report) = io::pipe()?;
+    let (result_reader, result_writer) = io::pipe()?;
     // SAFETY: glibc keeps its allocator usable after `fork`, and no other request is under way to hold a lock.
     let pid = unsafe { libc::fork() };
     check(pid).context("fork")?;
     let Some(child) = Pid::from_raw(pid) else {
-        let _ = frame::send(report, &play(rehearsal));
+        // If this fails, the parent finds the pipe closed, and fails the request.
+        let _ = frame::send(result_writer, &start_trial_container(rehearsal));
         // SAFETY: ends the child without running the parent's exit handlers.
         unsafe { libc::_exit(0) }
     };
-    drop(report);
-    frame::receive::<Reply<()>>(outcome)??;
+    drop(result_writer);
+    frame::receive::<Reply<()>>(result_reader)??;
     waitpid(Some(child), WaitOptions::empty()).context("end the rehearsal")?;
     // This fails while anything has the drive mounted, and the host is about to change its disk.
-    for drive in DRIVES {
+    for drive in [IMAGE_DRIVE, SCRATCH_DRIVE] {
         OpenOptions::new()
             .read(true)
             .custom_flags(libc::O_EXCL)
             .open(drive)
             .context(format_args!("release {drive}"))?;
     }
-    cgroup::renew()
+    cgroup::recreate()
 }
 
-fn play(rehearsal: Rehearsal) -> Reply<()> {
+/// Does what the requests of a real start would do, and waits for the workload to exit.
+fn start_trial_container(rehearsal: Rehearsal) -> Reply<()> {
     // SAFETY: the descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.context("make a mount namespace")?;
     for directory in ["/disks", "/container"] {
@@ -79,10 +83,11 @@ fn play(rehearsal: Rehearsal) -> Reply<()> {
     })
 }
 
+/// Writes an image whose only file is a copy of init.
 fn make_image() -> Reply<()> {
     disks::with_image(|| {
         fs::create_dir(format!("{IMAGE_TREE}/sbin"))
-            .and_then(|()| fs::copy("/init", format!("{IMAGE_TREE}{STAND_IN}")))
+            .and_then(|()| fs::copy("/init", format!("{IMAGE_TREE}{REHEARSAL_PROGRAM}")))
             .map(drop)
             .context("write the rehearsal's image")
     })

@@ -1,15 +1,17 @@
+//! How a request fails. Init and the runner both reply with these types.
+
 use serde::{Deserialize, Serialize};
 
-/// The answer to a request.
+/// The reply to a request: its result, or why it failed.
 pub type Reply<T> = Result<T, Failure>;
 
 /// Why a request failed, in words fit for the user.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
-    /// What a program can act on.
+    /// The class of the failure, from which the daemon derives a status code or an exit code.
     pub kind: FailureKind,
-    /// The action and its cause.
+    /// The action that failed and its cause.
     pub message: String,
 }
 
@@ -26,13 +28,13 @@ pub enum FailureKind {
     Invalid,
     /// The request needs a process that is not running.
     NotRunning,
-    /// Anything else.
+    /// Any other failure, including a kind that only a newer peer knows.
     #[serde(other)]
     Other,
 }
 
 impl Failure {
-    /// A failure of the given kind.
+    /// Makes a failure of the given kind.
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         Self {
             kind,
@@ -40,17 +42,17 @@ impl Failure {
         }
     }
 
-    /// A failure of no particular kind.
+    /// Makes a failure of the kind [`FailureKind::Other`].
     pub fn other(message: impl ToString) -> Self {
         Self::new(FailureKind::Other, message.to_string())
     }
 
-    /// The failure of a request that needs the workload.
+    /// Makes the failure of a request that needs the workload when it is not running.
     pub fn not_running() -> Self {
         Self::new(FailureKind::NotRunning, "the container is not running")
     }
 
-    /// The exit code of a process that failed to start in this way.
+    /// Returns the exit code that Docker gives a process which failed to start in this way.
     pub fn exit_code(&self) -> u8 {
         match self.kind {
             FailureKind::CommandNotFound => 127,

@@ -1,24 +1,26 @@
+//! The messages about a container's files: those of `docker cp`, `docker diff` and a Dockerfile's file steps.
+
 use serde::{Deserialize, Serialize};
 
 /// What `lstat` says of a path in the container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PathStatus {
-    /// The last component, as it was asked for.
+    /// The path's last component, as the request spelled it.
     pub name: String,
-    /// In bytes.
+    /// The file's size in bytes.
     pub size: u64,
-    /// `st_mode`, with the file type.
+    /// The file's `st_mode`, which includes its type.
     pub mode: u32,
-    /// Seconds and nanoseconds since the epoch.
+    /// The time of the last modification, as seconds and nanoseconds since the epoch.
     pub modified: (i64, u32),
     /// For a symbolic link, the absolute path that it leads to.
     pub link_target: Option<String>,
 }
 
-/// Where and how to unpack a tar.
+/// Where and how to unpack the tar of a `docker cp` into a container.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Extraction {
-    /// An existing directory.
+    /// The directory to unpack into, which must exist.
     pub destination: String,
     /// Whether a directory may replace a file, and a file a directory.
     pub allow_type_change: bool,
@@ -29,46 +31,47 @@ pub struct Extraction {
 /// One difference between a container's files and its image's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
-    /// Absolute.
+    /// The absolute path in the container.
     pub path: String,
-    /// How it differs.
+    /// How the path differs from the image.
     pub kind: ChangeKind,
-    /// The bytes that the container holds for it.
+    /// The number of bytes that the container's own disk holds for the path.
     pub size: u64,
 }
 
 /// How a path differs from the image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ChangeKind {
-    /// Both have it.
+    /// Both the image and the container have the path, and the container has changed it.
     Modified,
-    /// Only the container has it.
+    /// Only the container has the path.
     Added,
-    /// Only the image has it.
+    /// Only the image has the path.
     Deleted,
 }
 
 /// The file, in the root directory, from which a build runs a script. It never counts as a change.
 pub const BUILD_SCRIPT: &str = ".dockerfile-script";
 
-/// What `COPY`, `ADD` or `WORKDIR` does to an image.
+/// What a `COPY`, `ADD` or `WORKDIR` step does to an image: where its sources go, and with which owner and mode.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Placement {
-    /// Absolute. It names a file only if there is one source, a file, and neither a final slash nor a directory.
+    /// The absolute path that the sources go to. It is taken for a directory, unless the only source is a file, the
+    /// path has no final slash, and the image has no directory there.
     pub destination: String,
     /// A `user[:group]` that owns the files, and the directories that are made for them.
     pub owner: Option<String>,
-    /// The mode of all that the sources hold.
+    /// The mode to give every file and directory of the sources, in place of their own.
     pub mode: Option<u32>,
-    /// One for each tar that follows.
+    /// The kind of each source, in the order in which their tars follow the request.
     pub sources: Vec<SourceKind>,
 }
 
 /// What the tar of a source holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SourceKind {
-    /// One file, under its base name.
+    /// The tar holds one file, under its base name.
     File,
-    /// What is to be in the destination.
+    /// The tar holds the contents of the destination directory.
     Tree,
 }

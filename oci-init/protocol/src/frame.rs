@@ -1,4 +1,5 @@
-//! The framing of every connection: a kind byte, a big-endian 32-bit length, and that many bytes.
+//! The framing of every connection, from the host to init and from the daemon to a runner. A frame is a kind byte, a
+//! big-endian 32-bit length, and that many bytes.
 
 use std::io::{self, IoSlice, Read, Write};
 
@@ -7,9 +8,9 @@ use serde::de::DeserializeOwned;
 
 /// The length of a frame's header.
 pub const HEADER_LENGTH: usize = 5;
-/// The most that a frame of bytes carries.
+/// The largest payload of any frame other than a message.
 pub const MAX_DATA: usize = 64 << 10;
-/// The most that a message carries: room for the 2 MiB of arguments and environment that Linux allows.
+/// The largest payload of a message. It has room for the 2 MiB of arguments and environment that Linux allows.
 pub const MAX_MESSAGE: usize = 4 << 20;
 
 /// What a frame carries.
@@ -27,17 +28,17 @@ pub enum Kind {
     End = 4,
 }
 
-/// One frame.
+/// A frame that has been read, or is to be written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
-    /// What it carries.
+    /// What the payload is.
     pub kind: Kind,
-    /// Its bytes.
+    /// The bytes that follow the header.
     pub payload: Vec<u8>,
 }
 
 impl Frame {
-    /// A frame that carries `message`.
+    /// Makes a frame that carries `message` as JSON.
     pub fn of(message: &impl Serialize) -> io::Result<Self> {
         Ok(Self {
             kind: Kind::Message,
@@ -45,7 +46,7 @@ impl Frame {
         })
     }
 
-    /// The message that this frame carries.
+    /// Parses the message that this frame carries. A frame of any other kind is an error.
     pub fn message<T: DeserializeOwned>(&self) -> io::Result<T> {
         if self.kind != Kind::Message {
             return Err(invalid(format!("expected a message, got {:?}", self.kind)));
@@ -58,29 +59,29 @@ fn invalid(message: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message)
 }
 
+/// Returns `length` as a header holds it, or fails if it is over the limit for `kind`.
 fn check_length(kind: Kind, length: usize) -> io::Result<u32> {
     let limit = if kind == Kind::Message {
         MAX_MESSAGE
     } else {
         MAX_DATA
     };
-    u32::try_from(length)
-        .ok()
-        .filter(|_| length <= limit)
-        .ok_or_else(|| {
-            invalid(format!(
-                "a frame of {length} bytes is over the limit of {limit}"
-            ))
-        })
+    match u32::try_from(length) {
+        Ok(encoded) if length <= limit => Ok(encoded),
+        _ => Err(invalid(format!(
+            "a frame of {length} bytes is over the limit of {limit}"
+        ))),
+    }
 }
 
-/// The header for a payload of `length` bytes.
+/// Makes the header for a payload of `length` bytes.
 pub fn encode_header(kind: Kind, length: usize) -> io::Result<[u8; HEADER_LENGTH]> {
     let [a, b, c, d] = check_length(kind, length)?.to_be_bytes();
     Ok([kind as u8, a, b, c, d])
 }
 
-/// The kind and the bounded length that a header announces.
+/// Returns the kind and the payload length that a header announces. The length has been checked against the kind's
+/// limit, so the caller may allocate it.
 pub fn decode_header([kind, length @ ..]: [u8; HEADER_LENGTH]) -> io::Result<(Kind, usize)> {
     let kind = [
         Kind::Data,
@@ -97,7 +98,7 @@ pub fn decode_header([kind, length @ ..]: [u8; HEADER_LENGTH]) -> io::Result<(Ki
     Ok((kind, length))
 }
 
-/// Reads one frame, and not a byte more.
+/// Reads one frame and not a byte more, so that the connection can be handed to another reader afterwards.
 pub fn read(mut source: impl Read) -> io::Result<Frame> {
     let mut header = [0; HEADER_LENGTH];
     source.read_exact(&mut header)?;
@@ -128,7 +129,7 @@ pub fn send(sink: impl Write, message: &impl Serialize) -> io::Result<()> {
     write(sink, Kind::Message, &Frame::of(message)?.payload)
 }
 
-/// The bytes of a run of data frames, up to the end frame.
+/// Reads the payloads of consecutive data frames as one stream of bytes, which ends at the end frame.
 pub struct DataReader<R> {
     source: R,
     current: io::Cursor<Vec<u8>>,
@@ -163,7 +164,7 @@ impl<R: Read> Read for DataReader<R> {
     }
 }
 
-/// Turns each write into a data frame.
+/// Turns each write into a data frame. It does not write the end frame.
 pub struct DataWriter<W>(pub W);
 
 impl<W: Write> Write for DataWriter<W> {

@@ -1,8 +1,10 @@
-//! What the host and the guest's init say to each other.
+//! The protocol between the host and the guest's init.
 //!
-//! Each operation has a vsock connection of its own, so one that stalls holds up no other. The host dials
-//! [`INIT_PORT`] and sends a [`Request`]; the variant says what follows. A newer daemon may speak to an older init,
-//! so messages are JSON, and a field that is added needs a default.
+//! Each operation has a vsock connection of its own, so one that stalls holds up no other. The host connects to
+//! [`INIT_PORT`] and sends a [`Request`], whose variant says what follows. A newer daemon may speak to an older init,
+//! so messages are JSON, a field that is added needs a default, and a renamed one keeps its old name on the wire.
+//!
+//! The *workload* is the container's main process, and an *exec* is a process that is started beside it.
 
 mod failure;
 mod files;
@@ -25,26 +27,26 @@ pub use process::{
 };
 pub use usage::{ProcessInfo, Usage};
 
-/// Where init listens.
+/// The guest's vsock port on which init listens for requests.
 pub const INIT_PORT: u32 = 1024;
-/// The host port that init dials once, to say that it listens.
+/// The host's vsock port that init connects to once, to say that it has booted and listens.
 pub const READY_PORT: u32 = 1025;
 
 /// The first message of a connection. Each is answered by a [`Reply`], of `()` unless stated.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Readies a guest that waits for a container, or one that is saved or restored.
-    Warm(warm::Warming),
-    /// Mounts the container's root from the two disks, which have just been given their backing.
+    Warm(warm::WarmRequest),
+    /// Mounts the container's root from the two drives, into which the host has just put the disks.
     Prepare(Preparation),
-    /// Makes the mounts known, once, after `Prepare`.
+    /// Sets up the container's volumes, binds and relayed sockets. It is sent at most once, after `Prepare`.
     Mount(mounts::Mounts),
-    /// Copies what the image has at the target of this mount into it.
+    /// Fills the empty volume that is mounted at this path with what the image has there.
     FillMount(String),
     /// Starts the workload in fresh namespaces. After the reply, input and output frames flow, and an [`Exit`]
     /// follows the last byte of output.
     Run(Box<Workload>),
-    /// Starts a process beside the workload. Frames as for `Run`.
+    /// Starts a process in the workload's namespaces. The same frames follow as for `Run`.
     Exec(Box<ExecRequest>),
     /// Sends the workload this signal.
     Signal(i32),
@@ -54,34 +56,38 @@ pub enum Request {
     SetLimits(Limits),
     /// Freezes or thaws the workload and its execs.
     SetFrozen(bool),
-    /// Makes the interfaces and the files in `/etc` these.
+    /// Replaces the container's network interfaces and its files in `/etc`.
     SetNetwork(Interfaces),
     /// Sets the wall clock.
     SetClock(SystemTime),
     /// Replies with [`Usage`].
     Usage,
-    /// After the reply: a [`ProcessInfo`] for each process, then a second reply.
+    /// Lists the container's processes. After the reply comes a [`ProcessInfo`] for each, and then a second reply.
     Processes,
-    /// After the reply: a [`Change`] for each path that differs from the image, then a second reply.
+    /// Lists the paths that differ from the image. After the reply comes a [`Change`] for each, and then a second
+    /// reply.
     Changes,
-    /// After the reply: the root file system as a tar in data frames, then a second reply.
+    /// Reads the whole root file system. After the reply comes a tar in data frames, and then a second reply.
     Export,
     /// Replies with the [`PathStatus`] of a path.
     StatPath(String),
     /// Replies with the [`PathStatus`] of a path. Its tar follows as for `Export`.
     ReadArchive(String),
-    /// After the reply the host sends a tar in data frames and an end frame. A second reply gives the result.
+    /// Unpacks a tar in the container. After the reply, the host sends the tar in data frames and an end frame. A
+    /// second reply gives the result.
     WriteArchive(Extraction),
-    /// Applies a layer to the image disk, and leaves that disk unmounted. Frames as for `WriteArchive`.
+    /// Applies a layer to the image disk, and leaves that disk unmounted. The same frames follow as for `WriteArchive`.
     ApplyLayer,
-    /// After the reply, init waits for an end frame, and keeps the VM meanwhile even if the workload ends. It then
-    /// syncs the disk, and sends the container's changes as a layer, as for `Export`: no bytes if there are none.
+    /// Makes a layer of the container's changes. After the reply, init waits for an end frame, and keeps the VM
+    /// meanwhile even if the workload ends. It then syncs the disk and sends the layer as for `Export`, or no bytes if
+    /// nothing has changed.
     Commit,
-    /// After the reply the host sends a tar for each source, as for `WriteArchive`. The layer that puts them into the
-    /// image follows as for `Commit`. The image disk is left unmounted, and is fit only to be thrown away.
+    /// Makes the layer of a Dockerfile's file step. After the reply, the host sends a tar for each source, as for
+    /// `WriteArchive`. The layer that puts them into the image follows as for `Commit`. The image disk is left
+    /// unmounted, and is fit only to be thrown away.
     MakeLayer(Placement),
-    /// After the reply: a tar, as for `Export`, of what these patterns match on the image disk. Each match has a
-    /// numbered directory to itself.
+    /// Reads what these patterns match on the image disk, for `COPY --from`. A tar follows as for `Export`, in which
+    /// each match has a numbered directory to itself.
     ReadSources(Vec<String>),
     /// Writes everything to disk, before the VM is ended.
     Finish,
@@ -98,13 +104,13 @@ pub struct Preparation {
     pub files: EtcFiles,
 }
 
-/// The files that the engine supplies, whatever the image has.
+/// The files in `/etc` that the daemon supplies, and that cover whatever the image has there.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EtcFiles {
-    /// `/etc/hostname`
+    /// The contents of `/etc/hostname`.
     pub hostname: String,
-    /// `/etc/hosts`
+    /// The contents of `/etc/hosts`.
     pub hosts: String,
-    /// `/etc/resolv.conf`
+    /// The contents of `/etc/resolv.conf`.
     pub resolv_conf: String,
 }

@@ -1,43 +1,45 @@
-//! Volumes, binds and relayed sockets, as the guest knows them: by number.
+//! Volumes, binds and relayed sockets, as the guest knows them: by number, and never by their path on the host.
 
 use serde::{Deserialize, Serialize};
 
-/// The virtio-fs device. Its root has an entry for each share, named by its number.
+/// The tag of the virtio-fs device. Its root directory has an entry for each share, named by the share's number.
 pub const TAG: &str = "bulkhead";
-/// The guest reaches the host's socket number N by dialling this port plus N.
+/// The guest reaches the host's socket number N by connecting to this vsock port plus N.
 pub const FIRST_RELAY_PORT: u32 = 2048;
 
-/// Set on the root to `UID GID`: whom the host user's files in a bind appear to belong to.
+/// An extended attribute of the virtio-fs root. Init sets it to `UID GID`, to tell the file server whom the host user's
+/// files in a bind should appear to belong to.
 pub const USER_ATTRIBUTE: &str = "user.owner";
-/// virtio-fs cannot interrupt a request, so init does it for those that wait for a lock. Reading this attribute of
-/// the root blocks until there are some, and lists their threads. Setting it to one of them ends that wait.
+/// An extended attribute of the virtio-fs root, through which init interrupts waits for file locks, since virtio-fs
+/// cannot interrupt a request. Reading it blocks until some threads wait, and lists their ids. Setting it to one of
+/// those ids ends that thread's wait.
 pub const WAITERS_ATTRIBUTE: &str = "user.waiters";
 
-/// Something of the host's, at a path of the container.
+/// A file, directory or socket of the host's, at a path in the container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
-    /// Absolute.
+    /// The absolute path in the container.
     pub target: String,
     /// What is mounted.
     pub source: Source,
-    /// The host enforces this too.
+    /// Whether the mount is read-only. The host enforces this too, since it does not trust the guest.
     pub read_only: bool,
 }
 
-/// What the host offers.
+/// What a mount leads to on the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
-    /// A file or directory of the file server's.
+    /// The file or directory that the file server shares under this number.
     Share(u8),
-    /// A unix socket.
+    /// The unix socket that the host relays under this number.
     Socket(u8),
 }
 
 /// All of a container's mounts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mounts {
-    /// In any order.
+    /// The mounts, in any order.
     pub mounts: Vec<Mount>,
-    /// The container's `user[:group]`.
+    /// The container's `user[:group]`, from which init sets [`USER_ATTRIBUTE`].
     pub user: String,
 }

@@ -1,29 +1,32 @@
+//! The container's network interfaces, as the host describes them to init.
+
 use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
 use crate::EtcFiles;
 
-/// Where Docker has its name server. The guest routes this one loopback address to the gateway.
+/// The address of Docker's embedded name server. The guest routes this one loopback address to the gateway.
 pub const RESOLVER: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 11);
 
 /// A container's whole view of its networks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Interfaces {
-    /// The first one leads to the name server, and has the default route unless it is internal.
+    /// One interface for each network. The first leads to the name server, and has the default route unless it is
+    /// internal.
     pub interfaces: Vec<Interface>,
-    /// What they mean for `/etc`.
+    /// The files in `/etc` that go with these interfaces.
     pub files: EtcFiles,
 }
 
-/// A container's place on one network.
+/// A container's interface on one network.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
-    /// Its tag on the VM's one network device. The first is 1, and is called `eth0`.
+    /// The interface's VLAN tag on the VM's one network device. The first is 1, and is called `eth0`.
     pub vlan: u16,
-    /// Its hardware address.
+    /// The interface's hardware address.
     pub mac: [u8; 6],
-    /// Its address.
+    /// The container's address on the network.
     pub address: Ipv4Addr,
     /// The length of the network's prefix.
     pub prefix: u8,

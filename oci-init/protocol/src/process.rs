@@ -1,3 +1,5 @@
+//! The messages that start a container's processes, limit them, and report how they ended.
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -11,13 +13,13 @@ pub struct Process {
     pub arguments: Vec<String>,
     /// `NAME=value` entries. Init adds `HOME` where it is missing.
     pub environment: Vec<String>,
-    /// Absolute. It is created for a workload, but not for an exec.
+    /// The absolute path to start in. It is created for a workload, but not for an exec.
     pub working_directory: String,
-    /// `user[:group]`, by name or number; empty for root.
+    /// The `user[:group]` to run as, by name or number. It is empty for root.
     pub user: String,
-    /// More groups, by name or number.
+    /// Supplementary groups beyond the user's own, by name or number.
     pub extra_groups: Vec<String>,
-    /// One bit for each capability, by its number.
+    /// The capabilities to keep, as a mask in which bit N stands for capability number N.
     pub capabilities: u64,
     /// Whether setuid bits and file capabilities are ignored.
     pub no_new_privileges: bool,
@@ -25,13 +27,13 @@ pub struct Process {
     pub resource_limits: Vec<ResourceLimit>,
     /// The value for `oom_score_adj`.
     pub oom_score_adjustment: i32,
-    /// The first size of its terminal, if it has one.
+    /// The initial size of the process's terminal, or `None` if it has pipes instead.
     pub terminal: Option<TerminalSize>,
-    /// Whether input frames will come.
+    /// Whether the host will send data frames for standard input. If not, a pipe is closed at once.
     pub stdin: bool,
 }
 
-/// The container's first process and the world that it sees.
+/// The container's main process, and the namespaces, mounts and limits that it runs in.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Workload {
@@ -41,7 +43,7 @@ pub struct Workload {
     pub hostname: String,
     /// The UTS domain name.
     pub domain_name: String,
-    /// Whether a small init runs as PID 1, with the process as its child.
+    /// Whether a small init runs as PID 1 with the process as its child, as for `docker run --init`.
     pub init: bool,
     /// Whether all of the guest's devices and kernel settings are within reach.
     pub privileged: bool,
@@ -53,29 +55,29 @@ pub struct Workload {
     pub shared_memory_size: u64,
     /// Kernel settings by their dotted names.
     pub sysctls: BTreeMap<String, String>,
-    /// Paths to hide.
+    /// Paths to hide, under an empty directory or `/dev/null`.
     pub masked_paths: Vec<String>,
     /// Paths to make read-only.
     pub read_only_paths: Vec<String>,
-    /// The limits of its control group.
+    /// The limits of the container's control group.
     pub limits: Limits,
 }
 
 /// A process to run beside the workload.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExecRequest {
-    /// Names it in a later resize.
+    /// The exec's id, by which a later `Resize` names it.
     pub id: String,
     /// What to run.
     pub process: Process,
-    /// How long it may run before it is killed.
+    /// How long the process may run before init kills it.
     pub timeout: Option<Duration>,
 }
 
 /// One of the container's processes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ProcessName {
-    /// The first one.
+    /// The container's main process.
     Workload,
     /// The exec with this id.
     Exec(String),
@@ -85,40 +87,40 @@ pub enum ProcessName {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Exit {
-    /// Its status, or 128 plus the signal that ended it.
+    /// The process's exit status, or 128 plus the number of the signal that ended it.
     pub code: u8,
     /// Whether the kernel killed anything in the container for want of memory.
     pub out_of_memory: bool,
-    /// Whether it was killed for passing its timeout.
+    /// Whether init killed the process for passing its timeout.
     pub timed_out: bool,
 }
 
 /// The size of a terminal in characters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TerminalSize {
-    /// Its height.
+    /// The terminal's height.
     pub rows: u16,
-    /// Its width.
+    /// The terminal's width.
     pub columns: u16,
 }
 
-/// One `setrlimit` call.
+/// The arguments of one `setrlimit` call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceLimit {
     /// The number of an `RLIMIT_` constant.
     pub resource: u32,
-    /// `u64::MAX` is unlimited.
+    /// The soft limit, where `u64::MAX` is unlimited.
     pub soft: u64,
-    /// `u64::MAX` is unlimited.
+    /// The hard limit, where `u64::MAX` is unlimited.
     pub hard: u64,
 }
 
-/// A memory file system.
+/// A tmpfs to mount in the container.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tmpfs {
-    /// Absolute.
+    /// The absolute path of the mount point.
     pub path: String,
-    /// As for `mount -o`, applied over `noexec,nosuid,nodev`.
+    /// Options as for `mount -o`, which are applied on top of `noexec,nosuid,nodev`.
     pub options: Vec<String>,
 }
 
@@ -126,16 +128,16 @@ pub struct Tmpfs {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Limits {
-    /// In bytes.
+    /// The most memory, in bytes (`memory.max`).
     pub memory: Option<u64>,
-    /// Bytes that are reclaimed last.
+    /// The bytes of memory that the kernel reclaims last (`memory.low`).
     pub memory_reservation: Option<u64>,
-    /// Microseconds of CPU time in each period.
+    /// The microseconds of CPU time allowed in each period (`cpu.max`).
     pub cpu_quota: Option<u64>,
-    /// In microseconds.
+    /// The length of that period, in microseconds.
     pub cpu_period: Option<u64>,
-    /// The guest's CPUs that it may run on, as a list such as `0-2,4`.
+    /// The guest's CPUs that may be used, as a list such as `0-2,4` (`cpuset.cpus`).
     pub cpu_set: Option<String>,
-    /// Processes and threads.
+    /// The most processes and threads (`pids.max`).
     pub tasks: Option<u64>,
 }

@@ -1,34 +1,48 @@
-//! What a guest does before it has a container, and around a snapshot.
+//! The requests that ready a guest before it has a container, and those that surround a snapshot.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Interfaces, Limits, Preparation, Workload};
 
-/// The one program on a rehearsal's disk: a copy of init, which under this name runs the command after `--`.
-pub const STAND_IN: &str = "/sbin/docker-init";
+/// The one program on a rehearsal's image. It is a copy of init, which under this name runs the command after `--`.
+pub const REHEARSAL_PROGRAM: &str = "/sbin/docker-init";
 
-/// A step of readying a guest.
+/// A request for a guest that waits in the pool, or that is about to be saved or has been restored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Warming {
-    /// Goes through a start on two empty disks, and undoes it.
+pub enum WarmRequest {
+    /// Goes through a container's start on two empty disks and undoes it, so that the real start finds the emulator's
+    /// and the kernel's caches warm.
     Rehearse(Box<Rehearsal>),
-    /// The guest is about to be saved as a template.
+    /// Tells init that the guest is about to be saved as a template.
     BecomeTemplate,
-    /// Freezes the workload, and replies once all that it has written is on its way to the host.
-    Suspend,
-    /// Brings a restored guest up to date. Its root is already mounted, and its workload stays frozen.
-    Wake(Preparation),
-    /// Thaws a restored workload, whose streams move to this connection. Frames as for `Run`.
+    /// Freezes the workload for a checkpoint, and replies once all of its output is on its way to the host.
+    #[serde(rename = "Suspend")]
+    PrepareCheckpoint,
+    /// Brings the clock, entropy and `/etc` files of a guest restored from a checkpoint up to date. Its root is already
+    /// mounted, and its workload stays frozen.
+    #[serde(rename = "Wake")]
+    FinishRestore(Preparation),
+    /// Thaws a restored workload under these limits, and moves its streams to this connection. The same frames follow
+    /// as for `Run`.
     Resume(Limits),
 }
 
-/// The requests of a start, with nothing of any user's in them.
+pub use REHEARSAL_PROGRAM as STAND_IN; // ALIAS
+pub use WarmRequest as Warming; // ALIAS
+
+#[allow(missing_docs, non_snake_case, non_upper_case_globals)] // ALIAS
+impl WarmRequest {
+    pub const Suspend: Self = Self::PrepareCheckpoint; // ALIAS
+    pub const Wake: fn(Preparation) -> Self = Self::FinishRestore; // ALIAS
+}
+
+/// The requests of a trial start, with nothing of any user's in them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rehearsal {
-    /// As for `Prepare`.
+    /// What a `Prepare` request would carry.
     pub preparation: Preparation,
-    /// As for `SetNetwork`.
+    /// What a `SetNetwork` request would carry.
     pub network: Interfaces,
-    /// As for `Run`.
+    /// What a `Run` request would carry.
     pub workload: Workload,
 }

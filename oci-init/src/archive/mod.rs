@@ -1,4 +1,5 @@
-//! Tar archives, to and from a file system. Callers confine the thread first: links in the tree are followed.
+//! Packs files into tar archives, and unpacks archives into a file system. Symbolic links in the tree are followed, so
+//! callers first confine the thread with [`crate::root::in_chroot`].
 
 #[cfg(test)]
 mod model_tests;

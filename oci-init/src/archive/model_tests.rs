@@ -14,24 +14,36 @@ use proptest::test_runner::RngSeed;
 use super::tests::own_identity;
 use super::{Mode, unpack};
 
+/// A file in the model.
 #[derive(Clone, Debug, PartialEq)]
 enum Node {
-    /// With its mode, unless no entry has given it one.
+    /// A directory with its mode, unless no entry has given it one.
     Directory(Option<u32>),
-    /// Each file has its own number for content, so two names with one number are hard links.
+    /// A file's content and its mode. Each file has its own number for content, so two names with one number are hard
+    /// links.
     File(u64, u32),
     Symlink(PathBuf),
 }
 
 type Tree = BTreeMap<PathBuf, Node>;
 
+/// What a layer does at a path.
 #[derive(Clone, Debug)]
-enum Wish {
+enum Action {
     Add(Node),
-    /// To the layer's latest file.
+    /// Adds a hard link to the layer's latest file.
     HardLink,
     Whiteout,
     Opaque,
+}
+
+/// One randomly chosen change in a layer.
+#[derive(Clone, Debug)]
+struct Step {
+    path: PathBuf,
+    action: Action,
+    /// Whether the tar has entries for the path's parents even where it need not.
+    names_parents: bool,
 }
 
 /// A well-formed layer, as a tar and as the model takes it.
@@ -87,9 +99,18 @@ impl Layer {
         self.added.insert(path.to_owned(), node);
     }
 
-    /// Passes over a wish that contradicts an earlier one. A parent needs an entry only if it replaces something.
-    fn grant(&mut self, lower: &Tree, (path, wish, names_parents): &(PathBuf, Wish, bool)) {
-        if matches!(wish, Wish::HardLink) && self.latest_file.is_none() {
+    /// Adds a step to the layer, unless it contradicts an earlier one. A parent needs an entry only if it replaces
+    /// something in `lower`.
+    fn perform(
+        &mut self,
+        lower: &Tree,
+        Step {
+            path,
+            action,
+            names_parents,
+        }: &Step,
+    ) {
+        if matches!(action, Action::HardLink) && self.latest_file.is_none() {
             return;
         }
         let parents: Vec<_> = path
@@ -117,18 +138,18 @@ impl Layer {
                 0o600,
             )
         };
-        match wish {
-            Wish::Whiteout => {
+        match action {
+            Action::Whiteout => {
                 self.write(marker(path.file_name().unwrap().to_str().unwrap()), "");
                 self.whiteouts.push(path.clone());
             }
-            Wish::Opaque => {
+            Action::Opaque => {
                 self.write(marker(".wh..opq"), "");
                 self.opaque.push(path.parent().unwrap().to_owned());
             }
             _ if self.added.contains_key(path) => {}
-            Wish::Add(node) => self.add(path, node.clone()),
-            Wish::HardLink => {
+            Action::Add(node) => self.add(path, node.clone()),
+            Action::HardLink => {
                 let link_target = self.latest_file.clone().unwrap();
                 let Node::File(number, mode) = self.added[&link_target] else {
                     unreachable!()
@@ -145,6 +166,7 @@ impl Layer {
         }
     }
 
+    /// Applies the layer to the model.
     fn apply_to(self, tree: &mut Tree) {
         tree.retain(|path, _| !self.whiteouts.iter().any(|gone| path.starts_with(gone)));
         tree.retain(|path, _| {
@@ -164,14 +186,16 @@ impl Layer {
     }
 }
 
-/// `inodes` has the inode of each file's number.
+/// Reads a real directory as the model would hold it. `inodes` collects the inode of each file's number, to check that
+/// hard links are not copies.
 fn read_tree(root: &Path, directory: &Path, model: &Tree, inodes: &mut HashMap<u64, u64>) -> Tree {
     let mut tree = Tree::new();
     for child in fs::read_dir(root.join(directory))
         .unwrap()
         .map(Result::unwrap)
     {
-        let (path, metadata) = (directory.join(child.file_name()), child.metadata().unwrap());
+        let path = directory.join(child.file_name());
+        let metadata = child.metadata().unwrap();
         let mode = metadata.mode() & 0o7777;
         let node = if metadata.is_dir() {
             tree.extend(read_tree(root, &path, model, inodes));
@@ -192,33 +216,42 @@ fn read_tree(root: &Path, directory: &Path, model: &Tree, inodes: &mut HashMap<u
     tree
 }
 
-/// Few names, so that layers collide. Nothing confines this thread, so links lead only to their neighbours.
-fn wishes() -> impl Strategy<Value = (PathBuf, Wish, bool)> {
+/// Generates a step. There are few names, so that layers collide. Nothing confines this thread, so symbolic links lead
+/// only to their neighbours.
+fn step() -> impl Strategy<Value = Step> {
     let mode = || (0..0o100_u32).prop_map(|others| 0o700 | others);
-    let wish = prop_oneof![
-        4 => (any::<u64>(), mode()).prop_map(|(number, mode)| Wish::Add(Node::File(number, mode))),
-        2 => mode().prop_map(|mode| Wish::Add(Node::Directory(Some(mode)))),
-        2 => "[abc]".prop_map(|target| Wish::Add(Node::Symlink(target.into()))),
-        1 => Just(Wish::HardLink),
-        2 => Just(Wish::Whiteout),
-        1 => Just(Wish::Opaque),
+    let action = prop_oneof![
+        4 => (any::<u64>(), mode()).prop_map(|(number, mode)| Action::Add(Node::File(number, mode))),
+        2 => mode().prop_map(|mode| Action::Add(Node::Directory(Some(mode)))),
+        2 => "[abc]".prop_map(|target| Action::Add(Node::Symlink(target.into()))),
+        1 => Just(Action::HardLink),
+        2 => Just(Action::Whiteout),
+        1 => Just(Action::Opaque),
     ];
     (
         "([abc]/){0,3}[abc]".prop_map(PathBuf::from),
-        wish,
+        action,
         any::<bool>(),
     )
+        .prop_map(|(path, action, names_parents)| Step {
+            path,
+            action,
+            names_parents,
+        })
 }
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn layers_give_the_tree_that_the_model_gives(layers in vec(vec(wishes(), 0..10), 1..5)) {
-        let (root, mut model) = (tempfile::tempdir()?, Tree::new());
-        for wishes in &layers {
+    fn layers_give_the_tree_that_the_model_gives(layers in vec(vec(step(), 0..10), 1..5)) {
+        let root = tempfile::tempdir()?;
+        let mut model = Tree::new();
+        for steps in &layers {
             let mut layer = Layer::default();
-            wishes.iter().for_each(|wish| layer.grant(&model, wish));
+            for step in steps {
+                layer.perform(&model, step);
+            }
             unpack(&layer.tar[..], root.path(), Mode::Layer)?;
             layer.apply_to(&mut model);
             prop_assert_eq!(&read_tree(root.path(), "".as_ref(), &model, &mut HashMap::new()), &model);

@@ -1,4 +1,4 @@
-//! Writes files as a tar.
+//! Writes files as a tar, for `docker cp`, `docker export` and image layers.
 
 use std::collections::hash_map::{self, HashMap};
 use std::ffi::OsString;
@@ -9,18 +9,20 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_protocol::Reply;
 use bulkhead_protocol::frame::MAX_DATA;
-use bulkhead_tar::{END, Entry, EntryType, padding};
+use bulkhead_tar::{END_OF_ARCHIVE, Entry, EntryType, padding};
 use rustix::fs::{FileType, lgetxattr, major, minor};
 
 use super::unpack::WHITEOUT_PREFIX;
 use crate::error::Context;
 
-/// The one attribute that Docker puts in an archive.
+/// The one extended attribute that Docker puts in an archive.
 const CAPABILITY_XATTR: &str = "security.capability";
 
+/// Writes a tar, one file or tree at a time.
 pub struct Packer<'a> {
     sink: &'a mut dyn Write,
-    /// By device and inode, for the files that have more than one name.
+    /// The name under which each file with several hard links was first packed, by its device and inode. Its other
+    /// names become links to that one.
     first_names: HashMap<(u64, u64), PathBuf>,
     buffer: Vec<u8>,
 }
@@ -32,8 +34,8 @@ pub fn pack(source: &Path, name: &Path, sink: &mut dyn Write) -> Reply<()> {
     packer.finish()
 }
 
-/// A running workload may remove what we have listed.
-fn unless_gone<T: Default>(result: io::Result<T>) -> io::Result<T> {
+/// Takes a missing file for an empty result, since a running workload may remove what has just been listed.
+fn ignore_not_found<T: Default>(result: io::Result<T>) -> io::Result<T> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(T::default()),
         other => other,
@@ -49,6 +51,7 @@ fn sorted_names(directory: &Path) -> io::Result<Vec<OsString>> {
 }
 
 impl<'a> Packer<'a> {
+    /// Starts an archive that goes to `sink`.
     pub fn new(sink: &'a mut dyn Write) -> Self {
         Self {
             sink,
@@ -57,21 +60,23 @@ impl<'a> Packer<'a> {
         }
     }
 
+    /// Writes the end of the archive.
     pub fn finish(self) -> Reply<()> {
-        Ok(self.sink.write_all(END)?)
+        Ok(self.sink.write_all(END_OF_ARCHIVE)?)
     }
 
+    /// Adds `source` under `name` with all that it holds, depth first and sorted by name.
     pub fn add_tree(&mut self, source: &Path, name: &Path) -> Reply<()> {
         let mut pending = vec![(source.to_owned(), name.to_owned())];
         while let Some((path, name)) = pending.pop() {
-            let children = self.write(&path, &name).and_then(|is_directory| {
+            let children = self.write_entry(&path, &name).and_then(|is_directory| {
                 if is_directory {
                     sorted_names(&path)
                 } else {
                     Ok(Vec::new())
                 }
             });
-            let children = unless_gone(children).context(format_args!("pack {path:?}"))?;
+            let children = ignore_not_found(children).context(format_args!("pack {path:?}"))?;
             pending.extend(
                 children
                     .iter()
@@ -84,10 +89,10 @@ impl<'a> Packer<'a> {
 
     /// Adds a file, or a directory without what it holds.
     pub fn add_one(&mut self, path: &Path, name: &Path) -> io::Result<()> {
-        unless_gone(self.write(path, name)).map(drop)
+        ignore_not_found(self.write_entry(path, name)).map(drop)
     }
 
-    /// Adds the mark by which a layer deletes `name`.
+    /// Adds the whiteout by which a layer deletes `name`.
     pub fn add_whiteout(&mut self, name: &Path) -> io::Result<()> {
         let mut mark = OsString::from(WHITEOUT_PREFIX);
         mark.push(name.file_name().unwrap_or_default());
@@ -95,8 +100,9 @@ impl<'a> Packer<'a> {
             .write_all(&Entry::new(EntryType::Regular, name.with_file_name(mark), 0o600).header()?)
     }
 
-    /// Says whether it is a directory.
-    fn write(&mut self, path: &Path, name: &Path) -> io::Result<bool> {
+    /// Writes the header and content of `path` under `name`, and returns whether it is a directory. Sockets are left
+    /// out, since tar has no type for them.
+    fn write_entry(&mut self, path: &Path, name: &Path) -> io::Result<bool> {
         let metadata = fs::symlink_metadata(path)?;
         let (mut kind, mut link_target) = match FileType::from_raw_mode(metadata.mode()) {
             FileType::RegularFile => (EntryType::Regular, PathBuf::new()),
@@ -110,14 +116,18 @@ impl<'a> Packer<'a> {
         if metadata.is_file() && metadata.nlink() > 1 {
             match self.first_names.entry((metadata.dev(), metadata.ino())) {
                 hash_map::Entry::Occupied(first) => {
-                    (kind, link_target) = (EntryType::Link, first.get().clone())
+                    kind = EntryType::Link;
+                    link_target = first.get().clone();
                 }
-                hash_map::Entry::Vacant(first) => drop(first.insert(name.to_owned())),
+                hash_map::Entry::Vacant(first) => {
+                    first.insert(name.to_owned());
+                }
             }
         }
-        let content = (kind == EntryType::Regular)
-            .then(|| File::open(path))
-            .transpose()?;
+        let content = match kind {
+            EntryType::Regular => Some(File::open(path)?),
+            _ => None,
+        };
         let mut entry = Entry {
             link_target,
             owner: (metadata.uid(), metadata.gid()),
@@ -136,14 +146,18 @@ impl<'a> Packer<'a> {
             self.sink.write_all(&entry.header()?)?;
         }
         if let Some(file) = content {
-            // The header has promised this length, even if the file changes meanwhile.
-            let mut content = file.chain(io::repeat(0)).take(entry.size);
-            while content.limit() > 0 {
-                let count = content.read(&mut self.buffer)?;
-                self.sink.write_all(&self.buffer[..count])?;
-            }
-            self.sink.write_all(padding(entry.size))?;
+            self.write_content(file, entry.size)?;
         }
         Ok(metadata.is_dir())
+    }
+
+    /// Writes exactly the `size` bytes that the header has promised, even if the file has changed since.
+    fn write_content(&mut self, file: File, size: u64) -> io::Result<()> {
+        let mut content = file.chain(io::repeat(0)).take(size);
+        while content.limit() > 0 {
+            let count = content.read(&mut self.buffer)?;
+            self.sink.write_all(&self.buffer[..count])?;
+        }
+        self.sink.write_all(padding(size))
     }
 }

@@ -1,3 +1,5 @@
+//! Tests of packing and unpacking, on temporary directories.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
@@ -10,6 +12,7 @@ use tempfile::tempdir;
 
 use super::{Mode, pack, unpack};
 
+/// Returns the test's own user and group id, the only owner that it may give to files.
 pub fn own_identity() -> (u32, u32) {
     (
         rustix::process::getuid().as_raw(),
@@ -38,6 +41,7 @@ fn tar(names: &[&str]) -> Vec<u8> {
     bytes
 }
 
+/// Returns the content of each file under `root`, by its relative path.
 fn files(root: &Path) -> BTreeMap<String, String> {
     let mut found = BTreeMap::new();
     for entry in fs::read_dir(root).unwrap().map(Result::unwrap) {
@@ -55,6 +59,7 @@ fn files(root: &Path) -> BTreeMap<String, String> {
     found
 }
 
+/// Unpacks these layers in turn, and returns the paths of the files that are left.
 fn apply(layers: &[&[&str]]) -> Vec<String> {
     let root = tempdir().unwrap();
     for layer in layers {

@@ -17,37 +17,55 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use crate::error::Context;
+use crate::users::Owner;
 
+/// In an OCI layer, an entry whose name has this prefix deletes the file that the rest of the name gives.
 pub const WHITEOUT_PREFIX: &str = ".wh.";
+/// After [`WHITEOUT_PREFIX`], this name deletes all that the lower layers have in the entry's directory.
 const OPAQUE_MARKER: &[u8] = b".wh..opq";
 
+/// What an archive is unpacked as.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    /// Whiteouts delete, and any entry replaces what was there.
+    /// An image layer: whiteouts delete, and any entry replaces what was there.
     Layer,
+    /// Plain files, in which a whiteout's name means nothing.
     Copy {
+        /// Whether a directory may replace a file, and a file a directory.
         allow_type_change: bool,
-        owner: Option<(u32, u32)>,
+        /// The owner of every entry, in place of the owners in the tar.
+        owner: Option<Owner>,
     },
 }
 
+/// The directory that an entry is in.
+struct Parent {
+    /// Its path as the tar names it.
+    in_archive: PathBuf,
+    /// Its path in the file system, with links resolved.
+    resolved: PathBuf,
+}
+
+/// The state of unpacking one archive.
 struct Unpacker<R> {
     reader: Reader<R>,
     destination: PathBuf,
     mode: Mode,
-    /// What this layer has made, with the directories above it: whiteouts hide only what lies below the layer.
-    made: HashSet<PathBuf>,
-    /// The latest parent as the tar names it and with its links resolved. Entries come grouped by directory.
-    last_parent: Option<(PathBuf, PathBuf)>,
-    /// Filling a directory changes its time, so these are set last.
+    /// What this layer has created, with the directories above it. Whiteouts spare these, since they hide only what
+    /// lies below the layer.
+    created: HashSet<PathBuf>,
+    /// The previous entry's directory, which is worth keeping because entries come grouped by directory.
+    last_parent: Option<Parent>,
+    /// The modification time of each directory. Filling a directory changes its time, so these are set last.
     directory_times: Vec<(PathBuf, i64)>,
 }
 
+/// Unpacks the tar `source` into the directory `destination`.
 pub fn unpack(source: impl Read, destination: &Path, mode: Mode) -> Reply<()> {
     unpack_adjusted(source, destination, mode, |_| Ok(()))
 }
 
-/// Passes each entry through `adjust` first.
+/// Does as [`unpack`], but lets `adjust` change each entry before it is applied.
 pub fn unpack_adjusted(
     source: impl Read,
     destination: &Path,
@@ -58,7 +76,7 @@ pub fn unpack_adjusted(
         reader: Reader::new(source),
         destination: destination.to_owned(),
         mode,
-        made: HashSet::new(),
+        created: HashSet::new(),
         last_parent: None,
         directory_times: Vec::new(),
     };
@@ -82,15 +100,14 @@ impl<R: Read> Unpacker<R> {
             return Ok(());
         };
         let parent = self.make_parent(parent)?;
-        if let (Mode::Layer, Some(hidden)) = (
-            self.mode,
-            name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes()),
-        ) {
+        if self.mode == Mode::Layer
+            && let Some(hidden) = name.as_bytes().strip_prefix(WHITEOUT_PREFIX.as_bytes())
+        {
             self.last_parent = None;
             return match hidden {
-                OPAQUE_MARKER => self.hide_children(&parent),
+                OPAQUE_MARKER => self.apply_opaque_whiteout(&parent),
                 b"" | b"." | b".." => Err(io::Error::other("the whiteout names no file")),
-                _ => self.hide(&parent.join(OsStr::from_bytes(hidden))),
+                _ => self.apply_whiteout(&parent.join(OsStr::from_bytes(hidden))),
             };
         }
         let path = parent.join(name);
@@ -101,65 +118,68 @@ impl<R: Read> Unpacker<R> {
             created => created?,
         }
         self.set_attributes(entry, &path)?;
-        self.note_made(&path);
+        self.note_created(&path);
         Ok(())
     }
 
-    fn note_made(&mut self, path: &Path) {
+    fn note_created(&mut self, path: &Path) {
         if self.mode == Mode::Layer {
-            self.made.insert(path.to_owned());
+            self.created.insert(path.to_owned());
         }
     }
 
+    /// Creates an entry's directory if it is missing, and returns its path with links resolved.
     fn make_parent(&mut self, relative: &Path) -> io::Result<PathBuf> {
-        if let Some((_, resolved)) = self
-            .last_parent
-            .as_ref()
-            .filter(|(last, _)| last == relative)
+        if let Some(last) = &self.last_parent
+            && last.in_archive == relative
         {
-            return Ok(resolved.clone());
+            return Ok(last.resolved.clone());
         }
         let named = self.destination.join(relative);
         let resolved = fs::canonicalize(&named).or_else(|_| {
             fs::create_dir_all(&named)?;
             fs::canonicalize(&named)
         })?;
-        resolved
-            .ancestors()
-            .for_each(|directory| self.note_made(directory));
-        self.last_parent = Some((relative.to_owned(), resolved.clone()));
+        for directory in resolved.ancestors() {
+            self.note_created(directory);
+        }
+        self.last_parent = Some(Parent {
+            in_archive: relative.to_owned(),
+            resolved: resolved.clone(),
+        });
         Ok(resolved)
     }
 
-    fn hide(&self, path: &Path) -> io::Result<()> {
+    /// Removes `path`, except for what this layer has itself put there.
+    fn apply_whiteout(&self, path: &Path) -> io::Result<()> {
         match fs::symlink_metadata(path) {
-            Ok(found) if !self.made.contains(path) => remove(path, found.is_dir()),
-            Ok(found) if found.is_dir() => self.hide_children(path),
+            Ok(found) if !self.created.contains(path) => remove(path, found.is_dir()),
+            Ok(found) if found.is_dir() => self.apply_opaque_whiteout(path),
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(()),
         }
     }
 
-    fn hide_children(&self, directory: &Path) -> io::Result<()> {
-        fs::read_dir(directory)?.try_for_each(|child| self.hide(&child?.path()))
+    /// Empties `directory`, except for what this layer has itself put there.
+    fn apply_opaque_whiteout(&self, directory: &Path) -> io::Result<()> {
+        fs::read_dir(directory)?.try_for_each(|child| self.apply_whiteout(&child?.path()))
     }
 
-    /// A directory merges with a directory; any other pairing replaces.
+    /// Puts `entry` where something already exists. A directory merges with a directory, and in any other case the old
+    /// file is removed.
     fn replace(&mut self, entry: &Entry, path: &Path) -> io::Result<()> {
         let was_directory = fs::symlink_metadata(path)?.is_dir();
         let is_directory = entry.kind == EntryType::Directory;
         if was_directory && is_directory {
             return Ok(());
         }
-        if was_directory != is_directory
-            && matches!(
-                self.mode,
-                Mode::Copy {
-                    allow_type_change: false,
-                    ..
-                }
-            )
-        {
+        let allow_type_change = match self.mode {
+            Mode::Layer => true,
+            Mode::Copy {
+                allow_type_change, ..
+            } => allow_type_change,
+        };
+        if was_directory != is_directory && !allow_type_change {
             let (old, new) = if was_directory {
                 ("directory", "non-directory")
             } else {
@@ -174,6 +194,7 @@ impl<R: Read> Unpacker<R> {
         self.create(entry, path)
     }
 
+    /// Creates the file for `entry`, and fails with `AlreadyExists` if there is one.
     fn create(&mut self, entry: &Entry, path: &Path) -> io::Result<()> {
         let (major, minor) = entry.device;
         let node = |kind| {
@@ -204,12 +225,13 @@ impl<R: Read> Unpacker<R> {
         }
     }
 
-    /// The owner comes first, because changing it clears setuid bits and capabilities.
+    /// Sets the owner, mode, extended attributes and time. The owner comes first, because changing it clears setuid
+    /// bits and capabilities.
     fn set_attributes(&mut self, entry: &Entry, path: &Path) -> io::Result<()> {
         let (uid, gid) = match self.mode {
             Mode::Copy {
                 owner: Some(owner), ..
-            } => owner,
+            } => (owner.uid, owner.gid),
             _ => entry.owner,
         };
         lchown(path, Some(uid), Some(gid))?;

@@ -1,7 +1,8 @@
-//! Volumes, binds and relayed sockets. They are attached once for `docker cp`, and anew for each run of the workload.
+//! The container's volumes, binds and relayed sockets. They are attached once to a view of the root for `docker cp`,
+//! and anew in the mount namespace of each run of the workload.
 
+mod lock_waiters;
 mod relay;
-mod waiters;
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -27,18 +28,24 @@ use crate::error::Context;
 use crate::users::Database;
 use crate::{boot, root};
 
+/// Where the virtio-fs device is mounted. Each volume or bind is an entry in it, named by its number.
 const SHARES: &str = "/container/shares";
+/// The directory of the relayed sockets, each named by its number.
 const SOCKETS: &str = "/container/sockets";
-const VIEW: &str = "/container/view";
-const MAX_LINKS: usize = 40;
+/// A bind mount of the container's root with all of its mounts attached, for `docker cp`.
+const COPY_ROOT: &str = "/container/view";
+/// The most symbolic links that Linux follows in one path.
+const MAXSYMLINKS: usize = 40;
 
+/// The container's mounts, parents first. It stays unset for a container that has none.
 static MOUNTS: OnceLock<Vec<Mount>> = OnceLock::new();
 
-/// The root as `docker cp` sees it.
-pub fn view() -> &'static str {
-    MOUNTS.get().map_or(root::ROOT, |_| VIEW)
+/// Returns the directory that `docker cp` takes for the container's root.
+pub fn copy_root() -> &'static str {
+    MOUNTS.get().map_or(root::ROOT, |_| COPY_ROOT)
 }
 
+/// Makes the sources of the mounts available in the guest, and attaches them for `docker cp`.
 pub fn set_up(Mounts { mut mounts, user }: Mounts) -> Reply<()> {
     mounts.sort_by_key(|mount| depth(&mount.target));
     let has_shares = mounts
@@ -47,7 +54,7 @@ pub fn set_up(Mounts { mut mounts, user }: Mounts) -> Reply<()> {
     if has_shares {
         boot::mount(TAG, SHARES, "virtiofs", MountFlags::empty(), "")?;
         thread::Builder::new()
-            .spawn(waiters::watch)
+            .spawn(lock_waiters::watch)
             .context("start a thread")?;
     }
     for mount in &mounts {
@@ -57,18 +64,18 @@ pub fn set_up(Mounts { mut mounts, user }: Mounts) -> Reply<()> {
                 .context("relay a socket")?;
         }
     }
-    fs::create_dir(VIEW).context("create the view")?;
-    mount_bind_recursive(root::ROOT, VIEW).context("bind the view")?;
+    fs::create_dir(COPY_ROOT).context("create the view")?;
+    mount_bind_recursive(root::ROOT, COPY_ROOT).context("bind the view")?;
     MOUNTS
         .set(mounts)
         .map_err(|_| Failure::other("the mounts are already set"))?;
-    let trees = detached()?;
-    let identity = root::within(VIEW, || {
-        trees.into_iter().try_for_each(Detached::attach)?;
-        // An unknown user is the start's to report.
+    let trees = detached_mounts()?;
+    let identity = root::in_chroot(COPY_ROOT, || {
+        trees.into_iter().try_for_each(DetachedMount::attach)?;
+        // An unknown user is no error here: the start of the workload reports it.
         Ok(Database::load().resolve(&user, &[]).ok())
     })?;
-    if let Some(identity) = identity.filter(|_| has_shares) {
+    if has_shares && let Some(identity) = identity {
         let owner = format!("{} {}", identity.uid, identity.gid);
         setxattr(
             SHARES,
@@ -81,11 +88,13 @@ pub fn set_up(Mounts { mut mounts, user }: Mounts) -> Reply<()> {
     Ok(())
 }
 
-/// Mounts are made in this order, so that one can lie inside another.
+/// Returns the number of components of a mount's target. Mounts are made in this order, so that one can lie inside
+/// another.
 pub fn depth(target: &str) -> usize {
     Path::new(target).components().count()
 }
 
+/// Returns where the source of a mount is in init's own tree.
 fn source_path(mount: &Mount) -> String {
     match mount.source {
         Source::Share(number) => format!("{SHARES}/{number}"),
@@ -93,75 +102,81 @@ fn source_path(mount: &Mount) -> String {
     }
 }
 
-/// A mount that can be attached where init's own tree is out of reach.
-pub struct Detached {
+/// A clone of a mount's source that is not yet attached anywhere. It can be attached after a change of root has put
+/// init's own tree out of reach.
+pub struct DetachedMount {
     pub mount: &'static Mount,
     tree: OwnedFd,
 }
 
-/// Parents first.
-pub fn detached() -> Reply<Vec<Detached>> {
+/// Clones the source of each of the container's mounts, parents first.
+pub fn detached_mounts() -> Reply<Vec<DetachedMount>> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
     let detach = |mount: &'static Mount| {
         let tree = open_tree(CWD, source_path(mount), flags)
             .context(format_args!("open the source of {}", mount.target))?;
-        Ok(Detached { mount, tree })
+        Ok(DetachedMount { mount, tree })
     };
     MOUNTS.get().into_iter().flatten().map(detach).collect()
 }
 
-impl Detached {
-    /// The calling thread's root must be the container's.
+impl DetachedMount {
+    /// Attaches the mount at its target. The calling thread's root must be the container's.
     pub fn attach(self) -> Reply<()> {
-        let attach = || -> io::Result<()> {
-            let is_directory = FileType::from_raw_mode(fstat(&self.tree)?.st_mode).is_dir();
-            let target = resolve(self.mount.target.as_ref())?;
-            match fs::metadata(&target) {
-                Ok(found) if found.is_dir() == is_directory => {}
-                Ok(_) => {
-                    return Err(io::Error::other(
-                        "not a directory: Are you trying to mount a directory onto a file (or vice-versa)?",
-                    ));
-                }
-                Err(_) if is_directory => fs::create_dir_all(&target)?,
-                Err(_) => {
-                    target.parent().map_or(Ok(()), fs::create_dir_all)?;
-                    File::create(&target)?;
-                }
-            }
-            move_mount(
-                &self.tree,
-                "",
-                CWD,
-                &target,
-                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
-            )?;
-            if self.mount.read_only {
-                mount_remount(&target, MountFlags::BIND | MountFlags::RDONLY, "")?;
-            }
-            Ok(())
-        };
-        attach()
+        self.move_to_target()
             .context(format_args!("error mounting {:?}", self.mount.target))
-            .map_err(|failure| Failure {
-                kind: FailureKind::Invalid,
-                ..failure
-            })
+            .map_err(|failure| Failure::new(FailureKind::Invalid, failure.message))
+    }
+
+    fn move_to_target(&self) -> io::Result<()> {
+        let target = resolve(self.mount.target.as_ref())?;
+        self.make_mount_point(&target)?;
+        move_mount(
+            &self.tree,
+            "",
+            CWD,
+            &target,
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+        )?;
+        if self.mount.read_only {
+            mount_remount(&target, MountFlags::BIND | MountFlags::RDONLY, "")?;
+        }
+        Ok(())
+    }
+
+    /// Makes sure that `target` is a directory if the source is one, and a file if not.
+    fn make_mount_point(&self, target: &Path) -> io::Result<()> {
+        let is_directory = FileType::from_raw_mode(fstat(&self.tree)?.st_mode).is_dir();
+        match fs::metadata(target) {
+            Ok(found) if found.is_dir() == is_directory => Ok(()),
+            Ok(_) => Err(io::Error::other(
+                "not a directory: Are you trying to mount a directory onto a file (or vice-versa)?",
+            )),
+            Err(_) if is_directory => fs::create_dir_all(target),
+            Err(_) => {
+                if let Some(parent) = target.parent() {
+                    fs::create_dir_all(parent)?;
+                }
+                File::create(target).map(drop)
+            }
+        }
     }
 }
 
-/// Follows links, also those that lead to nothing yet: `/var/run` often does.
+/// Follows the symbolic links in `path`, also those that lead to nothing yet, as `/var/run` often does.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
     let parts = |path: &Path| path.iter().map(PathBuf::from).collect::<VecDeque<_>>();
-    let (mut resolved, mut pending, mut links) = (PathBuf::new(), parts(path), 0);
+    let mut resolved = PathBuf::new();
+    let mut pending = parts(path);
+    let mut links = 0;
     while let Some(part) = pending.pop_front() {
         if part == Path::new("..") {
             resolved.pop();
         } else if let Ok(target) = fs::read_link(resolved.join(&part)) {
             links += 1;
-            if links > MAX_LINKS {
+            if links > MAXSYMLINKS {
                 return Err(Errno::LOOP.into());
             }
             pending = parts(&target).into_iter().chain(pending).collect();
@@ -180,43 +195,45 @@ pub fn fill(target: &str) -> Reply<()> {
         .flatten()
         .find(|mount| mount.target == target);
     let volume = source_path(mount.ok_or_else(|| Failure::other("there is no such mount"))?);
-    let find = || {
-        Ok(fs::canonicalize(target)
-            .and_then(|path| Ok((fs::metadata(&path)?, path)))
-            .ok())
-    };
-    let Some((model, directory)) = root::within(IMAGE_TREE, find)? else {
+    let found = root::in_chroot(IMAGE_TREE, || {
+        let found = fs::canonicalize(target).and_then(|path| Ok((fs::metadata(&path)?, path)));
+        Ok(found.ok())
+    })?;
+    let Some((original, directory)) = found else {
+        // The image has nothing at the target, so the volume stays empty.
         return Ok(());
     };
-    let (reader, writer) = io::pipe()?;
-    thread::scope(|scope| {
-        let packer = scope.spawn(|| {
-            root::within(IMAGE_TREE, || {
-                let mut sink = BufWriter::new(writer);
-                archive::pack(&directory, "".as_ref(), &mut sink)?;
-                Ok(sink.flush()?)
-            })
-        });
-        let unpacked = root::within(&volume, move || {
-            archive::unpack(
-                &reader,
-                "/".as_ref(),
-                Mode::Copy {
-                    allow_type_change: false,
-                    owner: None,
-                },
-            )?;
-            Ok(io::copy(&mut &reader, &mut io::sink())?)
-        });
-        unpacked.and(
-            packer
-                .join()
-                .map_err(|_| Failure::other("a thread panicked"))?,
-        )
-    })?;
-    chown(&volume, Some(model.uid()), Some(model.gid()))
-        .and_then(|()| fs::set_permissions(&volume, model.permissions()))
+    copy_from_image(&directory, &volume)?;
+    chown(&volume, Some(original.uid()), Some(original.gid()))
+        .and_then(|()| fs::set_permissions(&volume, original.permissions()))
         .context(format_args!("copy the owner and mode of {target}"))
+}
+
+/// Copies what the image's `directory` holds into `volume`. It goes as a tar through a pipe, so that the reading
+/// thread can be confined to the image and the writing thread to the volume.
+fn copy_from_image(directory: &Path, volume: &str) -> Reply<()> {
+    let (reader, writer) = io::pipe()?;
+    let pack = || {
+        let mut sink = BufWriter::new(writer);
+        archive::pack(directory, "".as_ref(), &mut sink)?;
+        Ok(sink.flush()?)
+    };
+    let unpack = move || {
+        let mode = Mode::Copy {
+            allow_type_change: false,
+            owner: None,
+        };
+        archive::unpack(&reader, "/".as_ref(), mode)?;
+        Ok(io::copy(&mut &reader, &mut io::sink())?)
+    };
+    thread::scope(|scope| {
+        let packer = scope.spawn(|| root::in_chroot(IMAGE_TREE, pack));
+        let unpacked = root::in_chroot(volume, unpack);
+        let packed = packer
+            .join()
+            .map_err(|_| Failure::other("a thread panicked"))?;
+        unpacked.and(packed)
+    })
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! A unix socket in the guest whose connections go to the host.
+//! A unix socket in the guest whose connections are relayed over vsock to a socket of the host's. This is how a bind of
+//! a socket works, since virtio-fs cannot carry one.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -8,23 +9,32 @@ use std::os::unix::net::UnixListener;
 use std::thread;
 
 use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
+use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use crate::error::{self, Context};
+
+/// Listens at `path`, and from then on relays each connection to the host's socket with this number.
 pub fn start(path: &str, number: u8) -> io::Result<()> {
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     thread::Builder::new().spawn(move || {
         for client in listener.incoming().flatten() {
-            // The host bounds the connections, so dialling first bounds the threads.
-            if let Ok(host) = dial(number) {
-                let _ = thread::Builder::new().spawn(move || join(&client.into(), &host));
-            }
+            // The host bounds its connections, so connecting first bounds the threads. If the host refuses, the
+            // client finds its connection closed.
+            let Ok(host) = connect_to_host(number) else {
+                continue;
+            };
+            let spawned = thread::Builder::new().spawn(move || {
+                error::log_if_failed(relay(&client.into(), &host).context("relay a connection"));
+            });
+            error::log_if_failed(spawned.context("relay a connection"));
         }
     })?;
     Ok(())
 }
 
-fn dial(number: u8) -> io::Result<Socket> {
+fn connect_to_host(number: u8) -> io::Result<Socket> {
     let host = Socket::new(Domain::VSOCK, Type::STREAM, None)?;
     host.connect(&SockAddr::vsock(
         libc::VMADDR_CID_HOST,
@@ -33,26 +43,24 @@ fn dial(number: u8) -> io::Result<Socket> {
     Ok(host)
 }
 
-fn join(client: &Socket, host: &Socket) -> io::Result<()> {
+/// Copies in both directions until both have ended, or the client has closed its socket.
+fn relay(client: &Socket, host: &Socket) -> io::Result<()> {
     thread::scope(|scope| {
         thread::Builder::new().spawn_scoped(scope, || {
-            carry(client, host);
-            // An idle stream, such as that of events, has to learn that its reader has left for good.
-            let _ = rustix::event::poll(
-                &mut [rustix::event::PollFd::new(
-                    client,
-                    rustix::event::PollFlags::empty(),
-                )],
-                None,
-            );
+            copy(client, host);
+            // An idle stream, such as that of events, has to learn that its reader has left for good. With no flags,
+            // `poll` waits for the hang-up alone. Whatever either call returns, the connection is over.
+            let _ = poll(&mut [PollFd::new(client, PollFlags::empty())], None);
             let _ = host.shutdown(Shutdown::Both);
         })?;
-        carry(host, client);
+        copy(host, client);
         Ok(())
     })
 }
 
-fn carry(mut from: &Socket, mut to: &Socket) {
+/// Copies one direction to its end, and passes that end on. If the receiver refuses data, the sender is told.
+fn copy(mut from: &Socket, mut to: &Socket) {
+    // A shutdown fails only if the socket is already disconnected.
     if io::copy(&mut from, &mut to).is_err() {
         let _ = from.shutdown(Shutdown::Read);
     }

@@ -1,4 +1,4 @@
-//! Builds the namespaces and mounts that a workload sees. Each run gets fresh ones.
+//! Builds the namespaces and mounts that a workload sees. This runs in the forked child, so each run gets fresh ones.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -17,12 +17,13 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::boot::{mount, set_sysctl};
 use crate::error::Context;
-use crate::mounts::{self, Detached, depth};
+use crate::mounts::{self, DetachedMount, depth};
 use crate::{mini_init, root};
 
-const HARMLESS: MountFlags = MountFlags::NOSUID
+const NOSUID_NODEV_NOEXEC: MountFlags = MountFlags::NOSUID
     .union(MountFlags::NODEV)
     .union(MountFlags::NOEXEC);
+/// The name, major and minor number of each character device that every container has.
 const STANDARD_DEVICES: [(&str, u32, u32); 6] = [
     ("null", 1, 3),
     ("zero", 1, 5),
@@ -31,6 +32,7 @@ const STANDARD_DEVICES: [(&str, u32, u32); 6] = [
     ("urandom", 1, 9),
     ("tty", 5, 0),
 ];
+/// The name and target of each symbolic link in `/dev`.
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -39,6 +41,7 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 
+/// Moves the calling process into new namespaces, and makes the container's root its own, with all mounts in place.
 pub fn enter_new(workload: &Workload) -> Reply<()> {
     let kinds =
         UnshareFlags::NEWNS | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC | UnshareFlags::NEWCGROUP;
@@ -48,21 +51,23 @@ pub fn enter_new(workload: &Workload) -> Reply<()> {
     if !workload.domain_name.is_empty() {
         setdomainname(workload.domain_name.as_bytes()).context("set the domain name")?;
     }
-    workload
-        .sysctls
-        .iter()
-        .try_for_each(|(name, value)| set_sysctl(name, value))?;
+    for (name, value) in &workload.sysctls {
+        set_sysctl(name, value)?;
+    }
 
     // These come from init's own tree, which is about to go out of reach.
-    let devices = devices(workload.privileged).context("list the devices")?;
-    let mounts = mounts::detached()?;
-    let init = workload.init.then(|| {
-        open_tree(
-            CWD,
-            "/init",
-            OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
-        )
-    });
+    let devices = if workload.privileged {
+        all_devices().context("list the devices")?
+    } else {
+        standard_devices()
+    };
+    let mounts = mounts::detached_mounts()?;
+    let init = if workload.init {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        Some(open_tree(CWD, "/init", flags).context("mount the init program")?)
+    } else {
+        None
+    };
 
     // From here on, the image's links resolve inside its root.
     chdir(root::ROOT)
@@ -74,24 +79,24 @@ pub fn enter_new(workload: &Workload) -> Reply<()> {
     populate_dev(&devices).context("fill /dev")?;
     mount_parents_first(&workload.tmpfs, mounts)?;
     if let Some(init) = init {
-        init.map_err(io::Error::from)
-            .and_then(place_init)
-            .context("mount the init program")?;
+        mount_init(init).context("mount the init program")?;
     }
     make_working_directory(&workload.process.working_directory)?;
-    for path in workload
-        .read_only_paths
-        .iter()
-        .filter(|path| Path::new(path).exists())
-    {
-        mount_bind_recursive(path, path)
-            .and_then(|()| make_read_only(path, HARMLESS))
-            .context(format_args!("protect {path}"))?;
+    restrict_paths(workload)
+}
+
+/// Applies the read-only paths, the masked paths and the read-only root.
+fn restrict_paths(workload: &Workload) -> Reply<()> {
+    for path in &workload.read_only_paths {
+        if Path::new(path).exists() {
+            mount_bind_recursive(path, path)
+                .and_then(|()| make_read_only(path, NOSUID_NODEV_NOEXEC))
+                .context(format_args!("protect {path}"))?;
+        }
     }
-    workload
-        .masked_paths
-        .iter()
-        .try_for_each(|path| mask(path))?;
+    for path in &workload.masked_paths {
+        mask(path)?;
+    }
     if workload.read_only_root {
         make_read_only("/", MountFlags::empty()).context("make the root read-only")?;
     }
@@ -102,14 +107,15 @@ fn make_read_only(path: &str, flags: MountFlags) -> rustix::io::Result<()> {
     mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | flags, "")
 }
 
+/// Mounts `/proc`, `/dev`, `/sys` and the file systems below them.
 fn mount_kernel_file_systems(workload: &Workload) -> Reply<()> {
-    let settings = if workload.privileged {
-        HARMLESS
+    let sysfs_flags = if workload.privileged {
+        NOSUID_NODEV_NOEXEC
     } else {
-        HARMLESS | MountFlags::RDONLY
+        NOSUID_NODEV_NOEXEC | MountFlags::RDONLY
     };
     let pts_options = "newinstance,ptmxmode=0666,mode=0620,gid=5";
-    mount("proc", "/proc", "proc", HARMLESS, "")?;
+    mount("proc", "/proc", "proc", NOSUID_NODEV_NOEXEC, "")?;
     mount(
         "tmpfs",
         "/dev",
@@ -124,39 +130,43 @@ fn mount_kernel_file_systems(workload: &Workload) -> Reply<()> {
         MountFlags::NOSUID | MountFlags::NOEXEC,
         pts_options,
     )?;
-    mount("mqueue", "/dev/mqueue", "mqueue", HARMLESS, "")?;
+    mount("mqueue", "/dev/mqueue", "mqueue", NOSUID_NODEV_NOEXEC, "")?;
     mount(
         "shm",
         "/dev/shm",
         "tmpfs",
-        HARMLESS,
+        NOSUID_NODEV_NOEXEC,
         &format!("mode=1777,size={}", workload.shared_memory_size),
     )?;
-    mount("sysfs", "/sys", "sysfs", settings, "")?;
+    mount("sysfs", "/sys", "sysfs", sysfs_flags, "")?;
     mount(
         "cgroup",
         "/sys/fs/cgroup",
         "cgroup2",
-        settings,
+        sysfs_flags,
         "favordynmods",
     )
 }
 
+/// A device node to create in the container.
 struct Device {
     path: String,
+    /// The node's `st_mode`, which includes its type.
     mode: u32,
     number: u64,
 }
 
-fn devices(privileged: bool) -> io::Result<Vec<Device>> {
-    if !privileged {
-        let device = |(name, major, minor)| Device {
-            path: format!("/dev/{name}"),
-            mode: libc::S_IFCHR | 0o666,
-            number: makedev(major, minor),
-        };
-        return Ok(STANDARD_DEVICES.into_iter().map(device).collect());
-    }
+fn standard_devices() -> Vec<Device> {
+    let device = |(name, major, minor)| Device {
+        path: format!("/dev/{name}"),
+        mode: libc::S_IFCHR | 0o666,
+        number: makedev(major, minor),
+    };
+    STANDARD_DEVICES.into_iter().map(device).collect()
+}
+
+/// Lists the guest's devices for a privileged container, but for `ptmx` and `console`, which are the container's own.
+fn all_devices() -> io::Result<Vec<Device>> {
     let mut found = Vec::new();
     let mut directories = vec![Path::new("/dev").to_owned()];
     while let Some(directory) = directories.pop() {
@@ -181,10 +191,10 @@ fn devices(privileged: bool) -> io::Result<Vec<Device>> {
 
 fn populate_dev(devices: &[Device]) -> io::Result<()> {
     for Device { path, mode, number } in devices {
-        Path::new(path)
-            .parent()
-            .map_or(Ok(()), fs::create_dir_all)?;
-        let usual = umask(Mode::empty());
+        if let Some(parent) = Path::new(path).parent() {
+            fs::create_dir_all(parent)?;
+        }
+        let old_umask = umask(Mode::empty());
         mknodat(
             CWD,
             path,
@@ -192,14 +202,16 @@ fn populate_dev(devices: &[Device]) -> io::Result<()> {
             Mode::from_raw_mode(*mode),
             *number,
         )?;
-        umask(usual);
+        umask(old_umask);
     }
     DEVICE_LINKS
         .iter()
         .try_for_each(|(name, target)| symlink(target, format!("/dev/{name}")))
 }
 
-fn mount_parents_first(tmpfs: &[Tmpfs], mounts: Vec<Detached>) -> Reply<()> {
+/// Makes the tmpfs mounts and attaches `mounts` in one order of depth, since either kind may lie inside the other.
+/// `mounts` must be in that order already.
+fn mount_parents_first(tmpfs: &[Tmpfs], mounts: Vec<DetachedMount>) -> Reply<()> {
     let mut tmpfs: Vec<_> = tmpfs.iter().collect();
     tmpfs.sort_by_key(|tmpfs| depth(&tmpfs.path));
     let mut tmpfs = tmpfs.into_iter().peekable();
@@ -214,8 +226,9 @@ fn mount_parents_first(tmpfs: &[Tmpfs], mounts: Vec<Detached>) -> Reply<()> {
     tmpfs.try_for_each(mount_tmpfs)
 }
 
+/// Mounts a tmpfs. Options that are mount flags become those, and the rest go to the file system.
 fn mount_tmpfs(Tmpfs { path, options }: &Tmpfs) -> Reply<()> {
-    let mut flags = HARMLESS;
+    let mut flags = NOSUID_NODEV_NOEXEC;
     let mut data = Vec::new();
     for option in options {
         match option.as_str() {
@@ -228,16 +241,19 @@ fn mount_tmpfs(Tmpfs { path, options }: &Tmpfs) -> Reply<()> {
             other => data.push(other),
         }
     }
-    // Without a mode of its own it takes that of the directory which it covers.
-    let covered = fs::metadata(path)
-        .ok()
-        .filter(|_| !data.iter().any(|option| option.starts_with("mode=")));
-    let inherited = covered.map(|covered| format!("mode={:o}", covered.mode() & 0o7777));
-    data.extend(inherited.as_deref());
+    // Without a mode of its own, a tmpfs takes that of the directory which it covers.
+    let inherited_mode;
+    if !data.iter().any(|option| option.starts_with("mode="))
+        && let Ok(covered) = fs::metadata(path)
+    {
+        inherited_mode = format!("mode={:o}", covered.mode() & 0o7777);
+        data.push(&inherited_mode);
+    }
     mount("tmpfs", path, "tmpfs", flags, &data.join(","))
 }
 
-fn place_init(tree: std::os::fd::OwnedFd) -> io::Result<()> {
+/// Mounts `tree`, a clone of this binary's file, where `docker run --init` expects it.
+fn mount_init(tree: std::os::fd::OwnedFd) -> io::Result<()> {
     if !Path::new(mini_init::PATH).exists() {
         fs::create_dir_all("/sbin")?;
         fs::write(mini_init::PATH, "")?;
@@ -262,6 +278,7 @@ fn make_working_directory(path: &str) -> Reply<()> {
     })
 }
 
+/// Hides `path`, if it exists, under an empty directory or under `/dev/null`.
 fn mask(path: &str) -> Reply<()> {
     match fs::metadata(path) {
         Ok(found) if found.is_dir() => mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, ""),

@@ -1,4 +1,4 @@
-//! Carries a process's streams to and from the host.
+//! Relays a process's standard streams, or its terminal, to and from its connection to the host.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -6,48 +6,54 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bulkhead_protocol::Exit;
 use bulkhead_protocol::frame::{self, Kind, MAX_DATA};
+use bulkhead_protocol::{Exit, ProcessName};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, kill_process, kill_process_group};
 use socket2::Socket;
 
-use super::STREAM_GRACE;
+use super::DRAIN_TIMEOUT;
 use super::launch::Child;
 
-/// A process's connection to the host. A restored guest has lost it, and gives the workload another.
-pub struct Line {
-    /// Held while output is between a pipe and the socket.
+/// A process's streams and the connection that carries them. A guest that is restored from a checkpoint has lost its
+/// connections, and the host gives the workload a new one.
+pub struct Streams {
+    /// The connection. It is locked while output has been read from the process and is not yet sent.
     host: Mutex<Arc<Socket>>,
+    /// Is notified whenever output has been sent.
     forwarded: Condvar,
+    /// Where input is written, until it has ended.
     stdin: Mutex<Option<Arc<File>>>,
     outputs: Vec<Arc<File>>,
-    /// Whether input stays open when the connection breaks.
-    is_movable: bool,
+    /// Whether the input stays open when the connection breaks, for a new connection to continue.
+    can_reconnect: bool,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Line {
-    pub fn new(host: &Arc<Socket>, child: &mut Child, is_movable: bool) -> Arc<Self> {
+impl Streams {
+    /// Takes over the streams of `child`. Nothing flows until [`relay`] is called.
+    pub fn new(host: &Arc<Socket>, child: &mut Child, name: &ProcessName) -> Arc<Self> {
         Arc::new(Self {
             host: Mutex::new(host.clone()),
             forwarded: Condvar::new(),
             stdin: Mutex::new(child.stdin.take()),
             outputs: child.outputs.clone(),
-            is_movable,
+            can_reconnect: *name == ProcessName::Workload,
         })
     }
 
+    /// Returns the current connection.
     pub fn host(&self) -> Arc<Socket> {
         lock(&self.host).clone()
     }
 
-    pub fn move_to(self: &Arc<Self>, host: &Arc<Socket>) -> io::Result<()> {
+    /// Moves the streams to a new connection.
+    pub fn reconnect(self: &Arc<Self>, host: &Arc<Socket>) -> io::Result<()> {
         *lock(&self.host) = host.clone();
-        self.start_feeding()
+        self.start_input()
     }
 
     /// Returns once all that a frozen process has written has been sent.
@@ -58,6 +64,7 @@ impl Line {
                 .iter()
                 .map(|file| PollFd::new(file, PollFlags::IN))
                 .collect();
+            // If this fails, no flag is set, and the checkpoint goes ahead rather than wait for ever.
             let _ = poll(&mut watched, Some(&Timespec::default()));
             watched
                 .iter()
@@ -66,26 +73,32 @@ impl Line {
         drop(self.forwarded.wait_while(lock(&self.host), has_output));
     }
 
-    /// Dropping `stdin` closes a pipe. A terminal stays open, as on Docker.
-    fn start_feeding(self: &Arc<Self>) -> io::Result<()> {
+    /// Starts a thread that forwards the connection's input. When the input ends, a pipe is closed, but a terminal
+    /// stays open, as on Docker.
+    fn start_input(self: &Arc<Self>) -> io::Result<()> {
         let Some(stdin) = lock(&self.stdin).clone() else {
             return Ok(());
         };
-        let (line, host) = (self.clone(), self.host());
-        let feeder = move || {
-            if feed(&host, &stdin).is_ok() || !line.is_movable {
-                *lock(&line.stdin) = None;
+        let streams = self.clone();
+        let host = self.host();
+        let forward = move || {
+            if forward_input(&host, &stdin).is_ok() || !streams.can_reconnect {
+                *lock(&streams.stdin) = None;
             }
         };
-        thread::Builder::new().spawn(feeder).map(drop)
+        thread::Builder::new().spawn(forward).map(drop)
     }
 }
 
 /// Relays until the process has ended and all that it wrote is sent.
-pub fn relay(line: &Arc<Line>, mut child: Child, timeout: Option<Duration>) -> io::Result<Exit> {
-    line.start_feeding()?;
+pub fn relay(
+    streams: &Arc<Streams>,
+    mut child: Child,
+    timeout: Option<Duration>,
+) -> io::Result<Exit> {
+    streams.start_input()?;
     let mut outputs = Outputs {
-        line,
+        streams,
         open: [Kind::Stdout, Kind::Stderr]
             .into_iter()
             .zip(child.outputs)
@@ -95,11 +108,10 @@ pub fn relay(line: &Arc<Line>, mut child: Child, timeout: Option<Duration>) -> i
     let mut deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let mut timed_out = false;
     while !outputs.forward(Some(&child.exit), deadline)? {
-        if deadline
-            .take_if(|deadline| *deadline <= Instant::now())
-            .is_some()
-        {
+        if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            deadline = None;
             timed_out = true;
+            // Both fail only if the process has just ended by itself.
             let _ = kill_process_group(child.pid, Signal::KILL)
                 .or_else(|_| kill_process(child.pid, Signal::KILL));
         }
@@ -114,8 +126,8 @@ pub fn relay(line: &Arc<Line>, mut child: Child, timeout: Option<Duration>) -> i
     })
 }
 
-/// Fails if the connection breaks before the input has ended.
-fn feed(host: &Socket, mut stdin: &File) -> io::Result<()> {
+/// Writes the host's data frames to `stdin`, up to the end frame. Fails if the connection breaks before that.
+fn forward_input(host: &Socket, mut stdin: &File) -> io::Result<()> {
     while let frame::Frame {
         kind: Kind::Data,
         payload,
@@ -127,8 +139,10 @@ fn feed(host: &Socket, mut stdin: &File) -> io::Result<()> {
     Ok(())
 }
 
+/// The output side of [`relay`].
 struct Outputs<'a> {
-    line: &'a Line,
+    streams: &'a Streams,
+    /// The outputs that have not ended, each with the kind of frame that carries it.
     open: Vec<(Kind, Arc<File>)>,
     buffer: Vec<u8>,
 }
@@ -155,7 +169,7 @@ impl Outputs<'_> {
             .map(|watched| !watched.revents().is_empty())
             .collect::<Vec<_>>()
             .into_iter();
-        let host = lock(&self.line.host);
+        let host = lock(&self.streams.host);
         self.open.retain(|(kind, file)| {
             if ready.next() != Some(true) {
                 return true;
@@ -168,16 +182,16 @@ impl Outputs<'_> {
             }
             count > 0
         });
-        self.line.forwarded.notify_all();
+        self.streams.forwarded.notify_all();
         Ok(ready.next() == Some(true))
     }
 
-    /// A background process may hold the streams open for ever, so it gets only a short while. What was written
-    /// before the exit is sent however long the host takes.
+    /// Forwards the output that is left after the process has exited. A background process may hold the streams open
+    /// for ever, so it gets only a short while. What was written before the exit is sent however long the host takes.
     fn drain(&mut self) -> io::Result<()> {
         // A pipe holds at most 1 MiB, and a terminal's 64 KiB or so come in reads of 4 KiB.
         const ROUNDS_TO_EMPTY: usize = 32;
-        let deadline = Instant::now() + STREAM_GRACE;
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
         let mut late_rounds = 0;
         while !self.open.is_empty() && late_rounds < ROUNDS_TO_EMPTY {
             self.forward(None, Some(deadline))?;

@@ -1,4 +1,4 @@
-//! One member of an archive.
+//! One member of a tar archive, and how its header is written.
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -7,41 +7,42 @@ use std::path::PathBuf;
 use tar_core::builder::EntryBuilder;
 use tar_core::{EntryType, HeaderError};
 
-pub(crate) const BLOCK: usize = 512;
+/// Headers and contents each fill a whole number of blocks of this size.
+pub(crate) const BLOCK_SIZE: usize = 512;
 
-/// What follows the last entry.
-pub const END: &[u8] = &[0; 2 * BLOCK];
+/// The two blocks of zeros that follow an archive's last entry.
+pub const END_OF_ARCHIVE: &[u8] = &[0; 2 * BLOCK_SIZE];
 
-/// What follows `size` bytes of content.
+/// Returns the zeros that fill the last block of a content of `size` bytes.
 pub fn padding(size: u64) -> &'static [u8] {
-    &END[..usize::try_from(size.wrapping_neg() % BLOCK as u64).unwrap_or(0)]
+    &END_OF_ARCHIVE[..usize::try_from(size.wrapping_neg() % BLOCK_SIZE as u64).unwrap_or(0)]
 }
 
 /// All that an archive says of a file, but for its content.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// Every kind of plain file, sparse or not, is `Regular`.
+    /// The type of the file. Every kind of plain file, sparse or not, is `Regular`.
     pub kind: EntryType,
-    /// As written, so it may be absolute or hold `..`.
+    /// The path as the archive spells it, so it may be absolute or hold `..`.
     pub path: PathBuf,
-    /// For a link of either kind.
+    /// The target of a hard or symbolic link. It is empty for other kinds.
     pub link_target: PathBuf,
-    /// Without the file type.
+    /// The permission bits, without the file type.
     pub mode: u32,
-    /// User and group.
+    /// The user id and the group id.
     pub owner: (u32, u32),
-    /// Seconds since the epoch.
+    /// The time of the last modification, in seconds since the epoch.
     pub modified: i64,
-    /// Major and minor.
+    /// The major and minor number of a device node.
     pub device: (u32, u32),
-    /// Names and values.
+    /// The name and value of each extended attribute.
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
     /// The length of the content, holes included.
     pub size: u64,
 }
 
 impl Entry {
-    /// An empty entry of root's, from the epoch.
+    /// Makes an entry that has no content, belongs to root and dates from the epoch.
     pub fn new(kind: EntryType, path: impl Into<PathBuf>, mode: u32) -> Self {
         Self {
             kind,
@@ -56,7 +57,7 @@ impl Entry {
         }
     }
 
-    /// The blocks that come before its content.
+    /// Encodes the blocks that come before the entry's content: a ustar header, after PAX records if it needs any.
     pub fn header(&self) -> io::Result<Vec<u8>> {
         self.encode().map_err(io::Error::other)
     }

@@ -1,24 +1,25 @@
-//! Paths within a tree. Each result is relative to the tree's root, and holds no `.` or `..`.
+//! Normalises paths within a tree, such as an archive or an image. Each result is relative to the tree's root, and
+//! holds no `.` or `..`.
 
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-/// As many as Linux follows.
-const MAX_LINKS: usize = 40;
-/// As long as Linux takes.
-const MAX_LENGTH: usize = 4096;
+/// The most symbolic links that Linux follows in one path.
+const MAXSYMLINKS: usize = 40;
+/// The longest path that Linux accepts.
+const PATH_MAX: usize = 4096;
 
 /// Fails if no program could use a path this long.
 pub fn check_length(path: &Path) -> io::Result<()> {
     match path.as_os_str().len() {
-        ..=MAX_LENGTH => Ok(()),
+        ..=PATH_MAX => Ok(()),
         length => Err(io::Error::other(format!(
-            "a path of {length} bytes is over the limit of {MAX_LENGTH}"
+            "a path of {length} bytes is over the limit of {PATH_MAX}"
         ))),
     }
 }
 
-/// Fails if the path leads out of the root.
+/// Removes `.` and `..` from `path` without following links. Fails if the path leads out of the root.
 pub fn clean(path: &Path) -> io::Result<PathBuf> {
     let mut cleaned = PathBuf::new();
     for component in path.components() {
@@ -35,21 +36,25 @@ pub fn clean(path: &Path) -> io::Result<PathBuf> {
     Ok(cleaned)
 }
 
-/// Takes the root for its own parent.
+/// Removes `.` and `..` from `path` without following links. As in a chroot, `..` at the root stays at the root.
 pub fn rooted(path: &Path) -> PathBuf {
     resolve(path, |_| None).unwrap_or_default()
 }
 
-/// Where `path` leads, whether or not anything is there. `read_link` gives the target of a symbolic link.
+/// Returns where `path` leads once symbolic links are followed, whether or not anything is there. `read_link` gives the
+/// target of a symbolic link, and `None` for any other path.
 pub fn resolve(path: &Path, read_link: impl Fn(&Path) -> Option<PathBuf>) -> io::Result<PathBuf> {
-    let (mut resolved, mut rest) = (PathBuf::new(), path.to_owned());
-    for _ in 0..=MAX_LINKS {
+    let mut resolved = PathBuf::new();
+    let mut rest = path.to_owned();
+    for _ in 0..=MAXSYMLINKS {
         let mut components = rest.components();
         let target = loop {
             match components.next() {
                 None => return Ok(resolved),
                 Some(Component::RootDir) => resolved.clear(),
-                Some(Component::ParentDir) => drop(resolved.pop()),
+                Some(Component::ParentDir) => {
+                    resolved.pop();
+                }
                 Some(Component::Normal(name)) => {
                     resolved.push(name);
                     if let Some(target) = read_link(&resolved) {

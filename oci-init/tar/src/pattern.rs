@@ -1,4 +1,4 @@
-//! Wildcards as Go's `filepath.Match` has them, which Dockerfiles are written for.
+//! Matches wildcards as Go's `filepath.Match` does, since Dockerfiles and `.dockerignore` files are written for it.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ pub fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
-/// The character at the start of `pattern`, which may be escaped, and what follows it.
+/// Splits `pattern` into its first character, which may be escaped, and the rest.
 fn literal(pattern: &[char]) -> Option<(char, &[char])> {
     match pattern {
         ['\\', found, rest @ ..] | [found, rest @ ..] => Some((*found, rest)),
@@ -16,21 +16,25 @@ fn literal(pattern: &[char]) -> Option<(char, &[char])> {
     }
 }
 
-/// What is left of `pattern`, if its first element accepts `found`.
+/// Returns the rest of `pattern` if its first element (a character, `?` or a class) accepts the character `found`.
 fn accept(pattern: &[char], found: char) -> Option<&[char]> {
     let (negated, mut class) = match pattern {
         ['?', rest @ ..] => return Some(rest),
         ['[', '^', class @ ..] => (true, class),
         ['[', class @ ..] => (false, class),
-        _ => return literal(pattern).and_then(|(wanted, rest)| (wanted == found).then_some(rest)),
+        _ => {
+            let (wanted, rest) = literal(pattern)?;
+            return (wanted == found).then_some(rest);
+        }
     };
     let mut is_member = false;
     while class.first() != Some(&']') {
         let (low, rest) = literal(class)?;
-        let high;
-        (high, class) = rest
-            .strip_prefix(&['-'])
-            .map_or(Some((low, rest)), literal)?;
+        let (high, rest) = match rest {
+            ['-', range_end @ ..] => literal(range_end)?,
+            _ => (low, rest),
+        };
+        class = rest;
         is_member |= (low..=high).contains(&found);
     }
     (is_member != negated).then(|| &class[1..])
@@ -38,41 +42,48 @@ fn accept(pattern: &[char], found: char) -> Option<&[char]> {
 
 /// Whether one component of a pattern matches one name. A malformed pattern matches nothing.
 pub fn matches(pattern: &str, name: &str) -> bool {
-    let (pattern, name): (Vec<_>, Vec<_>) = (pattern.chars().collect(), name.chars().collect());
-    let (mut pattern, mut name) = (&pattern[..], &name[..]);
-    // Only the latest star ever needs to take more, which keeps this from being exponential.
-    let mut retry = None;
+    let pattern: Vec<char> = pattern.chars().collect();
+    let name: Vec<char> = name.chars().collect();
+    let mut pattern = &pattern[..];
+    let mut name = &name[..];
+    // What was left of the pattern and of the name after the latest star. On a mismatch that star takes one more
+    // character. No earlier star ever needs to, which keeps this from being exponential.
+    let mut backtrack = None;
     loop {
         if let ['*', rest @ ..] = pattern {
-            (pattern, retry) = (rest, Some((rest, name)));
+            pattern = rest;
+            backtrack = Some((pattern, name));
         } else if let Some(rest) = name.first().and_then(|found| accept(pattern, *found)) {
-            (pattern, name) = (rest, &name[1..]);
+            pattern = rest;
+            name = &name[1..];
         } else if pattern.is_empty() && name.is_empty() {
             return true;
-        } else if let Some((after_star, [_, shorter @ ..])) = retry {
-            (pattern, name, retry) = (after_star, shorter, Some((after_star, shorter)));
+        } else if let Some((after_star, [_, shorter @ ..])) = backtrack {
+            pattern = after_star;
+            name = shorter;
+            backtrack = Some((pattern, name));
         } else {
             return false;
         }
     }
 }
 
-/// The paths that `pattern` matches, in order. `list` gives the names in a directory, and none for anything else.
+/// Returns the paths that `pattern` matches, sorted. `list` gives the names in a directory, and none for any other
+/// path.
 pub fn expand(pattern: &Path, list: impl Fn(&Path) -> Vec<OsString>) -> Vec<PathBuf> {
-    pattern
-        .iter()
-        .fold(vec![PathBuf::new()], |parents, component| {
-            let component = component.to_string_lossy();
-            let within = |parent: &PathBuf| {
-                let names = list(parent)
-                    .into_iter()
-                    .filter(|name| matches(&component, &name.to_string_lossy()));
-                let mut paths: Vec<_> = names.map(|name| parent.join(name)).collect();
-                paths.sort();
-                paths
-            };
-            parents.iter().flat_map(within).collect()
-        })
+    let mut paths = vec![PathBuf::new()];
+    for component in pattern {
+        let component = component.to_string_lossy();
+        let mut children = Vec::new();
+        for parent in &paths {
+            let mut names = list(parent);
+            names.retain(|name| matches(&component, &name.to_string_lossy()));
+            names.sort();
+            children.extend(names.iter().map(|name| parent.join(name)));
+        }
+        paths = children;
+    }
+    paths
 }
 
 #[cfg(test)]
@@ -109,11 +120,13 @@ mod tests {
         assert!(!refused.iter().any(|(pattern, name)| matches(pattern, name)));
     }
 
-    fn slowly(pattern: &[u8], name: &[u8]) -> bool {
+    fn matches_by_brute_force(pattern: &[u8], name: &[u8]) -> bool {
         match (pattern, name) {
-            ([b'*', rest @ ..], _) => (0..=name.len()).any(|skip| slowly(rest, &name[skip..])),
+            ([b'*', rest @ ..], _) => {
+                (0..=name.len()).any(|skip| matches_by_brute_force(rest, &name[skip..]))
+            }
             ([wanted, rest @ ..], [found, more @ ..]) => {
-                [*found, b'?'].contains(wanted) && slowly(rest, more)
+                [*found, b'?'].contains(wanted) && matches_by_brute_force(rest, more)
             }
             _ => pattern.is_empty() && name.is_empty(),
         }
@@ -124,7 +137,7 @@ mod tests {
 
         #[test]
         fn stars_match_as_if_every_split_were_tried(pattern in "[ab*?]{0,7}", name in "[ab]{0,7}") {
-            prop_assert_eq!(matches(&pattern, &name), slowly(pattern.as_bytes(), name.as_bytes()));
+            prop_assert_eq!(matches(&pattern, &name), matches_by_brute_force(pattern.as_bytes(), name.as_bytes()));
         }
     }
 }

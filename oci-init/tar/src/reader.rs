@@ -1,4 +1,4 @@
-//! Streams the entries of a tar.
+//! Reads the entries of a tar from a stream, without seeking. The crate `tar-core` parses the headers.
 
 use std::ffi::OsStr;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -8,18 +8,20 @@ use std::path::PathBuf;
 use tar_core::parse::{Limits, ParseEvent, ParsedEntry, Parser};
 use tar_core::{EntryType, SparseEntry};
 
-use crate::entry::{BLOCK, Entry, padding};
+use crate::entry::{BLOCK_SIZE, Entry, padding};
 use crate::paths::check_length;
 
-/// Reads one entry after another. As a reader itself, it gives the stored bytes of the latest.
+/// Reads one entry after another. Through [`Read`] it gives the current entry's content as it is stored, which for a
+/// sparse file is without the holes.
 pub struct Reader<R> {
     source: R,
     parser: Parser,
-    /// What is left of the current entry's content.
+    /// The number of bytes of the current entry's content that have not been read.
     unread: u64,
+    /// The number of zeros between the current entry's content and the next header.
     padding: u64,
-    /// Where the current entry's stored bytes go, if it is sparse.
-    pieces: Option<Vec<SparseEntry>>,
+    /// Where in the file the current entry's stored bytes belong, if it is sparse.
+    sparse_map: Option<Vec<SparseEntry>>,
     buffer: Vec<u8>,
 }
 
@@ -76,7 +78,7 @@ impl Entry {
 }
 
 impl<R: Read> Reader<R> {
-    /// `source` is a plain tar.
+    /// Starts reading `source`, which must be a tar that is not compressed.
     pub fn new(source: R) -> Self {
         let mut parser = Parser::new(Limits::default());
         parser.set_allow_empty_path(true);
@@ -87,30 +89,32 @@ impl<R: Read> Reader<R> {
             parser,
             unread: 0,
             padding: 0,
-            pieces: None,
+            sparse_map: None,
             buffer: vec![0; 64 << 10],
         }
     }
 
-    /// The next entry. At the end the source is read dry, since archives may be padded.
+    /// Skips what is left of the current entry, and returns the next. At the end of the archive it reads `source` to
+    /// its end too, since archives may be padded.
     pub fn next_entry(&mut self) -> io::Result<Option<Entry>> {
         self.copy_out(self.unread, &mut io::sink())?;
         io::copy(&mut (&mut self.source).take(self.padding), &mut io::sink())?;
-        let mut header = Vec::with_capacity(BLOCK);
+        let mut header = Vec::with_capacity(BLOCK_SIZE);
         loop {
             let (parsed, sparse) = match self.parser.parse(&header).map_err(invalid)? {
                 ParseEvent::NeedData { min_bytes } => {
                     let wanted = min_bytes.saturating_sub(header.len()).max(1);
-                    let complete = (&mut self.source)
+                    let count = (&mut self.source)
                         .take(wanted as u64)
-                        .read_to_end(&mut header)?
-                        == wanted;
-                    match (complete, header.iter().all(|byte| *byte == 0)) {
-                        (true, _) => continue,
-                        // The end-of-archive blocks are optional.
-                        (false, true) => return Ok(None),
-                        (false, false) => return Err(invalid("unexpected EOF")),
+                        .read_to_end(&mut header)?;
+                    if count == wanted {
+                        continue;
                     }
+                    // The end-of-archive blocks are optional.
+                    if header.iter().all(|byte| *byte == 0) {
+                        return Ok(None);
+                    }
+                    return Err(invalid("unexpected EOF"));
                 }
                 ParseEvent::GlobalExtensions { .. } => {
                     header.clear();
@@ -128,29 +132,34 @@ impl<R: Read> Reader<R> {
                 } => (entry, Some((sparse_map, real_size))),
             };
             let mut entry = Entry::from_parsed(&parsed)?;
-            (self.unread, self.padding) = (entry.size, padding(entry.size).len() as u64);
-            self.pieces = sparse.map(|(pieces, length)| {
-                entry.size = length;
-                pieces
-            });
+            self.unread = entry.size;
+            self.padding = padding(entry.size).len() as u64;
+            self.sparse_map = None;
+            if let Some((sparse_map, real_size)) = sparse {
+                self.sparse_map = Some(sparse_map);
+                entry.size = real_size;
+            }
             return Ok(Some(entry));
         }
     }
 
-    /// Appends the content of `entry`, which must be the latest, to `file`. Holes stay holes.
+    /// Appends the content of `entry`, which must be the current entry, to `file`. The holes of a sparse file stay
+    /// holes.
     pub fn write_content(
         &mut self,
         entry: &Entry,
         file: &mut (impl Write + Seek),
     ) -> io::Result<()> {
-        let Some(pieces) = self.pieces.take() else {
+        let Some(sparse_map) = self.sparse_map.take() else {
             return self.copy_out(self.unread, file);
         };
         let mut position = 0;
         let skip = |file: &mut dyn Seek, length: u64| {
             file.seek(SeekFrom::Current(length.try_into().map_err(invalid)?))
         };
-        for SparseEntry { offset, length } in pieces.into_iter().filter(|piece| piece.length > 0) {
+        for SparseEntry { offset, length } in
+            sparse_map.into_iter().filter(|piece| piece.length > 0)
+        {
             let end = offset
                 .checked_add(length)
                 .filter(|end| position <= offset && *end <= entry.size);
@@ -166,6 +175,7 @@ impl<R: Read> Reader<R> {
         Ok(())
     }
 
+    /// Copies the next `length` bytes of the current entry's content to `sink`.
     fn copy_out(&mut self, mut length: u64, sink: &mut impl Write) -> io::Result<()> {
         self.unread = self
             .unread

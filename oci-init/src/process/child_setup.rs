@@ -1,4 +1,5 @@
-//! What a forked child does to itself on the way to its program.
+//! What a forked child does between `fork` and `execve` to become one of the container's processes: it enters the
+//! control group and the namespaces, opens its streams, and drops its privileges.
 
 use std::convert::Infallible;
 use std::ffi::CString;
@@ -8,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
-use bulkhead_protocol::{Failure, FailureKind, Process, Reply, TerminalSize};
+use bulkhead_protocol::{Failure, FailureKind, Process, Reply};
 use rustix::fs::{Access, AtFlags, CWD, Gid, Uid, accessat};
 use rustix::process::Pid;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
@@ -16,14 +17,14 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType};
 
 use super::isolation;
-use super::launch::{Report, Role, enter_namespaces, set_terminal_size};
+use super::launch::{Role, SetupSocket, enter_namespaces, set_terminal_size};
 use crate::error::{Context, check, describe};
 use crate::users::{Database, Identity};
 use crate::{affinity, cgroup, mini_init};
 
-pub fn run(role: &Role, report: &Report) -> Reply<Infallible> {
+/// Sets the calling process up for `role`, and executes its program. Returns only if that fails.
+pub fn run(role: &Role, socket: &SetupSocket) -> Reply<Infallible> {
     let process = role.process();
-    let mut arguments = process.arguments.clone();
     if process.oom_score_adjustment != 0 {
         fs::write(
             "/proc/self/oom_score_adj",
@@ -31,53 +32,57 @@ pub fn run(role: &Role, report: &Report) -> Reply<Infallible> {
         )
         .context("set the OOM score")?;
     }
-    match role {
-        Role::Workload(workload) => {
-            cgroup::join()?;
-            isolation::enter_new(workload)?;
-            if workload.init {
-                arguments.splice(..0, [mini_init::PATH.to_owned(), "--".to_owned()]);
-            }
-        }
-        Role::Exec { beside, .. } => {
-            cgroup::join_beside(*beside)?;
-            let kinds = ThreadNameSpaceType::MOUNT
-                | ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME
-                | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
-                | ThreadNameSpaceType::CONTROL_GROUP;
-            // We were born in its PID namespace, where it is the first process.
-            enter_namespaces(Pid::INIT, kinds)?;
-        }
-    }
+    enter_container(role)?;
     let identity = Database::load().resolve(&process.user, &process.extra_groups)?;
     rustix::process::setsid().context("start a session")?;
     let streams = match process.terminal {
-        Some(size) => vec![open_terminal(
-            size,
-            &identity,
-            matches!(role, Role::Workload(_)),
-        )?],
+        Some(size) => {
+            let master = open_terminal(role, &identity).context("open a terminal")?;
+            set_terminal_size(&master, size)?;
+            vec![master]
+        }
         None => open_pipes(&identity).context("open the standard streams")?,
     };
-    report.send_streams(&streams)?;
+    socket.send_streams(&streams)?;
     drop(streams);
     change_directory(&process.working_directory)?;
     set_resource_limits(process)?;
-    take_credentials(process, &identity).context("take on the user's credentials")?;
+    set_credentials(process, &identity).context("take on the user's credentials")?;
 
+    let mut arguments = process.arguments.clone();
+    if matches!(role, Role::Workload(workload) if workload.init) {
+        arguments.splice(..0, [mini_init::PATH.to_owned(), "--".to_owned()]);
+    }
     let mut environment = process.environment.clone();
     if variable(&environment, "HOME").is_none_or(str::is_empty) {
         environment.retain(|entry| entry != "HOME=");
         environment.push(format!("HOME={}", identity.home));
     }
     let name = arguments.first().map_or("", String::as_str);
-    execute(
-        &find_program(name, variable(&environment, "PATH").unwrap_or_default())?,
-        &arguments,
-        &environment,
-    )
+    let program = find_program(name, variable(&environment, "PATH").unwrap_or_default())?;
+    execute(&program, &arguments, &environment)
 }
 
+/// Joins the container's control group, and makes its namespaces or enters them.
+fn enter_container(role: &Role) -> Reply<()> {
+    match role {
+        Role::Workload(workload) => {
+            cgroup::join()?;
+            isolation::enter_new(workload)
+        }
+        Role::Exec { workload, .. } => {
+            cgroup::join_beside(*workload)?;
+            let kinds = ThreadNameSpaceType::MOUNT
+                | ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME
+                | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
+                | ThreadNameSpaceType::CONTROL_GROUP;
+            // This process was forked into the workload's PID namespace, where the workload is PID 1.
+            enter_namespaces(Pid::INIT, kinds)
+        }
+    }
+}
+
+/// Returns the value of an environment variable. Of several entries for it, the last counts.
 fn variable<'a>(environment: &'a [String], name: &str) -> Option<&'a str> {
     environment
         .iter()
@@ -85,43 +90,48 @@ fn variable<'a>(environment: &'a [String], name: &str) -> Option<&'a str> {
         .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
 }
 
-/// Returns the master side. The terminal comes from the container's own `/dev/pts`, so that it has a name there.
-fn open_terminal(size: TerminalSize, owner: &Identity, is_console: bool) -> Reply<OwnedFd> {
+/// Makes a new terminal the controlling terminal and the standard streams of this process, and returns its master
+/// side. It comes from the container's own `/dev/pts`, so that it has a name there. The workload's terminal is also
+/// the container's `/dev/console`.
+fn open_terminal(role: &Role, owner: &Identity) -> io::Result<OwnedFd> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let open = || -> io::Result<OwnedFd> {
-        let master = openpt(flags)?;
-        unlockpt(&master)?;
-        let slave = ioctl_tiocgptpeer(&master, flags)?;
-        fchown(&slave, Some(owner.uid), None)?;
-        rustix::process::ioctl_tiocsctty(&slave)?;
-        dup2_stdin(&slave)
-            .and(dup2_stdout(&slave))
-            .and(dup2_stderr(&slave))?;
-        if is_console {
-            if !Path::new("/dev/console").exists() {
-                fs::write("/dev/console", "")?;
-            }
-            rustix::mount::mount_bind(ptsname(&master, Vec::new())?, "/dev/console")?;
+    let master = openpt(flags)?;
+    unlockpt(&master)?;
+    let slave = ioctl_tiocgptpeer(&master, flags)?;
+    fchown(&slave, Some(owner.uid), None)?;
+    rustix::process::ioctl_tiocsctty(&slave)?;
+    dup2_stdin(&slave)?;
+    dup2_stdout(&slave)?;
+    dup2_stderr(&slave)?;
+    if matches!(role, Role::Workload(_)) {
+        if !Path::new("/dev/console").exists() {
+            fs::write("/dev/console", "")?;
         }
-        Ok(master)
-    };
-    let master = open().context("open a terminal")?;
-    set_terminal_size(&master, size)?;
+        rustix::mount::mount_bind(ptsname(&master, Vec::new())?, "/dev/console")?;
+    }
     Ok(master)
 }
 
-/// Returns init's ends. The user owns the pipes, so that `/dev/stdout` can be opened again by its path.
+/// Makes three pipes the standard streams of this process, and returns init's ends of them, in the order of their
+/// numbers. The user owns the pipes, so that `/dev/stdout` can be opened again by its path.
 fn open_pipes(owner: &Identity) -> io::Result<Vec<OwnedFd>> {
-    let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-    for pipe in [&stdin.0, &stdout.0, &stderr.0] {
+    let (stdin_reader, stdin_writer) = io::pipe()?;
+    let (stdout_reader, stdout_writer) = io::pipe()?;
+    let (stderr_reader, stderr_writer) = io::pipe()?;
+    for pipe in [&stdin_reader, &stdout_reader, &stderr_reader] {
         fchown(pipe, Some(owner.uid), Some(owner.gid))?;
     }
-    dup2_stdin(stdin.0)
-        .and(dup2_stdout(stdout.1))
-        .and(dup2_stderr(stderr.1))?;
-    Ok(vec![stdin.1.into(), stdout.0.into(), stderr.0.into()])
+    dup2_stdin(stdin_reader)?;
+    dup2_stdout(stdout_writer)?;
+    dup2_stderr(stderr_writer)?;
+    Ok(vec![
+        stdin_writer.into(),
+        stdout_reader.into(),
+        stderr_reader.into(),
+    ])
 }
 
+/// Enters the working directory. A failure gets the exit code of a command that is missing or cannot be run.
 fn change_directory(directory: &str) -> Reply<()> {
     std::env::set_current_dir(directory).map_err(|error| {
         let missing = error.kind() == io::ErrorKind::NotFound;
@@ -149,8 +159,9 @@ fn set_resource_limits(process: &Process) -> Reply<()> {
     })
 }
 
-/// Root holds the capabilities. For another user they only bound what a setuid program can gain.
-fn take_credentials(process: &Process, identity: &Identity) -> io::Result<()> {
+/// Takes on the user's ids, and drops the capabilities that the process may not have. Root holds the rest. For another
+/// user they only bound what a setuid program can gain.
+fn set_credentials(process: &Process, identity: &Identity) -> io::Result<()> {
     let available = thread::capabilities(None)?.permitted;
     let kept = CapabilitySet::from_bits_retain(process.capabilities) & available;
     for capability in (available - kept).iter() {
@@ -179,7 +190,8 @@ fn take_credentials(process: &Process, identity: &Identity) -> io::Result<()> {
     Ok(())
 }
 
-/// The CLI derives its exit status from the wording of these failures.
+/// Finds the program `name` as a shell would, in the directories of `search_path`. The docker CLI derives its exit
+/// status from the wording of these failures.
 fn find_program(name: &str, search_path: &str) -> Reply<PathBuf> {
     let failure = |kind, cause: &str| Failure::new(kind, format!("exec: {name:?}: {cause}"));
     let check = |path: PathBuf| match fs::metadata(&path) {
@@ -217,6 +229,7 @@ fn find_program(name: &str, search_path: &str) -> Reply<PathBuf> {
     })
 }
 
+/// Calls `execve`. Returns only if the arguments cannot be passed to it.
 fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Reply<Infallible> {
     let strings = |texts: &[String]| -> Reply<Vec<CString>> {
         let convert = |text: &String| CString::new(text.as_str());
@@ -235,10 +248,12 @@ fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Repl
             .chain([std::ptr::null()])
             .collect()
     };
-    let (arguments, environment) = (strings(arguments)?, strings(environment)?);
+    let arguments = strings(arguments)?;
+    let environment = strings(environment)?;
     let path = CString::new(program.as_os_str().as_encoded_bytes()).context("name the program")?;
-    let (argv, envp) = (pointers(&arguments), pointers(&environment));
-    affinity::widen();
+    let argv = pointers(&arguments);
+    let envp = pointers(&environment);
+    affinity::unpin();
     // SAFETY: both arrays end in null and point into strings that outlive the call. Rust's runtime ignores SIGPIPE,
     // which the program would inherit.
     unsafe {
@@ -246,13 +261,15 @@ fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Repl
         libc::execve(path.as_ptr(), argv.as_ptr(), envp.as_ptr());
     }
     // On Docker too, a program that exists but that the kernel refuses counts as started, and says so itself.
-    let complaint = format!(
+    let message = format!(
         "exec {}: {}\n",
         program.display(),
         describe(&io::Error::last_os_error())
     );
+    // This avoids `io::stderr`, whose lock another thread may have held at the fork. If the write fails, the exit
+    // code still tells.
     let _ = rustix::io::dup(rustix::stdio::stderr())
-        .map(|stderr| fs::File::from(stderr).write_all(complaint.as_bytes()));
+        .map(|stderr| fs::File::from(stderr).write_all(message.as_bytes()));
     // SAFETY: ends the child without running the parent's exit handlers.
     unsafe { libc::_exit(255) }
 }

@@ -1,4 +1,5 @@
-//! The file steps of a Dockerfile. They work on an image disk whose changes the host throws away.
+//! The file steps of a Dockerfile: `COPY`, `ADD` and `WORKDIR`. They run in a builder VM, on an image disk whose
+//! changes the host throws away. All that the host keeps is the layer that init sends it.
 
 use std::ffi::OsString;
 use std::fs;
@@ -15,17 +16,20 @@ use crate::archive::{self, Mode, Packer};
 use crate::changes::Overlay;
 use crate::disks::{self, IMAGE_TREE};
 use crate::error::{Context, describe};
-use crate::users::Database;
+use crate::users::{Database, Owner};
 use crate::{boot, root};
 
-const DRAFT: Overlay = Overlay {
+/// An overlay on the image, whose upper layer collects what one step changes.
+const STEP: Overlay = Overlay {
     upper: "/disks/image/upper",
     lowers: &[IMAGE_TREE],
 };
+/// The overlay's work directory.
 const WORK: &str = "/disks/image/work";
-const MERGED: &str = "/workbench";
+/// Where the overlay is mounted.
+const MERGED: &str = "/file-ops";
 
-/// Puts the sources that come from `host` into the image, and writes the layer that does the same.
+/// Puts the sources, whose tars come from `host`, into the image. Writes the layer that does the same to `sink`.
 pub fn make_layer(
     placement: &Placement,
     host: impl Read + Send,
@@ -33,31 +37,31 @@ pub fn make_layer(
 ) -> Reply<()> {
     disks::with_image(|| {
         fs::create_dir(WORK)
-            .and_then(|()| root::make_directory_like(DRAFT.upper, IMAGE_TREE))
+            .and_then(|()| root::make_directory_like(STEP.upper, IMAGE_TREE))
             .context("prepare the disk")?;
         let options = format!(
             "lowerdir={IMAGE_TREE},upperdir={},workdir={WORK},\
              index=off,xino=off,metacopy=off,redirect_dir=off,volatile",
-            DRAFT.upper
+            STEP.upper
         );
         boot::mount("overlay", MERGED, "overlay", MountFlags::empty(), &options)?;
-        let placed = root::within(MERGED, || place(placement, host));
+        let placed = root::in_chroot(MERGED, || place(placement, host));
         placed.and(unmount(MERGED, UnmountFlags::empty()).context("unmount the draft"))?;
-        DRAFT.pack(sink)?;
-        // What is deleted in time is never written to the disk.
-        fs::remove_dir_all(DRAFT.upper).context("remove the draft")
+        STEP.pack(sink)?;
+        // Files that are deleted before the unmount are never written to the disk.
+        fs::remove_dir_all(STEP.upper).context("remove the draft")
     })
 }
 
-/// Where `path` leads under the thread's root.
+/// Returns where `path` leads under the thread's root, whether or not anything is there.
 fn resolve(path: &Path) -> io::Result<PathBuf> {
     Ok(Path::new("/").join(bulkhead_tar::resolve(path, |link| {
         fs::read_link(link).ok()
     })?))
 }
 
-/// A user alone stands for the group of that name or number too.
-fn find_owner(name: &str) -> Reply<(u32, u32)> {
+/// Looks up the value of `--chown`. A user alone stands for the group of that name or number too, if there is one.
+fn find_owner(name: &str) -> Reply<Owner> {
     let database = Database::load();
     let with_group = if name.contains(':') {
         name
@@ -67,11 +71,11 @@ fn find_owner(name: &str) -> Reply<(u32, u32)> {
     let identity = database
         .resolve(with_group, &[])
         .or_else(|_| database.resolve(name, &[]))?;
-    Ok((identity.uid, identity.gid))
+    Ok(identity.owner())
 }
 
-/// Only the directories that it has to make go to `owner`.
-fn make_directories(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
+/// Creates `path` and its missing parents. Only the directories that it creates are given to `owner`.
+fn make_directories(path: &Path, owner: Option<Owner>) -> io::Result<()> {
     let missing: Vec<_> = path
         .ancestors()
         .take_while(|directory| !directory.is_dir())
@@ -83,11 +87,14 @@ fn make_directories(path: &Path, owner: Option<(u32, u32)>) -> io::Result<()> {
             }
             _ => error,
         })?;
-        owner.map_or(Ok(()), |(uid, gid)| chown(directory, Some(uid), Some(gid)))?;
+        if let Some(Owner { uid, gid }) = owner {
+            chown(directory, Some(uid), Some(gid))?;
+        }
     }
     Ok(())
 }
 
+/// Unpacks each source's tar from `host` at the destination. The thread's root must be the overlay.
 fn place(placement: &Placement, mut host: impl Read) -> Reply<()> {
     let Placement {
         destination: named,
@@ -104,10 +111,14 @@ fn place(placement: &Placement, mut host: impl Read) -> Reply<()> {
     }
     for source in sources {
         let adjust = |entry: &mut Entry| {
-            entry.owner = owner.unwrap_or(entry.owner);
-            entry.mode = mode
-                .filter(|_| entry.kind != EntryType::Symlink)
-                .unwrap_or(entry.mode);
+            if let Some(Owner { uid, gid }) = owner {
+                entry.owner = (uid, gid);
+            }
+            if let Some(mode) = *mode
+                && entry.kind != EntryType::Symlink
+            {
+                entry.mode = mode;
+            }
             if *source == SourceKind::File {
                 entry.path = if is_directory {
                     resolve(&destination.join(&entry.path))?
@@ -121,7 +132,8 @@ fn place(placement: &Placement, mut host: impl Read) -> Reply<()> {
             }
             Ok(())
         };
-        let within = if *source == SourceKind::File {
+        // For a single file, `adjust` gives the entry its whole path.
+        let base = if *source == SourceKind::File {
             Path::new("/")
         } else {
             &destination
@@ -130,19 +142,17 @@ fn place(placement: &Placement, mut host: impl Read) -> Reply<()> {
             allow_type_change: true,
             owner: None,
         };
-        archive::unpack_adjusted(DataReader::new(&mut host), within, mode, adjust)?;
+        archive::unpack_adjusted(DataReader::new(&mut host), base, mode, adjust)?;
     }
     Ok(())
 }
 
+/// Lists a directory under the thread's root. Any other path has no names.
 fn names_in(directory: &Path) -> Vec<OsString> {
-    let entries = fs::read_dir(Path::new("/").join(directory));
-    entries
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name())
-        .collect()
+    match fs::read_dir(Path::new("/").join(directory)) {
+        Ok(entries) => entries.flatten().map(|entry| entry.file_name()).collect(),
+        Err(_) => Vec::new(),
+    }
 }
 
 /// Packs what `patterns` name under the thread's root, each in a numbered directory of its own.
