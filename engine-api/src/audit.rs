@@ -1,22 +1,24 @@
-//! The audit log: who created, executed and was refused what.
+//! The audit log: one line of JSON for each container that is created, each exec, and each refusal by policy.
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
-use std::sync::Mutex;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use tokio::task::block_in_place;
 
 use crate::digest::Id;
 use crate::error::{Context, Error, Result};
-use crate::lock;
 use crate::metrics::Metrics;
 
-const ROTATED_AT: u64 = 100 << 20;
+/// A log of this size is renamed to `NAME.1`, which replaces the one before it.
+const ROTATION_SIZE: u64 = 100 << 20;
 
+/// Who made a request.
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
 pub enum Who {
@@ -26,19 +28,51 @@ pub enum Who {
         pid: Option<i32>,
         program: String,
     },
-    Guest {
-        container: Id,
+    /// A container, through its relayed socket or its network.
+    Guest { container: Id },
+}
+
+/// What a line of the log reports.
+#[derive(Serialize)]
+#[serde(tag = "action", rename_all = "lowercase")]
+pub enum Action<'a> {
+    Create {
+        container: &'a Id,
+        name: &'a str,
+        image: &'a str,
+    },
+    Exec {
+        container: &'a Id,
+        user: &'a str,
+        command: &'a [String],
+    },
+    Refusal {
+        /// The key of the setting or label that refused.
+        limit: &'a str,
+        /// The method and path, or the destination that a guest dialled.
+        request: &'a str,
+        message: &'a str,
     },
 }
 
-pub struct Audit {
-    path: Mutex<PathBuf>,
-    /// When an earlier daemon last wrote to it.
-    pub inherited_until: SystemTime,
-    pub metrics: Metrics,
+#[derive(Serialize)]
+struct Line<'a> {
+    time: String,
+    who: &'a Who,
+    #[serde(flatten)]
+    action: Action<'a>,
 }
 
-fn open(path: &PathBuf) -> io::Result<fs::File> {
+/// The open audit log.
+pub struct Audit {
+    path: PathBuf,
+    metrics: Arc<Metrics>,
+    is_rotating: AtomicBool,
+    /// When an earlier daemon last wrote to the log. What happened before then has been logged already.
+    pub last_written_before_start: SystemTime,
+}
+
+fn open_for_append(path: &Path) -> io::Result<File> {
     OpenOptions::new()
         .append(true)
         .create(true)
@@ -47,44 +81,71 @@ fn open(path: &PathBuf) -> io::Result<fs::File> {
 }
 
 impl Audit {
-    pub fn open(path: PathBuf) -> Result<Self> {
-        let inherited_until = fs::metadata(&path)
-            .and_then(|found| found.modified())
-            .unwrap_or(UNIX_EPOCH);
-        open(&path).context(format_args!("open the audit log {}", path.display()))?;
-        Ok(Self {
-            path: Mutex::new(path),
-            inherited_until,
-            metrics: Metrics::default(),
+    /// Fails if the log cannot be written, so that the daemon does not start without it.
+    pub fn open(path: PathBuf, metrics: Arc<Metrics>) -> Result<Self> {
+        block_in_place(|| {
+            let last_written_before_start = fs::metadata(&path)
+                .and_then(|metadata| metadata.modified())
+                .unwrap_or(UNIX_EPOCH);
+            open_for_append(&path)
+                .context(format_args!("open the audit log {}", path.display()))?;
+            Ok(Self {
+                path,
+                metrics,
+                is_rotating: AtomicBool::new(false),
+                last_written_before_start,
+            })
         })
     }
 
-    /// `details` is an object.
-    pub fn note(&self, who: &Who, action: &str, mut details: Value) {
-        details["time"] = json!(jiff::Timestamp::now().to_string());
-        details["action"] = json!(action);
-        details["who"] = json!(who);
-        let path = lock(&self.path);
-        let write = || {
-            if path.metadata().is_ok_and(|found| found.len() >= ROTATED_AT) {
-                fs::rename(&*path, path.with_added_extension("1"))?;
-            }
-            open(&path)?.write_all(format!("{details}\n").as_bytes())
+    /// Appends a line. A failure to write it goes to the daemon's log, and does not fail the request.
+    pub fn record(&self, who: &Who, action: Action) {
+        let line = Line {
+            time: jiff::Timestamp::now().to_string(),
+            who,
+            action,
         };
-        if let Err(error) = write() {
+        if let Err(error) = block_in_place(|| self.append(&line)) {
             tracing::warn!("write the audit log: {error}");
         }
     }
 
-    /// Other errors than refusals are not its business.
-    pub fn note_failure(&self, who: &Who, request: &str, error: &Error) {
+    /// Logs and counts `error` if it is a refusal by policy. Any other error is ignored.
+    pub fn record_if_refusal(&self, who: &Who, request: &str, error: &Error) {
         if let Error::Refused { limit, message } = error {
             self.metrics.count_refusal(limit);
-            self.note(
+            self.record(
                 who,
-                "refusal",
-                json!({"limit": limit, "request": request, "message": message}),
+                Action::Refusal {
+                    limit,
+                    request,
+                    message,
+                },
             );
         }
+    }
+
+    /// Writers need no lock: each line is one write in append mode. The file is opened for each line, so that the
+    /// operator may move it away at any time.
+    fn append(&self, line: &Line) -> io::Result<()> {
+        self.rotate_if_full()?;
+        let mut bytes = serde_json::to_vec(line)?;
+        bytes.push(b'\n');
+        open_for_append(&self.path)?.write_all(&bytes)
+    }
+
+    fn rotate_if_full(&self) -> io::Result<()> {
+        // Only one writer may look and rename, or a second would rename the new, empty log over the full one.
+        if self.is_rotating.swap(true, Ordering::Acquire) {
+            return Ok(());
+        }
+        let rotated = match self.path.metadata() {
+            Ok(metadata) if metadata.len() >= ROTATION_SIZE => {
+                fs::rename(&self.path, self.path.with_added_extension("1"))
+            }
+            _ => Ok(()),
+        };
+        self.is_rotating.store(false, Ordering::Release);
+        rotated
     }
 }

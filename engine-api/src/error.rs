@@ -1,12 +1,13 @@
 //! What can go wrong with a request. `http::response` maps each kind to its status code.
 
-use std::fmt::{Display, Write};
+use std::fmt::Display;
 
 use bulkhead_protocol::{Failure, FailureKind};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Clients match on some of these texts, so where Docker has one for a case, it is used.
+/// An error with the message that the client gets. Clients match on some of these texts, so where Docker has one for
+/// a case, it is used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -15,7 +16,7 @@ pub enum Error {
     Unauthorized(String),
     #[error("{0}")]
     Forbidden(String),
-    /// By the setting or label with this key.
+    /// Refused by policy. `limit` is the key of the setting or label that refused.
     #[error("{message}")]
     Refused {
         limit: &'static str,
@@ -45,7 +46,7 @@ impl Error {
         }
     }
 
-    /// The same kind of error, with words in front.
+    /// Returns the same kind of error with `prefix` and a colon before its message.
     pub fn prefixed(mut self, prefix: impl Display) -> Self {
         let (Self::Invalid(message)
         | Self::Unauthorized(message)
@@ -80,16 +81,16 @@ impl From<bulkhead_dockerfile::Error> for Error {
     }
 }
 
-/// An error and its causes on one line.
+/// Formats an error and its causes on one line.
 pub fn chain(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| cause.source()) {
-        let _ = write!(text, ": {cause}");
+        text += &format!(": {cause}");
     }
     text
 }
 
-/// Names the action that failed through no fault of the client's.
+/// Turns any error into an [`Error::Internal`] that names the action which failed.
 pub trait Context<T> {
     fn context(self, action: impl Display) -> Result<T>;
 }

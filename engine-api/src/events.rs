@@ -1,4 +1,4 @@
-//! What has happened, for those who follow `docker events`.
+//! The events that `docker events` shows: the most recent ones, and a broadcast of new ones.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -10,12 +10,14 @@ use crate::filters::{Filters, Labels};
 use crate::lock;
 use crate::reference::Reference;
 
-/// As on Docker.
+/// How many past events are kept for `--since`, as on Docker.
 const KEPT: usize = 256;
-/// A follower this far behind is cut off, and so knows that it has missed something.
+/// A subscriber that falls this many events behind is cut off, and so knows that it has missed some.
 const BACKLOG: usize = 4096;
+/// Docker's kinds of object that Bulkhead does not have. A filter on one of them matches nothing.
 const OTHER_SUBJECTS: [&str; 6] = ["config", "daemon", "node", "plugin", "secret", "service"];
 
+/// The kind of object that an event is about, which is the event's `Type` in the API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     Container,
@@ -45,6 +47,7 @@ pub struct Event {
 }
 
 impl Event {
+    /// Whether the event passes the filters of `docker events`.
     pub fn matches(&self, filters: &Filters) -> bool {
         let attribute = |key: &str| self.attributes.get(key).map_or("", String::as_str);
         let image = attribute(if self.subject == Subject::Image {
@@ -91,20 +94,23 @@ impl Default for Events {
 
 impl Events {
     pub fn publish(&self, event: Event) {
-        let (event, mut recent) = (Arc::new(event), lock(&self.recent));
+        let event = Arc::new(event);
+        let mut recent = lock(&self.recent);
         if recent.len() == KEPT {
             recent.pop_front();
         }
         recent.push_back(event.clone());
+        // This fails only when nobody is subscribed.
         let _ = self.live.send(event);
     }
 
-    /// The recent events and all later ones, with none missed or repeated between the two.
+    /// Returns the recent events and a receiver of all later ones, with none missed or repeated between the two.
     pub fn subscribe(&self) -> (Vec<Arc<Event>>, broadcast::Receiver<Arc<Event>>) {
         let recent = lock(&self.recent);
         (recent.iter().cloned().collect(), self.live.subscribe())
     }
 
+    /// How many clients are subscribed.
     pub fn followers(&self) -> usize {
         self.live.receiver_count()
     }

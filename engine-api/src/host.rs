@@ -25,16 +25,19 @@ pub enum EngineChoice {
     Qemu,
 }
 
+/// The facts about this machine, and the operator's settings. Both are fixed for as long as the daemon runs.
 pub struct Host {
     engine: Engine,
     kernel: PathBuf,
     /// Why that engine was chosen.
-    pub reason: String,
+    pub engine_reason: String,
     pub mke2fs: PathBuf,
+    /// How many CPUs the daemon may run on.
     pub cpus: u32,
+    /// The machine's memory in bytes.
     pub memory: u64,
     pub settings: Settings,
-    /// The API's, once it is known.
+    /// The path of the API socket. It is empty until `serve` sets it.
     pub socket: PathBuf,
 }
 
@@ -61,29 +64,26 @@ pub fn find_mke2fs() -> Result<PathBuf> {
     find_program("mke2fs", "e2fsprogs")
 }
 
-/// The engine, and the reason for it.
+/// Returns the CPU engine to use, and the reason for it in words for the user.
 pub fn choose_engine(choice: EngineChoice) -> Result<(Engine, String)> {
-    let reason = match (
-        choice,
-        (choice != EngineChoice::Qemu).then(machine::check_kvm),
-    ) {
-        (_, Some(Ok(()))) => {
-            return Ok((
-                Engine::Kvm,
-                "the CPU has hardware virtualization, and /dev/kvm works".to_owned(),
-            ));
-        }
-        (EngineChoice::Kvm, Some(Err(cause))) => {
-            return Err(Error::Unsupported(format!(
-                "the KVM engine cannot run: {cause}"
-            )));
-        }
-        (_, Some(Err(cause))) => cause.to_string(),
-        (_, None) => "--engine qemu was given".to_owned(),
+    let engine_reason = match choice {
+        EngineChoice::Qemu => "--engine qemu was given".to_owned(),
+        EngineChoice::Auto | EngineChoice::Kvm => match machine::check_kvm() {
+            Ok(()) => {
+                let reason = "the CPU has hardware virtualization, and /dev/kvm works";
+                return Ok((Engine::Kvm, reason.to_owned()));
+            }
+            Err(cause) if choice == EngineChoice::Kvm => {
+                return Err(Error::Unsupported(format!(
+                    "the KVM engine cannot run: {cause}"
+                )));
+            }
+            Err(cause) => cause.to_string(),
+        },
     };
-    let program =
-        find_program(QEMU_PROGRAM, "qemu-system-x86").map_err(|error| error.prefixed(&reason))?;
-    Ok((Engine::Qemu(Qemu::new(program)), reason))
+    let program = find_program(QEMU_PROGRAM, "qemu-system-x86")
+        .map_err(|error| error.prefixed(&engine_reason))?;
+    Ok((Engine::Qemu(Qemu::new(program)), engine_reason))
 }
 
 pub fn engine_name(engine: &Engine) -> &'static str {
@@ -93,7 +93,7 @@ pub fn engine_name(engine: &Engine) -> &'static str {
     }
 }
 
-/// What the user should know about running `engine` here.
+/// The warnings that the user should see about running `engine` on this machine.
 pub fn warnings(engine: &Engine) -> Vec<&'static str> {
     let emulation = matches!(engine, Engine::Qemu(_)).then_some(EMULATION_WARNING);
     emulation
@@ -102,8 +102,8 @@ pub fn warnings(engine: &Engine) -> Vec<&'static str> {
         .collect()
 }
 
-fn landlock_warning(is_there: bool, serves_mounts: bool) -> Option<&'static str> {
-    match (is_there, serves_mounts) {
+fn landlock_warning(has_landlock: bool, confines_mounts: bool) -> Option<&'static str> {
+    match (has_landlock, confines_mounts) {
         (false, _) => Some(
             "this kernel lacks Landlock (Linux 5.13, and in the lsm= list), \
                             so nothing keeps QEMU or a file server from the user's files",
@@ -116,8 +116,8 @@ fn landlock_warning(is_there: bool, serves_mounts: bool) -> Option<&'static str>
     }
 }
 
-/// The guest's kernel, its page metadata and init need room beside a workload of `memory` bytes.
-pub fn mebibytes_for(memory: u64) -> u32 {
+/// The MiB that a VM needs to hold a workload of `memory` bytes beside its kernel, its page metadata and init.
+pub fn vm_memory_mib_for(memory: u64) -> u32 {
     let needed = memory + memory / 32 + (256 << 20);
     (needed >> 20)
         .next_multiple_of(2)
@@ -127,14 +127,14 @@ pub fn mebibytes_for(memory: u64) -> u32 {
 
 impl Host {
     pub fn probe(choice: EngineChoice, settings: Settings) -> Result<Self> {
-        let (engine, reason) = choose_engine(choice)?;
+        let (engine, engine_reason) = choose_engine(choice)?;
         let cpus = rustix::thread::sched_getaffinity(None)
             .context("count the CPUs")?
             .count();
         let memory = rustix::system::sysinfo().totalram;
         Ok(Self {
             engine,
-            reason,
+            engine_reason,
             kernel: crate::kernel::find()?,
             mke2fs: find_mke2fs()?,
             cpus,
@@ -148,6 +148,7 @@ impl Host {
         engine_name(&self.engine)
     }
 
+    /// Whether the engine can make templates and checkpoints.
     pub fn can_save_vms(&self) -> bool {
         matches!(self.engine, Engine::Kvm)
     }
@@ -170,7 +171,7 @@ impl Host {
         MachineConfig {
             engine: self.engine.clone(),
             kernel: self.kernel.clone(),
-            memory_mib: mebibytes_for(memory).max(usual.next_multiple_of(2)),
+            memory_mib: vm_memory_mib_for(memory).max(usual.next_multiple_of(2)),
             cpus: cpus
                 .try_into()
                 .map_or(MAX_CPUS, |cpus: u8| cpus.min(MAX_CPUS)),
@@ -179,6 +180,7 @@ impl Host {
         }
     }
 
+    /// The VM that unpacks layers.
     pub fn builder_machine(&self) -> MachineConfig {
         MachineConfig {
             memory_mib: BUILDER_MEMORY_MIB,
@@ -194,11 +196,11 @@ mod tests {
     use super::*;
 
     fn size(host_gib: u64, host_cpus: u32, gib: u64, cpus: u32) -> (u32, u8) {
-        let (kernel, reason, mke2fs) = Default::default();
+        let (kernel, engine_reason, mke2fs) = Default::default();
         let host = Host {
             engine: Engine::Kvm,
             kernel,
-            reason,
+            engine_reason,
             mke2fs,
             cpus: host_cpus,
             memory: host_gib << 30,

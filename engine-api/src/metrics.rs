@@ -1,6 +1,5 @@
-//! What Prometheus is told.
+//! The daemon's Prometheus metrics: the counters that it keeps, and their rendering beside the current gauges.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
@@ -9,115 +8,103 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::engine::Engine;
 use crate::error::{Context, Result};
-use crate::policy::available_memory;
 
-type By<M> = Family<[(&'static str, &'static str); 1], M>;
+/// A family of metrics with one label, given as its name and value.
+type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
 
+/// The metrics that accumulate while the daemon runs.
 pub struct Metrics {
-    phases: By<Histogram>,
-    refusals: By<Counter>,
+    start_phases: Labelled<Histogram>,
+    refusals: Labelled<Counter>,
+    /// Counts the VMs that came from the warm pool.
+    pub pool_hits: Counter,
+    /// Counts the VMs that had to be booted or restored on demand.
+    pub pool_misses: Counter,
+}
+
+/// The values that are measured anew for each scrape.
+pub struct Gauges {
+    /// How many containers are in each state, by the state's name.
+    pub containers: Vec<(&'static str, usize)>,
+    /// The bytes of host memory that the running containers' VMs take.
+    pub container_memory: u64,
+    /// The bytes of memory that the host has left.
+    pub host_available_memory: u64,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
         Self {
-            phases: Family::new_with_constructor(|| {
+            // From a millisecond to about half a minute.
+            start_phases: Family::new_with_constructor(|| {
                 Histogram::new(exponential_buckets(0.001, 2.0, 16))
             }),
             refusals: Family::default(),
+            pool_hits: Counter::default(),
+            pool_misses: Counter::default(),
         }
     }
 }
 
 impl Metrics {
-    pub fn time_phase(&self, phase: &'static str, time: Duration) {
-        self.phases
+    /// Records how long one phase of a container's start took.
+    pub fn observe_start_phase(&self, phase: &'static str, time: Duration) {
+        self.start_phases
             .get_or_create(&[("phase", phase)])
             .observe(time.as_secs_f64());
     }
 
+    /// Counts a refusal by the setting or label that `limit` names.
     pub fn count_refusal(&self, limit: &'static str) {
         self.refusals.get_or_create(&[("limit", limit)]).inc();
     }
-}
 
-/// The proportional set size of a process and its children, which for a runner is all that its VM takes.
-fn memory_of(pid: u32) -> u64 {
-    let read =
-        |name: &str| std::fs::read_to_string(format!("/proc/{pid}/{name}")).unwrap_or_default();
-    let own = read("smaps_rollup").lines().find_map(|line| {
-        line.strip_prefix("Pss:")?
-            .split_whitespace()
-            .next()?
-            .parse::<u64>()
-            .ok()
-    });
-    let children: u64 = read(&format!("task/{pid}/children"))
-        .split_whitespace()
-        .filter_map(|child| child.parse().ok())
-        .map(memory_of)
-        .sum();
-    (own.unwrap_or(0) << 10) + children
-}
+    /// Renders every metric in the OpenMetrics text format.
+    pub fn render(&self, gauges: &Gauges) -> Result<String> {
+        let pool_claims = Labelled::<Counter>::default();
+        for (result, count) in [("hit", &self.pool_hits), ("miss", &self.pool_misses)] {
+            pool_claims
+                .get_or_create(&[("result", result)])
+                .inc_by(count.get());
+        }
+        let containers = Labelled::<Gauge>::default();
+        for &(state, count) in &gauges.containers {
+            containers
+                .get_or_create(&[("state", state)])
+                .set(count.try_into().unwrap_or(i64::MAX));
+        }
 
-/// In the OpenMetrics text format.
-pub fn render(engine: &Engine) -> Result<String> {
-    let (metrics, starts) = (&engine.audit.metrics, &engine.containers.supply.starts);
-    let views: Vec<_> = engine
-        .containers
-        .all()
-        .iter()
-        .map(|container| container.view())
-        .collect();
-    let (claims, states) = (By::<Counter>::default(), By::<Gauge>::default());
-    for (result, count) in [("hit", &starts.pool_hits), ("miss", &starts.pool_misses)] {
-        claims
-            .get_or_create(&[("result", result)])
-            .inc_by(count.load(Ordering::Relaxed));
+        let mut registry = Registry::with_prefix("bulkhead");
+        registry.register(
+            "start_phase_seconds",
+            "The time that starts spend in each phase",
+            self.start_phases.clone(),
+        );
+        registry.register(
+            "pool_claims",
+            "VMs that came from the warm pool, and those that did not",
+            pool_claims,
+        );
+        registry.register("containers", "Containers in each state", containers);
+        registry.register(
+            "container_memory_bytes",
+            "What the running VMs take of the host",
+            ConstGauge::new(gauges.container_memory),
+        );
+        registry.register(
+            "host_available_memory_bytes",
+            "What the host has left",
+            ConstGauge::new(gauges.host_available_memory),
+        );
+        registry.register(
+            "refusals",
+            "Requests and destinations that policy refused",
+            self.refusals.clone(),
+        );
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &registry)
+            .context("encode the metrics")?;
+        Ok(text)
     }
-    for state in ["created", "running", "paused", "restarting", "exited"] {
-        let count = views
-            .iter()
-            .filter(|view| view.state_name() == state)
-            .count();
-        states
-            .get_or_create(&[("state", state)])
-            .set(count.try_into().unwrap_or(i64::MAX));
-    }
-    let runners = views.iter().filter_map(|view| view.runner.as_ref());
-    let memory: u64 =
-        tokio::task::block_in_place(|| runners.map(|runner| memory_of(runner.pid())).sum());
-    let mut registry = Registry::with_prefix("bulkhead");
-    registry.register(
-        "start_phase_seconds",
-        "The time that starts spend in each phase",
-        metrics.phases.clone(),
-    );
-    registry.register(
-        "pool_claims",
-        "VMs that came from the warm pool, and those that did not",
-        claims,
-    );
-    registry.register("containers", "Containers in each state", states);
-    registry.register(
-        "container_memory_bytes",
-        "What the running VMs take of the host",
-        ConstGauge::new(memory),
-    );
-    registry.register(
-        "host_available_memory_bytes",
-        "What the host has left",
-        ConstGauge::new(available_memory()),
-    );
-    registry.register(
-        "refusals",
-        "Requests and destinations that policy refused",
-        metrics.refusals.clone(),
-    );
-    let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry)
-        .context("encode the metrics")
-        .map(|()| text)
 }

@@ -79,7 +79,7 @@ impl Build {
             repository,
             version,
         } = reference;
-        let caller = &self.request.sandbox.caller;
+        let caller = &self.request.run_options.caller;
         caller.check_registry(repository.domain())?;
         let request = PullRequest {
             credentials: self.request.keyring.of(&repository),

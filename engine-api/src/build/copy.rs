@@ -185,7 +185,7 @@ impl Stage<'_> {
         if !copy.is_add {
             return Err(Error::invalid("source can't be a URL for COPY"));
         }
-        let fetched = fetch(&self.build.services.engine, &self.build.policy, url).await?;
+        let fetched = fetch(&self.build.services.store, &self.build.policy, url).await?;
         if let Some(wanted) = checksum
             && *wanted != fetched.digest
         {

@@ -11,23 +11,27 @@ use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::percent_decode_str;
 use reqwest::header::{CONTENT_DISPOSITION, HeaderName, LAST_MODIFIED, LOCATION};
 use reqwest::{Response, Url, redirect};
+use tokio::task::block_in_place;
 
 use super::context::MAX_BYTES;
 use crate::digest::{Digest, Hasher};
-use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
 use crate::images::http_client;
 use crate::policy::Policy;
+use crate::store::Store;
 
 const MAX_REDIRECTS: usize = 10;
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a server may take to accept the connection, or to send its next bytes.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A download, in a temporary file that has no name.
 pub struct Fetched {
     pub file: File,
+    /// The file's name, if the URL or the server gives one.
     pub name: Option<String>,
     pub size: u64,
     pub digest: Digest,
-    /// Seconds since the epoch, or zero.
+    /// The server's `Last-Modified`, in seconds since the epoch, or zero.
     pub modified: i64,
 }
 
@@ -35,7 +39,7 @@ pub fn is_url(text: &str) -> bool {
     text.starts_with("http://") || text.starts_with("https://")
 }
 
-/// By Docker's rules.
+/// Whether Docker would take this source for a Git repository.
 pub fn is_git(text: &str) -> bool {
     let is_repository = is_url(text)
         && text
@@ -48,7 +52,8 @@ pub fn is_git(text: &str) -> bool {
             .any(|prefix| text.starts_with(prefix))
 }
 
-/// The daemon fetches on a Dockerfile's behalf, so it goes nowhere that the gateway keeps a `RUN` from going.
+/// Whether the daemon refuses to fetch from this address. It fetches on a Dockerfile's behalf, so it goes nowhere that
+/// the gateway keeps a `RUN` from going.
 fn is_off_limits(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(address) => !is_ordinary(address),
@@ -58,7 +63,8 @@ fn is_off_limits(address: IpAddr) -> bool {
     }
 }
 
-/// The client dials only the addresses that were checked. With none, only a proxy can get it there.
+/// Makes one request, without following a redirect. The host's name is resolved here, and the client dials only the
+/// addresses that have been checked. If the name does not resolve, the request can still succeed through a proxy.
 async fn get(url: &Url, policy: &Policy) -> Result<Response> {
     let host = url.host_str().unwrap_or_default();
     policy.check_destination(host, url.port_or_known_default().unwrap_or(0))?;
@@ -86,8 +92,8 @@ async fn get(url: &Url, policy: &Policy) -> Result<Response> {
         .redirect(redirect::Policy::none())
         .resolve_to_addrs(host, &addresses);
     let client = client
-        .connect_timeout(PATIENCE)
-        .read_timeout(PATIENCE)
+        .connect_timeout(TIMEOUT)
+        .read_timeout(TIMEOUT)
         .user_agent(concat!("Bulkhead/", env!("CARGO_PKG_VERSION")));
     let sent = client
         .build()
@@ -108,6 +114,7 @@ fn header(response: &Response, name: HeaderName) -> Option<&str> {
     response.headers().get(name)?.to_str().ok()
 }
 
+/// Requests a URL and follows its redirects, each of which is checked like the first.
 async fn follow(mut url: Url, policy: &Policy) -> Result<Response> {
     for _ in 0..=MAX_REDIRECTS {
         let response = get(&url, policy).await?;
@@ -128,7 +135,7 @@ async fn follow(mut url: Url, policy: &Policy) -> Result<Response> {
     )))
 }
 
-/// The end of the URL as it was given, or else what the server suggests.
+/// The last part of the URL as it was given, or else the name in the server's `Content-Disposition`.
 fn file_name(url: &Url, disposition: Option<&str>) -> Option<String> {
     let own = percent_decode_str(url.path()).decode_utf8_lossy();
     let suggested = || {
@@ -142,7 +149,8 @@ fn file_name(url: &Url, disposition: Option<&str>) -> Option<String> {
     Some(Path::new(name).file_name()?.to_str()?.to_owned())
 }
 
-pub async fn fetch(engine: &Engine, policy: &Policy, text: &str) -> Result<Fetched> {
+/// Downloads the URL `text`, from wherever `policy` lets a container connect to.
+pub async fn fetch(store: &Store, policy: &Policy, text: &str) -> Result<Fetched> {
     if is_git(text) {
         return Err(Error::invalid(
             "Bulkhead does not support Git sources, which would be unpacked on the host: clone it and send the files",
@@ -155,8 +163,9 @@ pub async fn fetch(engine: &Engine, policy: &Policy, text: &str) -> Result<Fetch
     let name = file_name(&url, header(&response, CONTENT_DISPOSITION));
     let modified = header(&response, LAST_MODIFIED)
         .and_then(|time| DateTimeParser::new().parse_timestamp(time).ok());
-    let mut file =
-        tempfile::tempfile_in(engine.store.partial()?).context("create a file for the download")?;
+    let directory = store.partial()?;
+    let mut file = block_in_place(|| tempfile::tempfile_in(directory))
+        .context("create a file for the download")?;
     let mut hasher = Hasher::default();
     while let Some(chunk) = response.chunk().await.context("download")? {
         hasher.update(&chunk);
@@ -165,7 +174,7 @@ pub async fn fetch(engine: &Engine, policy: &Policy, text: &str) -> Result<Fetch
                 "the download is over the limit of {MAX_BYTES} bytes"
             )));
         }
-        file.write_all(&chunk).context("store the download")?;
+        block_in_place(|| file.write_all(&chunk)).context("store the download")?;
     }
     file.rewind().context("store the download")?;
     Ok(Fetched {

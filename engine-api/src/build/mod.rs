@@ -4,7 +4,6 @@
 //! and renders the [`Report`]s that this sends. Each step makes an image on top of the last one: `stage.rs` has what
 //! all steps share, `run.rs` does `RUN`, `copy.rs` the steps that write files, and `configure.rs` the rest.
 
-mod aliases; // ALIAS
 mod args;
 mod bases;
 mod cache;
@@ -26,7 +25,6 @@ use std::sync::Arc;
 use bulkhead_dockerfile::Statement;
 use tokio::sync::mpsc;
 
-pub use self::aliases::*; // ALIAS
 use self::args::BuildArgs;
 use self::cache::Cache;
 pub use self::cache::{PruneRequest, Pruned, prune_cache};
@@ -57,7 +55,6 @@ pub struct Services {
     pub builders: Arc<dyn BuilderVms>,
     /// Is told when policy refuses a step.
     pub audit: Arc<Audit>,
-    pub engine: Arc<crate::engine::Engine>, // ALIAS
 }
 
 /// One build. Dropping the future of [`Build::run`] cancels it: its VMs end, and the steps that it has finished stay
@@ -92,7 +89,7 @@ impl Build {
         reports: mpsc::Sender<Report>,
     ) -> Result<Self> {
         let cache = Cache::load(&services, &request.cache)?;
-        let policy = services.containers.policy_for(&request.sandbox.caller)?;
+        let policy = services.containers.policy_for(&request.run_options.caller);
         Ok(Self {
             services,
             request,
@@ -108,8 +105,10 @@ impl Build {
         let outcome = self.run_plan(&plan).await;
         // The answer began with a success status, so the HTTP layer cannot audit a refusal as it does for others.
         if let Err(BuildError { error, .. }) = &outcome {
-            let who = &self.request.sandbox.caller.who;
-            self.services.audit.note_failure(who, "POST /build", error);
+            let who = &self.request.run_options.caller.who;
+            self.services
+                .audit
+                .record_if_refusal(who, "POST /build", error);
         }
         outcome
     }

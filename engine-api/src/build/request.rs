@@ -19,7 +19,7 @@ pub struct BuildRequest {
     /// The credentials with which to pull base images.
     pub keyring: Keyring,
     pub cache: CacheUse,
-    pub sandbox: RunOptions,
+    pub run_options: RunOptions,
     pub cleanup: Cleanup,
 }
 

@@ -11,7 +11,9 @@ use futures_util::StreamExt;
 use super::configure::command_line;
 use super::stage::{CreatedBy, Stage};
 use super::{Build, BuildError, BuildResult, Cleanup, Report, RunOptions};
-use crate::containers::{Container, Containers, CreateRequest, WaitCondition, variable_name};
+use crate::containers::{
+    Container, Containers, CreateRequest, Force, WaitCondition, WriteOptions, variable_name,
+};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::images::{Healthcheck, HeldLayer, RunConfig};
@@ -114,7 +116,7 @@ impl Build {
             mut options,
             resources,
             mut attachments,
-        } = self.request.sandbox.clone();
+        } = self.request.run_options.clone();
         if run.is_offline {
             options.network_mode = NONE.to_owned();
             attachments = vec![Attachment {
@@ -176,7 +178,14 @@ async fn install_script(container: &Container, script: &str) -> Result<()> {
     ]
     .concat();
     container
-        .write_archive("/", true, false, Cursor::new(tar))
+        .write_archive(
+            "/",
+            WriteOptions {
+                allow_type_change: true,
+                owned_by_user: false,
+            },
+            Cursor::new(tar),
+        )
         .await
 }
 
@@ -196,7 +205,7 @@ fn command_failed(container: &Container, command: &[String], exit_code: u8) -> B
 
 /// Removes a step's container by force, with its anonymous volumes. Returns whether that worked.
 async fn remove(containers: &Containers, container: &Container) -> bool {
-    let Err(error) = containers.remove_with_volumes(container, true).await else {
+    let Err(error) = containers.remove_with_volumes(container, Force::Yes).await else {
         return true;
     };
     if !container.is_removed() {

@@ -63,9 +63,10 @@ async fn serve(
     let socket = options.socket.path()?;
     let registries = Registries::new(&options.registry_mirror, &options.insecure_registry)?;
     let settings = block_in_place(|| options.settings())?;
-    let mut host = Host::probe(options.engine, settings)?;
+    let mut host = block_in_place(|| Host::probe(options.engine, settings))?;
     host.socket.clone_from(&socket);
-    let engine = Arc::new(Engine::open(&options.data_root()?, host, registries).await?);
+    let (engine, relayed) = Engine::open(&options.data_root()?, host, registries).await?;
+    let engine = Arc::new(engine);
     if let Some(address) = engine.host.settings.metrics_address {
         let listener = tokio::net::TcpListener::bind(address)
             .await
@@ -78,7 +79,7 @@ async fn serve(
     info!(
         "using the {} engine: {}",
         engine.host.engine_name(),
-        engine.host.reason
+        engine.host.engine_reason
     );
     for warning in engine.host.warnings() {
         warn!("{warning}");
@@ -92,11 +93,11 @@ async fn serve(
     }
 
     tokio::select! {
-        () = crate::http::serve(listener, engine.clone()) => {}
+        () = crate::http::serve(listener, relayed, engine.clone()) => {}
         _ = sigterm.recv() => {}
         _ = sigint.recv() => {}
         // This is `bulkhead down`. After the other signals, containers go on running.
-        _ = sigusr1.recv() => engine.containers.suspend_all().await,
+        _ = sigusr1.recv() => engine.containers.shut_down_all().await,
     }
     info!("stopping");
     block_in_place(|| fs::remove_file(&socket)).context("remove the socket")

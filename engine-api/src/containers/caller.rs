@@ -1,17 +1,25 @@
-//! Who makes a request, and what of the host that lets it reach.
+//! Who makes a request, and what that lets it reach.
+//!
+//! A container that has the API socket bound in it can make requests too. Unless the operator allows more, its socket
+//! is *scoped*: it cannot use the API to get host paths, network destinations or secrets that it does not have itself.
 
 use std::sync::Arc;
 
 use super::{Record, View};
 use crate::audit::Who;
 use crate::error::{Error, Result};
-use crate::mounts::{self, HostPath, Mount, Source};
+use crate::host_path::HostPath;
+use crate::mounts::{self, Access, Mount, Source};
 
+const HTTPS_PORT: u16 = 443;
+
+/// The maker of a request.
 #[derive(Clone)]
 pub struct Caller {
     pub who: Who,
-    /// The one through whose socket the request came.
+    /// The container through whose socket the request came, or `None` for a client on the host.
     pub container: Option<Arc<View>>,
+    /// Whether such a container is kept to the host paths that it has itself. `socket-relay = "full"` turns that off.
     pub(super) is_scoped: bool,
 }
 
@@ -26,7 +34,7 @@ fn out_of_scope(path: &HostPath) -> Error {
 }
 
 impl Caller {
-    /// The mounts beyond which it may not go.
+    /// The caller's own mounts, if it is kept to the host paths that they give it.
     fn scope(&self) -> Option<&[Mount]> {
         self.container
             .as_ref()
@@ -34,7 +42,8 @@ impl Caller {
             .map(|view| &view.mounts[..])
     }
 
-    /// To enter another container is to have what that one has.
+    /// Refuses to let a container enter, read or change another that has more than it has: a wider egress list,
+    /// secrets from elsewhere, or further host paths.
     pub fn check_reach(&self, other: &Record) -> Result<()> {
         if let Some(own) = self.container.as_ref().filter(|own| own.id != other.id) {
             if !own.policy.egress.includes(&other.policy.egress) {
@@ -46,7 +55,7 @@ impl Caller {
                     ),
                 ));
             }
-            if other.has_secrets && other.policy.creator.as_ref() != Some(&own.id) {
+            if other.has_secrets() && other.policy.creator.as_ref() != Some(&own.id) {
                 return Err(Error::refused(
                     "secret-env",
                     format_args!(
@@ -56,41 +65,47 @@ impl Caller {
                 ));
             }
         }
-        let beyond = self
+        match self
             .scope()
-            .and_then(|own| mounts::beyond(own, &other.mounts));
-        beyond.map_or(Ok(()), |path| {
-            Err(out_of_scope(path).prefixed(format_args!("container {}", other.name)))
-        })
+            .and_then(|own| mounts::first_not_granted(own, &other.mounts))
+        {
+            Some(path) => {
+                Err(out_of_scope(path).prefixed(format_args!("container {}", other.name)))
+            }
+            None => Ok(()),
+        }
     }
 
-    /// The daemon must not become a guest's way round its egress list.
+    /// Refuses to have the daemon contact a registry that the calling container's egress list does not allow.
     pub fn check_registry(&self, domain: &str) -> Result<()> {
-        self.container
-            .as_ref()
-            .map_or(Ok(()), |own| own.policy.check_destination(domain, 443))
+        match &self.container {
+            Some(own) => own.policy.check_destination(domain, HTTPS_PORT),
+            None => Ok(()),
+        }
     }
 
+    /// Refuses a mount of a host path that the caller does not have. One that is allowed is tied to where its path
+    /// leads now, so that the caller cannot redirect it with a link later.
     pub(super) fn admit_mount(&self, mount: &mut Mount) -> Result<()> {
         let Some(own) = self.scope() else {
             return Ok(());
         };
-        mounts::beyond(own, std::slice::from_ref(mount))
-            .map_or(Ok(()), |path| Err(out_of_scope(path)))?;
-        if let Source::Bind { path, create } = &mut mount.source {
-            *create &= own.iter().any(|own| own.gives(path, false, false));
+        if let Some(path) = mounts::first_not_granted(own, std::slice::from_ref(mount)) {
+            return Err(out_of_scope(path));
         }
-        mount
-            .host_path_mut()
-            .into_iter()
-            .for_each(|path| path.is_fixed = true);
+        if let Source::Bind { path, create } = &mut mount.source {
+            *create &= own.iter().any(|own| own.grants(path, Access::Write));
+        }
+        if let Some(path) = mount.host_path_mut() {
+            path.is_fixed = true;
+        }
         Ok(())
     }
 
-    /// For the directory that a new volume is to stand for.
+    /// The same for the host's directory that a new volume is to stand for, to which the caller must be able to write.
     pub fn admit_device(&self, device: Option<HostPath>) -> Result<Option<HostPath>> {
         match (self.scope(), device) {
-            (Some(own), Some(path)) if own.iter().any(|own| own.gives(&path, false, false)) => {
+            (Some(own), Some(path)) if own.iter().any(|own| own.grants(&path, Access::Write)) => {
                 Ok(Some(HostPath {
                     is_fixed: true,
                     ..path

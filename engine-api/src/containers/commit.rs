@@ -1,52 +1,55 @@
-//! `docker commit`: a container's changes as a layer, and an image with that on top.
-
-use std::sync::Arc;
+//! `docker commit`: stores a container's changes as a layer, and makes an image with that layer on top. A build's `RUN`
+//! step takes its layer in the same way.
 
 use bulkhead_protocol::Request;
 use bulkhead_protocol::frame::MAX_DATA;
 use bulkhead_vmm::client::Connection;
 use bulkhead_vmm::task::Phase;
 
-use super::files::Lease;
-use super::{Container, Containers, create};
-use crate::build::apply_changes;
+use super::files::FileAccess;
+use super::{Container, create};
 use crate::digest::Digest;
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::images::derive::Derivation;
 use crate::images::{HeldLayer, Images, Platform, Reference, RunConfig, Step};
 
+/// What `docker commit` asks for, besides its `--change` lines.
 pub struct CommitRequest {
-    /// What it leaves unset is the container's. With none, so are the host name and the terminal.
+    /// The image's configuration. What it leaves unset is taken from the container, and `None` takes all of it.
     pub config: Option<RunConfig>,
-    /// Dockerfile lines.
-    pub changes: Vec<String>,
     pub author: String,
     pub comment: String,
+    /// The name to give the image.
     pub name: Option<Reference>,
+    /// Whether a running container is paused while its changes are read.
     pub pause: bool,
 }
 
-/// A guest that waits to send its changes, even if the workload ends first.
+/// A guest that is ready to send its changes. Its VM stays for that even if the workload ends first.
 pub struct Changes {
     connection: Connection,
-    _lease: Lease,
+    _access: FileAccess,
 }
 
 impl Changes {
     async fn store(&mut self, images: &Images) -> Result<Option<HeldLayer>> {
-        // If the VM has gone, reading says so.
+        // This tells the guest to begin. If it fails, the VM has gone, and the read below says so.
         let _ = self.connection.writer.end().await;
         images.receive_layer(&mut self.connection.reader).await
     }
 }
 
 impl Container {
+    /// Readies the guest to send its changes later, with [`store_changes`](Self::store_changes).
     pub async fn reserve_changes(&self) -> Result<Changes> {
-        let ((), connection, _lease) = self.ask_about_files(&Request::Commit).await?;
-        Ok(Changes { connection, _lease })
+        let ((), connection, _access) = self.request_files(&Request::Commit).await?;
+        Ok(Changes {
+            connection,
+            _access,
+        })
     }
 
-    /// `None` if nothing has changed.
+    /// Stores the container's changes as a layer, or returns `None` if nothing has changed.
     pub async fn store_changes(
         &self,
         mut changes: Changes,
@@ -54,8 +57,8 @@ impl Container {
     ) -> Result<Option<HeldLayer>> {
         let before = changes.connection.reader.received();
         let stored = changes.store(images).await;
-        // A runner outstays its workload only for so long, and a large layer may take longer. The guest syncs before
-        // its first byte, so once a whole frame has come, another VM finds the same files.
+        // A runner stays only so long after its workload's exit, and a large layer may take longer to send. The guest
+        // syncs its disk before it sends anything, so once a whole frame has come, a new VM finds the same files.
         if stored.is_err()
             && changes.connection.reader.received() - before >= MAX_DATA as u64
             && !self.is_removed()
@@ -67,24 +70,18 @@ impl Container {
     }
 }
 
-impl Containers {
-    /// It goes on if the caller leaves, so that the container is not left paused.
-    pub async fn commit(
-        &self,
-        container: Arc<Container>,
-        request: CommitRequest,
-    ) -> Result<Digest> {
-        let images = self.images.clone();
-        tokio::spawn(async move { commit(&container, request, &images).await })
-            .await
-            .context("commit the container")?
-    }
-}
-
-async fn commit(container: &Container, request: CommitRequest, images: &Images) -> Result<Digest> {
+/// Makes an image of a container, and returns its id. `edit_config` applies the `--change` lines.
+///
+/// This must be awaited to its end, or the container may stay paused.
+pub async fn commit(
+    container: &Container,
+    images: &Images,
+    request: CommitRequest,
+    edit_config: impl FnOnce(&mut RunConfig) -> Result<()>,
+) -> Result<Digest> {
     let view = container.view();
     let layers = images.pin(&view.layers);
-    // From the record alone: what links or the operator add when a process starts must not end up in an image.
+    // The variables that links and secrets add to a process are not in `config`, and so do not end up in the image.
     let mut config = match request.config {
         Some(given) => RunConfig {
             hostname: given.hostname.clone(),
@@ -92,22 +89,25 @@ async fn commit(container: &Container, request: CommitRequest, images: &Images) 
         },
         None => view.config.clone(),
     };
-    apply_changes(&mut config, &request.changes)?;
+    edit_config(&mut config)?;
 
-    let has_paused = request.pause
-        && view.status.phase == Phase::Running
-        && container.set_paused(true).await.is_ok();
+    let has_paused =
+        request.pause && view.status.phase == Phase::Running && container.pause().await.is_ok();
     let layer = async {
         container
             .store_changes(container.reserve_changes().await?, images)
             .await
     }
     .await;
-    if has_paused {
-        // It may have been killed or resumed meanwhile.
-        let _ = container.set_paused(false).await;
+    if has_paused && let Err(error) = container.unpause().await {
+        // The user may have killed or resumed it meanwhile.
+        tracing::debug!(
+            "unpause container {} after its commit: {error}",
+            container.id
+        );
     }
-    let (layer, parent) = (layer?, images.get(&view.image));
+    let layer = layer?;
+    let parent = images.get(&view.image);
     let created_by = view.config.cmd.as_deref().unwrap_or_default().join(" ");
     let image = images.derive(Derivation {
         parent: parent.as_deref(),
@@ -124,16 +124,15 @@ async fn commit(container: &Container, request: CommitRequest, images: &Images) 
             ..Step::default()
         },
     })?;
-    request
-        .name
-        .iter()
-        .try_for_each(|name| images.tag(&image.id.to_string(), name))?;
+    if let Some(name) = &request.name {
+        images.tag(&image.id.to_string(), name)?;
+    }
     let name = request
         .name
         .as_ref()
         .map(Reference::familiar)
         .unwrap_or_default();
-    container.announce(
+    container.emit_event(
         "commit",
         [
             ("comment", request.comment),

@@ -1,4 +1,4 @@
-//! Hands the workload's output to the attached clients, and their input to the workload.
+//! Passes a workload's output to the clients that are attached to it, and their input to the workload.
 
 use std::sync::{Arc, Mutex};
 
@@ -15,14 +15,15 @@ use super::Container;
 use crate::error::{Error, Result};
 use crate::lock;
 
-/// A client this far behind slows the workload, as on Docker.
+/// A client that is this many bytes behind slows the workload down, as on Docker. That is the back pressure.
 const BACKLOG: usize = 1 << 20;
-/// While the workload is being stopped nothing may slow it, and a client this far behind is dropped.
+/// While the back pressure is lifted, a client that falls this many bytes behind is dropped.
 const MAX_BACKLOG: usize = 16 << 20;
 
-/// What a process writes, until it ends.
+/// What a process writes to its standard output and error, until it ends.
 pub type Output = BoxStream<'static, (Stream, Bytes)>;
 
+/// Returns the stream and the bytes of an output frame, or gives any other frame back.
 pub fn output_of(frame: Frame) -> std::result::Result<(Stream, Bytes), Frame> {
     match frame.kind {
         Kind::Stdout => Ok((Stream::Stdout, frame.payload.into())),
@@ -31,44 +32,51 @@ pub fn output_of(frame: Frame) -> std::result::Result<(Stream, Bytes), Frame> {
     }
 }
 
+/// An attached client.
 #[derive(Clone)]
 struct Client {
     queue: mpsc::UnboundedSender<(Stream, Bytes)>,
+    /// The bytes in `queue`.
     queued: watch::Sender<usize>,
 }
 
+/// One container's attached clients, and the task that copies its runner's output to them.
 #[derive(Default)]
 pub struct Console {
     clients: Mutex<Vec<Client>>,
-    /// The bytes that the runner has sent, and so has logged; `None` when there is no runner.
+    /// The bytes of output that the runner has sent, and so has also logged. It is `None` when there is no runner.
     pub received: watch::Sender<Option<u64>>,
-    hurrying: watch::Sender<bool>,
+    is_back_pressure_lifted: watch::Sender<bool>,
     relay: Mutex<Option<tokio::task::AbortHandle>>,
 }
 
 impl Console {
-    /// A runner that does not answer has ended, and its journal will say so.
+    /// Starts to take a runner's output, in place of any earlier runner's.
     pub async fn connect(self: &Arc<Self>, runner: &Runner) {
+        // A runner that does not answer has ended, which the lifecycle learns from its journal.
         if let Ok((received, frames)) = runner.output().await {
-            lock(&self.relay).take().inspect(|earlier| earlier.abort());
-            self.hurrying.send_replace(false);
+            if let Some(earlier) = lock(&self.relay).take() {
+                earlier.abort();
+            }
+            self.restore_back_pressure();
             self.received.send_replace(Some(received));
             *lock(&self.relay) = Some(tokio::spawn(self.clone().relay(frames)).abort_handle());
         }
     }
 
     async fn relay(self: Arc<Self>, mut frames: FrameReader) {
-        let mut hurrying = self.hurrying.subscribe();
+        let mut is_lifted = self.is_back_pressure_lifted.subscribe();
         while let Ok(Ok((stream, bytes))) = frames.frame().await.map(output_of) {
             let clients = lock(&self.clients).clone();
             for Client { queue, queued } in clients {
                 let mut backlog = queued.subscribe();
                 tokio::select! {
                     _ = backlog.wait_for(|queued| *queued < BACKLOG) => {}
-                    _ = hurrying.wait_for(|hurrying| *hurrying) => {}
+                    _ = is_lifted.wait_for(|is_lifted| *is_lifted) => {}
                     () = queue.closed() => {}
                 }
                 queued.send_modify(|queued| *queued += bytes.len());
+                // This fails for a client that has left, which is dropped below.
                 let _ = queue.send((stream, bytes.clone()));
             }
             lock(&self.clients).retain(|client| {
@@ -81,23 +89,27 @@ impl Console {
         self.received.send_replace(None);
     }
 
-    /// From now until the run ends, a client that does not read holds up nothing.
-    pub fn hurry(&self) {
-        self.hurrying.send_replace(true);
+    /// Keeps a client that does not read from holding up the workload, for example while that is being stopped.
+    pub fn lift_back_pressure(&self) {
+        self.is_back_pressure_lifted.send_replace(true);
     }
 
-    /// Returns once this much output is with the clients.
+    pub fn restore_back_pressure(&self) {
+        self.is_back_pressure_lifted.send_replace(false);
+    }
+
+    /// Returns once this many bytes of the runner's output are in the clients' queues, or the runner has gone.
     pub async fn drain(&self, bytes: u64) {
-        self.hurry();
-        let _ = self
-            .received
-            .subscribe()
+        self.lift_back_pressure();
+        let mut received = self.received.subscribe();
+        // This fails only once the sender is gone, and `self` has it.
+        let _ = received
             .wait_for(|received| received.is_none_or(|received| received >= bytes))
             .await;
-        self.hurrying.send_replace(false);
+        self.restore_back_pressure();
     }
 
-    /// Each still gets what is queued for it.
+    /// Ends each client's stream, after what is queued for it.
     pub fn close_clients(&self) {
         lock(&self.clients).clear();
     }
@@ -113,20 +125,24 @@ impl Container {
                     self.id
                 )));
             }
-            Phase::Restarting => drop(self.runner()?),
+            Phase::Restarting => {
+                // This gives Docker's error for a container that is restarting.
+                self.runner()?;
+            }
             _ => {}
         }
-        let ((queue, receiver), queued) = (
-            mpsc::unbounded_channel::<(Stream, Bytes)>(),
-            watch::Sender::new(0),
-        );
+        let (queue, receiver) = mpsc::unbounded_channel::<(Stream, Bytes)>();
+        let queued = watch::Sender::new(0);
         let mut clients = lock(&self.console.clients);
         clients.retain(|client| !client.queue.is_closed());
-        clients.extend((!self.is_removed()).then(|| Client {
-            queue,
-            queued: queued.clone(),
-        }));
-        self.announce("attach", []);
+        // A removed container has closed its clients for the last time, so this one's stream ends at once.
+        if !self.is_removed() {
+            clients.push(Client {
+                queue,
+                queued: queued.clone(),
+            });
+        }
+        self.emit_event("attach", []);
         let output = stream::unfold(
             (receiver, self.activity.begin()),
             async |(mut receiver, busy)| Some((receiver.recv().await?, (receiver, busy))),
@@ -136,7 +152,7 @@ impl Container {
             .boxed())
     }
 
-    /// The workload's standard input, once it runs.
+    /// Waits until the workload runs, and returns its standard input. It is `None` if the container goes first.
     pub async fn input(&self) -> Option<FrameWriter> {
         let runner = self
             .views

@@ -1,28 +1,32 @@
-//! `docker create`: merges a request with its image, checks it, and stores it.
+//! `docker create`: merges a request with its image, puts it under policy, and checks the result.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use serde_json::json;
-
-use super::govern::add_scratch_directories;
+use super::environment::check_environment;
+use super::mounting::Mounter;
 use super::networking::check_attachment;
-use super::record::variable_name;
-use super::{Caller, Container, Containers, Name, Options, Record, Resources};
+use super::record::Secrets;
+use super::{Caller, Name, Options, Record, Resources, Services, policy, variable_name};
 use crate::digest::Id;
 use crate::error::{Error, Result};
-use crate::images::{Healthcheck, Pin, Platform, RunConfig};
-use crate::lock;
-use crate::networks::Attachment;
-use crate::store::{Table, Write};
+use crate::host::Host;
+use crate::images::{Healthcheck, Image, Images, Pin, Platform, RunConfig};
+use crate::networks::{Attachment, Networks};
+use crate::policy::{Policy, Quotas};
 
+/// Linux's `HOST_NAME_MAX`.
 const MAX_HOSTNAME: usize = 64;
 
+/// A parsed request for a container.
 pub struct CreateRequest {
     pub caller: Caller,
+    /// Whether the container runs a `RUN` step of a build.
     pub is_build_step: bool,
+    /// `None` for a random name.
     pub name: Option<Name>,
+    /// The platform that the image must be for.
     pub platform: Option<Platform>,
     pub config: RunConfig,
     pub options: Options,
@@ -30,120 +34,128 @@ pub struct CreateRequest {
     pub attachments: Vec<Attachment>,
 }
 
-impl Containers {
-    /// Returns the container, and warnings for the user.
-    pub fn create(
-        self: &Arc<Self>,
-        request: CreateRequest,
-    ) -> Result<(Arc<Container>, Vec<String>)> {
-        let (image, pin) = self.images.find_and_pin(&request.config.image)?;
-        let (actual, host) = (image.config.platform(), Platform::host());
-        let mut warnings = Vec::new();
-        match &request.platform {
-            // Not found, so that the client pulls the right one.
-            Some(wanted) if wanted.distance(&actual).is_none() => {
-                return Err(Error::NotFound(format!(
-                    "image with reference {} was found but does not match the specified platform: \
-                     wanted {wanted}, actual: {actual}",
-                    request.config.image
-                )));
-            }
-            None if host.distance(&actual).is_none() => warnings.push(format!(
-                "The requested image's platform ({actual}) does not match the detected host platform ({host}) \
-                 and no specific platform was requested"
-            )),
-            _ => {}
+/// A container that has passed every check, and is neither stored nor findable yet. It holds its volumes already.
+pub struct NewContainer {
+    /// Its name is not reserved yet.
+    pub record: Record,
+    /// Keeps the image's layers from being deleted.
+    pub layers: Pin,
+    pub warnings: Vec<String>,
+}
+
+/// Turns requests into records. It owns the operator's policy, which every container starts from.
+pub struct RecordFactory {
+    operator_policy: Policy,
+    host: Arc<Host>,
+    images: Arc<Images>,
+    networks: Arc<Networks>,
+    mounter: Arc<Mounter>,
+}
+
+impl RecordFactory {
+    pub fn new(services: &Services, mounter: Arc<Mounter>) -> Result<Self> {
+        Ok(Self {
+            operator_policy: Policy::from_settings(&services.host.settings)?,
+            host: services.host.clone(),
+            images: services.images.clone(),
+            networks: services.networks.clone(),
+            mounter,
+        })
+    }
+
+    /// The policy before a request's own labels: the operator's, or that of the container which makes the request.
+    pub fn policy_for(&self, caller: &Caller) -> Policy {
+        match &caller.container {
+            Some(creator) => Policy {
+                creator: Some(creator.id.clone()),
+                ..creator.policy.clone()
+            },
+            None => self.operator_policy.clone(),
         }
+    }
+
+    pub fn make_record(&self, request: CreateRequest) -> Result<NewContainer> {
+        let (image, layers) = self.images.find_and_pin(&request.config.image)?;
+        let warning = check_platform(&request, &image)?;
         check_config(&request.config)?;
-        let id = Id::random();
-        // Before the image's labels are merged in.
+        // Only the request's labels set policy, so this comes before the image's are merged in.
         let policy = self
-            .policy_for(&request.caller)?
+            .policy_for(&request.caller)
             .tightened(&request.config.labels)?;
-        let config = merge(request.config, &image.config.config, &id);
+        let id = Id::random();
         let mut record = Record {
+            config: merge(request.config, &image.config.config, &id),
             id,
-            name: request.name.clone().unwrap_or_else(|| Name::random(false)),
+            name: request.name.unwrap_or_else(Name::random),
             created: SystemTime::now(),
             image: image.id.clone(),
-            layers: pin.to_vec(),
-            config,
+            layers: layers.to_vec(),
             options: request.options.with_defaults(),
             resources: request.resources,
             attachments: request.attachments,
             mounts: Vec::new(),
             policy,
-            has_secrets: false,
+            secrets: Secrets::None,
             is_temporary: request.is_build_step,
-            secrets: None,
             published: Vec::new(),
-            linked: Default::default(),
+            links: Default::default(),
             status: Default::default(),
-            runner: None,
         };
-        self.govern(&mut record, &image, request.is_build_step)?;
+        self.apply_policy(&mut record, &image)?;
+        self.check(&mut record)?;
+        // The mounts come last, since choosing them creates volumes.
+        if let Err(error) = self.mounter.choose(&mut record, &request.caller) {
+            self.mounter.undo(&record);
+            return Err(error);
+        }
+        policy::add_scratch_directories(&mut record);
+        Ok(NewContainer {
+            record,
+            layers,
+            warnings: warning.into_iter().collect(),
+        })
+    }
+
+    fn apply_policy(&self, record: &mut Record, image: &Image) -> Result<()> {
+        self.images.check_allowed(image, &record.config.image)?;
+        let names = self.images.ancestral_names(image);
+        let quotas = Quotas::for_image(&self.host.settings.resources, &names, record.policy.max);
+        policy::apply(record, &quotas, &self.host)
+    }
+
+    fn check(&self, record: &mut Record) -> Result<()> {
         record.options.check()?;
         record.resources.check(&self.host)?;
-        record
-            .attachments
-            .iter_mut()
-            .try_for_each(|attachment| check_attachment(&self.networks, attachment))?;
+        for attachment in &mut record.attachments {
+            check_attachment(&self.networks, attachment)?;
+        }
         record.check_networking()?;
         record.stop_signal()?;
         if record.task()?.workload.process.arguments.is_empty() {
             return Err(Error::invalid("no command specified"));
         }
-
-        let registered = self
-            .choose_mounts(&mut record, &request.caller)
-            .and_then(|()| {
-                add_scratch_directories(&mut record);
-                self.register(record.clone(), request.name.is_some(), pin)
-            });
-        if registered.is_err() {
-            self.release_volumes(&record);
-            self.remove_anonymous_volumes(&record);
-        }
-        let container = registered?;
-        let details = json!({"container": record.id, "name": container.view().name.as_str(), "image": record.config.image});
-        self.audit.note(&request.caller.who, "create", details);
-        Ok((container, warnings))
-    }
-
-    fn register(
-        self: &Arc<Self>,
-        mut record: Record,
-        is_named: bool,
-        pin: Pin,
-    ) -> Result<Arc<Container>> {
-        let mut index = lock(&self.index);
-        while !is_named && index.names.contains_key(&record.name) {
-            record.name = Name::random(true);
-        }
-        index.check_free(&record.name)?;
-        if let Some(Ok(secrets)) = record.secrets.as_ref().filter(|_| record.has_secrets) {
-            self.vault
-                .store(&self.directory.join(record.id.as_str()), secrets)?;
-        }
-        self.store
-            .commit([Write::put(Table::Containers, &record.id, &record)?])?;
-        let (container, lifecycle) = self.add(&mut index, record, pin);
-        container.announce("create", []);
-        self.watch_lifetime(&container);
-        tokio::spawn(lifecycle.run());
-        Ok(container)
+        Ok(())
     }
 }
 
-pub fn check_environment(environment: &[String]) -> Result<()> {
-    let nameless = environment
-        .iter()
-        .find(|entry| variable_name(entry).is_empty());
-    nameless.map_or(Ok(()), |entry| {
-        Err(Error::Invalid(format!(
-            "invalid environment variable: {entry}"
-        )))
-    })
+/// Fails if the image is not for the platform that was asked for. If none was, returns a warning for an image that is
+/// not for the host's.
+fn check_platform(request: &CreateRequest, image: &Image) -> Result<Option<String>> {
+    let actual = image.config.platform();
+    let host = Platform::host();
+    match &request.platform {
+        // "Not found" makes the client pull the right one.
+        Some(wanted) if wanted.distance(&actual).is_none() => Err(Error::NotFound(format!(
+            "image with reference {} was found but does not match the specified platform: \
+             wanted {wanted}, actual: {actual}",
+            request.config.image
+        ))),
+        None if host.distance(&actual).is_none() => Ok(Some(format!(
+            "The requested image's platform ({actual}) does not match the detected host platform ({host}) \
+             and no specific platform was requested"
+        ))),
+        _ => Ok(None),
+    }
 }
 
 fn check_config(config: &RunConfig) -> Result<()> {
@@ -153,7 +165,7 @@ fn check_config(config: &RunConfig) -> Result<()> {
             "the working directory '{directory}' is invalid, it needs to be an absolute path"
         )));
     }
-    // They go into /etc/hosts.
+    // These names go into /etc/hosts, where a space would begin another.
     let is_unfit = |name: &&String| name.len() > MAX_HOSTNAME || name.contains(char::is_whitespace);
     if let Some(name) = [&config.hostname, &config.domainname]
         .into_iter()
@@ -166,12 +178,14 @@ fn check_config(config: &RunConfig) -> Result<()> {
     check_environment(&config.env)
 }
 
+/// Takes the image's value where the request has left the default.
 fn inherit<T: Clone + Default + PartialEq>(own: &mut T, image: &T) {
     if *own == T::default() {
         own.clone_from(image);
     }
 }
 
+/// Fills in what a container's `config` leaves unset from its `image`'s, by Docker's rules.
 pub(super) fn merge(mut config: RunConfig, image: &RunConfig, id: &Id) -> RunConfig {
     inherit(&mut config.hostname, &id.short().to_owned());
     inherit(&mut config.user, &image.user);

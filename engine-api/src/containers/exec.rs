@@ -1,6 +1,8 @@
-//! Processes started beside a container's workload.
+//! `docker exec`: processes that are started beside a container's workload. They are known to this daemon only, and
+//! are not stored.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bulkhead_protocol::{
@@ -10,25 +12,31 @@ use bulkhead_vmm::client::{Connection, FrameReader, FrameWriter};
 use bulkhead_vmm::records::Stream;
 use bulkhead_vmm::task::Phase;
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use serde::Deserialize;
-use serde_json::json;
 use tokio::sync::{mpsc, watch};
 
 use super::console::output_of;
-use super::create::check_environment;
-use super::record::overlay_environment;
-use super::{Caller, Container, Containers, Output, linux};
+use super::environment::check_environment;
+use super::linux::{self, EXIT_KILLED};
+use super::{Caller, Container, Output, overlay_environment};
+use crate::audit::{Action, Audit};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::images::word_or_words;
 use crate::lock;
 
 /// How long an exec can be inspected after it has ended, as on Docker.
-const KEPT: Duration = Duration::from_secs(300);
-const START_PATIENCE: Duration = Duration::from_secs(30);
-const KILLED: u8 = 137;
+const RETENTION: Duration = Duration::from_secs(300);
+/// How long a resize waits for the exec's process to start.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many frames of output are queued for a client before the process is slowed down.
+const OUTPUT_BACKLOG: usize = 4;
+// A shell's exit codes for a program that it cannot run.
+const EXIT_NOT_EXECUTABLE: u8 = 126;
+const EXIT_NOT_FOUND: u8 = 127;
 
+/// The body of `POST /containers/{id}/exec`.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct ExecConfig {
@@ -37,6 +45,7 @@ pub struct ExecConfig {
     pub attach_stderr: bool,
     #[serde(deserialize_with = "word_or_words")]
     pub cmd: Option<Vec<String>>,
+    /// The terminal's rows and columns.
     pub console_size: Option<[u16; 2]>,
     pub detach_keys: String,
     env: Vec<String>,
@@ -46,14 +55,26 @@ pub struct ExecConfig {
     working_dir: String,
 }
 
+/// What the request that starts an exec adds to its [`ExecConfig`].
+#[derive(Clone, Copy)]
+pub struct StartOptions {
+    /// Whether no client is attached, so that the process gets no input.
+    pub detach: bool,
+    /// The terminal's rows and columns, in place of those that the exec was created with.
+    pub console_size: Option<[u16; 2]>,
+}
+
+/// Where an exec is in its life. It passes through these in order, once.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ExecState {
     Created,
     Starting,
     Running,
+    /// With its exit code.
     Exited(u8),
 }
 
+/// One process that has been asked for.
 pub struct Exec {
     pub id: Id,
     pub container: Arc<Container>,
@@ -72,8 +93,22 @@ fn check_running(container: &Container) -> Result<()> {
     container.runner().map(drop)
 }
 
-impl Containers {
-    pub fn create_exec(
+/// The execs of all containers, by id.
+pub struct Execs {
+    by_id: Mutex<HashMap<String, Arc<Exec>>>,
+    audit: Arc<Audit>,
+}
+
+impl Execs {
+    pub(super) fn new(audit: Arc<Audit>) -> Self {
+        Self {
+            by_id: Mutex::default(),
+            audit,
+        }
+    }
+
+    /// Checks a request against the container and its policy, and keeps the exec for its start.
+    pub fn create(
         &self,
         caller: &Caller,
         container: Arc<Container>,
@@ -109,64 +144,67 @@ impl Containers {
             process,
             state: watch::Sender::new(ExecState::Created),
         });
-        lock(&self.execs).insert(exec.id.to_string(), exec.clone());
-        exec.announce("exec_create");
-        let details = json!({"container": exec.container.id, "user": exec.process.user, "command": exec.process.arguments});
-        self.audit.note(&caller.who, "exec", details);
+        lock(&self.by_id).insert(exec.id.to_string(), exec.clone());
+        exec.emit_event("exec_create");
+        self.audit.record(
+            &caller.who,
+            Action::Exec {
+                container: &exec.container.id,
+                user: &exec.process.user,
+                command: &exec.process.arguments,
+            },
+        );
         Ok(exec)
     }
 
-    pub fn find_exec(&self, id: &str) -> Result<Arc<Exec>> {
-        lock(&self.execs)
+    /// Forgets the execs of a container that has been removed.
+    pub(super) fn remove_all_of(&self, container: &Id) {
+        lock(&self.by_id).retain(|_, exec| exec.container.id != *container);
+    }
+
+    pub fn find(&self, id: &str) -> Result<Arc<Exec>> {
+        lock(&self.by_id)
             .get(id)
             .cloned()
             .ok_or_else(|| Error::NotFound(format!("No such exec instance: {id}")))
     }
 
     /// The ids of a container's execs that have not ended.
-    pub fn execs_of(&self, container: &Id) -> Vec<Id> {
+    pub fn unfinished_in(&self, container: &Id) -> Vec<Id> {
         let is_live = |exec: &&Arc<Exec>| {
             exec.container.id == *container && !matches!(exec.state(), ExecState::Exited(_))
         };
-        lock(&self.execs)
+        lock(&self.by_id)
             .values()
             .filter(is_live)
             .map(|exec| exec.id.clone())
             .collect()
     }
 
-    /// Starts an exec that has been claimed. It runs on if the streams are dropped. A failure to start is also output.
-    pub async fn start_exec(
+    /// Starts an exec that has been [claimed](Exec::claim), and returns its output and its input. The process runs on
+    /// if they are dropped. A failure to start is also written to the output, as on Docker.
+    pub async fn start(
         self: &Arc<Self>,
         exec: Arc<Exec>,
-        size: Option<[u16; 2]>,
-        has_client: bool,
+        options: StartOptions,
     ) -> (Output, Result<FrameWriter>) {
         let busy = exec.container.activity.begin();
-        let (sender, receiver) = mpsc::channel(4);
-        let (input, frames) = match exec.launch(size, has_client).await {
+        let (sender, receiver) = mpsc::channel(OUTPUT_BACKLOG);
+        let (input, frames) = match exec.launch(options).await {
             Ok(Connection { reader, writer }) => (Ok(writer), Ok(reader)),
             Err(failure) => (Err(failure.clone().into()), Err(failure)),
         };
-        let containers = self.clone();
+        let execs = self.clone();
         tokio::spawn(async move {
             let code = match frames {
                 Ok(frames) => relay(frames, &sender).await,
-                Err(failure) => {
-                    let _ = sender
-                        .send((Stream::Stdout, format!("exec failed: {failure}\r\n").into()))
-                        .await;
-                    if failure.kind == FailureKind::CommandNotFound {
-                        127
-                    } else {
-                        126
-                    }
-                }
+                Err(failure) => report_failure(&failure, &sender).await,
             };
-            // Clients inspect once, straight after the stream ends, and take a missing code for success.
+            // The code is set before the stream ends. Clients inspect once, straight after that, and would take a
+            // missing code for success.
             exec.state.send_replace(ExecState::Exited(code));
             drop((sender, busy));
-            exec.container.announce(
+            exec.container.emit_event(
                 "exec_die",
                 [
                     ("execID", exec.id.to_string()),
@@ -175,8 +213,8 @@ impl Containers {
             );
             let id = exec.id.to_string();
             drop(exec);
-            tokio::time::sleep(KEPT).await;
-            lock(&containers.execs).remove(&id);
+            tokio::time::sleep(RETENTION).await;
+            lock(&execs.by_id).remove(&id);
         });
         (
             stream::unfold(receiver, async |mut receiver| {
@@ -188,14 +226,29 @@ impl Containers {
     }
 }
 
-/// Returns the exit code. An exec whose VM ends under it counts as killed.
+/// Passes a process's output to its client, and returns its exit code. One whose VM ends under it counts as killed.
 async fn relay(mut frames: FrameReader, client: &mpsc::Sender<(Stream, Bytes)>) -> u8 {
     loop {
         match frames.frame().await.map(output_of) {
-            Ok(Ok(output)) => drop(client.send(output).await),
-            Ok(Err(last)) => return last.message::<Exit>().map_or(KILLED, |exit| exit.code),
-            Err(_) => return KILLED,
+            Ok(Ok(output)) => {
+                // If the client has left, the output is read all the same, so that the process can go on.
+                let _ = client.send(output).await;
+            }
+            Ok(Err(last)) => return last.message::<Exit>().map_or(EXIT_KILLED, |exit| exit.code),
+            Err(_) => return EXIT_KILLED,
         }
+    }
+}
+
+/// Tells the client, if it is still there, why the process did not start. Returns the exit code for that.
+async fn report_failure(failure: &Failure, client: &mpsc::Sender<(Stream, Bytes)>) -> u8 {
+    let _ = client
+        .send((Stream::Stdout, format!("exec failed: {failure}\r\n").into()))
+        .await;
+    if failure.kind == FailureKind::CommandNotFound {
+        EXIT_NOT_FOUND
+    } else {
+        EXIT_NOT_EXECUTABLE
     }
 }
 
@@ -204,20 +257,23 @@ impl Exec {
         *self.state.borrow()
     }
 
-    fn announce(&self, action: &str) {
+    fn emit_event(&self, action: &str) {
         let (program, arguments) = self.process.arguments.split_at(1);
-        self.container.announce(
+        self.container.emit_event(
             &format!("{action}: {} {}", program[0], arguments.join(" ")),
             [("execID", self.id.to_string())],
         );
     }
 
-    /// Each exec starts once.
+    /// Marks the exec as starting. This fails the second time, since an exec runs only once.
     pub fn claim(&self) -> Result<()> {
         check_running(&self.container)?;
         let claim = |state: &mut ExecState| {
-            *state == ExecState::Created
-                && std::mem::replace(state, ExecState::Starting) == ExecState::Created
+            let is_new = *state == ExecState::Created;
+            if is_new {
+                *state = ExecState::Starting;
+            }
+            is_new
         };
         if !self.state.send_if_modified(claim) {
             return Err(Error::Conflict(format!(
@@ -225,20 +281,19 @@ impl Exec {
                 self.id
             )));
         }
-        self.announce("exec_start");
+        self.emit_event("exec_start");
         Ok(())
     }
 
-    async fn launch(
-        &self,
-        size: Option<[u16; 2]>,
-        has_client: bool,
-    ) -> std::result::Result<Connection, Failure> {
-        let [rows, columns] = size.or(self.config.console_size).unwrap_or_default();
+    async fn launch(&self, options: StartOptions) -> std::result::Result<Connection, Failure> {
+        let [rows, columns] = options
+            .console_size
+            .or(self.config.console_size)
+            .unwrap_or_default();
         let terminal = self.config.tty.then_some(TerminalSize { rows, columns });
         let process = Process {
             terminal,
-            stdin: has_client && self.config.attach_stdin,
+            stdin: !options.detach && self.config.attach_stdin,
             ..self.process.clone()
         };
         let request = Request::Exec(Box::new(ExecRequest {
@@ -256,17 +311,13 @@ impl Exec {
         Ok(connection)
     }
 
-    /// The CLI sends this as it starts the exec, so it may have to wait for the process.
+    /// Resizes the exec's terminal. The CLI sends this as it starts the exec, so it may have to wait for the process.
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         let mut states = self.state.subscribe();
-        let has_started = async {
-            drop(
-                states
-                    .wait_for(|state| matches!(state, ExecState::Running | ExecState::Exited(_)))
-                    .await,
-            )
-        };
-        tokio::time::timeout(START_PATIENCE, has_started)
+        let has_started = states
+            .wait_for(|state| matches!(state, ExecState::Running | ExecState::Exited(_)))
+            .map(drop);
+        tokio::time::timeout(START_TIMEOUT, has_started)
             .await
             .map_err(|_| Error::Internal("timeout waiting for exec session ready".to_owned()))?;
         match self

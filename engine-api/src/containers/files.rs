@@ -1,51 +1,53 @@
-//! `docker cp`, `diff` and `export`. Only a guest ever reads a container's file system, so each needs a VM.
+//! `docker cp`, `diff` and `export`. Only a guest ever reads a container's file system, so each of these leases the
+//! container's sandbox, which is booted for the purpose if the container is not running.
 
-use std::io::{self, Read};
-use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::io::Read;
 
 use bulkhead_protocol::{Change, Extraction, FailureKind, PathStatus, Request};
-use bulkhead_vmm::client::{Connection, FrameReader, Runner};
+use bulkhead_vmm::client::{Connection, FrameReader};
 use serde::de::DeserializeOwned;
-use tokio::sync::mpsc;
 
 use super::Container;
 use super::lifecycle::Command;
-use super::lifetime::Busy;
-use super::vm::DISK;
+use super::timeouts::Busy;
 use crate::compression;
 use crate::error::{Context, Error, Result};
-use crate::mounts;
+use crate::mounts::{self, Mount};
+use crate::sandboxes::Lease;
 
-/// Bounds what a guest can make us hold for one list.
+/// The most memory that one list from a guest may take in the daemon.
 const MAX_LIST_BYTES: u64 = 256 << 20;
 
-/// Keeps a VM that has the container's files.
-pub struct Lease {
-    pub(super) runner: Arc<Runner>,
-    pub(super) commands: mpsc::UnboundedSender<Command>,
-    pub(super) busy: Option<Busy>,
+/// Held while a request uses the container's files. It keeps the sandbox, and the container from counting as idle.
+pub(super) struct FileAccess {
+    _lease: Lease,
+    _busy: Option<Busy>,
 }
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        let _ = self.commands.send(Command::GiveBack);
-    }
+/// How `docker cp` writes into a container.
+#[derive(Clone, Copy)]
+pub struct WriteOptions {
+    /// Whether a directory may replace a file, and a file a directory.
+    pub allow_type_change: bool,
+    /// Whether the container's user owns the files, in place of the owners in the archive.
+    pub owned_by_user: bool,
 }
 
 /// A tar on its way out of a guest.
 pub struct Download {
     frames: FrameReader,
-    _lease: Lease,
+    _access: FileAccess,
 }
 
 impl Download {
+    /// Returns the next bytes, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
         Ok(self.frames.data().await?)
     }
 }
 
-pub(super) async fn collect<T: DeserializeOwned>(mut frames: FrameReader) -> Result<Vec<T>> {
+/// Reads a list that a guest sends one item at a time.
+pub(super) async fn read_list<T: DeserializeOwned>(mut frames: FrameReader) -> Result<Vec<T>> {
     let mut items = Vec::new();
     while let Some(item) = frames.item().await? {
         items.push(item);
@@ -59,26 +61,46 @@ pub(super) async fn collect<T: DeserializeOwned>(mut frames: FrameReader) -> Res
 }
 
 impl Container {
-    pub(super) async fn ask_about_files<T: DeserializeOwned>(
+    /// Sends a request to a guest that has the container's files, and returns its first reply.
+    pub(super) async fn request_files<T: DeserializeOwned>(
         &self,
         request: &Request,
-    ) -> Result<(T, Connection, Lease)> {
-        let mut lease = self.command(Command::Borrow).await?;
+    ) -> Result<(T, Connection, FileAccess)> {
+        let mut lease = self.lease_sandbox().await?;
         let mut asked = lease.runner.ask(request).await;
-        // The workload may have exited just then, and taken its VM with it.
+        // The workload may have exited just then, and taken its VM with it. The second lease boots another.
         if asked
             .as_ref()
             .is_err_and(|failure| failure.kind == FailureKind::Other)
         {
-            lease = self.command(Command::Borrow).await?;
+            lease = self.lease_sandbox().await?;
             asked = lease.runner.ask(request).await;
         }
-        // Lists ask for changes, to show a size.
-        lease.busy = (!matches!(request, Request::Changes)).then(|| self.activity.begin());
+        // `docker ps --size` asks for the changes, and that must not keep an idle container running.
+        let is_use = !matches!(request, Request::Changes);
+        let access = FileAccess {
+            _lease: lease,
+            _busy: is_use.then(|| self.activity.begin()),
+        };
         let (reply, connection) = asked?;
-        Ok((reply, connection, lease))
+        Ok((reply, connection, access))
     }
 
+    async fn lease_sandbox(&self) -> Result<Lease> {
+        self.send(|reply| Command::LeaseSandbox { reply }).await
+    }
+
+    /// Gives a new container's empty volumes the image's files, which the boot of its first sandbox does.
+    pub async fn fill_volumes(&self) {
+        if self.view().mounts.iter().any(Mount::awaits_copy)
+            && let Err(error) = self.lease_sandbox().await
+        {
+            // The start tries again, and reports its failure to the client.
+            tracing::warn!("fill the volumes of container {}: {error}", self.id);
+        }
+    }
+
+    /// Gives a guest's "not found" Docker's wording.
     fn name_missing(&self, path: &str, error: Error) -> Error {
         match error {
             Error::NotFound(_) if !self.is_removed() => Error::NotFound(format!(
@@ -89,38 +111,39 @@ impl Container {
         }
     }
 
+    /// Describes a path in the container.
     pub async fn stat_path(&self, path: &str) -> Result<PathStatus> {
         let asked = self
-            .ask_about_files(&Request::StatPath(path.to_owned()))
+            .request_files(&Request::StatPath(path.to_owned()))
             .await;
         Ok(asked.map_err(|error| self.name_missing(path, error))?.0)
     }
 
+    /// Returns a path's description, and a tar of it.
     pub async fn read_archive(&self, path: &str) -> Result<(PathStatus, Download)> {
         let asked = self
-            .ask_about_files(&Request::ReadArchive(path.to_owned()))
+            .request_files(&Request::ReadArchive(path.to_owned()))
             .await;
-        let (status, connection, lease) = asked.map_err(|error| self.name_missing(path, error))?;
-        self.announce("archive-path", []);
+        let (status, connection, access) = asked.map_err(|error| self.name_missing(path, error))?;
+        self.emit_event("archive-path", []);
         Ok((
             status,
             Download {
                 frames: connection.reader,
-                _lease: lease,
+                _access: access,
             },
         ))
     }
 
-    /// `source` is a tar, which may be compressed. With `as_user`, the container's user owns the files.
+    /// Unpacks `source`, a tar that may be compressed, into the container's directory `path`.
     pub async fn write_archive(
         &self,
         path: &str,
-        allow_type_change: bool,
-        as_user: bool,
+        options: WriteOptions,
         source: impl Read + Send + 'static,
     ) -> Result<()> {
         let view = self.view();
-        match mounts::holding(&view.mounts, path) {
+        match mounts::containing(&view.mounts, path) {
             Some(mount) if mount.read_only => {
                 return Err(Error::invalid("mounted volume is marked read-only"));
             }
@@ -129,46 +152,53 @@ impl Container {
             }
             _ => {}
         }
-        let owner = Some(view.config.user.clone()).filter(|user| as_user && !user.is_empty());
+        let owner =
+            Some(view.config.user.clone()).filter(|user| options.owned_by_user && !user.is_empty());
         let request = Request::WriteArchive(Extraction {
             destination: path.to_owned(),
-            allow_type_change,
+            allow_type_change: options.allow_type_change,
             owner,
         });
-        let ((), mut connection, _lease) = self
-            .ask_about_files(&request)
+        let ((), mut connection, _access) = self
+            .request_files(&request)
             .await
             .map_err(|error| self.name_missing(path, error))?;
         let mut chunks = compression::chunks(source);
-        let send = async {
-            // If the guest gives up, its reply says why.
-            while let Some(chunk) = chunks.recv().await
-                && connection.writer.data(&chunk?).await.is_ok()
-            {}
-            io::Result::Ok(connection.writer.end().await)
-        };
-        let _ = send.await.context("read the archive")?;
+        // A write fails if the guest has given up, and then its reply says why.
+        while let Some(chunk) = chunks.recv().await {
+            if connection
+                .writer
+                .data(&chunk.context("read the archive")?)
+                .await
+                .is_err()
+            {
+                break;
+            }
+        }
+        let _ = connection.writer.end().await;
         connection.reader.reply::<()>().await?;
-        self.announce("extract-to-dir", []);
+        self.emit_event("extract-to-dir", []);
         Ok(())
     }
 
+    /// Returns a tar of the container's whole file system.
     pub async fn export(&self) -> Result<Download> {
-        let ((), connection, lease) = self.ask_about_files(&Request::Export).await?;
-        self.announce("export", []);
+        let ((), connection, access) = self.request_files(&Request::Export).await?;
+        self.emit_event("export", []);
         Ok(Download {
             frames: connection.reader,
-            _lease: lease,
+            _access: access,
         })
     }
 
+    /// Lists the paths that differ from the image.
     pub async fn changes(&self) -> Result<Vec<Change>> {
-        let ((), connection, _lease) = self.ask_about_files(&Request::Changes).await?;
-        collect(connection.reader).await
+        let ((), connection, _access) = self.request_files(&Request::Changes).await?;
+        read_list(connection.reader).await
     }
 
-    /// The bytes that it has written: those of its files if it runs, and otherwise what its disk takes on the host,
-    /// since a list of containers must not boot a VM for each.
+    /// The bytes that the container has written. If it runs, that is the size of its changed files. Otherwise it is what
+    /// its disk takes on the host, since a list of containers must not boot a VM for each.
     pub async fn written_size(&self) -> u64 {
         if self.view().runner.is_some()
             && let Ok(changes) = self.changes().await
@@ -177,9 +207,6 @@ impl Container {
                 .iter()
                 .fold(0, |total, change| change.size.saturating_add(total));
         }
-        self.directory
-            .join(DISK)
-            .metadata()
-            .map_or(0, |disk| disk.blocks() * 512)
+        self.directory.disk_usage()
     }
 }

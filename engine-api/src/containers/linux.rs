@@ -4,8 +4,11 @@ use crate::error::{Error, Result};
 
 pub const SIGKILL: i32 = 9;
 pub const SIGTERM: i32 = 15;
-const FIRST_REAL_TIME: i32 = 34;
-const LAST_SIGNAL: i32 = 64;
+/// As glibc and Docker count it, after the two real-time signals that glibc keeps for itself.
+const SIGRTMIN: i32 = 34;
+const SIGRTMAX: i32 = 64;
+/// The exit code of a process that SIGKILL has ended: 128 plus the signal's number.
+pub const EXIT_KILLED: u8 = 137;
 
 /// Each list is in the order of its numbers. Signals start at 1, the others at 0.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP \
@@ -20,6 +23,7 @@ const RESOURCES: &str = "cpu fsize data stack core rss nproc nofile memlock as \
 const DEFAULT_CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FSETID FOWNER MKNOD NET_RAW SETGID SETUID SETFCAP SETPCAP \
     NET_BIND_SERVICE SYS_CHROOT KILL AUDIT_WRITE";
 
+/// A set of capabilities has one bit for each, by its number.
 pub const ALL_CAPABILITIES: u64 = u64::MAX;
 
 fn position(list: &str, name: &str) -> Option<u8> {
@@ -29,6 +33,7 @@ fn position(list: &str, name: &str) -> Option<u8> {
         .ok()
 }
 
+/// Parses a signal's number or its name, in any case and with or without `SIG`.
 pub fn signal(text: &str) -> Result<i32> {
     let upper = text.to_uppercase();
     let relative = |base: i32, offset: &str| {
@@ -43,18 +48,19 @@ pub fn signal(text: &str) -> Result<i32> {
         "CLD" => return signal("CHLD"),
         "POLL" => return signal("IO"),
         name => match name.split_at_checked(5) {
-            Some(("RTMIN", offset)) => relative(FIRST_REAL_TIME, offset),
-            Some(("RTMAX", offset)) => relative(LAST_SIGNAL, offset),
+            Some(("RTMIN", offset)) => relative(SIGRTMIN, offset),
+            Some(("RTMAX", offset)) => relative(SIGRTMAX, offset),
             _ => position(SIGNALS, name)
                 .map(|index| i32::from(index) + 1)
                 .or(text.parse().ok()),
         },
     };
     number
-        .filter(|number| (1..=LAST_SIGNAL).contains(number))
+        .filter(|number| (1..=SIGRTMAX).contains(number))
         .ok_or_else(|| Error::Invalid(format!("invalid signal: {text}")))
 }
 
+/// Returns the `RLIMIT_` number for the name of a ulimit.
 pub fn resource(name: &str) -> Result<u32> {
     position(RESOURCES, name)
         .map(u32::from)
@@ -77,6 +83,7 @@ fn capability_set<'a>(names: impl Iterator<Item = &'a str>, field: &str) -> Resu
         })
 }
 
+/// Returns Docker's default set with `--cap-add` and `--cap-drop` applied.
 pub fn capabilities(add: &[String], drop: &[String]) -> Result<u64> {
     let (added, add_all) = capability_set(add.iter().map(String::as_str), "CapAdd")?;
     let (dropped, drop_all) = capability_set(drop.iter().map(String::as_str), "CapDrop")?;

@@ -1,4 +1,7 @@
-//! Containers. Each has one task, its lifecycle, that owns its state; everything else reads a view or sends a command.
+//! Containers.
+//!
+//! Each container has one task, its [`lifecycle`], which owns its state. Everything else holds a [`Container`], through
+//! which it reads a [`View`] or sends that task a command. [`Containers`] puts the parts together.
 
 mod caller;
 mod checkpoints;
@@ -6,11 +9,13 @@ mod commit;
 mod console;
 mod container;
 mod create;
+mod environment;
 mod exec;
 mod files;
-mod govern;
+mod index;
+mod launcher;
 mod lifecycle;
-mod lifetime;
+mod links;
 mod linux;
 mod list;
 mod logs;
@@ -18,84 +23,94 @@ mod mounting;
 mod name;
 mod networking;
 mod options;
+mod policy;
 mod record;
+mod records;
 mod resources;
-mod supply;
-mod vm;
+mod signals;
+mod stored;
+mod task;
+mod timeouts;
 
-use std::collections::{BTreeMap, HashMap};
-use std::fs;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures_util::future::join_all;
-use tokio::sync::mpsc;
 
 pub use self::caller::Caller;
-pub use self::commit::CommitRequest;
+pub use self::checkpoints::CheckpointRequest;
+pub use self::commit::{CommitRequest, commit};
 pub use self::console::Output;
-pub use self::container::{Container, Stop, View, WaitCondition};
+pub use self::container::{Container, View, WaitCondition};
 pub use self::create::CreateRequest;
-pub use self::exec::{Exec, ExecConfig, ExecState};
-pub use self::files::Download;
+use self::create::RecordFactory;
+pub use self::environment::{DEFAULT_PATH, overlay_environment, variable_name};
+pub use self::exec::{ExecConfig, ExecState, Execs, StartOptions as ExecStartOptions};
+pub use self::files::{Download, WriteOptions};
+use self::index::Index;
+use self::launcher::Launcher;
+pub use self::launcher::usual_machine;
 use self::lifecycle::Lifecycle;
 pub use self::linux::signal as parse_signal;
+pub use self::list::{ListRequest, STATE_NAMES};
 pub use self::logs::LogRequest;
-pub use self::mounting::Relayed;
+use self::mounting::Mounter;
+pub use self::mounting::RelayedConnections;
 pub use self::name::Name;
 pub use self::networking::transport_name;
 pub use self::options::{Options, Restart};
-pub use self::record::{DEFAULT_PATH, Record, overlay_environment, variable_name};
+pub use self::record::Record;
+use self::records::Records;
 pub use self::resources::Resources;
-use self::supply::Supply;
-use crate::audit::{Audit, Who};
+pub use self::signals::Stop;
+use crate::audit::{Action, Audit, Who};
 use crate::digest::Id;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::events::Events;
+use crate::filters::Filters;
 use crate::host::Host;
 use crate::images::{Images, Pin, User};
-use crate::lock;
-use crate::mounts::Mount;
 use crate::networks::Networks;
-use crate::policy::{Admission, Vault};
+use crate::policy::Policy;
+use crate::sandboxes::Sandboxes;
 use crate::settings::SocketRelay;
-use crate::store::{Store, Table};
+use crate::store::Store;
 use crate::volumes::Volumes;
 
+/// The lower layers of the daemon that containers use.
+pub struct Services {
+    pub host: Arc<Host>,
+    pub store: Arc<Store>,
+    pub events: Arc<Events>,
+    pub audit: Arc<Audit>,
+    pub images: Arc<Images>,
+    pub networks: Arc<Networks>,
+    pub volumes: Arc<Volumes>,
+    pub sandboxes: Arc<Sandboxes>,
+}
+
+/// All containers.
 pub struct Containers {
-    store: Arc<Store>,
-    host: Arc<Host>,
-    events: Arc<Events>,
-    images: Arc<Images>,
-    networks: Arc<Networks>,
-    volumes: Arc<Volumes>,
-    audit: Arc<Audit>,
-    admission: Admission,
-    vault: Vault,
-    relayed: mpsc::UnboundedSender<Relayed>,
-    arrivals: tokio::sync::Mutex<mpsc::UnboundedReceiver<Relayed>>,
-    directory: PathBuf,
-    pub supply: Arc<Supply>,
-    index: Mutex<Index>,
-    execs: Mutex<HashMap<String, Arc<Exec>>>,
+    services: Services,
+    /// Finds a container by its name or id.
+    index: Arc<Index>,
+    /// Keeps the containers' records on disk.
+    records: Records,
+    /// Turns a create request into a record.
+    factory: RecordFactory,
+    /// Gives containers their volumes, binds and sockets.
+    mounter: Arc<Mounter>,
+    /// Admits a container's start, and boots its sandbox.
+    launcher: Launcher,
+    /// The processes of `docker exec`.
+    pub execs: Arc<Execs>,
 }
 
-#[derive(Default)]
-struct Index {
-    by_id: BTreeMap<String, Arc<Container>>,
-    names: HashMap<Name, Id>,
-}
-
-impl Index {
-    fn check_free(&self, name: &Name) -> Result<()> {
-        let Some(holder) = self.names.get(name) else {
-            return Ok(());
-        };
-        Err(Error::Conflict(format!(
-            "Conflict. The container name \"{name}\" is already in use by container \"{holder}\". \
-             You have to remove (or rename) that container to be able to reuse that name."
-        )))
-    }
+/// Whether a running container may be removed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Force {
+    No,
+    /// A running container is killed first.
+    Yes,
 }
 
 fn no_such_container(name: impl std::fmt::Display) -> Error {
@@ -103,170 +118,170 @@ fn no_such_container(name: impl std::fmt::Display) -> Error {
 }
 
 impl Containers {
-    /// Returns once every container's state is true again. Those that their policy starts are on their way.
-    pub async fn load(
-        store: Arc<Store>,
-        host: Arc<Host>,
-        events: Arc<Events>,
-        images: Arc<Images>,
-        networks: Arc<Networks>,
-        volumes: Arc<Volumes>,
-        audit: Arc<Audit>,
-    ) -> Result<Arc<Self>> {
-        let (directory, records) = (
-            store.directory("containers")?,
-            store.load::<Record>(Table::Containers)?,
-        );
-        let supply = Supply::new(host.clone(), &store)?;
-        let (index, execs) = Default::default();
-        let (relayed, arrivals) = mpsc::unbounded_channel();
+    /// Loads the stored containers, and takes over those that an earlier daemon left running. When this returns, every
+    /// container's state is true again, and those that their restart policy starts are on their way.
+    ///
+    /// It also returns the connections that containers make to their relayed API socket, for the caller to serve.
+    pub async fn load(services: Services) -> Result<(Arc<Self>, RelayedConnections)> {
+        let index = Arc::new(Index::default());
+        let (mounter, relayed) = Mounter::new(&services, index.clone());
+        let mounter = Arc::new(mounter);
         let containers = Arc::new(Self {
-            admission: Admission::new(&host.settings.admission),
-            vault: Vault(host.settings.secret_key_file.clone()),
-            audit,
-            store,
-            host,
-            events,
-            images,
-            networks,
-            volumes,
-            relayed,
-            arrivals: arrivals.into(),
-            directory,
-            supply,
+            records: Records::new(&services)?,
+            factory: RecordFactory::new(&services, mounter.clone())?,
+            launcher: Launcher::new(&services, index.clone(), mounter.clone()),
+            execs: Arc::new(Execs::new(services.audit.clone())),
             index,
-            execs,
+            mounter,
+            services,
         });
-        let add = |(_, mut record): (String, Record)| {
-            record.secrets = record.has_secrets.then(|| {
-                containers
-                    .vault
-                    .load(&containers.directory.join(record.id.as_str()))
-            });
-            for name in record.mounts.iter().filter_map(Mount::volume) {
-                if let Err(error) = containers.volumes.add_user(name, &record.id) {
-                    tracing::warn!("container {}: {error}", record.id);
-                }
-            }
-            let pin = containers.images.pin(&record.layers);
-            containers.add(&mut lock(&containers.index), record, pin).1
-        };
-        let mut lifecycles: Vec<_> = records.into_iter().map(add).collect();
-        // What a removal that was cut short has left.
-        for entry in fs::read_dir(&containers.directory)
-            .context("list the containers' directories")?
-            .flatten()
-        {
-            if !lock(&containers.index)
-                .by_id
-                .contains_key(&*entry.file_name().to_string_lossy())
-            {
-                let _ = fs::remove_dir_all(entry.path());
-            }
-        }
-        join_all(lifecycles.iter_mut().map(Lifecycle::recover)).await;
-        lifecycles
-            .into_iter()
-            .for_each(|lifecycle| drop(tokio::spawn(lifecycle.run())));
-        containers
-            .all()
-            .iter()
-            .for_each(|container| containers.watch_lifetime(container));
-        for abandoned in containers
-            .all()
-            .iter()
-            .filter(|container| container.view().is_temporary)
-        {
-            if let Err(error) = containers.remove_with_volumes(abandoned, true).await {
-                tracing::warn!("remove the build's container {}: {error}", abandoned.id);
-            }
-        }
+        containers.recover().await?;
+        containers.remove_build_leftovers().await;
         containers.refresh_gateways();
-        containers.supply.keep_pools_full();
-        Ok(containers)
+        Ok((containers, relayed))
     }
 
-    fn add(
+    async fn recover(self: &Arc<Self>) -> Result<()> {
+        let mut recoveries = Vec::new();
+        for (record, runner_pid) in self.records.load()? {
+            self.mounter.reclaim_volumes(&record);
+            let layers = self.services.images.pin(&record.layers);
+            let (container, mut lifecycle) = Lifecycle::new(self.clone(), record, layers);
+            self.index.insert(container);
+            recoveries.push(async move {
+                lifecycle.recover(runner_pid).await;
+                lifecycle
+            });
+        }
+        // None runs before all have recovered: a restart must not take an address that a running container still has.
+        join_all(recoveries)
+            .await
+            .into_iter()
+            .for_each(Lifecycle::spawn);
+        Ok(())
+    }
+
+    /// Removes the containers of build steps whose build ended with the last daemon.
+    async fn remove_build_leftovers(&self) {
+        for container in self.all() {
+            if container.view().is_temporary
+                && let Err(error) = self.remove_with_volumes(&container, Force::Yes).await
+            {
+                tracing::warn!("remove the build's container {}: {error}", container.id);
+            }
+        }
+    }
+
+    /// Creates a container, and returns it with the warnings for the user.
+    pub fn create(
         self: &Arc<Self>,
-        index: &mut Index,
-        record: Record,
-        pin: Pin,
-    ) -> (Arc<Container>, Lifecycle) {
-        index.names.insert(record.name.clone(), record.id.clone());
-        let (container, lifecycle) = Lifecycle::new(self.clone(), record, pin);
-        index
-            .by_id
-            .insert(container.id.to_string(), container.clone());
-        (container, lifecycle)
+        request: CreateRequest,
+    ) -> Result<(Arc<Container>, Vec<String>)> {
+        let who = request.caller.who.clone();
+        let name = request.name.clone();
+        let mut new = self.factory.make_record(request)?;
+        if let Err(error) = self.name_and_store(&mut new.record, name) {
+            self.mounter.undo(&new.record);
+            return Err(error);
+        }
+        let container = self.activate(new.record, new.layers);
+        let view = container.view();
+        self.services.audit.record(
+            &who,
+            Action::Create {
+                container: &view.id,
+                name: view.name.as_str(),
+                image: &view.config.image,
+            },
+        );
+        Ok((container, new.warnings))
     }
 
-    /// By full id, then by name, then by the start of an id.
+    /// The name is reserved first, so that the index is not locked while the record is written.
+    fn name_and_store(&self, record: &mut Record, name: Option<Name>) -> Result<()> {
+        match name {
+            Some(name) => self.index.reserve_name(&name, &record.id)?,
+            None => record.name = self.index.reserve_random_name(&record.id),
+        }
+        self.records
+            .create(record)
+            .inspect_err(|_| self.index.release_name(&record.name))
+    }
+
+    fn activate(self: &Arc<Self>, record: Record, layers: Pin) -> Arc<Container> {
+        let (container, lifecycle) = Lifecycle::new(self.clone(), record, layers);
+        self.index.insert(container.clone());
+        container.emit_event("create", []);
+        lifecycle.spawn();
+        container
+    }
+
+    /// Finds a container by its full id, then by its name, then by the start of its id.
     pub fn find(&self, name: &str) -> Result<Arc<Container>> {
-        let index = lock(&self.index);
-        let by_name = || {
-            index
-                .by_id
-                .get(index.names.get(&name.parse().ok()?)?.as_str())
-        };
-        if let Some(container) = index.by_id.get(name).or_else(by_name) {
-            return Ok(container.clone());
-        }
-        let mut prefixed = index
-            .by_id
-            .range(name.to_owned()..)
-            .take_while(|(id, _)| !name.is_empty() && id.starts_with(name));
-        match (prefixed.next(), prefixed.next()) {
-            (Some((_, container)), None) => Ok(container.clone()),
-            (Some(_), Some(_)) => Err(Error::Invalid(format!(
-                "multiple IDs found with provided prefix: {name}"
-            ))),
-            (None, _) => Err(no_such_container(name)),
-        }
+        self.index.find(name)
     }
 
-    /// The next connection that a container makes to the API.
-    pub async fn next_relayed(&self) -> Option<Relayed> {
-        self.arrivals.lock().await.recv().await
+    pub fn all(&self) -> Vec<Arc<Container>> {
+        self.index.all()
     }
 
+    /// The containers that `docker ps` shows, newest first, each with the view by which it was chosen.
+    pub fn list(&self, request: &ListRequest) -> Result<Vec<(Arc<Container>, Arc<View>)>> {
+        list::list(&self.index, &self.services, request)
+    }
+
+    /// Removes the containers that are not running, and returns their ids and the bytes that they held.
+    pub async fn prune(&self, filters: &Filters) -> Result<(Vec<Id>, u64)> {
+        list::prune(&self.index, filters).await
+    }
+
+    /// Removes a container, and then those of its anonymous volumes that no other container has.
+    pub async fn remove_with_volumes(&self, container: &Container, force: Force) -> Result<()> {
+        container.remove(force).await?;
+        self.mounter.remove_anonymous_volumes(&container.view());
+        Ok(())
+    }
+
+    /// Looks up what the maker of a request may reach.
     pub fn caller(&self, who: Who) -> Result<Caller> {
-        let container = if let Who::Guest { container } = &who {
-            Some(self.find(container.as_str())?.view())
-        } else {
-            None
+        let container = match &who {
+            Who::Guest { container } => Some(self.find(container.as_str())?.view()),
+            Who::Client { .. } => None,
         };
         Ok(Caller {
             who,
             container,
-            is_scoped: self.host.settings.socket_relay() != SocketRelay::Full,
+            is_scoped: self.services.host.settings.socket_relay() != SocketRelay::Full,
         })
     }
 
-    pub fn all(&self) -> Vec<Arc<Container>> {
-        lock(&self.index).by_id.values().cloned().collect()
+    /// The policy that a container created by `caller` gets, before its own labels tighten it.
+    pub fn policy_for(&self, caller: &Caller) -> Policy {
+        self.factory.policy_for(caller)
     }
 
+    /// Which image each container uses, for the removal of images.
     pub fn image_users(&self) -> Vec<User> {
-        let user = |view: Arc<View>| User {
-            container: view.id.clone(),
-            image: view.image.clone(),
-            running: view.status.is_active(),
+        let user = |container: &Arc<Container>| {
+            let view = container.view();
+            User {
+                container: view.id.clone(),
+                image: view.image.clone(),
+                running: view.status.is_active(),
+            }
         };
+        self.all().iter().map(user).collect()
+    }
+
+    /// Sends every running container's gateway the host's resolvers and the engine's subnets as they are now.
+    pub fn refresh_gateways(&self) {
         self.all()
             .iter()
-            .map(|container| user(container.view()))
-            .collect()
+            .for_each(|container| container.refresh_gateway());
     }
 
-    /// Has every running container's gateway told of the host's resolvers and the engine's subnets as they are now.
-    pub fn refresh_gateways(&self) {
-        self.all().iter().for_each(|container| {
-            drop(container.commands.send(lifecycle::Command::RefreshGateway))
-        });
-    }
-
-    /// Stops every container as Docker does when it shuts down: restart policies apply when the daemon is back.
-    pub async fn suspend_all(&self) {
-        join_all(self.all().iter().map(|container| container.suspend())).await;
+    /// Stops every container as Docker does when it shuts down: restart policies still apply when the daemon is back.
+    pub async fn shut_down_all(&self) {
+        join_all(self.all().iter().map(|container| container.shut_down())).await;
     }
 }

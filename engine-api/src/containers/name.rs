@@ -8,19 +8,20 @@ use serde::{Deserialize, Serialize};
 use crate::digest::random_bytes;
 use crate::error::Error;
 
+/// A random name is one of these words and one of [`THINGS`].
 const QUALITIES: &str = "amber brisk calm deep eager fair gentle hardy idle jolly keen lively misty nimble open proud \
     quiet rapid salty steady taut trim upright vivid warm wary young zesty bright coastal distant early";
 const THINGS: &str = "anchor beacon buoy capstan compass cove current davit deck estuary fathom galley harbour hatch \
     helm hull inlet jetty keel lagoon lantern mast mooring oar pier quay reef rudder sail sextant tide wake";
 
-/// Without the slash that the API puts in front.
+/// A valid name of a container. `as_str` gives it bare, and `Display` with the slash that the API puts in front.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Name(String);
 
 impl Name {
-    /// With a number at the end if `crowded`.
-    pub fn random(crowded: bool) -> Self {
-        let [quality, thing, high, low] = random_bytes();
+    /// Returns a name such as `calm_harbour`.
+    pub fn random() -> Self {
+        let [quality, thing] = random_bytes();
         let pick = |words: &'static str, index: u8| {
             words
                 .split_whitespace()
@@ -28,15 +29,19 @@ impl Name {
                 .nth(index.into())
                 .unwrap_or_default()
         };
-        let number = if crowded {
-            u16::from_be_bytes([high, low]).to_string()
-        } else {
-            String::new()
-        };
         Self(format!(
-            "{}_{}{number}",
+            "{}_{}",
             pick(QUALITIES, quality),
             pick(THINGS, thing)
+        ))
+    }
+
+    /// Returns a random name with a number at its end, for when one without was taken.
+    pub fn random_numbered() -> Self {
+        Self(format!(
+            "{}{}",
+            Self::random().0,
+            u16::from_ne_bytes(random_bytes())
         ))
     }
 

@@ -1,29 +1,25 @@
-//! What a container's networks mean for its names, its files in `/etc` and its gateway.
+//! What follows from a container's networks and DNS options: its names, its files in `/etc`, and its gateway's settings.
 
-use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 
 use bulkhead_protocol::{EtcFiles, RESOLVER};
-use bulkhead_vmm::network::{Endpoint, Port, Settings, Transport};
-use serde::{Deserialize, Serialize};
+use bulkhead_vmm::network::{self, Port, Settings, Transport};
 
-use super::{Containers, Record};
+use super::Record;
+use super::links::Link;
 use crate::error::{Error, Result};
 use crate::networks::host::{self, Resolver};
-use crate::networks::{Attachment, BRIDGE, HOST, NONE, Networks, Seat, parse_ports, publications};
+use crate::networks::{
+    Attachment, BRIDGE, Endpoint, HOST, NONE, Networks, parse_ports, publications,
+};
 
 const STANDARD_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
     ff00::0\tip6-mcastprefix\nff02::1\tip6-allnodes\nff02::2\tip6-allrouters\n";
+/// In `--add-host`, this word stands for the address at which the container reaches the host.
 const HOST_GATEWAY: &str = "host-gateway";
 const DNS_PORT: u16 = 53;
 
-/// What `--link` gives a container on the default bridge, which has no name lookup. It is fixed at each start.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Linked {
-    hosts: String,
-    pub environment: Vec<String>,
-}
-
+/// The name of a port's protocol, as in `80/tcp`.
 pub fn transport_name(port: Port) -> &'static str {
     if port.transport == Transport::Tcp {
         "tcp"
@@ -32,16 +28,8 @@ pub fn transport_name(port: Port) -> &'static str {
     }
 }
 
-/// The container and the alias of `db:database`, `/db:/app/database` or `db`.
-fn split_link(link: &str) -> (&str, &str) {
-    let (name, alias) = link.split_once(':').unwrap_or((link, link));
-    (
-        name.trim_start_matches('/'),
-        alias.rsplit('/').next().unwrap_or(alias),
-    )
-}
-
-/// These go into files where a space or a line break would begin something else.
+/// Refuses an empty value, or one with white space. It goes into a file in `/etc`, where a space or a line break would
+/// begin something else.
 fn check_word(word: &str, field: &str) -> Result<()> {
     if word.is_empty() || word.contains(char::is_whitespace) {
         return Err(Error::Invalid(format!("invalid {field}: {word:?}")));
@@ -49,7 +37,8 @@ fn check_word(word: &str, field: &str) -> Result<()> {
     Ok(())
 }
 
-/// Puts the network's name in place of its id. One that does not exist is looked for again at start, as on Docker.
+/// Checks a container's settings for a network, and replaces the network's id with its name. A network that does not
+/// exist is no error yet: as on Docker, it is looked for again at the start.
 pub fn check_attachment(networks: &Networks, attachment: &mut Attachment) -> Result<()> {
     if attachment.network.starts_with("container:") {
         return Err(Error::invalid(
@@ -85,6 +74,7 @@ pub fn check_attachment(networks: &Networks, attachment: &mut Attachment) -> Res
 }
 
 impl Record {
+    /// Whether its VM gets a network device, which it does unless it is on the network `none`.
     pub fn has_network_device(&self) -> bool {
         !self
             .attachments
@@ -100,32 +90,46 @@ impl Record {
             .flatten()
     }
 
-    /// The one with the way out comes first.
-    pub fn seats(&self) -> Vec<(&Attachment, &Seat)> {
-        let mut seats: Vec<_> = self
+    /// The addresses that it has while it runs, each with its attachment. The networks with a way out come first, since
+    /// the first has the default route.
+    pub fn endpoints(&self) -> Vec<(&Attachment, &Endpoint)> {
+        let mut endpoints: Vec<_> = self
             .attachments
             .iter()
-            .filter_map(|attachment| Some((attachment, attachment.seat.as_ref()?)))
+            .filter_map(|attachment| Some((attachment, attachment.endpoint.as_ref()?)))
             .collect();
-        seats.sort_by_key(|(_, seat)| seat.interface.internal);
-        seats
+        endpoints.sort_by_key(|(_, endpoint)| endpoint.interface.internal);
+        endpoints
     }
 
+    /// Its address on the default bridge, if it runs there.
+    pub(super) fn bridge_endpoint(&self) -> Option<&Endpoint> {
+        let on_bridge = self
+            .attachments
+            .iter()
+            .find(|attachment| attachment.network == BRIDGE);
+        on_bridge?.endpoint.as_ref()
+    }
+
+    /// The names by which the others on a network can look it up. As on Docker, the default bridge has none.
     pub fn names_on(&self, attachment: &Attachment) -> Vec<String> {
         let mut names = Vec::new();
+        if [BRIDGE, NONE].contains(&attachment.network.as_str()) {
+            return names;
+        }
         let all = [self.name.as_str()]
             .into_iter()
             .chain(attachment.aliases.iter().map(String::as_str))
             .chain([self.id.short(), &self.config.hostname]);
-        for name in all
-            .filter(|_| ![BRIDGE, NONE].contains(&attachment.network.as_str()))
-            .map(str::to_owned)
-        {
-            names.extend((!names.contains(&name)).then_some(name));
+        for name in all.map(str::to_owned) {
+            if !names.contains(&name) {
+                names.push(name);
+            }
         }
         names
     }
 
+    /// Parses `--add-host` into names and addresses. An address of `None` is [`HOST_GATEWAY`].
     fn extra_hosts(&self) -> Result<Vec<(&str, Option<IpAddr>)>> {
         let parse = |entry| {
             let invalid =
@@ -134,9 +138,8 @@ impl Record {
             let address = (address != HOST_GATEWAY)
                 .then(|| address.trim_matches(['[', ']']).parse())
                 .transpose();
-            check_word(name, "ExtraHosts")
-                .and(address.map_err(|_| invalid()))
-                .map(|address| (name, address))
+            check_word(name, "ExtraHosts")?;
+            Ok((name, address.map_err(|_| invalid())?))
         };
         self.options
             .extra_hosts
@@ -158,6 +161,7 @@ impl Record {
             .collect()
     }
 
+    /// Checks the options that the other functions here later take to be well formed.
     pub fn check_networking(&self) -> Result<()> {
         if !self.has_network_device() && self.attachments.len() > 1 {
             return Err(Error::invalid(
@@ -169,18 +173,17 @@ impl Record {
             .iter()
             .chain(&self.options.dns_options)
             .try_for_each(|word| check_word(word, "DnsSearch or DnsOptions"))?;
-        self.extra_hosts()
-            .and(self.name_servers())
-            .and(publications(
-                &self.options.port_bindings,
-                std::iter::empty(),
-            ))
-            .map(drop)
+        self.extra_hosts()?;
+        self.name_servers()?;
+        publications(&self.options.port_bindings, std::iter::empty())?;
+        Ok(())
     }
 
-    /// The host's settings, with the container's own in their place.
+    /// The host's resolver settings, with the container's `--dns`, `--dns-search` and `--dns-option` in their place.
     fn resolver(&self) -> Resolver {
-        let (host, own) = (Resolver::of_host(), self.name_servers().unwrap_or_default());
+        let host = Resolver::of_host();
+        let own = self.name_servers().unwrap_or_default();
+        // A lone "." clears the host's list.
         let or_hosts = |own: &[String], hosts| {
             if own.is_empty() {
                 hosts
@@ -195,7 +198,8 @@ impl Record {
         }
     }
 
-    /// Whether the container asks its `--dns` servers itself: it has no names to look up, or serves them on loopback.
+    /// Whether the container asks its `--dns` servers itself, and not through its gateway. It does if one of them is on
+    /// its own loopback, or if it is on no network where containers have names.
     fn bypasses_gateway_resolver(&self) -> bool {
         let own = self.name_servers().unwrap_or_default();
         own.iter().any(IpAddr::is_loopback)
@@ -206,7 +210,16 @@ impl Record {
                     .all(|attachment| [BRIDGE, NONE].contains(&attachment.network.as_str())))
     }
 
+    /// The contents of its `/etc/hostname`, `/etc/hosts` and `/etc/resolv.conf`.
     pub fn etc_files(&self, networks: &Networks) -> EtcFiles {
+        EtcFiles {
+            hostname: format!("{}\n", self.config.hostname),
+            hosts: self.hosts_file(networks),
+            resolv_conf: self.resolv_conf(),
+        }
+    }
+
+    fn hosts_file(&self, networks: &Networks) -> String {
         let (hostname, domain) = (&self.config.hostname, &self.config.domainname);
         let names = if domain.is_empty() {
             hostname.clone()
@@ -223,47 +236,41 @@ impl Record {
             .into_iter()
             .filter_map(|(name, address)| Some((address.or(host_gateway)?, name)));
         let own = self
-            .seats()
+            .endpoints()
             .into_iter()
-            .map(|(_, seat)| (IpAddr::from(seat.interface.address), names.as_str()));
-        let mut hosts = format!("{STANDARD_HOSTS}{}", self.linked.hosts);
-        extra
-            .chain(own)
-            .for_each(|(address, names)| writeln!(hosts, "{address}\t{names}").unwrap_or_default());
+            .map(|(_, endpoint)| (IpAddr::from(endpoint.interface.address), names.as_str()));
+        let mut hosts = format!("{STANDARD_HOSTS}{}", self.links.hosts);
+        for (address, names) in extra.chain(own) {
+            hosts += &format!("{address}\t{names}\n");
+        }
+        hosts
+    }
 
+    fn resolv_conf(&self) -> String {
         let mut resolver = self.resolver();
         if !self.bypasses_gateway_resolver() {
             resolver.servers = vec![RESOLVER.into()];
-            // Otherwise a search domain is tried before a neighbour's plain name.
-            let has_ndots = self
-                .options
-                .dns_options
-                .iter()
-                .any(|option| option.starts_with("ndots:"));
-            resolver
-                .options
-                .retain(|option| has_ndots || !option.starts_with("ndots:"));
-            resolver
-                .options
-                .extend((!has_ndots).then(|| "ndots:0".to_owned()));
+            // Without ndots:0, the search domains would be tried before a neighbour's plain name.
+            let is_ndots = |option: &String| option.starts_with("ndots:");
+            if !self.options.dns_options.iter().any(is_ndots) {
+                resolver.options.retain(|option| !is_ndots(option));
+                resolver.options.push("ndots:0".to_owned());
+            }
         }
-        EtcFiles {
-            hostname: format!("{hostname}\n"),
-            hosts,
-            resolv_conf: resolver.render(),
-        }
+        resolver.render()
     }
 
+    /// What the gateway in its runner needs to know.
     pub fn gateway_settings(&self, networks: &Networks) -> Settings {
-        let endpoint = |(attachment, seat): (&Attachment, &Seat)| Endpoint {
-            interface: seat.interface.clone(),
+        let endpoint = |(attachment, endpoint): (&Attachment, &Endpoint)| network::Endpoint {
+            interface: endpoint.interface.clone(),
             network: attachment.network.clone(),
             names: self.names_on(attachment),
             links: attachment
                 .links
                 .iter()
-                .map(|link| split_link(link))
-                .map(|(name, alias)| (alias.to_owned(), name.to_owned()))
+                .map(|text| Link::parse(text))
+                .map(|link| (link.alias.to_owned(), link.container.to_owned()))
                 .collect(),
         };
         // A `--dns` of loopback means the container's own, and must not become a way to the host's.
@@ -273,7 +280,7 @@ impl Record {
             .into_iter()
             .filter(|server| self.options.dns.is_empty() || !server.is_loopback());
         Settings {
-            endpoints: self.seats().into_iter().map(endpoint).collect(),
+            endpoints: self.endpoints().into_iter().map(endpoint).collect(),
             resolvers: resolvers
                 .map(|server| SocketAddr::new(server, DNS_PORT))
                 .collect(),
@@ -281,78 +288,8 @@ impl Record {
             subnets: networks.subnets(),
             egress: self.policy.egress.clone(),
             common_vlan: self
-                .seats()
-                .iter()
-                .find(|(attachment, _)| attachment.network == BRIDGE)
-                .map(|(_, seat)| seat.interface.vlan),
+                .bridge_endpoint()
+                .map(|endpoint| endpoint.interface.vlan),
         }
-    }
-}
-
-impl Containers {
-    pub(super) fn resolve_links(&self, record: &Record) -> Result<Linked> {
-        let mut linked = Linked::default();
-        let on_bridge = record
-            .attachments
-            .iter()
-            .filter(|attachment| attachment.network == BRIDGE);
-        for (name, alias) in on_bridge
-            .flat_map(|attachment| &attachment.links)
-            .map(|link| split_link(link))
-        {
-            let target = self
-                .find(name)
-                .map_err(|error| {
-                    Error::Invalid(format!("could not get container for {name}: {error}"))
-                })?
-                .view();
-            let seat = target
-                .seats()
-                .into_iter()
-                .find(|(attachment, _)| attachment.network == BRIDGE);
-            let not_running = || {
-                Error::Internal(format!(
-                    "Cannot link to a non running container: {} AS {}/{alias}",
-                    target.name, record.name
-                ))
-            };
-            let address = seat.ok_or_else(not_running)?.1.interface.address;
-            linked.hosts += &format!(
-                "{address}\t{alias} {} {}\n",
-                target.config.hostname,
-                target.name.as_str()
-            );
-
-            let mut variables = vec![format!("NAME={}/{alias}", record.name)];
-            let mut ports: Vec<_> = target.exposed_ports().collect();
-            ports.sort();
-            for (index, port) in ports.into_iter().enumerate() {
-                let (number, protocol) = (port.number, transport_name(port));
-                let (key, url) = (
-                    format!("PORT_{number}_{}", protocol.to_uppercase()),
-                    format!("{protocol}://{address}:{number}"),
-                );
-                variables.extend((index == 0).then(|| format!("PORT={url}")));
-                variables.extend([
-                    format!("{key}={url}"),
-                    format!("{key}_ADDR={address}"),
-                    format!("{key}_PORT={number}"),
-                    format!("{key}_PROTO={protocol}"),
-                ]);
-            }
-            let shared = target
-                .config
-                .env
-                .iter()
-                .filter(|entry| !entry.starts_with("PATH=") && !entry.starts_with("HOME="));
-            variables.extend(shared.map(|entry| format!("ENV_{entry}")));
-            let prefix = alias.to_uppercase().replace('-', "_");
-            linked.environment.extend(
-                variables
-                    .iter()
-                    .map(|variable| format!("{prefix}_{variable}")),
-            );
-        }
-        Ok(linked)
     }
 }

@@ -1,4 +1,5 @@
-//! The part of Docker's `HostConfig` that we honour. It keeps Docker's names, since inspect gives it back as it came.
+//! The part of Docker's `HostConfig` that Bulkhead honours, without the limits, which are in `resources`. It has
+//! Docker's names, since inspect gives it back as it came.
 
 use std::collections::BTreeMap;
 
@@ -6,16 +7,20 @@ use bulkhead_vmm::task::RestartPolicy;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::mounts::MountSpec;
+use crate::mounts::spec::MountSpec;
 use crate::networks::{BRIDGE, PortBindings};
 
+/// The bytes of output that are kept, unless `max-size` says otherwise.
 const DEFAULT_LOG_LIMIT: u64 = 100 << 20;
+/// The drivers that Docker has and Bulkhead does not. They get another message than a name that nobody knows.
 const DOCKERS_LOG_DRIVERS: &str = "awslogs fluentd gcplogs gelf journald splunk syslog";
 const DEFAULT_SHARED_MEMORY: u64 = 64 << 20;
+/// Docker's defaults for `MaskedPaths` and `ReadonlyPaths`.
 const MASKED_PATHS: &str = "/proc/asound /proc/acpi /proc/kcore /proc/keys /proc/latency_stats /proc/timer_list \
     /proc/timer_stats /proc/sched_debug /proc/scsi /sys/firmware /sys/devices/virtual/powercap";
 const READ_ONLY_PATHS: &str = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger";
 
+/// A container's options. Docker's API reference describes each field.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Options {
@@ -63,6 +68,7 @@ pub struct Options {
     pub volumes_from: Vec<String>,
 }
 
+/// One `--ulimit`. A value of -1 is unlimited.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Ulimit {
@@ -71,20 +77,22 @@ pub struct Ulimit {
     pub hard: i64,
 }
 
+/// A restart policy as the API has it. [`policy`](Self::policy) checks it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Restart {
     pub name: String,
-    maximum_retry_count: i64,
+    pub maximum_retry_count: i64,
 }
 
+/// `--log-driver` and `--log-opt`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LogConfig {
     #[serde(rename = "Type")]
-    driver: String,
+    pub driver: String,
     #[serde(rename = "Config")]
-    settings: BTreeMap<String, String>,
+    pub settings: BTreeMap<String, String>,
 }
 
 fn default_to(text: &mut String, default: &str) {
@@ -94,6 +102,7 @@ fn default_to(text: &mut String, default: &str) {
 }
 
 impl Options {
+    /// Fills in what the request has left empty with the values that Docker's inspect would show.
     pub fn with_defaults(mut self) -> Self {
         default_to(&mut self.cgroupns_mode, "private");
         default_to(&mut self.ipc_mode, "private");
@@ -116,7 +125,8 @@ impl Options {
         self
     }
 
-    /// The rules that building the workload does not already apply.
+    /// Refuses the values that Bulkhead cannot honour, and those that Docker refuses. The rest are checked as the
+    /// container's task is built.
     pub fn check(&self) -> Result<()> {
         let choices: [(&str, &str, &[&str]); 5] = [
             ("CgroupnsMode", &self.cgroupns_mode, &["private"]),
@@ -156,7 +166,8 @@ impl Options {
         Ok(())
     }
 
-    /// The guest has no seccomp filter, AppArmor or SELinux, so turning those off is the one thing we can honour.
+    /// Checks `SecurityOpt`, and returns whether it sets `no-new-privileges`. The guest has no seccomp filter, AppArmor or
+    /// SELinux, so the only other options that can be honoured are those that turn them off.
     pub fn no_new_privileges(&self) -> Result<bool> {
         self.security_opt.iter().try_fold(false, |set, option| {
             match option.split_once(['=', ':']).unwrap_or((option, "true")) {
@@ -194,7 +205,7 @@ impl Restart {
 }
 
 impl LogConfig {
-    /// The bytes to keep, or `None` for no log.
+    /// Checks the driver and its options. Returns the bytes of output to keep, or `None` for no log.
     pub fn limit(&self) -> Result<Option<u64>> {
         let driver = &self.driver;
         match driver.as_str() {

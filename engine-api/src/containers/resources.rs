@@ -6,27 +6,31 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::policy::Ceiling;
+use crate::policy::Quota;
 use crate::settings::{Cpus, Size};
 
+/// Docker's lowest memory limit, in bytes.
 const MIN_MEMORY: i64 = 6 << 20;
+/// The kernel's default period for a CPU quota, in microseconds.
 const DEFAULT_PERIOD: u64 = 100_000;
+/// The value of `NanoCpus` that is one CPU.
 const NANO: i64 = 1_000_000_000;
 
-/// Zero is "not set". The guest has no swap, so any limit on swap is kept.
+/// The limits in Docker's `HostConfig`, with its names. Zero means that one is not set.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Resources {
-    memory: i64,
-    memory_reservation: i64,
-    memory_swap: i64,
-    nano_cpus: i64,
-    cpu_period: i64,
-    cpu_quota: i64,
-    /// Only kept: VMs share the host's CPUs evenly.
-    cpu_shares: i64,
-    cpuset_cpus: String,
-    pids_limit: Option<i64>,
+    pub memory: i64,
+    pub memory_reservation: i64,
+    /// Only checked and shown. The guest has no swap, so it keeps any limit on swap.
+    pub memory_swap: i64,
+    pub nano_cpus: i64,
+    pub cpu_period: i64,
+    pub cpu_quota: i64,
+    /// Only shown. VMs share the host's CPUs evenly.
+    pub cpu_shares: i64,
+    pub cpuset_cpus: String,
+    pub pids_limit: Option<i64>,
 }
 
 fn positive(value: i64) -> Option<u64> {
@@ -34,7 +38,7 @@ fn positive(value: i64) -> Option<u64> {
 }
 
 impl Resources {
-    /// These with whatever `change` sets.
+    /// Returns these limits with those that `change` sets in their place.
     pub fn updated(&self, change: Self) -> Self {
         let pick = |new: i64, old: i64| if new == 0 { old } else { new };
         Self {
@@ -66,6 +70,7 @@ impl Resources {
             .try_fold(0, |most, range| Some(end(range)?.max(most)))
     }
 
+    /// Applies Docker's rules for limits, with its messages.
     pub fn check(&self, host: &Host) -> Result<()> {
         let cpus = host.cpus.min(MAX_CPUS.into());
         let too_small = |bytes: i64| bytes != 0 && bytes < MIN_MEMORY;
@@ -130,8 +135,8 @@ impl Resources {
             .map_or(Ok(()), |(_, message)| Err(Error::invalid(message)))
     }
 
-    /// Sets what the request has left unlimited.
-    pub fn fill_in(&mut self, defaults: Ceiling, host: &Host) {
+    /// Gives the operator's defaults to the memory and the CPUs, where the request has left them unlimited.
+    pub fn apply_defaults(&mut self, defaults: Quota, host: &Host) {
         if let Some(memory) = defaults.memory.filter(|_| self.memory == 0) {
             self.memory = memory.0.cast_signed();
         }
@@ -150,26 +155,27 @@ impl Resources {
         }
     }
 
-    pub fn check_within(&self, ceiling: Ceiling) -> Result<()> {
+    /// Refuses limits above the operator's maximum.
+    pub fn check_within(&self, max: Quota) -> Result<()> {
         let limits = self.limits();
         let share = |quota: u64| {
             quota.saturating_mul(NANO.unsigned_abs()) / limits.cpu_period.unwrap_or(DEFAULT_PERIOD)
         };
-        // A VM has no more CPUs than its ceiling, rounded up.
-        let before_last =
-            u64::from(self.cpus_in_set().unwrap_or(0).saturating_sub(1)) * NANO.unsigned_abs();
-        if let Some(most) = ceiling.cpus.filter(|most| before_last >= most.0) {
+        // The VM will have the maximum rounded up, and `--cpuset-cpus` must not name a CPU beyond those.
+        let needed = u64::from(self.cpus_in_set().unwrap_or(0));
+        if let Some(most) = max.cpus.filter(|most| needed > most.rounded_up()) {
             return Err(Error::refused(
                 "max-cpus",
                 format_args!("the CPUs {} need more than {most}", self.cpuset_cpus),
             ));
         }
-        ceiling.check(
+        max.check(
             limits.cpu_quota.map(share).map(Cpus),
             limits.memory.map(Size),
         )
     }
 
+    /// The limits as the guest sets them on the workload's cgroup.
     pub fn limits(&self) -> Limits {
         let from_cpus =
             positive(self.nano_cpus).map(|nano| nano / (NANO.unsigned_abs() / DEFAULT_PERIOD));

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::request::Request;
 use super::response::{self, Answer, TAR};
-use crate::containers::Download;
+use crate::containers::{Download, WriteOptions};
 use crate::error::{Error, Result};
 
 /// The bits of Go's `fs.FileMode`, which has the file type and the special bits in other places than `st_mode` has.
@@ -104,11 +104,13 @@ pub async fn read(request: Request) -> Result<Answer> {
 
 /// Handles `PUT /containers/{name}/archive`, which unpacks the body in a directory.
 pub async fn write(request: Request) -> Result<Answer> {
-    let allow_type_change = !request.flag("noOverwriteDirNonDir");
-    let as_user = request.flag("copyUIDGID");
+    let options = WriteOptions {
+        allow_type_change: !request.flag("noOverwriteDirNonDir"),
+        owned_by_user: request.flag("copyUIDGID"),
+    };
     request
         .container()?
-        .write_archive(&path(&request)?, allow_type_change, as_user, request.body)
+        .write_archive(&path(&request)?, options, request.body)
         .await?;
     Ok(response::empty(StatusCode::OK))
 }

@@ -49,7 +49,7 @@ pub async fn attach(request: Request) -> Result<Answer> {
                 OnEof::EndSession
             },
             detach_keys,
-            on_detach: Box::new(move || container.announce("detach", [])),
+            on_detach: Box::new(move || container.emit_event("detach", [])),
         }
     });
     let session = Session {

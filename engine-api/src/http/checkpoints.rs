@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::request::{Request, decode};
 use super::response::{self, Answer};
+use crate::containers::CheckpointRequest;
 use crate::error::{Error, Result};
 
 /// The body of a request to make a checkpoint.
@@ -49,7 +50,10 @@ pub async fn create(mut request: Request) -> Result<Answer> {
     refuse_directory(Some(&options.checkpoint_dir))?;
     request
         .container()?
-        .checkpoint(options.checkpoint_id.parse()?, options.exit)
+        .checkpoint(CheckpointRequest {
+            name: options.checkpoint_id.parse()?,
+            leave_running: !options.exit,
+        })
         .await?;
     Ok(response::empty(StatusCode::CREATED))
 }
@@ -59,6 +63,6 @@ pub async fn remove(request: Request) -> Result<Answer> {
     refuse_directory(request.param("dir"))?;
     request
         .container()?
-        .remove_checkpoint(&request.item.parse()?, &request.engine.containers.supply)?;
+        .remove_checkpoint(&request.item.parse()?, &request.engine.sandboxes)?;
     Ok(response::empty(StatusCode::NO_CONTENT))
 }

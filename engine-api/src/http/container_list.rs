@@ -10,6 +10,7 @@ use super::models::string_map;
 use super::network_settings::{self, Endpoints};
 use super::request::Request;
 use super::response::{self, Answer};
+use crate::containers::ListRequest;
 use crate::containers::View;
 use crate::engine::Engine;
 use crate::error::Result;
@@ -101,9 +102,11 @@ pub async fn list(request: Request) -> Result<Answer> {
         .and_then(|limit| limit.try_into().ok())
         .filter(|limit| *limit > 0);
     let with_sizes = request.flag("size");
-    let found = engine
-        .containers
-        .list(&request.filters()?, request.flag("all"), limit)?;
+    let found = engine.containers.list(&ListRequest {
+        filters: request.filters()?,
+        all: request.flag("all"),
+        limit,
+    })?;
     let mut summaries = Vec::with_capacity(found.len());
     for (container, view) in found {
         let sizes = if with_sizes {

@@ -6,7 +6,7 @@ use hyper::StatusCode;
 use super::models::{int64, strings};
 use super::request::Request;
 use super::response::{self, Answer, JSON};
-use crate::containers::{Stop, WaitCondition};
+use crate::containers::{Force, Stop, WaitCondition};
 use crate::error::{Error, Result};
 
 /// The longest body that start ignores. Docker lets this much through, for clients that send `{}` or `null`.
@@ -77,13 +77,13 @@ pub async fn kill(request: Request) -> Result<Answer> {
 
 /// Handles `POST /containers/{name}/pause`.
 pub async fn pause(request: Request) -> Result<Answer> {
-    request.container()?.set_paused(true).await?;
+    request.container()?.pause().await?;
     Ok(no_content())
 }
 
 /// Handles `POST /containers/{name}/unpause`.
 pub async fn unpause(request: Request) -> Result<Answer> {
-    request.container()?.set_paused(false).await?;
+    request.container()?.unpause().await?;
     Ok(no_content())
 }
 
@@ -102,7 +102,11 @@ pub async fn remove(request: Request) -> Result<Answer> {
         return Err(Error::invalid("Bulkhead does not support link"));
     }
     let container = request.container()?;
-    let force = request.flag("force");
+    let force = if request.flag("force") {
+        Force::Yes
+    } else {
+        Force::No
+    };
     if request.flag("v") {
         request
             .engine

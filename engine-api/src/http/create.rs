@@ -88,7 +88,7 @@ pub async fn create(mut request: Request) -> Result<Answer> {
         resources: decode(host_config)?,
     };
     let (container, more_warnings) = request.engine.containers.create(creation)?;
-    request.engine.containers.fill_volumes(&container).await;
+    container.fill_volumes().await;
     warnings.extend(more_warnings);
     Ok(response::json_with(
         StatusCode::CREATED,

@@ -90,7 +90,7 @@ pub fn attachment(network: &str, config: &Value) -> Result<Attachment> {
         address: parse_ipv4(&config.ipam_config.ipv4)?,
         mac: parse_mac(&config.mac_address)?,
         options: config.driver_opts,
-        seat: None,
+        endpoint: None,
     })
 }
 

@@ -11,13 +11,13 @@ use super::hijack::{self, Input, OnEof, Session};
 use super::models::IdResponse;
 use super::request::{Request, decode};
 use super::response::{self, Answer};
-use crate::containers::{ExecConfig, ExecState};
+use crate::containers::{ExecConfig, ExecStartOptions, ExecState};
 use crate::error::Result;
 
 /// The body of a request to start an exec.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct StartOptions {
+struct StartRequest {
     detach: bool,
     tty: bool,
     /// The terminal's rows and columns.
@@ -43,7 +43,8 @@ pub async fn create(mut request: Request) -> Result<Answer> {
         request
             .engine
             .containers
-            .create_exec(&request.caller, request.container()?, config)?;
+            .execs
+            .create(&request.caller, request.container()?, config)?;
     Ok(response::json_with(
         StatusCode::CREATED,
         &IdResponse {
@@ -54,13 +55,17 @@ pub async fn create(mut request: Request) -> Result<Answer> {
 
 /// Handles `POST /exec/{name}/start`, which hijacks the connection unless the body says `Detach`.
 pub async fn start(mut request: Request) -> Result<Answer> {
-    let start: StartOptions = decode(&request.json().await?)?;
-    let containers = request.engine.containers.clone();
-    let exec = containers.find_exec(&request.name)?;
+    let start: StartRequest = decode(&request.json().await?)?;
+    let options = ExecStartOptions {
+        detach: start.detach,
+        console_size: start.console_size,
+    };
+    let execs = request.engine.containers.execs.clone();
+    let exec = execs.find(&request.name)?;
     let detach_keys = DetachKeys::parse(Some(&exec.config.detach_keys), exec.config.tty)?;
     exec.claim()?;
     if start.detach {
-        let (_, started) = containers.start_exec(exec, start.console_size, false).await;
+        let (_, started) = execs.start(exec, options).await;
         started?;
         return Ok(response::empty(StatusCode::OK));
     }
@@ -70,16 +75,14 @@ pub async fn start(mut request: Request) -> Result<Answer> {
         stderr: exec.config.attach_stderr,
     };
     let session = async move {
-        let (output, writer) = containers
-            .start_exec(exec.clone(), start.console_size, true)
-            .await;
+        let (output, writer) = execs.start(exec.clone(), options).await;
         let input = exec.config.attach_stdin.then(|| Input {
             writer: std::future::ready(writer.ok()).boxed(),
             on_eof: OnEof::CloseStdin,
             detach_keys,
             on_detach: Box::new(move || {
                 exec.container
-                    .announce("exec_detach", [("execID", exec.id.to_string())])
+                    .emit_event("exec_detach", [("execID", exec.id.to_string())])
             }),
         });
         Session { output, input }
@@ -92,7 +95,8 @@ pub async fn resize(request: Request) -> Result<Answer> {
     request
         .engine
         .containers
-        .find_exec(&request.name)?
+        .execs
+        .find(&request.name)?
         .resize(request.terminal_size()?)
         .await?;
     Ok(response::empty(StatusCode::OK))
@@ -100,7 +104,7 @@ pub async fn resize(request: Request) -> Result<Answer> {
 
 /// Handles `GET /exec/{name}/json`.
 pub async fn inspect(request: Request) -> Result<Answer> {
-    let exec = request.engine.containers.find_exec(&request.name)?;
+    let exec = request.engine.containers.execs.find(&request.name)?;
     let config = &exec.config;
     let state = exec.state();
     let command = config.cmd.as_deref().unwrap_or_default();

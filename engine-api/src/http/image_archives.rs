@@ -46,7 +46,7 @@ pub async fn load(request: Request) -> Result<Answer> {
             request
                 .engine
                 .audit
-                .note_failure(&request.caller.who, "POST /images/load", error)
+                .record_if_refusal(&request.caller.who, "POST /images/load", error)
         })
     };
     Ok(progress::stream_with_errors(|lines| loading(lines).boxed()).await)
@@ -100,7 +100,7 @@ pub async fn import(request: Request) -> Result<Answer> {
         .engine
         .images
         .check_arrival(import.name.as_slice())?;
-    let policy = request.engine.containers.policy_for(&request.caller)?;
+    let policy = request.engine.containers.policy_for(&request.caller);
     let Request {
         engine,
         body,
@@ -112,12 +112,12 @@ pub async fn import(request: Request) -> Result<Answer> {
             engine.images.import(import, body).await?
         } else {
             lines.send(Line::status(format!("Downloading from {shown}")));
-            let fetched = fetch(&engine, &policy, &source)
+            let fetched = fetch(&engine.store, &policy, &source)
                 .await
                 .inspect_err(|error| {
                     engine
                         .audit
-                        .note_failure(&caller.who, "POST /images/create", error)
+                        .record_if_refusal(&caller.who, "POST /images/create", error)
                 })?;
             engine.images.import(import, fetched.file).await?
         };

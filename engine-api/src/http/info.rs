@@ -92,9 +92,9 @@ fn driver_status(engine: &Engine) -> Vec<Vec<String>> {
     };
     let mut rows = vec![
         strings(&["CPU engine", host.engine_name()]),
-        strings(&["Chosen because", &host.reason]),
+        strings(&["Chosen because", &host.engine_reason]),
         strings(&["Landlock", landlock]),
-        strings(&["Warm pool", &engine.containers.supply.describe_pool()]),
+        strings(&["Warm pool", &engine.sandboxes.describe_pool()]),
     ];
     for (key, value) in host.settings.limits() {
         rows.push(vec![key, value]);

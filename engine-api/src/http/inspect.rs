@@ -23,7 +23,7 @@ use crate::error::Result;
 use crate::images::RunConfig;
 use crate::mounts::{Mount, Source};
 use crate::policy::Policy;
-use crate::settings::{Cpus, Profile, Span};
+use crate::settings::{Cpus, Profile, TimeSpan};
 use crate::volumes::{DRIVER, Volumes};
 
 /// The whole answer. The fields beside the model can be `null`, or have types of ours.
@@ -71,9 +71,9 @@ struct HostConfig<'a> {
 #[serde(rename_all = "PascalCase")]
 struct PolicyDetails<'a> {
     profile: Profile,
-    ttl: Option<Span>,
+    ttl: Option<TimeSpan>,
     expires_at: Option<String>,
-    idle_timeout: Option<Span>,
+    idle_timeout: Option<TimeSpan>,
     egress: Option<&'a [Rule]>,
     secret_env: &'a BTreeSet<String>,
     restart_unhealthy: bool,
@@ -170,8 +170,8 @@ fn policy(policy: &Policy) -> PolicyDetails<'_> {
         egress: policy.egress.rules.as_deref(),
         secret_env: &policy.secret_env,
         restart_unhealthy: policy.restart_unhealthy,
-        max_cpus: policy.ceiling.cpus,
-        max_memory: policy.ceiling.memory.map(|size| size.0),
+        max_cpus: policy.max.cpus,
+        max_memory: policy.max.memory.map(|size| size.0),
         disk: policy.disk.map(|size| size.0),
     }
 }
@@ -185,7 +185,7 @@ fn mount_point(volumes: &Volumes, mount: &Mount) -> MountPoint {
         Source::Bind { path, .. } | Source::Socket(path) => {
             (MountPointTypeEnum::BIND, path.given.display().to_string())
         }
-        Source::Engine(path) => (MountPointTypeEnum::BIND, path.clone()),
+        Source::ApiSocket(path) => (MountPointTypeEnum::BIND, path.clone()),
         Source::Tmpfs(_) => (MountPointTypeEnum::TMPFS, String::new()),
     };
     MountPoint {
@@ -243,7 +243,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
         sizes,
         path: command.first(),
         args: command.get(1..),
-        exec_ids: non_empty(engine.containers.execs_of(&view.id)),
+        exec_ids: non_empty(engine.containers.execs.unfinished_in(&view.id)),
         config: &view.config,
         host_config: HostConfig {
             unsupported: unsupported_host_config(),

@@ -26,7 +26,7 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 16;
 
 fn render(engine: &Engine) -> Result<Answer> {
-    let text = crate::metrics::render(engine)?;
+    let text = engine.render_metrics()?;
     Ok(response::whole(StatusCode::OK, text).with_header("content-type", OPENMETRICS))
 }
 

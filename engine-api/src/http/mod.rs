@@ -54,14 +54,15 @@ use tokio::net::{UnixListener, UnixStream};
 
 pub use self::metrics::serve as serve_metrics;
 use crate::audit::Who;
+use crate::containers::RelayedConnections;
 use crate::engine::Engine;
 
 /// How long to wait after `accept` fails. It fails for want of descriptors, and no event says when some are free.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Serves the API on `listener` and on the sockets of containers. It never returns.
-pub async fn serve(listener: UnixListener, engine: Arc<Engine>) {
-    tokio::spawn(serve_containers(engine.clone()));
+pub async fn serve(listener: UnixListener, relayed: RelayedConnections, engine: Arc<Engine>) {
+    tokio::spawn(serve_containers(relayed, engine.clone()));
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
@@ -101,8 +102,8 @@ async fn identify(client: &UnixStream) -> io::Result<Who> {
 }
 
 /// Serves the connections that containers make to the API socket that is mounted in them.
-async fn serve_containers(engine: Arc<Engine>) {
-    while let Some(relayed) = engine.containers.next_relayed().await {
+async fn serve_containers(mut connections: RelayedConnections, engine: Arc<Engine>) {
+    while let Some(relayed) = connections.recv().await {
         let engine = engine.clone();
         tokio::spawn(async move {
             let who = Who::Guest {
@@ -110,7 +111,7 @@ async fn serve_containers(engine: Arc<Engine>) {
             };
             connection::serve(relayed.stream, engine, who).await;
             // Until now the connection has counted against its container's limit.
-            drop(relayed.place);
+            drop(relayed.permit);
         });
     }
 }

@@ -45,8 +45,8 @@ pub struct NetworkSettings {
 
 /// Renders an endpoint's ids and addresses. Those that it has only while its container runs are otherwise empty.
 fn addresses(networks: &Networks, attachment: &Attachment) -> models::EndpointSettings {
-    let seat = attachment.seat.as_ref();
-    let interface = seat.map(|seat| &seat.interface);
+    let endpoint = attachment.endpoint.as_ref();
+    let interface = endpoint.map(|endpoint| &endpoint.interface);
     // A stopped container may name a network that has been removed.
     let network_id = networks
         .find(&attachment.network)
@@ -58,7 +58,11 @@ fn addresses(networks: &Networks, attachment: &Attachment) -> models::EndpointSe
     let mac = interface.map(|interface| interface.mac).or(attachment.mac);
     models::EndpointSettings {
         network_id: Some(network_id.unwrap_or_default()),
-        endpoint_id: Some(seat.map(|seat| seat.id.to_string()).unwrap_or_default()),
+        endpoint_id: Some(
+            endpoint
+                .map(|endpoint| endpoint.id.to_string())
+                .unwrap_or_default(),
+        ),
         gateway: Some(gateway.unwrap_or_default()),
         ip_address: Some(address.unwrap_or_default()),
         ip_prefix_len: Some(interface.map_or(0, |interface| interface.prefix.into())),

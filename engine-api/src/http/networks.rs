@@ -185,10 +185,10 @@ fn render_pool(addresses: &Addresses) -> IpamConfig {
 }
 
 fn render_member(member: &Member) -> NetworkContainer {
-    let interface = &member.seat.interface;
+    let interface = &member.endpoint.interface;
     NetworkContainer {
         name: Some(member.container_name.clone()),
-        endpoint_id: Some(member.seat.id.to_string()),
+        endpoint_id: Some(member.endpoint.id.to_string()),
         mac_address: Some(format::mac_address(interface.mac)),
         ipv4_address: Some(format!("{}/{}", interface.address, interface.prefix)),
         ipv6_address: Some(String::new()),

@@ -173,7 +173,7 @@ pub async fn dispatch(engine: Arc<Engine>, who: Who, request: hyper::Request<Inc
     handle.await.unwrap_or_else(|error| {
         engine
             .audit
-            .note_failure(&who, &format!("{method} {}", uri.path()), &error);
+            .record_if_refusal(&who, &format!("{method} {}", uri.path()), &error);
         response::failure(&error)
     })
 }

@@ -69,7 +69,7 @@ pub fn check(scope: Scope, request: &mut Request) -> Result<()> {
             request.caller.check_reach(&container.view())
         }
         Scope::ExecInPath => {
-            let exec = request.engine.containers.find_exec(&request.name)?;
+            let exec = request.engine.containers.execs.find(&request.name)?;
             request.caller.check_reach(&exec.container.view())
         }
         Scope::RegistryInPath => check_registry_of(&request.name, request),

@@ -10,6 +10,7 @@ use super::request::Request;
 use super::response::{self, Answer};
 use super::volumes::{self, VolumeDetails};
 use super::{images, inspect};
+use crate::containers::ListRequest;
 use crate::error::Result;
 use crate::filters::Filters;
 
@@ -51,7 +52,11 @@ pub async fn disk_usage(Request { engine, .. }: Request) -> Result<Answer> {
         });
     }
     let mut containers = Vec::new();
-    for (container, view) in engine.containers.list(&Filters::default(), true, None)? {
+    let everything = ListRequest {
+        all: true,
+        ..ListRequest::default()
+    };
+    for (container, view) in engine.containers.list(&everything)? {
         let sizes = inspect::sizes(&engine, &container).await;
         containers.push(container_list::summary(&engine, &view, Some(sizes)));
     }

@@ -12,7 +12,7 @@ impl Images {
     fn is_listed(&self, name: &Reference) -> bool {
         self.allowed
             .as_ref()
-            .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.fits(name)))
+            .is_none_or(|patterns| patterns.iter().any(|pattern| pattern.matches(name)))
     }
 
     /// For an image that arrives under these names.

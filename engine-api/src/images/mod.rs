@@ -44,8 +44,8 @@ use crate::error::{Context, Error, Result};
 use crate::events::{Event, Events, Subject};
 use crate::host::Host;
 use crate::keyed_mutex::KeyedMutex;
-use crate::policy::ImagePattern;
 pub use crate::reference::{Reference, Repository, Version, split as split_reference};
+use crate::settings::ImagePattern;
 use crate::store::{Store, Table, Write};
 use crate::{go_json, lock};
 

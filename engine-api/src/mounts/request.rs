@@ -1,98 +1,45 @@
-//! Reads the two ways of asking for a mount: the strings of `Binds`, and the objects of `Mounts`.
+//! Parses and checks the two ways of asking for a mount: the strings of `Binds` (`-v`), and the objects of `Mounts`
+//! (`--mount`).
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
-use serde::{Deserialize, Serialize};
-
-use super::{HostPath, clean_target};
+use super::clean_target;
+use super::spec::{MountSpec, TmpfsOptions, VolumeOptions};
 use crate::error::{Error, Result};
-use crate::filters::Labels;
+use crate::host_path::HostPath;
 use crate::volumes::VolumeRequest;
 
-/// One of `Mounts`. Inspect gives it back as it came.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct MountSpec {
-    #[serde(rename = "Type")]
-    kind: String,
-    #[serde(skip_serializing_if = "is_default")]
-    source: String,
-    target: String,
-    #[serde(skip_serializing_if = "is_default")]
-    read_only: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    consistency: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    bind_options: Option<BindOptions>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    volume_options: Option<VolumeOptions>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    tmpfs_options: Option<TmpfsOptions>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct BindOptions {
-    propagation: String,
-    non_recursive: bool,
-    create_mountpoint: bool,
-    read_only_non_recursive: bool,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct VolumeOptions {
-    no_copy: bool,
-    labels: Labels,
-    subpath: String,
-    driver_config: DriverConfig,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct DriverConfig {
-    name: String,
-    options: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct TmpfsOptions {
-    size_bytes: u64,
-    mode: u32,
-    options: Vec<Vec<String>>,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
-/// A mount, checked but not yet given its volume.
+/// A mount that has been asked for and is well formed. Its volume may not exist yet.
 #[derive(Debug)]
-pub struct Wanted {
+pub struct MountRequest {
     pub target: String,
-    pub source: WantedSource,
+    pub source: RequestedSource,
     pub read_only: bool,
+    /// The options as the user wrote them, which inspect shows.
     pub mode: String,
 }
 
+/// What a request asks to have mounted.
 #[derive(Debug)]
-pub enum WantedSource {
+pub enum RequestedSource {
     Volume {
         request: VolumeRequest,
         subpath: String,
+        /// Whether an empty volume gets the files that the image has at the target.
         copy: bool,
     },
     Host {
         path: HostPath,
+        /// Whether a path that does not exist is created as a directory.
         create: bool,
         propagation: String,
     },
     Tmpfs(Vec<String>),
 }
 
-/// What the host mounts below a bind shows in it at once, whichever is asked for. Nothing can go the other way.
+/// Checks a propagation mode, and returns its name for inspect. Whichever is asked for, what the host mounts below a
+/// bind shows in it at once. No mount can propagate from a guest to the host.
 fn propagation(name: &str) -> Result<String> {
     match name {
         "" => Ok("rprivate".to_owned()),
@@ -104,8 +51,8 @@ fn propagation(name: &str) -> Result<String> {
     }
 }
 
-impl Wanted {
-    /// `[SOURCE:]TARGET[:MODE]`, where a volume that does not exist yet gets `driver`.
+impl MountRequest {
+    /// Parses `[SOURCE:]TARGET[:MODE]`. A volume that does not exist yet will be created with `driver`.
     pub fn from_bind(text: &str, driver: &str) -> Result<Self> {
         let invalid = format!("invalid volume specification: '{text}'");
         let (source, target, mode) = match text.split(':').collect::<Vec<_>>()[..] {
@@ -114,7 +61,9 @@ impl Wanted {
             [source, target, mode] if !source.is_empty() => (source, target, mode),
             _ => return Err(Error::Invalid(invalid)),
         };
-        let (is_bind, mut chosen) = (source.starts_with('/'), BTreeMap::new());
+        let is_bind = source.starts_with('/');
+        // The mode may have one option of each group.
+        let mut chosen = BTreeMap::new();
         for option in mode.split_terminator(',') {
             let group = match option {
                 "ro" | "rw" => "access",
@@ -132,7 +81,7 @@ impl Wanted {
             }
         }
         let source = if is_bind {
-            WantedSource::Host {
+            RequestedSource::Host {
                 path: HostPath::new(source)?,
                 create: true,
                 propagation: propagation(chosen.get("propagation").unwrap_or(&""))?,
@@ -143,7 +92,7 @@ impl Wanted {
                 driver: driver.to_owned(),
                 ..VolumeRequest::default()
             };
-            WantedSource::Volume {
+            RequestedSource::Volume {
                 request,
                 subpath: String::new(),
                 copy: !chosen.contains_key("copy"),
@@ -158,6 +107,7 @@ impl Wanted {
         })
     }
 
+    /// The request for an anonymous volume, as an image's `VOLUME` makes it.
     pub fn anonymous(target: &str, driver: &str) -> Result<Self> {
         let request = VolumeRequest {
             driver: driver.to_owned(),
@@ -165,7 +115,7 @@ impl Wanted {
         };
         Ok(Self {
             target: clean_target(&format!("/{target}"))?,
-            source: WantedSource::Volume {
+            source: RequestedSource::Volume {
                 request,
                 subpath: String::new(),
                 copy: true,
@@ -175,6 +125,7 @@ impl Wanted {
         })
     }
 
+    /// Checks one element of `HostConfig.Mounts`.
     pub fn from_spec(spec: &MountSpec) -> Result<Self> {
         let read = || {
             let options = [
@@ -220,7 +171,7 @@ impl Wanted {
 }
 
 impl MountSpec {
-    fn bind(&self) -> Result<WantedSource> {
+    fn bind(&self) -> Result<RequestedSource> {
         let options = self.bind_options.clone().unwrap_or_default();
         if self.source.is_empty() {
             return Err(Error::invalid("field Source must not be empty"));
@@ -230,14 +181,14 @@ impl MountSpec {
                 "Bulkhead does not support NonRecursive or ReadOnlyNonRecursive: a bind has all that lies below it",
             ));
         }
-        Ok(WantedSource::Host {
+        Ok(RequestedSource::Host {
             path: HostPath::new(&self.source)?,
             create: options.create_mountpoint,
             propagation: propagation(&options.propagation)?,
         })
     }
 
-    fn volume(&self) -> Result<WantedSource> {
+    fn volume(&self) -> Result<RequestedSource> {
         let VolumeOptions {
             no_copy,
             labels,
@@ -263,14 +214,14 @@ impl MountSpec {
             driver_opts: driver_config.options,
             labels,
         };
-        Ok(WantedSource::Volume {
+        Ok(RequestedSource::Volume {
             request,
             subpath,
             copy: !no_copy,
         })
     }
 
-    fn tmpfs(&self) -> Result<WantedSource> {
+    fn tmpfs(&self) -> Result<RequestedSource> {
         if !self.source.is_empty() {
             return Err(Error::invalid("field Source must not be specified"));
         }
@@ -287,7 +238,7 @@ impl MountSpec {
         let given = given
             .into_iter()
             .filter_map(|(is_given, option)| is_given.then_some(option));
-        Ok(WantedSource::Tmpfs(
+        Ok(RequestedSource::Tmpfs(
             given
                 .chain(options.iter().map(|option| option.join("=")))
                 .collect(),
@@ -303,11 +254,11 @@ mod tests {
 
     #[test]
     fn a_bind_is_read_as_docker_reads_it() {
-        let wanted = Wanted::from_bind("data:/a/../b/:nocopy,ro", "").unwrap();
-        assert_eq!((wanted.target.as_str(), wanted.read_only), ("/b", true));
+        let request = MountRequest::from_bind("data:/a/../b/:nocopy,ro", "").unwrap();
+        assert_eq!((request.target.as_str(), request.read_only), ("/b", true));
         assert!(matches!(
-            wanted.source,
-            WantedSource::Volume { copy: false, .. }
+            request.source,
+            RequestedSource::Volume { copy: false, .. }
         ));
         for bad in [
             "",
@@ -320,7 +271,7 @@ mod tests {
             "/a:/b:ro:z",
             "/a:ro",
         ] {
-            assert!(Wanted::from_bind(bad, "").is_err(), "{bad}");
+            assert!(MountRequest::from_bind(bad, "").is_err(), "{bad}");
         }
     }
 
@@ -329,8 +280,8 @@ mod tests {
 
         #[test]
         fn any_target_that_is_accepted_is_clean(text in "([a/.:,é\0]|ro|rw|nocopy){0,12}") {
-            if let Ok(wanted) = Wanted::from_bind(&text, "") {
-                prop_assert!(wanted.target.strip_prefix('/').unwrap().split('/').all(|step| !["", ".", ".."].contains(&step)));
+            if let Ok(request) = MountRequest::from_bind(&text, "") {
+                prop_assert!(request.target.strip_prefix('/').unwrap().split('/').all(|step| !["", ".", ".."].contains(&step)));
             }
         }
     }

@@ -8,13 +8,29 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
-/// Ranges, and the prefix of the subnets to cut from each. The first two are Docker's.
-const POOLS: [([u8; 4], u8, u8); 3] = [
-    ([172, 16, 0, 0], 12, 16),
-    ([192, 168, 0, 0], 16, 20),
-    ([10, 200, 0, 0], 16, 24),
+/// A range of addresses from which subnets of one size are cut.
+struct Pool {
+    range: Ipv4Net,
+    subnet_prefix: u8,
+}
+
+/// Where a network gets its subnet if it asks for none. The first two pools are Docker's.
+const POOLS: [Pool; 3] = [
+    Pool {
+        range: Ipv4Net::new_assert(Ipv4Addr::new(172, 16, 0, 0), 12),
+        subnet_prefix: 16,
+    },
+    Pool {
+        range: Ipv4Net::new_assert(Ipv4Addr::new(192, 168, 0, 0), 16),
+        subnet_prefix: 20,
+    },
+    Pool {
+        range: Ipv4Net::new_assert(Ipv4Addr::new(10, 200, 0, 0), 16),
+        subnet_prefix: 24,
+    },
 ];
 
+/// A network's addresses. They are stored in its record, so their serialized names must never change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Addresses {
     pub subnet: Ipv4Net,
@@ -25,6 +41,7 @@ pub struct Addresses {
     pub reserved: BTreeMap<String, Ipv4Addr>,
 }
 
+/// What the user asked of a new network's addresses. Whatever is `None` is chosen for them.
 #[derive(Default)]
 pub struct AddressRequest {
     pub subnet: Option<Ipv4Net>,
@@ -37,24 +54,23 @@ fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
     one.contains(&other) || other.contains(&one)
 }
 
+/// Whether a container or a gateway can have this address in the subnet.
 fn is_host_of(subnet: Ipv4Net, address: Ipv4Addr) -> bool {
     subnet.contains(&address) && address != subnet.network() && address != subnet.broadcast()
 }
 
 impl Addresses {
-    /// A subnet that is asked for may hide the host's `routes`; one that we choose does not.
+    /// Checks a request and fills it in. `taken` are the other networks' subnets. A subnet that we choose also avoids the
+    /// host's `routes`, which it would hide from containers; one that the user asks for may overlap them.
     pub fn new(request: AddressRequest, taken: &[Ipv4Net], routes: &[Ipv4Net]) -> Result<Self> {
         let is_clear = |subnet: Ipv4Net, others: &[Ipv4Net]| {
             !others.iter().any(|other| overlap(subnet, *other))
         };
-        let cut = |(base, prefix, size): ([u8; 4], u8, u8)| {
-            Ipv4Net::new(base.into(), prefix).ok()?.subnets(size).ok()
-        };
-        // Docker starts at 172.17.
+        // The first subnet is skipped, since Docker starts at 172.17.
         let free = || {
             POOLS
                 .into_iter()
-                .filter_map(cut)
+                .filter_map(|pool| pool.range.subnets(pool.subnet_prefix).ok())
                 .flatten()
                 .skip(1)
                 .find(|subnet| is_clear(*subnet, taken) && is_clear(*subnet, routes))
@@ -95,6 +111,7 @@ impl Addresses {
         })
     }
 
+    /// Fails unless the address is one that a container can have on this network.
     pub fn check(&self, address: Ipv4Addr) -> Result<()> {
         is_host_of(self.subnet, address)
             .then_some(())
@@ -105,7 +122,7 @@ impl Addresses {
             })
     }
 
-    /// The address that is wanted, or the lowest that is free.
+    /// Returns the address that is wanted if it is free, or with none wanted, the lowest free one.
     pub fn allocate(
         &self,
         wanted: Option<Ipv4Addr>,

@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use ipnet::Ipv4Net;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use tokio::task::block_in_place;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 
+/// The contents of a `resolv.conf`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Resolver {
     pub servers: Vec<IpAddr>,
@@ -18,10 +20,10 @@ pub struct Resolver {
 }
 
 impl Resolver {
+    /// Reads the host's. A file that is missing counts as empty, as it does for the C library.
     pub fn of_host() -> Self {
-        Self::parse(&String::from_utf8_lossy(
-            &fs::read(RESOLV_CONF).unwrap_or_default(),
-        ))
+        let bytes = block_in_place(|| fs::read(RESOLV_CONF)).unwrap_or_default();
+        Self::parse(&String::from_utf8_lossy(&bytes))
     }
 
     fn parse(text: &str) -> Self {
@@ -43,7 +45,7 @@ impl Resolver {
                 _ => {}
             }
         }
-        // As resolv.conf(5) has it.
+        // resolv.conf(5): with no entry, the name server on the local machine is used.
         if resolver.servers.is_empty() {
             resolver.servers.push(Ipv4Addr::LOCALHOST.into());
         }
@@ -66,7 +68,8 @@ impl Resolver {
 
 /// Calls `changed` whenever the host's resolver settings change, as when a VPN comes up. It returns only on failure.
 pub fn watch_resolver(changed: impl Fn()) -> std::io::Result<()> {
-    let (events, mut known) = (inotify::init(CreateFlags::CLOEXEC)?, Resolver::of_host());
+    let events = inotify::init(CreateFlags::CLOEXEC)?;
+    let mut known = Resolver::of_host();
     let mut buffer = [MaybeUninit::uninit(); 4096];
     loop {
         // It may be written, replaced, or be a link to a file that is.
@@ -78,6 +81,7 @@ pub fn watch_resolver(changed: impl Fn()) -> std::io::Result<()> {
             .iter()
             .flat_map(|path| [path, path.parent().unwrap_or(Path::new("/etc"))])
         {
+            // A path that is missing now is noticed through its directory when it appears.
             let _ = inotify::add_watch(
                 &events,
                 path,
@@ -107,6 +111,7 @@ pub fn address() -> Option<Ipv4Addr> {
 
 /// The destinations of the host's routes. A container's subnet would hide any that it overlaps.
 pub fn routes() -> Vec<Ipv4Net> {
+    // In /proc/net/route, column 1 is the destination and column 7 the mask, both in hexadecimal.
     let route = |line: &str| {
         let field = |index| {
             Some(Ipv4Addr::from(
@@ -117,8 +122,8 @@ pub fn routes() -> Vec<Ipv4Net> {
         };
         Ipv4Net::with_netmask(field(1)?, field(7)?).ok()
     };
-    // A VPN may claim everything, in two halves.
-    fs::read_to_string("/proc/net/route")
+    // The widest routes are left out: a VPN may claim all addresses in two halves, which would leave no subnet free.
+    block_in_place(|| fs::read_to_string("/proc/net/route"))
         .unwrap_or_default()
         .lines()
         .filter_map(route)

@@ -1,4 +1,6 @@
-//! Which running containers are on a network, and the links between their runners.
+//! Which running containers are on each network, and the links between their runners.
+//!
+//! Every two containers on a network share a socket pair, their *link*, which carries their packets.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -14,67 +16,78 @@ use serde::{Deserialize, Serialize};
 
 use super::Networks;
 use crate::digest::Id;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::lock;
 
-/// One stuck runner must not keep others from starting.
-const LINK_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a peer's runner may take to answer. One that is stuck must not keep others from starting.
+const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many peers are spoken to at once.
 const CONCURRENT_LINKS: usize = 16;
 
-/// A container's wish to be on a network.
+/// A container's settings for one network, which it has whether or not it runs. They are stored in its record, so
+/// their serialized names must never change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Attachment {
-    /// By name, so that it still holds if the network is made again.
+    /// The network's name. It is not its id, so that the attachment holds if the network is removed and made again.
     pub network: String,
     pub aliases: Vec<String>,
-    /// Each is `container:alias`.
+    /// The entries of `--link`, each `container:alias`.
     pub links: Vec<String>,
+    /// The address that the user asked for.
     pub address: Option<Ipv4Addr>,
     pub mac: Option<[u8; 6]>,
-    /// Options that mean nothing to the bridge driver, and are only kept.
+    /// Driver options, which have no effect and are only kept for inspect.
     pub options: BTreeMap<String, String>,
-    /// While the container runs.
-    pub seat: Option<Seat>,
+    /// What the container has on the network while it runs.
+    #[serde(rename = "seat")]
+    pub endpoint: Option<Endpoint>,
 }
 
-/// What a running container has on a network.
+/// A running container's address on a network.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct Endpoint {
     pub id: Id,
     pub network: Id,
     pub interface: Interface,
 }
 
+/// A running container on one network, as the other containers there need to know it.
 #[derive(Clone)]
 pub struct Member {
     pub container: Id,
     pub container_name: String,
-    pub seat: Seat,
-    /// What it can be looked up by.
+    pub endpoint: Endpoint,
+    /// The names by which the others can look it up.
     pub names: Vec<String>,
-    /// Once its gateway knows the network, and so can be given links.
+    /// Its runner, from when the runner's gateway knows the network and so can be given links.
     pub runner: Option<Arc<Runner>>,
 }
 
 impl Member {
-    fn sees(&self, other: &Self) -> Peer {
-        let Interface { address, mac, .. } = other.seat.interface;
+    /// Describes `other` for this member's gateway.
+    fn describe_peer(&self, other: &Self) -> Peer {
+        let Interface { address, mac, .. } = other.endpoint.interface;
         Peer {
-            vlan: self.seat.interface.vlan,
+            vlan: self.endpoint.interface.vlan,
             address,
             mac,
             names: other.names.clone(),
         }
     }
 
-    async fn link_to(&self, other: &Self, end: OwnedFd) -> Option<()> {
-        self.runner.as_ref()?.link(self.sees(other), end).await.ok()
+    /// Gives this member's gateway its end of the link to `other`.
+    async fn link_to(&self, other: &Self, end: OwnedFd) -> Result<()> {
+        match &self.runner {
+            Some(runner) => Ok(runner.link(self.describe_peer(other), end).await?),
+            None => Ok(()),
+        }
     }
 }
 
 impl Networks {
-    /// Gives a container an address, which it keeps until it leaves.
-    pub fn reserve(&self, container: &Id, attachment: &Attachment, vlan: u16) -> Result<Seat> {
+    /// Gives a container an address on a network, which it keeps until it leaves. `vlan` is the tag that the network has
+    /// on the container's one network device.
+    pub fn reserve(&self, container: &Id, attachment: &Attachment, vlan: u16) -> Result<Endpoint> {
         let mut state = lock(&self.state);
         let network = state.find(&attachment.network)?;
         let addresses = network.addresses.as_ref().ok_or_else(|| {
@@ -84,7 +97,7 @@ impl Networks {
             state
                 .members
                 .iter()
-                .any(|member| member.seat.interface.address == address)
+                .any(|member| member.endpoint.interface.address == address)
         };
         let address = addresses.allocate(attachment.address, in_use)?;
         let interface = Interface {
@@ -95,82 +108,99 @@ impl Networks {
             gateway: addresses.gateway,
             internal: network.spec.internal,
         };
-        let seat = Seat {
+        let endpoint = Endpoint {
             id: Id::random(),
             network: network.id.clone(),
             interface,
         };
-        let (container_name, names, runner) = Default::default();
         state.members.push(Member {
             container: container.clone(),
-            container_name,
-            seat: seat.clone(),
-            names,
-            runner,
+            container_name: String::new(),
+            endpoint: endpoint.clone(),
+            names: Vec::new(),
+            runner: None,
         });
-        self.announce(&network, "connect", Some(container));
-        Ok(seat)
+        self.emit_event(&network, "connect", Some(container));
+        Ok(endpoint)
     }
 
-    /// Records a member as it now is, and returns the others that it can be linked to. Of two that join at once, the
-    /// later sees the earlier.
-    pub fn record(&self, member: Member) -> Vec<Member> {
+    /// Replaces what is known of a member, and returns its peers: the others on its network that can be linked to. Both
+    /// happen under one lock, so of two containers that join at once, the later one sees the earlier.
+    pub fn update_member(&self, member: Member) -> Vec<Member> {
         let mut state = lock(&self.state);
         state
             .members
-            .retain(|other| other.seat.id != member.seat.id);
-        let peers = state
-            .members
-            .iter()
-            .filter(|other| other.seat.network == member.seat.network && other.runner.is_some());
+            .retain(|other| other.endpoint.id != member.endpoint.id);
+        let peers = state.members.iter().filter(|other| {
+            other.endpoint.network == member.endpoint.network && other.runner.is_some()
+        });
         let peers = peers.cloned().collect();
         state.members.push(member);
         peers
     }
 
-    /// Records a member and links it to the others.
-    pub async fn introduce(&self, member: Member) {
+    /// Updates a member, and links it to each of its peers.
+    pub async fn link_to_peers(&self, member: Member) {
         let member = &member;
-        self.with_each_peer(member, |peer| async move {
-            let (ours, theirs) = network::link().ok()?;
+        let link = |peer: Member| async move {
+            let (ours, theirs) = network::link().context("create a link")?;
             member.link_to(&peer, ours).await?;
             peer.link_to(member, theirs).await
-        })
-        .await;
-    }
-
-    /// Records a member and tells the others its names. The links stay, and so do the connections on them.
-    pub async fn spread_names(&self, member: Member) {
-        let member = &member;
-        let tell = |peer: Member| async move {
-            let renamed = peer.sees(member);
-            peer.runner?.rename_peer(renamed).await.ok()
         };
-        self.with_each_peer(member, tell).await;
+        self.tell_peers(member, link).await;
     }
 
-    /// A peer that fails is on its way out.
-    async fn with_each_peer<F: Future>(&self, member: &Member, tell: impl Fn(Member) -> F) {
-        let patiently = |peer| tokio::time::timeout(LINK_PATIENCE, tell(peer)).map(drop);
-        futures_util::stream::iter(self.record(member.clone()))
-            .for_each_concurrent(CONCURRENT_LINKS, patiently)
+    /// Updates a member, and tells its peers its new names. The links stay, and so do the connections on them.
+    pub async fn send_names_to_peers(&self, member: Member) {
+        let member = &member;
+        let rename = |peer: Member| async move {
+            match &peer.runner {
+                Some(runner) => Ok(runner.rename_peer(peer.describe_peer(member)).await?),
+                None => Ok(()),
+            }
+        };
+        self.tell_peers(member, rename).await;
+    }
+
+    /// A failure is only logged, since it usually means that the peer is just ending.
+    async fn tell_peers<F: Future<Output = Result<()>>>(
+        &self,
+        member: &Member,
+        tell: impl Fn(Member) -> F,
+    ) {
+        let tell_one = |peer: Member| {
+            let name = peer.container_name.clone();
+            tokio::time::timeout(PEER_TIMEOUT, tell(peer)).map(move |told| {
+                if let Err(error) = told.context("the runner did not answer").flatten() {
+                    tracing::warn!(
+                        "tell container {name} of its peer {}: {error}",
+                        member.container_name
+                    );
+                }
+            })
+        };
+        futures_util::stream::iter(self.update_member(member.clone()))
+            .for_each_concurrent(CONCURRENT_LINKS, tell_one)
             .await;
     }
 
-    /// The peers need not be told: they see their links close.
-    pub fn leave(&self, container: &Id, seat: &Seat) {
+    /// Frees a container's address. Its peers need not be told: they see their links close.
+    pub fn leave(&self, container: &Id, endpoint: &Endpoint) {
         let mut state = lock(&self.state);
-        state.members.retain(|member| member.seat.id != seat.id);
-        if let Ok(network) = state.find(seat.network.as_str()) {
-            self.announce(&network, "disconnect", Some(container));
+        state
+            .members
+            .retain(|member| member.endpoint.id != endpoint.id);
+        if let Ok(network) = state.find(endpoint.network.as_str()) {
+            self.emit_event(&network, "disconnect", Some(container));
         }
     }
 
+    /// The running containers on a network.
     pub fn members(&self, network: &Id) -> Vec<Member> {
         lock(&self.state)
             .members
             .iter()
-            .filter(|member| member.seat.network == *network)
+            .filter(|member| member.endpoint.network == *network)
             .cloned()
             .collect()
     }

@@ -1,4 +1,5 @@
-//! Networks. One is only a subnet and a list of members: the traffic goes from runner to runner, without the daemon.
+//! Networks. A network is only a subnet and a list of members: the traffic goes from runner to runner, and never
+//! through the daemon.
 
 mod addresses;
 pub mod host;
@@ -14,12 +15,13 @@ use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
 pub use self::addresses::{AddressRequest, Addresses};
-pub use self::members::{Attachment, Member, Seat};
-pub use self::ports::{PortBindings, Published, parse_ports, publications};
+pub use self::members::{Attachment, Endpoint, Member};
+pub use self::ports::{PortBinding, PortBindings, Published, parse_ports, publications};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::events::{Event, Events, Subject};
-use crate::filters::{Filters, Labels};
+use crate::filters::{Filters, Labels, any_of};
+use crate::keyed_mutex::KeyedMutex;
 use crate::lock;
 use crate::store::{Store, Table, Write};
 
@@ -27,21 +29,24 @@ pub const BRIDGE: &str = "bridge";
 pub const HOST: &str = "host";
 pub const NONE: &str = "none";
 
+/// What the user chose for a network. It is stored as part of [`Network`].
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct NetworkSpec {
     pub name: String,
+    /// Whether its containers have no way out through it.
     pub internal: bool,
     pub attachable: bool,
     pub labels: Labels,
     pub options: BTreeMap<String, String>,
 }
 
+/// A network, as it is stored. Its serialized names must never change.
 #[derive(Serialize, Deserialize)]
 pub struct Network {
     pub id: Id,
     pub created: SystemTime,
     pub spec: NetworkSpec,
-    /// `host` and `none` have none.
+    /// The subnet, which the networks `host` and `none` do not have.
     pub addresses: Option<Addresses>,
 }
 
@@ -59,14 +64,21 @@ impl Network {
     }
 }
 
+fn no_such_network(name: &str) -> Error {
+    Error::NotFound(format!("network {name} not found"))
+}
+
 #[derive(Default)]
 struct State {
     networks: Vec<Arc<Network>>,
+    /// The networks whose record is being written or deleted. No container can join them, and no other network can
+    /// take their subnet.
+    changing: Vec<Arc<Network>>,
     members: Vec<Member>,
 }
 
 impl State {
-    /// By full id, then by name, then by the start of an id.
+    /// Finds a network by its full id, then by its name, then by the start of its id.
     fn find(&self, name: &str) -> Result<Arc<Network>> {
         let only = |fits: &dyn Fn(&Network) -> bool| match self
             .networks
@@ -80,53 +92,114 @@ impl State {
         only(&|network| network.id.as_str() == name)
             .or_else(|| only(&|network| network.spec.name == name))
             .or_else(|| only(&|network| network.id.as_str().starts_with(name)))
-            .ok_or_else(|| Error::NotFound(format!("network {name} not found")))
+            .ok_or_else(|| no_such_network(name))
+    }
+
+    /// Makes a network and reserves its subnet. It cannot be found until [`end_change`](Self::end_change).
+    fn begin_creation(
+        &mut self,
+        spec: NetworkSpec,
+        addresses: Option<AddressRequest>,
+        host_routes: &[Ipv4Net],
+    ) -> Result<Arc<Network>> {
+        if self
+            .networks
+            .iter()
+            .any(|other| other.spec.name == spec.name)
+        {
+            return Err(Error::Conflict(format!(
+                "network with name {} already exists",
+                spec.name
+            )));
+        }
+        let addresses = addresses
+            .map(|request| Addresses::new(request, &self.subnets(), host_routes))
+            .transpose()?;
+        let network = Arc::new(Network {
+            id: Id::random(),
+            created: SystemTime::now(),
+            spec,
+            addresses,
+        });
+        self.changing.push(network.clone());
+        Ok(network)
+    }
+
+    /// Hides a network that may be removed, so that no container joins it meanwhile.
+    fn begin_removal(&mut self, network: &Arc<Network>) -> Result<()> {
+        let (id, name) = (&network.id, &network.spec.name);
+        // Another request may have removed it since it was found.
+        if !self.networks.iter().any(|other| other.id == *id) {
+            return Err(no_such_network(name));
+        }
+        if network.is_predefined() {
+            return Err(Error::Forbidden(format!(
+                "{name} is a pre-defined network and cannot be removed"
+            )));
+        }
+        if self.is_used(network) {
+            return Err(Error::Forbidden(format!(
+                "error while removing network: network {name} id {id} has active endpoints"
+            )));
+        }
+        self.networks.retain(|other| other.id != *id);
+        self.changing.push(network.clone());
+        Ok(())
+    }
+
+    /// Ends a creation or a removal. The network is listed afterwards if the database has its record.
+    fn end_change(&mut self, network: &Arc<Network>, is_stored: bool) {
+        self.changing.retain(|other| other.id != network.id);
+        if is_stored {
+            self.networks.push(network.clone());
+        }
     }
 
     fn is_used(&self, network: &Network) -> bool {
         self.members
             .iter()
-            .any(|member| member.seat.network == network.id)
+            .any(|member| member.endpoint.network == network.id)
     }
 
     fn subnets(&self) -> Vec<Ipv4Net> {
         self.networks
             .iter()
+            .chain(&self.changing)
             .filter_map(|network| Some(network.addresses.as_ref()?.subnet))
             .collect()
     }
 }
 
+/// All networks, and the running containers that are on them.
 pub struct Networks {
     store: Arc<Store>,
     events: Arc<Events>,
     state: Mutex<State>,
+    /// Held for a name while that network is created or removed, so that `state` is not locked while the disk works.
+    names: KeyedMutex<String>,
 }
 
 impl Networks {
+    /// Loads the networks' records, and creates the predefined networks in a new data root.
     pub fn load(store: Arc<Store>, events: Arc<Events>) -> Result<Self> {
-        let networks = store
-            .load(Table::Networks)?
-            .into_iter()
-            .map(|(_, network)| network)
-            .collect();
+        let stored = store.load(Table::Networks)?;
+        let state = State {
+            networks: stored.into_iter().map(|(_, network)| network).collect(),
+            ..State::default()
+        };
         let loaded = Self {
             store,
             events,
-            state: Mutex::new(State {
-                networks,
-                members: Vec::new(),
-            }),
+            state: Mutex::new(state),
+            names: KeyedMutex::default(),
         };
         for name in [BRIDGE, HOST, NONE] {
             if loaded.find(name).is_err() {
-                loaded.add(
-                    NetworkSpec {
-                        name: name.to_owned(),
-                        ..NetworkSpec::default()
-                    },
-                    (name == BRIDGE).then(AddressRequest::default),
-                )?;
+                let spec = NetworkSpec {
+                    name: name.to_owned(),
+                    ..NetworkSpec::default()
+                };
+                loaded.add(spec, (name == BRIDGE).then(AddressRequest::default))?;
             }
         }
         Ok(loaded)
@@ -151,75 +224,54 @@ impl Networks {
             return Err(Error::invalid("invalid name: a network needs one"));
         }
         self.add(spec, Some(addresses))
-            .inspect(|network| self.announce(network, "create", None))
+            .inspect(|network| self.emit_event(network, "create", None))
     }
 
     fn add(&self, spec: NetworkSpec, addresses: Option<AddressRequest>) -> Result<Arc<Network>> {
-        let mut state = lock(&self.state);
-        if state
-            .networks
-            .iter()
-            .any(|other| other.spec.name == spec.name)
-        {
-            return Err(Error::Conflict(format!(
-                "network with name {} already exists",
-                spec.name
-            )));
-        }
-        let addresses = addresses
-            .map(|request| Addresses::new(request, &state.subnets(), &host::routes()))
-            .transpose()?;
-        let network = Arc::new(Network {
-            id: Id::random(),
-            created: SystemTime::now(),
-            spec,
-            addresses,
-        });
-        self.store
-            .commit([Write::put(Table::Networks, &network.id, &network)?])?;
-        state.networks.push(network.clone());
-        Ok(network)
+        let _name = self.names.blocking_lock(&spec.name);
+        let routes = host::routes();
+        let network = lock(&self.state).begin_creation(spec, addresses, &routes)?;
+        let stored = Write::put(Table::Networks, &network.id, &network)
+            .and_then(|write| self.store.commit([write]));
+        lock(&self.state).end_change(&network, stored.is_ok());
+        stored.map(|()| network)
     }
 
+    /// Removes a network that no running container is on.
     pub fn remove(&self, name: &str) -> Result<()> {
-        let mut state = lock(&self.state);
-        let network = state.find(name)?;
-        let (id, name) = (&network.id, &network.spec.name);
-        if network.is_predefined() {
-            return Err(Error::Forbidden(format!(
-                "{name} is a pre-defined network and cannot be removed"
-            )));
-        }
-        if state.is_used(&network) {
-            return Err(Error::Forbidden(format!(
-                "error while removing network: network {name} id {id} has active endpoints"
-            )));
-        }
-        self.store.commit([Write::delete(Table::Networks, id)])?;
-        state.networks.retain(|other| other.id != *id);
-        self.announce(&network, "destroy", None);
+        let network = lock(&self.state).find(name)?;
+        let _name = self.names.blocking_lock(&network.spec.name);
+        lock(&self.state).begin_removal(&network)?;
+        let deleted = self
+            .store
+            .commit([Write::delete(Table::Networks, &network.id)]);
+        lock(&self.state).end_change(&network, deleted.is_err());
+        deleted?;
+        self.emit_event(&network, "destroy", None);
         Ok(())
     }
 
+    /// The networks that pass the filters of `docker network ls`.
     pub fn list(&self, filters: &Filters) -> Result<Vec<Arc<Network>>> {
         filters.allow_only(&["dangling", "driver", "id", "label", "name", "scope", "type"])?;
-        let kinds = filters.parsed("type", |kind| {
-            ["custom", "builtin"]
-                .iter()
-                .position(|known| *known == kind)
+        let wants_predefined = filters.parsed("type", |kind| match kind {
+            "builtin" => Some(true),
+            "custom" => Some(false),
+            _ => None,
         })?;
-        let (dangling, state) = (filters.flag("dangling")?, lock(&self.state));
+        let dangling = filters.flag("dangling")?;
+        let state = lock(&self.state);
         let fits = |key, text: &str| {
             filters.any(key, |pattern| {
                 pattern == text || Regex::new(pattern).is_ok_and(|pattern| pattern.is_match(text))
             })
         };
         let is_wanted = |network: &&Arc<Network>| {
-            crate::filters::any_of(&kinds, |kind| *kind == usize::from(network.is_predefined()))
-                && dangling.is_none_or(|dangling| {
-                    dangling == (!network.is_predefined() && !state.is_used(network))
-                })
-                && filters.any("driver", |driver| driver == network.driver())
+            any_of(&wants_predefined, |wanted| {
+                *wanted == network.is_predefined()
+            }) && dangling.is_none_or(|dangling| {
+                dangling == (!network.is_predefined() && !state.is_used(network))
+            }) && filters.any("driver", |driver| driver == network.driver())
                 && filters.any("scope", |scope| scope == "local")
                 && fits("id", network.id.as_str())
                 && fits("name", &network.spec.name)
@@ -231,19 +283,21 @@ impl Networks {
     /// Removes the networks that no running container is on, and returns their names.
     pub fn prune(&self, filters: &Filters) -> Result<Vec<String>> {
         filters.allow_only(&["label", "label!", "until"])?;
-        let (until, mut networks) = (filters.time("until")?, lock(&self.state).networks.clone());
-        networks.retain(|network| {
-            until.is_none_or(|until| network.created < until)
-                && filters.match_labels(&network.spec.labels)
-                && self.remove(network.id.as_str()).is_ok()
-        });
-        Ok(networks
-            .iter()
-            .map(|network| network.spec.name.clone())
-            .collect())
+        let until = filters.time("until")?;
+        let networks = lock(&self.state).networks.clone();
+        let mut removed = Vec::new();
+        for network in networks {
+            let is_wanted = until.is_none_or(|until| network.created < until)
+                && filters.match_labels(&network.spec.labels);
+            // The removal refuses those that are predefined or in use.
+            if is_wanted && self.remove(network.id.as_str()).is_ok() {
+                removed.push(network.spec.name.clone());
+            }
+        }
+        Ok(removed)
     }
 
-    fn announce(&self, network: &Network, action: &str, container: Option<&Id>) {
+    fn emit_event(&self, network: &Network, action: &str, container: Option<&Id>) {
         let known = [
             ("name", network.spec.name.as_str()),
             ("type", network.driver()),

@@ -12,19 +12,22 @@ use socket2::{Domain, Socket, Type};
 
 use crate::error::{Error, Result};
 
-/// A free port of IPv4 may be taken on IPv6.
+/// How often the kernel is asked for a free port. The one that it picks for IPv4 may be taken on IPv6.
 const TRIES_FOR_ANY_PORT: usize = 16;
 
-/// By the guest's port, such as `80/tcp`.
+/// `HostConfig.PortBindings`: where to publish each of the container's ports, such as `80/tcp`.
 pub type PortBindings = BTreeMap<String, Option<Vec<PortBinding>>>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct PortBinding {
-    host_ip: String,
-    host_port: String,
+    /// Empty for all of the host's addresses.
+    pub host_ip: String,
+    /// A number or a range, or empty for any free port.
+    pub host_port: String,
 }
 
+/// A port of a running container and the host's address that leads to it. It is stored in the container's record.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Published {
     pub port: Port,
@@ -38,13 +41,13 @@ pub struct Publication {
     numbers: RangeInclusive<u16>,
 }
 
-/// `80` or `8000-8080`.
+/// Parses `80` or `8000-8080`.
 fn numbers(text: &str) -> Option<RangeInclusive<u16>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
 }
 
-/// `80`, `53/udp` or `8000-8080/tcp`.
+/// Parses `80`, `53/udp` or `8000-8080/tcp` into its ports.
 pub fn parse_ports(text: &str) -> Option<impl Iterator<Item = Port> + use<>> {
     let (range, transport) = match text.to_lowercase().split_once('/').unwrap_or((text, "tcp")) {
         (range, "tcp") => (numbers(range)?, Transport::Tcp),
@@ -54,7 +57,8 @@ pub fn parse_ports(text: &str) -> Option<impl Iterator<Item = Port> + use<>> {
     Some(range.map(move |number| Port { number, transport }))
 }
 
-/// With `also`, those ports are published on any free one unless they have a binding.
+/// Lists what `bindings` ask to publish. Each port in `also` that has no binding is published on any free port, as
+/// `--publish-all` does.
 pub fn publications(
     bindings: &PortBindings,
     also: impl Iterator<Item = Port>,
@@ -121,6 +125,7 @@ fn listen(transport: Transport, address: SocketAddr) -> io::Result<(Socket, Sock
 }
 
 impl Publication {
+    /// Binds the host's sockets for this port: one for each address.
     pub fn bind(&self) -> Result<Vec<(Published, OwnedFd)>> {
         let tries = if self.numbers == (0..=0) {
             TRIES_FOR_ANY_PORT

@@ -1,63 +1,53 @@
-//! Whether the host has room for one more running container.
+//! Admission: whether the host has room for one more running container, by `max-running` and `min-free-memory`.
 
 use std::collections::HashMap;
-use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
-
-use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::lock;
+use crate::procfs::available_memory;
 use crate::settings::{AdmissionSettings, Size};
 
 /// The containers that have been admitted and do not run yet, with the memory that each may take.
 type Starting = Arc<Mutex<HashMap<Id, u64>>>;
 
+/// The limits, and the starts that are under way.
 pub struct Admission {
     max_running: Option<usize>,
     min_free_memory: Option<Size>,
     starting: Starting,
-    boots: Semaphore,
 }
 
-/// Held until the container counts as running, or has failed to start.
-pub struct Ticket(Starting, Id);
+/// Counts a starting container against the limits. It is held until the container runs, or has failed to start.
+pub struct AdmissionPermit {
+    starting: Starting,
+    container: Id,
+}
 
-impl Drop for Ticket {
+impl Drop for AdmissionPermit {
     fn drop(&mut self) {
-        lock(&self.0).remove(&self.1);
+        lock(&self.starting).remove(&self.container);
     }
-}
-
-pub fn available_memory() -> u64 {
-    let text = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kibibytes = text.lines().find_map(|line| {
-        line.strip_prefix("MemAvailable:")?
-            .split_whitespace()
-            .next()?
-            .parse::<u64>()
-            .ok()
-    });
-    kibibytes.unwrap_or(0) << 10
 }
 
 impl Admission {
     pub fn new(settings: &AdmissionSettings) -> Self {
-        let boots = settings
-            .concurrent_boots
-            .map_or(usize::MAX, NonZeroUsize::get)
-            .min(Semaphore::MAX_PERMITS);
         Self {
             max_running: settings.max_running,
             min_free_memory: settings.min_free_memory,
             starting: Starting::default(),
-            boots: Semaphore::new(boots),
         }
     }
 
-    /// `running` lists the containers that are running, paused or restarting.
-    pub fn admit(&self, id: &Id, memory: u64, running: impl FnOnce() -> Vec<Id>) -> Result<Ticket> {
+    /// Admits the container `id`, whose memory limit is `memory` bytes, or refuses it. `running` lists the containers
+    /// that are running, paused or restarting; it is called under the lock, so that no start is missed.
+    pub fn admit(
+        &self,
+        id: &Id,
+        memory: u64,
+        running: impl FnOnce() -> Vec<Id>,
+    ) -> Result<AdmissionPermit> {
         let mut starting = lock(&self.starting);
         if let Some(limit) = self.max_running {
             let others = running()
@@ -72,11 +62,10 @@ impl Admission {
             }
         }
         if let Some(reserve) = self.min_free_memory {
-            let left = starting
+            let promised = starting
                 .values()
-                .fold(available_memory().saturating_sub(memory), |left, taken| {
-                    left.saturating_sub(*taken)
-                });
+                .fold(memory, |sum, other| sum.saturating_add(*other));
+            let left = available_memory().saturating_sub(promised);
             if left < reserve.0 {
                 return Err(Error::refused(
                     "min-free-memory",
@@ -88,11 +77,9 @@ impl Admission {
             }
         }
         starting.insert(id.clone(), memory);
-        Ok(Ticket(self.starting.clone(), id.clone()))
-    }
-
-    /// Turns are given in the order that they were asked for.
-    pub async fn turn_to_boot(&self) -> Option<SemaphorePermit<'_>> {
-        self.boots.acquire().await.ok()
+        Ok(AdmissionPermit {
+            starting: self.starting.clone(),
+            container: id.clone(),
+        })
     }
 }

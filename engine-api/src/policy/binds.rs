@@ -1,62 +1,31 @@
-//! The host paths that the operator lets containers bind.
-
-use serde::{Deserialize, Serialize};
+//! Applies the operator's `allowed-binds` to a mount.
 
 use crate::error::{Error, Result};
-use crate::mounts::{HostPath, Mount, Source};
+use crate::mounts::{Access, Mount, Source};
+use crate::settings::AllowedBind;
 
-/// `PATH` or `PATH:ro`. Its links are resolved once, when the daemon starts.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct AllowedBind {
-    path: HostPath,
-    read_only: bool,
-}
-
-impl TryFrom<String> for AllowedBind {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        let path = text
-            .strip_suffix(":ro")
-            .or(text.strip_suffix(":rw"))
-            .unwrap_or(&text);
-        Ok(Self {
-            path: HostPath::new(path)?,
-            read_only: text.ends_with(":ro"),
-        })
-    }
-}
-
-impl From<AllowedBind> for String {
-    fn from(bind: AllowedBind) -> Self {
-        format!(
-            "{}{}",
-            bind.path.given.display(),
-            if bind.read_only { ":ro" } else { "" }
-        )
-    }
-}
-
+/// Refuses a mount of a host path that the list does not allow. One that is allowed is tied to where its path leads
+/// now, so that a link which is changed later cannot take it elsewhere.
 pub fn admit_bind(allowed: &[AllowedBind], mount: &mut Mount) -> Result<()> {
-    // Nothing makes a socket read-only.
-    let writes = !mount.read_only || matches!(mount.source, Source::Socket(_));
+    // A socket needs a writable entry, since nothing makes a connection read-only.
+    let needs_write = mount.access() != Access::Read;
     let Some(path) = mount.host_path_mut() else {
         return Ok(());
     };
-    let allows = |writes: bool| {
+    let entries = || {
         allowed
             .iter()
-            .any(|own| path.resolved.starts_with(&own.path.resolved) && !(writes && own.read_only))
+            .filter(|entry| entry.contains(&path.resolved))
     };
-    if !allows(writes) {
-        let how = if allows(false) { " for writing" } else { "" };
+    let is_listed = entries().next().is_some();
+    let is_writable = entries().any(|entry| !entry.read_only);
+    if !is_listed || (needs_write && !is_writable) {
+        let how = if is_listed { " for writing" } else { "" };
         return Err(Error::refused(
             "allowed-binds",
             format_args!("{} may not be bound{how}", path.given.display()),
         ));
     }
-    let is_writable = allows(true);
     path.is_fixed = true;
     if let Source::Bind { create, .. } = &mut mount.source {
         *create &= is_writable;

@@ -2,25 +2,25 @@
 
 mod admission;
 mod binds;
-mod images;
 mod resources;
 mod secrets;
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use bulkhead_vmm::egress::{Egress, Rule};
+use bulkhead_vmm::egress::Egress;
 use serde::{Deserialize, Serialize};
 
-pub use self::admission::{Admission, Ticket, available_memory};
-pub use self::binds::{AllowedBind, admit_bind};
-pub use self::images::ImagePattern;
-pub use self::resources::Ceiling;
-pub use self::secrets::Vault;
+pub use self::admission::{Admission, AdmissionPermit};
+pub use self::binds::admit_bind;
+pub use self::resources::{Quota, Quotas};
+pub use self::secrets::SecretStore;
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::filters::Labels;
-use crate::settings::{Profile, Settings, Size, Span, suggest};
+use crate::settings::{
+    Profile, Settings, Size, TimeSpan, parse_egress, parse_secret_names, suggest,
+};
 
 const PREFIX: &str = "bulkhead.";
 const LABELS: [&str; 5] = [
@@ -31,46 +31,35 @@ const LABELS: [&str; 5] = [
     "restart-unhealthy",
 ];
 
-/// What is in force for one container.
+/// The limits that are in force for one container. They are fixed when it is created, and stored in its record, so a
+/// field's serialized name must never change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Policy {
     pub profile: Profile,
-    pub ttl: Option<Span>,
-    /// Sooner than its `ttl` says if its creator's is.
+    /// How long after its creation the container is removed.
+    pub ttl: Option<TimeSpan>,
+    /// When it is removed. This is sooner than `ttl` says if the container that created it expires sooner.
     pub expires: Option<SystemTime>,
-    pub idle_timeout: Option<Span>,
+    /// How long it may go unused before it is stopped.
+    pub idle_timeout: Option<TimeSpan>,
+    /// What it may reach over the network.
     pub egress: Egress,
+    /// The names of the environment variables whose values are secret.
     pub secret_env: BTreeSet<String>,
+    /// Whether an unhealthy container is stopped, so that its restart policy applies.
     pub restart_unhealthy: bool,
-    pub ceiling: Ceiling,
+    /// The most that it may be given, also by `docker update`.
+    #[serde(rename = "ceiling")]
+    pub max: Quota,
+    /// The size of its disk, if that is limited.
     pub disk: Option<Size>,
-    /// The container through whose socket it was made.
+    /// The container through whose relayed socket it was created.
     pub creator: Option<Id>,
 }
 
-fn items(list: &str) -> Vec<&str> {
-    list.split(',')
-        .map(str::trim)
-        .filter(|item| !item.is_empty())
-        .collect()
-}
-
-fn parse_rules(entries: &[&str]) -> Result<Vec<Rule>> {
-    match entries {
-        ["none"] => Ok(Vec::new()),
-        [] => Err(Error::invalid(
-            "the list is empty; to allow nothing, say none",
-        )),
-        _ if entries.contains(&"none") => Err(Error::invalid("none must stand alone")),
-        _ => entries
-            .iter()
-            .map(|entry| entry.parse().map_err(Error::invalid))
-            .collect(),
-    }
-}
-
-fn shorten(key: &'static str, limit: &mut Option<Span>, wanted: Span) -> Result<()> {
+/// Sets a time limit to `wanted`, and refuses to make it longer than it was.
+fn shorten(key: &'static str, limit: &mut Option<TimeSpan>, wanted: TimeSpan) -> Result<()> {
     match limit.replace(wanted) {
         Some(longest) if longest < wanted => Err(Error::refused(
             key,
@@ -81,32 +70,28 @@ fn shorten(key: &'static str, limit: &mut Option<Span>, wanted: Span) -> Result<
 }
 
 impl Policy {
-    /// For a request with no labels.
-    pub fn of_operator(settings: &Settings) -> Result<Self> {
-        let (labels, profile) = (&settings.labels, settings.profile);
-        let mut policy = Self {
-            profile,
+    /// The policy that the operator's settings give a container with no labels of its own.
+    pub fn from_settings(settings: &Settings) -> Result<Self> {
+        let labels = &settings.labels;
+        let rules = labels.egress_rules()?;
+        Ok(Self {
+            profile: settings.profile,
             ttl: labels.ttl,
             idle_timeout: labels.idle_timeout,
+            egress: Egress {
+                no_private: settings.profile == Profile::Hardened && rules.is_none(),
+                rules,
+            },
+            secret_env: labels.secret_names()?.into_iter().collect(),
+            restart_unhealthy: labels.restart_unhealthy == Some(true),
             ..Self::default()
-        };
-        policy.restart_unhealthy = labels.restart_unhealthy == Some(true);
-        for (key, list) in [
-            ("egress", &labels.egress),
-            ("secret-env", &labels.secret_env),
-        ] {
-            list.iter()
-                .try_for_each(|list| policy.tighten_one(key, &list.join(",")))
-                .map_err(|error| error.prefixed(key))?;
-        }
-        policy.egress.no_private = profile == Profile::Hardened && policy.egress.rules.is_none();
-        Ok(policy)
+        })
     }
 
-    /// With the labels of a container that is created now.
+    /// Applies the labels of a container that is created now. A label that would loosen the policy is refused.
     pub fn tightened(mut self, labels: &Labels) -> Result<Self> {
         for (label, value) in labels {
-            // In another case it would be ours to the reader, and limit nothing.
+            // `Bulkhead.ttl` is refused too: its writer means it as a limit, and it would limit nothing.
             let Some((_, key)) = label
                 .split_at_checked(PREFIX.len())
                 .filter(|(start, _)| start.eq_ignore_ascii_case(PREFIX))
@@ -126,12 +111,8 @@ impl Policy {
                     _ => error,
                 })?;
         }
-        self.expires = self
-            .ttl
-            .map(|ttl| SystemTime::now() + ttl.0)
-            .into_iter()
-            .chain(self.expires)
-            .min();
+        let own_expiry = self.ttl.map(|ttl| SystemTime::now() + ttl.0);
+        self.expires = own_expiry.into_iter().chain(self.expires).min();
         Ok(self)
     }
 
@@ -140,7 +121,7 @@ impl Policy {
             ("ttl", _) => shorten("ttl", &mut self.ttl, value.parse()?)?,
             ("idle-timeout", _) => shorten("idle-timeout", &mut self.idle_timeout, value.parse()?)?,
             ("egress", _) => {
-                let rules = parse_rules(&items(value))?;
+                let rules = parse_egress(value)?;
                 if let Some(rule) = rules.iter().find(|rule| !self.egress.allows(rule)) {
                     return Err(Error::refused(
                         "egress",
@@ -149,19 +130,8 @@ impl Policy {
                 }
                 self.egress.rules = Some(rules);
             }
-            ("secret-env", _) => {
-                if let Some(name) = items(value).iter().find(|name| {
-                    name.contains(|letter: char| letter == '=' || letter.is_whitespace())
-                }) {
-                    // Its value may be the secret.
-                    let name = name.split(['=', ' ']).next().unwrap_or_default();
-                    return Err(Error::Invalid(format!(
-                        "it takes names separated by commas, and {name} is followed by something else"
-                    )));
-                }
-                self.secret_env
-                    .extend(items(value).into_iter().map(str::to_owned));
-            }
+            ("secret-env", _) => self.secret_env.extend(parse_secret_names(value)?),
+            // The one key that is left is restart-unhealthy.
             (_, "true") => self.restart_unhealthy = true,
             (_, "false") if self.restart_unhealthy => {
                 return Err(Error::refused(
@@ -179,7 +149,7 @@ impl Policy {
         Ok(())
     }
 
-    /// For a container or an exec that asks for it.
+    /// Refuses a privileged container or exec under the hardened profile.
     pub fn check_privileged(&self) -> Result<()> {
         match self.profile {
             Profile::Hardened => Err(Error::refused(
@@ -190,7 +160,8 @@ impl Policy {
         }
     }
 
-    /// For what the daemon dials on a container's behalf. `host` may be followed by a port.
+    /// Refuses a connection that the daemon would make on the container's behalf, if the container could not make it
+    /// itself. `host` may be followed by a port.
     pub fn check_destination(&self, host: &str, default_port: u16) -> Result<()> {
         let destination = if host.contains(':') {
             host.to_owned()

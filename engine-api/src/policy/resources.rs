@@ -1,42 +1,37 @@
-//! The operator's defaults and maxima for CPUs, memory and disk.
+//! Applies the operator's defaults and maxima for CPUs, memory and disk.
 
-use bulkhead_vmm::disk;
 use bulkhead_vmm::machine::MachineConfig;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::host::mebibytes_for;
-use crate::images::Reference;
-use crate::settings::{Cpus, ResourceSettings, Size};
+use crate::host::vm_memory_mib_for;
+use crate::reference::Reference;
+use crate::settings::{Cpus, ResourceSettings, Size, check_disk_size};
 
-const MIN_MEMORY: Size = Size(6 << 20);
-const DISKS: std::ops::RangeInclusive<Size> = Size(64 << 20)..=Size(disk::SIZE);
-
-/// The most that a container may be given.
+/// An amount of each resource, where `None` is unlimited. It is stored as part of a [`Policy`](super::Policy).
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Ceiling {
+pub struct Quota {
     pub cpus: Option<Cpus>,
     pub memory: Option<Size>,
     pub disk: Option<Size>,
 }
 
+/// The operator's quotas for the containers of one image.
+pub struct Quotas {
+    /// What a container gets where it does not ask.
+    pub default: Quota,
+    /// The most that it may ask for.
+    pub max: Quota,
+}
+
+/// The stricter of two limits, where `None` is unlimited.
 fn lowest<T: Ord>(first: Option<T>, second: Option<T>) -> Option<T> {
     first.into_iter().chain(second).min()
 }
 
-fn check_disk(key: &str, size: Option<Size>) -> Result<()> {
-    match size {
-        Some(size) if !DISKS.contains(&size) => Err(Error::Invalid(format!(
-            "{key} must be from {} to {}",
-            DISKS.start(),
-            DISKS.end()
-        ))),
-        _ => Ok(()),
-    }
-}
-
-fn check_below<T: Ord + std::fmt::Display>(
+/// Refuses a request above `limit`, which the setting `key` has set. To ask for no limit is to ask for more.
+fn check_at_most<T: Ord + std::fmt::Display>(
     key: &'static str,
     wanted: Option<T>,
     limit: Option<T>,
@@ -54,100 +49,76 @@ fn check_below<T: Ord + std::fmt::Display>(
     }
 }
 
-impl Ceiling {
+impl Quota {
+    /// Refuses a request for more CPUs or memory than this.
     pub fn check(&self, cpus: Option<Cpus>, memory: Option<Size>) -> Result<()> {
-        check_below("max-cpus", cpus, self.cpus).and(check_below("max-memory", memory, self.memory))
+        check_at_most("max-cpus", cpus, self.cpus)?;
+        check_at_most("max-memory", memory, self.memory)
     }
 
+    /// Refuses a request for more disk than this, or for a size that no disk can have.
     pub fn check_disk(&self, disk: Option<Size>) -> Result<()> {
-        check_below("max-disk", disk, self.disk).and(check_disk("StorageOpt size", disk))
+        check_at_most("max-disk", disk, self.disk)?;
+        check_disk_size("StorageOpt size", disk)
     }
 
-    /// A guest can lift its own limits, but cannot have more than its VM.
-    pub fn bound(&self, machine: MachineConfig) -> MachineConfig {
+    /// Shrinks a VM to this quota. A hostile guest can lift its own cgroup's limits, but cannot have more than its VM.
+    pub fn limit_machine(&self, machine: MachineConfig) -> MachineConfig {
         let cpus = self
             .cpus
-            .and_then(|cpus| u8::try_from(cpus.0.div_ceil(1_000_000_000)).ok());
+            .and_then(|cpus| u8::try_from(cpus.rounded_up()).ok());
+        let memory_mib = self.memory.map(|memory| vm_memory_mib_for(memory.0));
         MachineConfig {
-            memory_mib: self
-                .memory
-                .map_or(u32::MAX, |memory| mebibytes_for(memory.0))
-                .min(machine.memory_mib),
+            memory_mib: memory_mib.unwrap_or(u32::MAX).min(machine.memory_mib),
             cpus: cpus.unwrap_or(u8::MAX).min(machine.cpus),
             ..machine
         }
     }
-}
 
-impl ResourceSettings {
-    pub fn check(&self) -> Result<()> {
-        let rules = [
-            (
-                self.default_cpus
-                    .zip(self.max_cpus)
-                    .is_some_and(|(default, max)| default > max),
-                "default-cpus is above max-cpus",
-            ),
-            (
-                self.default_memory
-                    .zip(self.max_memory)
-                    .is_some_and(|(default, max)| default > max),
-                "default-memory is above max-memory",
-            ),
-            (
-                self.default_disk
-                    .zip(self.max_disk)
-                    .is_some_and(|(default, max)| default > max),
-                "default-disk is above max-disk",
-            ),
-            (
-                lowest(self.default_memory, self.max_memory)
-                    .is_some_and(|memory| memory < MIN_MEMORY),
-                "default-memory and max-memory must be at least 6MiB",
-            ),
-            (
-                self.images.values().any(|image| !image.images.is_empty()),
-                "an image's resources cannot have images of their own",
-            ),
-        ];
-        rules
-            .iter()
-            .find(|(broken, _)| *broken)
-            .map_or(Ok(()), |(_, rule)| Err(Error::invalid(rule)))?;
-        check_disk("default-disk", self.default_disk).and(check_disk("max-disk", self.max_disk))?;
-        self.images.values().try_for_each(Self::check)
+    /// The stricter of the two in each resource.
+    fn at_most(self, other: Self) -> Self {
+        Self {
+            cpus: lowest(self.cpus, other.cpus),
+            memory: lowest(self.memory, other.memory),
+            disk: lowest(self.disk, other.disk),
+        }
     }
 
-    /// The defaults and the maxima for an image with these names, where neither is above `inherited`.
-    pub fn for_image(&self, names: &[Reference], inherited: Ceiling) -> (Ceiling, Ceiling) {
-        fn pick<T: Ord>(
-            general: &ResourceSettings,
-            own: &[&ResourceSettings],
-            key: fn(&ResourceSettings) -> Option<T>,
-        ) -> Option<T> {
-            own.iter().filter_map(|own| key(own)).min().or(key(general))
+    /// This, with `fallback`'s amount for each resource that it does not limit.
+    fn or(self, fallback: Self) -> Self {
+        Self {
+            cpus: self.cpus.or(fallback.cpus),
+            memory: self.memory.or(fallback.memory),
+            disk: self.disk.or(fallback.disk),
         }
-        let fitting = self
-            .images
-            .iter()
-            .filter(|(pattern, _)| names.iter().any(|name| pattern.fits(name)));
-        let own: Vec<_> = fitting.map(|(_, own)| own).collect();
-        let maxima = Ceiling {
-            cpus: lowest(pick(self, &own, |limits| limits.max_cpus), inherited.cpus),
-            memory: lowest(
-                pick(self, &own, |limits| limits.max_memory),
-                inherited.memory,
-            ),
-            disk: lowest(pick(self, &own, |limits| limits.max_disk), inherited.disk),
+    }
+}
+
+impl Quotas {
+    /// The quotas for an image with these names. The strictest of the patterns that match it takes the place of the
+    /// general setting. Nothing is above `inherited`, which is the maximum of the container that makes the request.
+    pub fn for_image(settings: &ResourceSettings, names: &[Reference], inherited: Quota) -> Self {
+        let in_force = |quota_in: fn(&ResourceSettings) -> Quota| {
+            settings
+                .images
+                .iter()
+                .filter(|(pattern, _)| names.iter().any(|name| pattern.matches(name)))
+                .map(|(_, of_image)| quota_in(of_image))
+                .fold(Quota::default(), Quota::at_most)
+                .or(quota_in(settings))
         };
-        let defaults = Ceiling {
-            cpus: lowest(pick(self, &own, |limits| limits.default_cpus), maxima.cpus),
-            memory: lowest(
-                pick(self, &own, |limits| limits.default_memory),
-                maxima.memory,
-            ),
-            disk: lowest(pick(self, &own, |limits| limits.default_disk), maxima.disk),
-        };
-        (defaults, maxima)
+        let max = in_force(|settings| Quota {
+            cpus: settings.max_cpus,
+            memory: settings.max_memory,
+            disk: settings.max_disk,
+        })
+        .at_most(inherited);
+        let default = in_force(|settings| Quota {
+            cpus: settings.default_cpus,
+            memory: settings.default_memory,
+            disk: settings.default_disk,
+        })
+        .at_most(max);
+        Self { default, max }
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps secret variables out of the database: each container's are in a file, sealed with a key from elsewhere.
+//! Keeps secret variables out of the database. Each container's are in a file in its directory, encrypted with a key
+//! that lies outside the data root.
 
 use std::fs;
 use std::io::{self, Write};
@@ -6,18 +7,22 @@ use std::path::{Path, PathBuf};
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use tempfile::NamedTempFile;
+use tokio::task::block_in_place;
 
 use crate::digest::random_bytes;
 use crate::error::{Context, Error, Result};
 use crate::store::create_private_directory;
 
-/// A nonce, then a JSON list of `NAME=value` under ChaCha20-Poly1305.
+/// The file holds a nonce, and then a JSON list of `NAME=value` under ChaCha20-Poly1305.
 const FILE: &str = "secrets";
 
-/// Has the path of the key.
-pub struct Vault(pub Option<PathBuf>);
+/// Writes and reads the files of secrets.
+pub struct SecretStore {
+    /// `None` if the user has no home directory and has not set `secret-key-file`.
+    pub key_file: Option<PathBuf>,
+}
 
-/// The file has mode 0600, and is there whole or not at all.
+/// Creates a file with mode 0600, durably, and whole or not at all. A file that exists already is left as it is.
 fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let directory = path.parent().unwrap_or(path);
     let mut file = NamedTempFile::new_in(directory)?;
@@ -32,16 +37,27 @@ fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
     }
 }
 
-impl Vault {
-    fn key(&self, create: bool) -> Result<LessSafeKey> {
-        let path = self.0.as_ref().ok_or_else(|| {
+impl SecretStore {
+    fn key_file(&self) -> Result<&Path> {
+        self.key_file.as_deref().ok_or_else(|| {
             Error::Internal("there is no home directory: set secret-key-file".to_owned())
-        })?;
-        if create && !path.exists() {
-            path.parent().map_or(Ok(()), create_private_directory)?;
-            write_new(path, &random_bytes::<32>())
-                .context(format_args!("write the key {}", path.display()))?;
+        })
+    }
+
+    fn create_key_if_missing(&self) -> Result<()> {
+        let path = self.key_file()?;
+        if path.exists() {
+            return Ok(());
         }
+        if let Some(directory) = path.parent() {
+            create_private_directory(directory)?;
+        }
+        write_new(path, &random_bytes::<32>())
+            .context(format_args!("write the key {}", path.display()))
+    }
+
+    fn read_key(&self) -> Result<LessSafeKey> {
+        let path = self.key_file()?;
         let bytes =
             fs::read(path).context(format_args!("read the key for secrets, {}", path.display()))?;
         let key = UnboundKey::new(&CHACHA20_POLY1305, &bytes);
@@ -50,35 +66,36 @@ impl Vault {
         })
     }
 
-    pub fn store(&self, directory: &Path, variables: &[String]) -> Result<()> {
-        let (nonce, mut sealed) = (
-            random_bytes::<NONCE_LEN>(),
-            serde_json::to_vec(variables).context("encode the secrets")?,
-        );
-        let done = self.key(true)?.seal_in_place_append_tag(
-            Nonce::assume_unique_for_key(nonce),
-            Aad::empty(),
-            &mut sealed,
-        );
-        done.map_err(|_| Error::Internal("the secrets could not be sealed".to_owned()))?;
-        create_private_directory(directory)?;
-        write_new(&directory.join(FILE), &[&nonce[..], &sealed].concat())
-            .context("store the secrets")
+    /// Encrypts a container's secret variables into a file in its `directory`.
+    pub fn save(&self, directory: &Path, variables: &[String]) -> Result<()> {
+        block_in_place(|| {
+            self.create_key_if_missing()?;
+            let nonce = random_bytes::<NONCE_LEN>();
+            let mut sealed = serde_json::to_vec(variables).context("encode the secrets")?;
+            self.read_key()?
+                .seal_in_place_append_tag(
+                    Nonce::assume_unique_for_key(nonce),
+                    Aad::empty(),
+                    &mut sealed,
+                )
+                .map_err(|_| Error::Internal("the secrets could not be sealed".to_owned()))?;
+            create_private_directory(directory)?;
+            write_new(&directory.join(FILE), &[&nonce[..], &sealed].concat())
+                .context("store the secrets")
+        })
     }
 
+    /// Reads back what [`save`](Self::save) wrote.
     pub fn load(&self, directory: &Path) -> Result<Vec<String>> {
-        let (key, mut bytes) = (
-            self.key(false)?,
-            fs::read(directory.join(FILE)).context("read the container's secrets")?,
-        );
-        let open = |(nonce, sealed): (&mut [u8; NONCE_LEN], &mut [u8])| {
-            serde_json::from_slice(
-                key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed)
-                    .ok()?,
-            )
-            .ok()
+        let key = block_in_place(|| self.read_key())?;
+        let mut bytes = block_in_place(|| fs::read(directory.join(FILE)))
+            .context("read the container's secrets")?;
+        let decrypt = |(nonce, sealed): (&mut [u8; NONCE_LEN], &mut [u8])| {
+            let nonce = Nonce::assume_unique_for_key(*nonce);
+            let plain = key.open_in_place(nonce, Aad::empty(), sealed).ok()?;
+            serde_json::from_slice(plain).ok()
         };
-        let variables = bytes.split_first_chunk_mut().and_then(open);
+        let variables = bytes.split_first_chunk_mut().and_then(decrypt);
         variables.ok_or_else(|| {
             Error::Internal(
                 "the container's secrets do not open with the key in secret-key-file".to_owned(),

@@ -1,35 +1,35 @@
 //! Builder VMs, which unpack layers and do a build's file steps.
 
-use std::path::PathBuf;
-
-use bulkhead_vmm::client::{Runner, Watch};
+use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::machine::MachineConfig;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tempfile::TempDir;
 
-use crate::error::{Context, Result};
+use super::scratch::{Scratch, ScratchDirectory};
+use super::source::{self, BlankVm};
+use crate::error::Result;
 use crate::host::Host;
 use crate::images::{BuilderVm, BuilderVms};
 use crate::store::Store;
 
+/// Starts builder VMs. It is apart from [`Sandboxes`](super::Sandboxes) because that needs the images, and the images
+/// need this.
 pub struct Builders {
     machine: MachineConfig,
-    partial: PathBuf,
+    scratch: Scratch,
 }
 
 struct Builder {
-    runner: Runner,
-    /// A runner that has no task ends when this is dropped.
-    _watch: Watch,
-    _directory: TempDir,
+    vm: BlankVm,
+    /// Holds the runner's socket.
+    _directory: ScratchDirectory,
 }
 
 impl Builders {
     pub fn new(host: &Host, store: &Store) -> Result<Self> {
         Ok(Self {
             machine: host.builder_machine(),
-            partial: store.partial()?,
+            scratch: Scratch::new(store)?,
         })
     }
 }
@@ -37,14 +37,9 @@ impl Builders {
 impl BuilderVms for Builders {
     fn start(&self) -> BoxFuture<'_, Result<Box<dyn BuilderVm>>> {
         async {
-            let directory =
-                TempDir::new_in(&self.partial).context("create the builder's directory")?;
-            let (runner, watch) = Runner::spawn(directory.path(), &self.machine)
-                .await
-                .context("start a builder")?;
+            let directory = self.scratch.new_directory()?;
             Ok(Box::new(Builder {
-                runner,
-                _watch: watch,
+                vm: source::spawn(directory.path(), &self.machine).await?,
                 _directory: directory,
             }) as Box<dyn BuilderVm>)
         }
@@ -54,6 +49,6 @@ impl BuilderVms for Builders {
 
 impl BuilderVm for Builder {
     fn runner(&self) -> &Runner {
-        &self.runner
+        &self.vm.runner
     }
 }

@@ -1,5 +1,260 @@
-//! Every VM that the daemon starts.
+//! Every VM that the daemon starts: for containers, for copies, for builders, and those that wait in the pool.
+//!
+//! A *sandbox* is a VM together with its runner process. This module knows sizes and disks, and no option of Docker's.
 
 mod builders;
+mod checkpoint;
+mod directory;
+mod disks;
+mod pool;
+mod sandbox;
+mod scratch;
+mod source;
+mod templates;
+mod timing;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_protocol::EtcFiles;
+use bulkhead_vmm::client::Runner;
+use bulkhead_vmm::machine::MachineConfig;
+use tokio::sync::Semaphore;
 
 pub use self::builders::Builders;
+pub use self::checkpoint::{Checkpoint, PendingCheckpoint};
+pub use self::directory::SandboxDirectory;
+use self::disks::Disks;
+pub use self::sandbox::{Lease, Sandbox};
+use self::scratch::Scratch;
+use self::source::VmSource;
+pub use self::timing::{Origin, StartPhase, StartTimer};
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::images::{Images, Pin};
+use crate::metrics::Metrics;
+use crate::settings::Size;
+use crate::store::Store;
+
+/// How long a VM from the pool or a template may take to mount a root, before a cold boot replaces it.
+const WARM_VM_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long after its boot a VM still holds back the pool's refill. A container that ends this soon has a user waiting
+/// for it.
+const PRIORITY_AFTER_BOOT: Duration = Duration::from_secs(2);
+
+/// Boots sandboxes, and disposes of what they leave behind.
+pub struct Sandboxes {
+    images: Arc<Images>,
+    metrics: Arc<Metrics>,
+    scratch: Scratch,
+    disks: Arc<Disks>,
+    source: Arc<VmSource>,
+    /// The `concurrent-boots` setting. Slots are given in the order that they were asked for.
+    boot_slots: Semaphore,
+}
+
+/// What a sandbox is booted with.
+pub struct BootRequest<'a> {
+    pub directory: &'a SandboxDirectory,
+    pub machine: MachineConfig,
+    /// The image's layers, which become the read-only part of the root.
+    pub layers: &'a Pin,
+    /// The size of the writable disk, if it is limited. It matters only at the first boot, which creates the disk.
+    pub disk_size: Option<Size>,
+    pub etc_files: EtcFiles,
+    /// The checkpoint to restore, in place of a fresh guest.
+    pub checkpoint: Option<&'a Checkpoint>,
+}
+
+impl Sandboxes {
+    /// `usual_machine` is the size of VM that most containers need, which the pool and the templates are made in.
+    pub fn new(
+        host: &Host,
+        store: &Store,
+        images: Arc<Images>,
+        metrics: Arc<Metrics>,
+        usual_machine: &MachineConfig,
+    ) -> Result<Self> {
+        let scratch = Scratch::new(store)?;
+        let disks = Arc::new(Disks::new(host.mke2fs.clone()));
+        let source = VmSource::new(host, store, disks.clone(), usual_machine)?;
+        let boot_slots = host.settings.admission.concurrent_boots;
+        let boot_slots = boot_slots.map_or(usize::MAX, usize::from);
+        Ok(Self {
+            images,
+            metrics,
+            scratch,
+            disks,
+            source: Arc::new(source),
+            boot_slots: Semaphore::new(boot_slots.min(Semaphore::MAX_PERMITS)),
+        })
+    }
+
+    /// Starts to fill the warm pool, and keeps it full from then on.
+    pub fn fill_pool(&self) {
+        self.source.keep_pools_full();
+    }
+
+    /// One line on the warm pool, for `docker info`.
+    pub fn describe_pool(&self) -> String {
+        format!(
+            "{} of {} ready; hits {}, misses {}",
+            self.source.ready(),
+            self.source.pool_size(),
+            self.metrics.pool_hits.get(),
+            self.metrics.pool_misses.get()
+        )
+    }
+
+    /// Returns a sandbox whose guest has mounted its root and runs nothing yet. `attach_mounts` is the last step of
+    /// the boot. An error names the phase that failed.
+    pub async fn boot<F: Future<Output = Result<()>>>(
+        &self,
+        request: &BootRequest<'_>,
+        attach_mounts: impl FnOnce(Arc<Runner>) -> F,
+    ) -> Result<Sandbox> {
+        // Acquiring fails only on a semaphore that has been closed, and this one never is.
+        let _slot = self.boot_slots.acquire().await;
+        let priority = self.source.prioritize_start();
+        let mut sandbox = self.boot_with_root(request).await?;
+        let attached = attach_mounts(sandbox.runner.clone()).await;
+        if let Err(error) = sandbox.timer.end_phase(StartPhase::Mounts, attached) {
+            sandbox.runner.discard().await;
+            return Err(error);
+        }
+        match sandbox.timer.origin {
+            Origin::Pool => self.metrics.pool_hits.inc(),
+            _ => self.metrics.pool_misses.inc(),
+        };
+        let runner = sandbox.runner.clone();
+        tokio::spawn(async move {
+            // Either outcome ends the priority.
+            let _ = tokio::time::timeout(PRIORITY_AFTER_BOOT, runner.ended()).await;
+            drop(priority);
+        });
+        Ok(sandbox)
+    }
+
+    /// Two failures are worth another try with a cold boot: that of a VM which had waited in the pool or came from a
+    /// template, and, once, that of an image's disk which turns out to be damaged.
+    async fn boot_with_root(&self, request: &BootRequest<'_>) -> Result<Sandbox> {
+        let mut sandbox = self.first_vm(request).await?;
+        let mut may_rebuild_image = request.checkpoint.is_none();
+        while let Err(error) = self.mount_root(&mut sandbox, request).await {
+            sandbox.runner.discard().await;
+            let should_retry = sandbox.timer.origin.is_warm()
+                || (std::mem::take(&mut may_rebuild_image)
+                    && self.images.drop_damaged_disk(request.layers));
+            if !should_retry {
+                return Err(error);
+            }
+            tracing::warn!(
+                "container {} falls back to a cold boot: {error}",
+                request.directory.short_name()
+            );
+            let mut timer = StartTimer::start();
+            let spawned = source::spawn(request.directory.path(), &request.machine).await;
+            let vm = timer.end_phase(StartPhase::Vm, spawned)?;
+            sandbox = Sandbox::new(vm, &request.machine, timer);
+        }
+        Ok(sandbox)
+    }
+
+    async fn first_vm(&self, request: &BootRequest<'_>) -> Result<Sandbox> {
+        let mut timer = StartTimer::start();
+        let take = async {
+            request.directory.create()?;
+            let directory = request.directory.path();
+            match request.checkpoint {
+                Some(checkpoint) => {
+                    let machine = MachineConfig {
+                        snapshot: Some(checkpoint.snapshot()),
+                        ..request.machine.clone()
+                    };
+                    Ok((
+                        source::spawn(directory, &machine).await?,
+                        Origin::Checkpoint,
+                    ))
+                }
+                None => self.source.take(directory, &request.machine).await,
+            }
+        };
+        let (vm, origin) = timer.end_phase(StartPhase::Vm, take.await)?;
+        timer.origin = origin;
+        Ok(Sandbox::new(vm, &request.machine, timer))
+    }
+
+    /// Opens the disks, while the guest may still be booting, and has the guest mount them.
+    async fn mount_root(&self, sandbox: &mut Sandbox, request: &BootRequest<'_>) -> Result<()> {
+        let open_disks = async {
+            let image = self.images.root_disk(request.layers).await?;
+            let disk = match request.checkpoint {
+                Some(checkpoint) => {
+                    checkpoint.check_fits(&request.machine, &image)?;
+                    let copy = sandbox.restored_disk.insert(self.scratch.new_directory()?);
+                    checkpoint.copy_disk_into(copy.path())?
+                }
+                None => {
+                    self.disks
+                        .open(request.directory, request.disk_size)
+                        .await?
+                }
+            };
+            Ok((disk, image))
+        };
+        let opened = open_disks.await;
+        let (disk, image) = sandbox.timer.end_phase(StartPhase::Disks, opened)?;
+
+        let (runner, etc_files) = (&sandbox.runner, request.etc_files.clone());
+        let mounted = match sandbox.timer.origin {
+            Origin::Checkpoint => runner
+                .restore(disk, image, etc_files)
+                .await
+                .map_err(Error::from),
+            Origin::Cold => runner
+                .create(disk, image, etc_files)
+                .await
+                .map_err(Error::from),
+            Origin::Pool | Origin::Template => {
+                match tokio::time::timeout(WARM_VM_TIMEOUT, runner.create(disk, image, etc_files))
+                    .await
+                {
+                    Ok(created) => created.map_err(Error::from),
+                    Err(_) => Err(Error::Internal("the guest did not answer".to_owned())),
+                }
+            }
+        };
+        sandbox.timer.end_phase(StartPhase::Guest, mounted)
+    }
+
+    /// Logs and counts the times of a start that has succeeded in this sandbox.
+    pub fn report_start(&self, sandbox: &Sandbox, container: &str) {
+        sandbox.timer.report(container, &self.metrics);
+    }
+
+    /// Saves a running sandbox and its disk as of one moment. See [`PendingCheckpoint`] for what has to follow.
+    pub async fn begin_checkpoint(
+        &self,
+        sandbox: &Sandbox,
+        directory: &SandboxDirectory,
+    ) -> Result<PendingCheckpoint> {
+        PendingCheckpoint::save(sandbox, directory, self.scratch.new_directory()?).await
+    }
+
+    /// Deletes a checkpoint. It first leaves its place in one step, so that none is ever half there.
+    pub fn remove_checkpoint(&self, checkpoint: &std::path::Path) -> Result<bool> {
+        checkpoint::remove(checkpoint, self.scratch.new_directory()?)
+    }
+
+    /// Takes a removed container's directory out of the way at once. Ending its sandbox and deleting its files go on
+    /// in the background, so that no client waits for them.
+    pub fn tear_down(&self, directory: &SandboxDirectory, sandbox: Option<Sandbox>) {
+        let trash = self.scratch.move_to_trash(directory.path());
+        tokio::spawn(async move {
+            if let Some(sandbox) = sandbox {
+                sandbox.runner.discard().await;
+            }
+            drop(trash);
+        });
+    }
+}

@@ -1,5 +1,8 @@
 //! The operator's settings, from a TOML file.
 
+mod binds;
+mod image_pattern;
+mod labels;
 mod limits;
 mod registries;
 mod start;
@@ -12,15 +15,17 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::limits::{AdmissionSettings, LabelSettings, ResourceSettings};
+pub use self::binds::AllowedBind;
+pub use self::image_pattern::ImagePattern;
+pub use self::labels::{LabelSettings, parse_egress, parse_secret_names};
+pub use self::limits::{AdmissionSettings, ResourceSettings, check_disk_size};
 pub use self::registries::{RegistryAccess, RegistrySettings};
 pub use self::start::StartSettings;
-pub use self::units::{Cpus, Size, Span, suggest};
+pub use self::units::{Cpus, Size, TimeSpan, suggest};
 use crate::error::{Error, Result};
-use crate::policy::{AllowedBind, ImagePattern, Policy};
-
 const MAX_FILE: u64 = 1 << 20;
 
+/// The whole settings file. `docs/configuration.md` describes each key.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
@@ -38,6 +43,7 @@ pub struct Settings {
     pub start: StartSettings,
 }
 
+/// A set of restrictions on every container. It is stored in each container's policy.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
@@ -54,6 +60,7 @@ pub enum SocketRelay {
     Scoped,
     /// The whole API, and so the host's account.
     Full,
+    /// Nothing: the bind is refused.
     Off,
 }
 
@@ -73,25 +80,10 @@ impl Settings {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let settings: Self = toml::from_str(text).map_err(|error| {
-            let line = text
-                .bytes()
-                .take(error.span().unwrap_or_default().start)
-                .filter(|byte| *byte == b'\n')
-                .count()
-                + 1;
-            // serde puts the unknown word first, and then the known ones, each between backticks.
-            let mut words = error.message().split('`').skip(1).step_by(2);
-            let complaint = match words
-                .next()
-                .filter(|_| error.message().starts_with("unknown field"))
-            {
-                Some(key) => format!("unknown key {key}{}", suggest(key, words)),
-                None => error.message().to_owned(),
-            };
-            Error::Invalid(format!("line {line}: {complaint}"))
-        })?;
-        settings.check().map(|()| settings)
+        let settings: Self =
+            toml::from_str(text).map_err(|error| describe_syntax_error(text, &error))?;
+        settings.check()?;
+        Ok(settings)
     }
 
     fn check(&self) -> Result<()> {
@@ -109,9 +101,12 @@ impl Settings {
             }
         }
         self.resources.check()?;
-        Policy::of_operator(self).map(drop)
+        self.labels.egress_rules()?;
+        self.labels.secret_names()?;
+        Ok(())
     }
 
+    /// The setting, or its default for the profile.
     pub fn socket_relay(&self) -> SocketRelay {
         self.socket_relay
             .unwrap_or(if self.profile == Profile::Hardened {
@@ -121,6 +116,7 @@ impl Settings {
             })
     }
 
+    /// Refuses a bind of the engine's socket, by the name `path`, if the relay is off.
     pub fn check_socket_relay(&self, path: &str) -> Result<()> {
         if self.socket_relay() == SocketRelay::Off {
             return Err(Error::refused(
@@ -131,7 +127,7 @@ impl Settings {
         Ok(())
     }
 
-    /// Each setting that limits something, by its key.
+    /// Lists each setting that limits something as its key and its value, for `docker info`.
     pub fn limits(&self) -> Vec<(String, String)> {
         let general = json!({
             "profile": self.profile,
@@ -152,6 +148,22 @@ impl Settings {
     }
 }
 
+/// Names the line of an error in the file, and suggests a known key for an unknown one.
+fn describe_syntax_error(text: &str, error: &toml::de::Error) -> Error {
+    let before = text.bytes().take(error.span().unwrap_or_default().start);
+    let line = before.filter(|byte| *byte == b'\n').count() + 1;
+    // serde puts the unknown word first, and then the known ones, each between backticks.
+    let mut words = error.message().split('`').skip(1).step_by(2);
+    let message = match words.next() {
+        Some(key) if error.message().starts_with("unknown field") => {
+            format!("unknown key {key}{}", suggest(key, words))
+        }
+        _ => error.message().to_owned(),
+    };
+    Error::Invalid(format!("line {line}: {message}"))
+}
+
+/// Adds a row for each value that is set in `value`. The keys of nested tables are joined by spaces.
 fn flatten(key: &str, value: &Value, rows: &mut Vec<(String, String)>) {
     let text = |value: &Value| {
         value.as_str().map_or_else(

@@ -6,16 +6,21 @@ use serde::Deserialize;
 
 const MIN_MEMORY_MIB: u32 = 256;
 
+/// How containers get their VMs.
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct StartSettings {
+    /// How many booted VMs wait for a container.
     pub pool_size: u8,
-    /// `--network none` has no network device, so its VMs are a kind of their own.
+    /// The same for `--network none`. Its VMs have no network device, so they need a pool of their own.
     pub pool_size_without_network: u8,
+    /// Whether VMs are cloned from a snapshot of a booted guest, where the engine can do that.
     pub templates: bool,
-    /// The host pays only for what a guest touches, and for 16 MiB of page metadata in each GiB.
+    /// A VM's memory, unless its container needs more. The host pays only for what a guest touches, and for 16 MiB of
+    /// page metadata in each GiB.
     #[serde(deserialize_with = "enough_memory")]
     pub memory_mib: u32,
+    /// A VM's CPUs, unless its container needs more or the host has fewer.
     pub cpus: NonZeroU8,
 }
 

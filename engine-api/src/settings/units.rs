@@ -1,4 +1,4 @@
-//! Sizes, durations and lists as the operator and the labels write them.
+//! Sizes, durations and numbers of CPUs, as the settings and the labels write them. They are stored in that form too.
 
 use std::fmt;
 use std::str::FromStr;
@@ -15,12 +15,12 @@ const NANO: f64 = 1e9;
 #[serde(try_from = "String", into = "String")]
 pub struct Size(pub u64);
 
-/// More than no time.
+/// A duration above zero, written like `90s` or `1h30m`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct Span(pub Duration);
+pub struct TimeSpan(pub Duration);
 
-/// In billionths.
+/// A number of CPUs, in billionths of one, like Docker's `NanoCpus`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "f64", into = "f64")]
 pub struct Cpus(pub u64);
@@ -52,7 +52,7 @@ impl fmt::Display for Size {
     }
 }
 
-impl FromStr for Span {
+impl FromStr for TimeSpan {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -70,7 +70,7 @@ impl FromStr for Span {
     }
 }
 
-impl fmt::Display for Span {
+impl fmt::Display for TimeSpan {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let span = jiff::SignedDuration::try_from(self.0).unwrap_or_default();
         formatter.write_str(&format!("{span:#}").replace(' ', ""))
@@ -94,7 +94,14 @@ macro_rules! stored_as_text {
         }
     )*};
 }
-stored_as_text!(Size, Span);
+stored_as_text!(Size, TimeSpan);
+
+impl Cpus {
+    /// The number of whole CPUs that hold this share.
+    pub fn rounded_up(self) -> u64 {
+        self.0.div_ceil(1_000_000_000)
+    }
+}
 
 impl TryFrom<f64> for Cpus {
     type Error = Error;
@@ -124,7 +131,7 @@ impl fmt::Display for Cpus {
     }
 }
 
-/// Adds the known word that is most like `unknown` to a complaint about it.
+/// Returns "; did you mean WORD?" with the known word that is most like `unknown`, to end a message with.
 pub fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let unknown = unknown.to_lowercase().replace('_', "-");
     let likeness = |word: &&str| {
@@ -151,7 +158,7 @@ mod tests {
             if let Ok(size) = text.parse::<Size>() {
                 prop_assert_eq!(size.to_string().parse(), Ok(size));
             }
-            if let Ok(span) = text.parse::<Span>() {
+            if let Ok(span) = text.parse::<TimeSpan>() {
                 prop_assert_eq!(span.to_string().parse(), Ok(span));
             }
         }

@@ -1,4 +1,5 @@
-//! The version of all that a data root holds. It is a file of its own, since even opening the database writes to it.
+//! The format version of a data root. It is kept in a file of its own, since it has to be checked before anything is
+//! written, and even opening the database writes to it.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -10,7 +11,8 @@ use crate::error::{Context, Error, Result};
 /// Raised, with a migration, by any change that an older release would misread.
 const VERSION: u32 = 1;
 const FILE: &str = "format";
-/// The daemon deletes from these what its records do not mention.
+/// From these directories the daemon deletes whatever its records do not mention. So a directory that has one of them
+/// and no database is refused: the files in it are someone else's.
 const SWEPT: [&str; 6] = [
     "blobs",
     "containers",
@@ -20,9 +22,9 @@ const SWEPT: [&str; 6] = [
     "volumes",
 ];
 
-/// Whether `root` is ours to use. It only reads.
+/// Fails unless `root` is new, or is a data root in a format that this version reads. Nothing is written.
 pub fn check(root: &Path) -> Result<()> {
-    let complaint = match fs::read_to_string(root.join(FILE)) {
+    let message = match fs::read_to_string(root.join(FILE)) {
         Ok(text) => match text.trim().parse::<u32>() {
             Ok(1..=VERSION) => return Ok(()),
             Ok(newer @ 1..) => {
@@ -39,12 +41,12 @@ pub fn check(root: &Path) -> Result<()> {
         },
     };
     Err(Error::Conflict(format!(
-        "the data root {} {complaint}",
+        "the data root {} {message}",
         root.display()
     )))
 }
 
-/// Gives a new data root its version. The caller holds the lock.
+/// Writes the version file, if the data root has none yet. The caller holds the data root's lock.
 pub fn mark(root: &Path) -> Result<()> {
     let (path, partial) = (root.join(FILE), root.join("format.partial"));
     let write = || {

@@ -2,25 +2,25 @@
 
 mod format;
 mod reserve;
+mod writer;
 
+use rusqlite::Connection;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-
-use rusqlite::{Connection, ErrorCode};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use tokio::task::block_in_place;
 
 pub use self::format::check as check_format;
 use self::reserve::Reserve;
 pub use self::reserve::blame_full_disk;
+use self::writer::Writer;
 use crate::error::{Context, Error, Result};
-use crate::lock;
 
 const DATABASE: &str = "records/bulkhead.db";
 
-/// Each table maps a key to one JSON record.
+/// The database's tables. Each maps a key to one JSON record.
 #[derive(Clone, Copy)]
 pub enum Table {
     Settings,
@@ -59,10 +59,11 @@ impl Table {
     }
 }
 
-/// One part of a transaction.
+/// One change to one record, as a part of a transaction.
 pub struct Write {
     table: Table,
     key: String,
+    /// The record as JSON, or `None` to delete it.
     record: Option<String>,
 }
 
@@ -84,23 +85,37 @@ impl Write {
     }
 }
 
+/// An open data root. Only one daemon at a time can have it.
 pub struct Store {
     root: PathBuf,
-    database: Mutex<Connection>,
-    reserve: Reserve,
+    partial: PathBuf,
+    writer: Writer,
     _lock: File,
 }
 
+/// Creates a directory, and any that are missing above it, that only the daemon's user can enter.
 pub fn create_private_directory(path: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(path)
+    block_in_place(|| DirBuilder::new().recursive(true).mode(0o700).create(path))
         .context(format_args!("create {}", path.display()))
 }
 
+/// Deletes a directory that is no longer needed, with all that it holds. A failure only wastes room, so it is logged.
+pub fn delete_directory(path: &Path) {
+    match block_in_place(|| fs::remove_dir_all(path)) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            tracing::warn!("delete {}: {error}", path.display());
+        }
+        _ => {}
+    }
+}
+
 impl Store {
+    /// Opens and locks a data root, which is created if it does not exist.
     pub fn open(root: &Path) -> Result<Self> {
+        block_in_place(|| Self::open_blocking(root))
+    }
+
+    fn open_blocking(root: &Path) -> Result<Self> {
         check_format(root)?;
         create_private_directory(root)?;
         let root = root.canonicalize().context("find the data root")?;
@@ -116,38 +131,43 @@ impl Store {
             locked => locked.context("lock the data root")?,
         }
         format::mark(&root)?;
-        let _ = fs::remove_dir_all(root.join("partial"));
+        let partial = root.join("partial");
+        delete_directory(&partial);
         create_private_directory(&root.join("records"))?;
-        let reserve = Reserve::emptied(&root.join("records/reserve"))?;
-        let store = Self {
-            database: Mutex::new(open_database(&root.join(DATABASE))?),
+        let reserve = Reserve::create_empty(&root.join("records/reserve"))?;
+        let database = open_database(&root.join(DATABASE))?;
+        create_private_directory(&partial)?;
+        reserve.refill();
+        Ok(Self {
             root,
-            reserve,
+            partial,
+            writer: Writer::spawn(database, reserve)?,
             _lock: lock,
-        };
-        store.partial()?;
-        store.reserve.refill();
-        Ok(store)
+        })
     }
 
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    /// A directory of the data root, created if need be.
+    /// Returns the path of a directory in the data root, which is created if need be.
     pub fn directory(&self, name: &str) -> Result<PathBuf> {
         let path = self.root.join(name);
         create_private_directory(&path).map(|()| path)
     }
 
-    /// Where things are made before they are moved into place. It is emptied when the daemon starts.
+    /// Returns the directory in which files are made before they are moved into place. It is emptied when the daemon
+    /// starts.
     pub fn partial(&self) -> Result<PathBuf> {
-        self.directory("partial")
+        create_private_directory(&self.partial)?;
+        Ok(self.partial.clone())
     }
 
+    /// Reads all of a table's records, each with its key.
     pub fn load<T: DeserializeOwned>(&self, table: Table) -> Result<Vec<(String, T)>> {
         let read = || -> rusqlite::Result<Vec<(String, String)>> {
-            let database = lock(&self.database);
+            // A reader with a connection of its own does not wait for the writer.
+            let database = Connection::open(self.root.join(DATABASE))?;
             let mut statement =
                 database.prepare(&format!("SELECT key, record FROM {}", table.name()))?;
             statement
@@ -159,52 +179,22 @@ impl Store {
                 .context(format_args!("read {key} from {}", table.name()))?;
             Ok((key, record))
         };
-        read()
+        block_in_place(read)
             .context("read the database")?
             .into_iter()
             .map(decode)
             .collect()
     }
 
-    /// Makes all of the writes or none, and returns once they are on disk.
+    /// Makes all of the writes or none, and returns once they are on disk. That takes an fsync, so the caller must not
+    /// hold a lock that others need.
     pub fn commit(&self, writes: impl IntoIterator<Item = Write>) -> Result<()> {
         let writes = Vec::from_iter(writes);
-        let transact = || -> rusqlite::Result<()> {
-            let mut database = lock(&self.database);
-            let transaction = database.transaction()?;
-            for Write { table, key, record } in &writes {
-                let table = table.name();
-                match record {
-                    Some(record) => transaction.execute(
-                        &format!("REPLACE INTO {table} VALUES (?, ?)"),
-                        [key, record],
-                    ),
-                    None => {
-                        transaction.execute(&format!("DELETE FROM {table} WHERE key = ?"), [key])
-                    }
-                }?;
-            }
-            transaction.commit()
-        };
-        let frees_room = writes.iter().all(|write| write.record.is_none());
-        let commit = || loop {
-            let outcome = transact();
-            match outcome.as_ref().map_err(rusqlite::Error::sqlite_error_code) {
-                // The second is how SQLite reports a quota.
-                Err(Some(ErrorCode::DiskFull | ErrorCode::SystemIoFailure))
-                    if frees_room && self.reserve.draw() =>
-                {
-                    continue;
-                }
-                Ok(()) if !frees_room => self.reserve.refill(),
-                _ => {}
-            }
-            return outcome;
-        };
-        tokio::task::block_in_place(commit).context("write the database")
+        block_in_place(|| self.writer.commit(writes))
     }
 }
 
+/// Opens the database, and creates the tables that it lacks.
 fn open_database(path: &Path) -> Result<Connection> {
     let database = Connection::open(path).context("open the database")?;
     let columns = "(key TEXT PRIMARY KEY, record TEXT NOT NULL)";

@@ -1,4 +1,4 @@
-//! Measures and deletes a volume's files. A guest decides how deep they go, so neither recurses.
+//! Measures and deletes a volume's files. A guest decides how deep its directories go, so neither function recurses.
 
 use std::collections::HashSet;
 use std::fs;
@@ -8,9 +8,12 @@ use std::path::Path;
 
 use crate::digest::Id;
 
-/// What cannot be read, or lies deeper than a path can say, is left out.
+/// The bytes of all files below `root`, with each hard-linked file counted once. What cannot be read, or lies deeper
+/// than a path can name, is left out.
 pub fn size(root: &Path) -> u64 {
-    let (mut pending, mut linked, mut total) = (vec![root.to_owned()], HashSet::new(), 0_u64);
+    let mut pending = vec![root.to_owned()];
+    let mut linked = HashSet::new();
+    let mut total = 0_u64;
     while let Some(directory) = pending.pop() {
         for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
             match entry.metadata() {
@@ -25,7 +28,8 @@ pub fn size(root: &Path) -> u64 {
     total
 }
 
-/// Each directory's own directories are moved to the top before it is removed, so no path grows long.
+/// Deletes `root` and all below it. Subdirectories are first moved up into `root`, so that no path grows too long to
+/// use.
 pub fn delete(root: &Path) -> io::Result<()> {
     let mut pending = vec![root.to_owned()];
     while let Some(directory) = pending.pop() {

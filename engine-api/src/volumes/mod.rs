@@ -19,16 +19,19 @@ use crate::digest::Id;
 use crate::error::{Context, Error, Result};
 use crate::events::{Event, Events, Subject};
 use crate::filters::{Filters, Labels};
+use crate::host_path::HostPath;
+use crate::keyed_mutex::KeyedMutex;
 use crate::lock;
-use crate::mounts::HostPath;
 use crate::store::{Store, Table, Write};
 
 pub const DRIVER: &str = "local";
+/// The directory, within a volume's own, that holds its files.
 const DATA: &str = "_data";
 const ANONYMOUS_LABEL: &str = "com.docker.volume.anonymous";
-/// No volume's name starts so.
+/// A removed volume's directory is renamed to start with this until it has been deleted. No volume's name can.
 const DISCARDED_PREFIX: &str = ".discarded-";
 
+/// The body of `POST /volumes/create`, or its like from a mount.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct VolumeRequest {
@@ -39,29 +42,43 @@ pub struct VolumeRequest {
     pub labels: Labels,
 }
 
+/// A volume, as it is stored. Its serialized names must never change.
 #[derive(Serialize, Deserialize)]
 pub struct Volume {
     pub name: VolumeName,
     pub created: SystemTime,
     pub labels: Labels,
+    /// The driver's options, as they were given.
     pub options: BTreeMap<String, String>,
     /// The host's directory that it stands for, if its options name one.
     pub device: Option<HostPath>,
-    /// Held while it is filled from an image.
-    #[serde(skip)]
-    pub filling: Arc<tokio::sync::Mutex<()>>,
 }
 
 struct Entry {
     volume: Arc<Volume>,
+    /// The ids of the containers that have it mounted, whether or not they run.
     users: BTreeSet<String>,
 }
 
+/// All volumes.
 pub struct Volumes {
     store: Arc<Store>,
     events: Arc<Events>,
     directory: PathBuf,
     entries: Mutex<BTreeMap<String, Entry>>,
+    /// Held for a name while that volume is created or removed, so that `entries` is not locked while the disk works.
+    changing: KeyedMutex<String>,
+    /// Held for a volume while a container copies its image's files into it.
+    pub filling: KeyedMutex<VolumeName>,
+}
+
+impl Entry {
+    fn unused(volume: Arc<Volume>) -> Self {
+        Self {
+            volume,
+            users: BTreeSet::new(),
+        }
+    }
 }
 
 fn no_such_volume(name: &str) -> Error {
@@ -69,7 +86,7 @@ fn no_such_volume(name: &str) -> Error {
 }
 
 impl VolumeRequest {
-    /// The host's directory that the options ask for.
+    /// Checks the driver and its options, and returns the host's directory if they ask for one.
     pub fn device(&self) -> Result<Option<HostPath>> {
         if !["", DRIVER].contains(&self.driver.as_str()) {
             return Err(Error::NotFound(format!(
@@ -102,48 +119,26 @@ impl VolumeRequest {
 }
 
 impl Volumes {
+    /// Loads the volumes' records, and finishes what a daemon that was killed left half done.
     pub fn load(store: Arc<Store>, events: Arc<Events>) -> Result<Self> {
-        let entry = |(name, volume)| {
-            (
-                name,
-                Entry {
-                    volume,
-                    users: BTreeSet::new(),
-                },
-            )
-        };
-        let mut entries: BTreeMap<_, _> =
-            store.load(Table::Volumes)?.into_iter().map(entry).collect();
+        let mut entries: BTreeMap<_, _> = store
+            .load(Table::Volumes)?
+            .into_iter()
+            .map(|(name, volume)| (name, Entry::unused(volume)))
+            .collect();
         let directory = store.directory("volumes")?;
-        let mut discarded = Vec::new();
-        for found in fs::read_dir(&directory)
-            .context("list the volumes")?
-            .flatten()
-        {
-            let name = found.file_name().to_string_lossy().into_owned();
-            if name.starts_with(DISCARDED_PREFIX) {
-                discarded.push(found.path());
-            } else if !entries.contains_key(&name) {
-                // What a creation that was cut short has left. One that holds files stays.
-                let _ = fs::remove_dir(found.path().join(DATA));
-                let _ = fs::remove_dir(found.path());
-            }
-        }
-        // A removal that was cut short is finished.
-        let moved = entries.extract_if(.., |name, _| {
-            !discarded.is_empty() && !directory.join(name).exists()
-        });
-        store.commit(moved.map(|(name, _)| Write::delete(Table::Volumes, name)))?;
-        std::thread::spawn(move || discarded.iter().for_each(|path| delete(path)));
-        let entries = Mutex::new(entries);
+        block_in_place(|| finish_interrupted_changes(&store, &directory, &mut entries))?;
         Ok(Self {
             store,
             events,
             directory,
-            entries,
+            entries: Mutex::new(entries),
+            changing: KeyedMutex::default(),
+            filling: KeyedMutex::default(),
         })
     }
 
+    /// The directory that holds a volume's files.
     pub fn path(&self, name: &VolumeName) -> PathBuf {
         self.directory.join(name.as_str()).join(DATA)
     }
@@ -155,7 +150,8 @@ impl Volumes {
             .ok_or_else(|| no_such_volume(name))
     }
 
-    /// A volume of that name is returned as it is, if there is one. `user` keeps it from being removed.
+    /// Creates a volume, or returns the one that already has the name. `user` is a container that is about to mount it,
+    /// which keeps it from being removed.
     pub fn create(
         &self,
         request: &VolumeRequest,
@@ -169,50 +165,40 @@ impl Volumes {
         } else {
             request.name.parse()?
         };
-        let mut entries = lock(&self.entries);
-        if !entries.contains_key(name.as_str()) {
-            self.make_directory(&name)
+        let _changing = self.changing.blocking_lock(&name.to_string());
+        if self.find(name.as_str()).is_err() {
+            block_in_place(|| self.make_directory(&name))
                 .context(format_args!("create volume {name}"))?;
-            let (options, filling) = (request.driver_opts.clone(), Arc::default());
             let volume = Arc::new(Volume {
                 name: name.clone(),
                 created: SystemTime::now(),
                 labels,
-                options,
+                options: request.driver_opts.clone(),
                 device,
-                filling,
             });
             self.store
                 .commit([Write::put(Table::Volumes, &name, &volume)?])?;
-            entries.insert(
-                name.to_string(),
-                Entry {
-                    volume,
-                    users: BTreeSet::new(),
-                },
-            );
-            self.announce(name.as_str(), "create", []);
+            lock(&self.entries).insert(name.to_string(), Entry::unused(volume));
+            self.emit_event(name.as_str(), "create", []);
         }
-        let entry = entries
-            .get_mut(name.as_str())
-            .ok_or_else(|| no_such_volume(name.as_str()))?;
-        entry.users.extend(user.map(Id::to_string));
-        Ok(entry.volume.clone())
+        if let Some(user) = user {
+            self.add_user(&name, user)?;
+        }
+        self.find(name.as_str())
     }
 
-    /// What a guest syncs in it is on disk only if the directories above are.
+    /// The directories above the volume's are synced, since what a guest syncs in it is durable only if they are.
     fn make_directory(&self, name: &VolumeName) -> std::io::Result<()> {
         let path = self.path(name);
         fs::create_dir_all(&path)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
-        block_in_place(|| {
-            path.ancestors()
-                .skip(1)
-                .take(2)
-                .try_for_each(|directory| fs::File::open(directory)?.sync_all())
-        })
+        path.ancestors()
+            .skip(1)
+            .take(2)
+            .try_for_each(|directory| fs::File::open(directory)?.sync_all())
     }
 
+    /// Notes that a container has the volume mounted, which keeps it from being removed.
     pub fn add_user(&self, name: &VolumeName, user: &Id) -> Result<()> {
         let mut entries = lock(&self.entries);
         entries
@@ -224,22 +210,38 @@ impl Volumes {
     }
 
     pub fn remove_user(&self, name: &VolumeName, user: &Id) {
-        lock(&self.entries)
-            .get_mut(name.as_str())
-            .map(|entry| entry.users.remove(user.as_str()));
+        if let Some(entry) = lock(&self.entries).get_mut(name.as_str()) {
+            entry.users.remove(user.as_str());
+        }
     }
 
+    /// How many containers have the volume mounted.
     pub fn user_count(&self, volume: &Volume) -> usize {
         lock(&self.entries)
             .get(volume.name.as_str())
             .map_or(0, |entry| entry.users.len())
     }
 
+    /// The bytes of the volume's files.
     pub fn size(&self, volume: &Volume) -> u64 {
         block_in_place(|| directory::size(&self.path(&volume.name)))
     }
 
+    /// Removes a volume that no container has, and deletes its files.
     pub fn remove(&self, name: &str) -> Result<()> {
+        let changing = self.changing.blocking_lock(&name.to_owned());
+        let volume = self.take_if_unused(name)?;
+        let discarded = block_in_place(|| self.discard(&volume.name)).inspect_err(|_| {
+            lock(&self.entries).insert(name.to_owned(), Entry::unused(volume.clone()));
+        })?;
+        drop(changing);
+        block_in_place(|| delete(&discarded));
+        self.emit_event(name, "destroy", []);
+        Ok(())
+    }
+
+    /// Takes a volume out of the list, so that no container can begin to use it.
+    fn take_if_unused(&self, name: &str) -> Result<Arc<Volume>> {
         let mut entries = lock(&self.entries);
         let Entry { volume, users } = entries.get(name).ok_or_else(|| no_such_volume(name))?;
         if !users.is_empty() {
@@ -249,25 +251,32 @@ impl Volumes {
                 users.join(", ")
             )));
         }
-        // Moved aside first, so that a later volume of this name is empty whatever happens to us.
+        let volume = volume.clone();
+        entries.remove(name);
+        Ok(volume)
+    }
+
+    /// Moves a volume's directory aside and deletes its record, and returns where the directory now is. It is moved
+    /// first, so that a later volume of this name is empty even if the daemon is killed in between.
+    fn discard(&self, name: &VolumeName) -> Result<PathBuf> {
+        let place = self.directory.join(name.as_str());
         let discarded = self
             .directory
             .join(format!("{DISCARDED_PREFIX}{}", Id::random()));
-        let place = self.directory.join(volume.name.as_str());
         match fs::rename(&place, &discarded) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             moved => moved.context(format_args!("remove {name}"))?,
         }
-        self.store
-            .commit([Write::delete(Table::Volumes, name)])
-            .inspect_err(|_| drop(fs::rename(&discarded, &place)))?;
-        entries.remove(name);
-        drop(entries);
-        block_in_place(|| delete(&discarded));
-        self.announce(name, "destroy", []);
-        Ok(())
+        let deleted = self.store.commit([Write::delete(Table::Volumes, name)]);
+        if deleted.is_err()
+            && let Err(error) = fs::rename(&discarded, &place)
+        {
+            tracing::warn!("put back volume {name}, which could not be removed: {error}");
+        }
+        deleted.map(|()| discarded)
     }
 
+    /// The volumes that pass the filters of `docker volume ls`.
     pub fn list(&self, filters: &Filters) -> Result<Vec<Arc<Volume>>> {
         filters.allow_only(&["dangling", "driver", "label", "name"])?;
         let dangling = filters.flag("dangling")?;
@@ -286,10 +295,13 @@ impl Volumes {
             .collect())
     }
 
-    /// Removes unused volumes, the anonymous ones unless asked for all. Returns their names and the bytes that they held.
+    /// Removes the unused anonymous volumes, or with the filter `all` every unused one. Returns their names and the bytes
+    /// that they held.
     pub fn prune(&self, filters: &Filters) -> Result<(Vec<VolumeName>, u64)> {
         filters.allow_only(&["all", "label", "label!"])?;
-        let (all, mut removed, mut reclaimed) = (filters.flag("all")? == Some(true), Vec::new(), 0);
+        let all = filters.flag("all")? == Some(true);
+        let mut removed = Vec::new();
+        let mut reclaimed = 0;
         for volume in self.list(&Filters::default())? {
             let is_wanted = (all || volume.labels.contains_key(ANONYMOUS_LABEL))
                 && filters.match_labels(&volume.labels);
@@ -302,11 +314,16 @@ impl Volumes {
                 }
             }
         }
-        self.announce("", "prune", [("reclaimed", reclaimed.to_string())]);
+        self.emit_event("", "prune", [("reclaimed", reclaimed.to_string())]);
         Ok((removed, reclaimed))
     }
 
-    pub fn announce<const N: usize>(&self, name: &str, action: &str, details: [(&str, String); N]) {
+    pub fn emit_event<const N: usize>(
+        &self,
+        name: &str,
+        action: &str,
+        details: [(&str, String); N],
+    ) {
         let attributes = details.into_iter().chain([("driver", DRIVER.to_owned())]);
         self.events.publish(Event {
             subject: Subject::Volume,
@@ -320,6 +337,36 @@ impl Volumes {
     }
 }
 
+/// Cleans up after creations and removals that were cut short.
+fn finish_interrupted_changes(
+    store: &Store,
+    directory: &Path,
+    entries: &mut BTreeMap<String, Entry>,
+) -> Result<()> {
+    let mut discarded = Vec::new();
+    for found in fs::read_dir(directory)
+        .context("list the volumes")?
+        .flatten()
+    {
+        let name = found.file_name().to_string_lossy().into_owned();
+        if name.starts_with(DISCARDED_PREFIX) {
+            discarded.push(found.path());
+        } else if !entries.contains_key(&name) {
+            // A creation made this directory and no record. These calls fail, as they should, if it holds files.
+            let _ = fs::remove_dir(found.path().join(DATA));
+            let _ = fs::remove_dir(found.path());
+        }
+    }
+    // A removal moved the directory aside, and did not get to delete the record.
+    let moved = entries.extract_if(.., |name, _| {
+        !discarded.is_empty() && !directory.join(name).exists()
+    });
+    store.commit(moved.map(|(name, _)| Write::delete(Table::Volumes, name)))?;
+    std::thread::spawn(move || discarded.iter().for_each(|path| delete(path)));
+    Ok(())
+}
+
+/// Deletes a discarded volume's files. After a failure, the next daemon tries again.
 fn delete(path: &Path) {
     if let Err(error) = directory::delete(path) {
         tracing::warn!("delete {}: {error}", path.display());

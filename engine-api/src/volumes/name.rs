@@ -10,8 +10,8 @@ use crate::error::Error;
 
 const MAX_LENGTH: usize = 255;
 
-/// Fit to be the name of a directory.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A valid name of a volume, which is safe to use as the name of a directory.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct VolumeName(String);
 
 impl VolumeName {

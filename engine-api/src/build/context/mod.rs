@@ -75,8 +75,8 @@ impl BuildContext {
 
     /// Downloads a context, if the caller's policy allows. The URL has either a tar or a Dockerfile alone.
     pub async fn from_url(services: &Services, caller: &Caller, url: &str) -> Result<Self> {
-        let policy = services.containers.policy_for(caller)?;
-        let mut fetched = fetch(&services.engine, &policy, url)
+        let policy = services.containers.policy_for(caller);
+        let mut fetched = fetch(&services.store, &policy, url)
             .await
             .map_err(|error| error.prefixed("error downloading remote context"))?;
         let content = OffsetReader {

@@ -1,62 +1,99 @@
-//! What the runner's doings mean for a container: those as they happen, and those that a daemon has missed.
+//! Follows the journal in which a runner records each change of its workload's status, and closes a run when its
+//! runner has gone. A new daemon reads the same journal from its start, so taking a container over is no special case.
 
 use std::time::{Duration, SystemTime};
 
-use bulkhead_vmm::client::Intent;
+use bulkhead_vmm::client::{Intent, Runner};
+use bulkhead_vmm::records::JournalReader;
 use bulkhead_vmm::task::{Cause, Change, Phase, RestartPolicy, Status, Verdict};
+use tokio::task::block_in_place;
 use tokio::time::Instant;
 
 use super::Lifecycle;
+use super::state::{Run, RunEnd};
 use crate::audit::Who;
-use crate::containers::vm::{self, Vm};
+use crate::containers::linux::EXIT_KILLED;
+use crate::digest::Id;
 use crate::error::Error;
+use crate::sandboxes::Sandbox;
 
-const KILLED: u8 = 137;
-/// A runner that has been stopped by a signal must not keep the daemon from starting.
-const ADOPTION_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a runner that is taken over may take to answer. One that has been stopped by a signal must not keep the
+/// daemon from starting.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Reads the entries that have been written since the last call.
+fn read_new_entries(journal: &mut JournalReader, container: &Id) -> Vec<Change> {
+    let next = || {
+        journal.next_change().unwrap_or_else(|error| {
+            tracing::warn!("read the journal of container {container}: {error}");
+            None
+        })
+    };
+    block_in_place(|| std::iter::from_fn(next).collect())
+}
+
+/// Why the run has ended, if `status` says that it has.
+fn run_end(status: &Status, cause: Cause) -> Option<RunEnd> {
+    match cause {
+        _ if status.is_active() => None,
+        Cause::MachineLost => Some(RunEnd::VmLost),
+        _ => Some(RunEnd::Exited),
+    }
+}
 
 impl Lifecycle {
-    /// Takes over from an earlier daemon, or from before the host's last boot.
-    pub async fn recover(&mut self) {
-        if let Some(pid) = self.record.runner {
-            self.journal = vm::read_journal(&self.container.directory);
-            self.vm = Vm::adopt(
-                &self.container.directory,
-                pid,
-                &self.record.machine(&self.containers.host),
-            )
-            .await;
-            self.follow_journal().await;
-            self.resume_membership();
-            match self.vm.as_ref().map(|vm| vm.runner.clone()) {
-                Some(runner) => {
-                    let reconnect = async {
-                        self.container.console.connect(&runner).await;
-                        if let Err(error) =
-                            self.containers.start_relays(&runner, &self.record).await
-                        {
-                            tracing::warn!(
-                                "relay the sockets of container {}: {error}",
-                                self.record.id
-                            );
-                        }
-                    };
-                    let _ = tokio::time::timeout(ADOPTION_PATIENCE, reconnect).await;
-                }
-                None => self.note_vm_gone().await,
+    /// Takes the container over from an earlier daemon, or from before the host's last boot. `runner_pid` is from its
+    /// stored record.
+    pub async fn recover(&mut self, runner_pid: Option<u32>) {
+        if let Some(pid) = runner_pid {
+            let machine = self.record.machine(&self.containers.services.host);
+            let journal = self.open_journal();
+            match Sandbox::adopt(&self.container.directory, pid, &machine).await {
+                Some(sandbox) => self.resume_run(Run { sandbox, journal }).await,
+                None => self.handle_end_of_run(journal, RunEnd::Exited).await,
             }
         }
-        let (policy, status) = (self.policy(), &mut self.record.status);
-        let is_wanted = status.phase == Phase::Exited
-            && (policy == RestartPolicy::Always || policy.restarts(status));
-        if self.vm.is_none() && (is_wanted || status.phase == Phase::Restarting) {
+        // As on Docker, `always` starts a container with the daemon even if the user had stopped it.
+        let policy = self.restart_policy();
+        let status = &mut self.record.status;
+        let is_wanted = status.phase == Phase::Restarting
+            || (status.phase == Phase::Exited
+                && (policy == RestartPolicy::Always || policy.restarts(status)));
+        if is_wanted && self.state.run().is_none() {
             status.phase = Phase::Restarting;
-            self.deadline = Some(Instant::now());
+            self.state.schedule_restart(Instant::now());
         }
         self.publish();
     }
 
-    fn policy(&self) -> RestartPolicy {
+    async fn resume_run(&mut self, run: Run) {
+        let runner = run.sandbox.runner.clone();
+        self.state.begin_run(run);
+        self.follow_journal().await;
+        self.rejoin_networks(&runner);
+        if tokio::time::timeout(RECONNECT_TIMEOUT, self.reconnect(&runner))
+            .await
+            .is_err()
+        {
+            tracing::warn!("the runner of container {} does not answer", self.record.id);
+        }
+    }
+
+    /// Opens again the streams that ended with the earlier daemon.
+    async fn reconnect(&self, runner: &Runner) {
+        self.container.console.connect(runner).await;
+        if let Err(error) = self
+            .containers
+            .mounter
+            .start_relays(runner, &self.record)
+            .await
+        {
+            tracing::warn!("relay the sockets of container {}: {error}", self.record.id);
+        }
+    }
+
+    fn restart_policy(&self) -> RestartPolicy {
+        // It was checked when it was set.
         self.record
             .options
             .restart_policy
@@ -64,138 +101,183 @@ impl Lifecycle {
             .unwrap_or_default()
     }
 
-    pub(super) async fn follow_journal(&mut self) {
-        while let Some(journal) = &mut self.journal {
-            match journal.next_change() {
-                Ok(Some(change)) => self.apply(change).await,
-                Ok(None) => return,
-                Err(error) => {
-                    return tracing::warn!(
-                        "read the journal of container {}: {error}",
-                        self.record.id
-                    );
-                }
-            }
-        }
+    pub(super) fn open_journal(&self) -> Option<JournalReader> {
+        self.container
+            .directory
+            .read_journal()
+            .inspect_err(|error| tracing::warn!("container {}: {error}", self.record.id))
+            .ok()
     }
 
-    /// The new state can be inspected before its event is heard, and all output has been passed on before either.
-    async fn apply(
-        &mut self,
-        Change {
-            time,
-            cause,
-            subject,
-            status,
-        }: Change,
-    ) {
-        if let Cause::Exited(output) = cause {
-            self.container.console.drain(output).await;
+    /// Applies what the runner has added to its journal.
+    pub(super) async fn follow_journal(&mut self) {
+        let Some(run) = self.state.run_mut() else {
+            return;
+        };
+        let entries = run
+            .journal
+            .as_mut()
+            .map(|journal| read_new_entries(journal, &self.record.id));
+        for entry in entries.unwrap_or_default() {
+            self.state.note_status(run_end(&entry.status, entry.cause));
+            self.apply(entry).await;
         }
-        let before = std::mem::replace(&mut self.record.status, status);
+        // A journal with no entry yet leaves the status from before the start.
+        self.state
+            .note_status(run_end(&self.record.status, Cause::Other));
+    }
+
+    /// Applies one entry. Clients rely on the order: all output has been passed on before the new status can be
+    /// inspected, and it can be inspected before its event is sent.
+    async fn apply(&mut self, entry: Change) {
+        if let Cause::Exited(output_bytes) = entry.cause {
+            self.container.console.drain(output_bytes).await;
+        }
+        let before = std::mem::replace(&mut self.record.status, entry.status);
         if !self.record.status.is_active() {
             self.leave_networks();
         }
         self.publish();
-        let verdict = |status: &Status| status.health.as_ref().map(|health| health.verdict);
-        let announce = |action| self.container.announce_at(time, action, []);
-        match (cause, verdict(&self.record.status)) {
-            (Cause::Started, _) => {
-                drop(self.container.activity.begin());
-                self.containers.announce_volumes(&self.record, "mount");
-                announce("start");
+
+        let emit = |action| self.container.emit_event_at(entry.time, action, []);
+        let health = |status: &Status| status.health.as_ref().map(|health| health.verdict);
+        match entry.cause {
+            Cause::Started => {
+                self.container.activity.touch();
+                self.containers
+                    .mounter
+                    .emit_volume_events(&self.record, "mount");
+                emit("start");
             }
-            (Cause::Paused, _) => announce("pause"),
-            (Cause::Resumed, _) => announce("unpause"),
-            (Cause::Probed, now) if now == verdict(&before) => {}
-            (Cause::Probed, Some(Verdict::Healthy)) => announce("health_status: healthy"),
-            (Cause::Probed, Some(Verdict::Unhealthy)) => announce("health_status: unhealthy"),
-            (Cause::Exited(_), _) => self.announce_exit(time),
-            (Cause::MachineLost, _) => {
-                self.vm_was_lost = true;
-                self.announce_exit(time);
-            }
-            (Cause::Refused, _) => self.announce_refusal(time, subject),
-            (Cause::Probed | Cause::Other, _) => {}
+            Cause::Paused => emit("pause"),
+            Cause::Resumed => emit("unpause"),
+            Cause::Probed => match health(&self.record.status) {
+                now if now == health(&before) => {}
+                Some(Verdict::Healthy) => emit("health_status: healthy"),
+                Some(Verdict::Unhealthy) => emit("health_status: unhealthy"),
+                Some(Verdict::Starting) | None => {}
+            },
+            Cause::Exited(_) | Cause::MachineLost => self.report_exit(entry.time),
+            Cause::Refused => self.report_refused_egress(entry.time, entry.subject),
+            Cause::Other => {}
         }
     }
 
-    fn announce_refusal(&self, time: SystemTime, destination: String) {
-        // Each daemon reads the journal from its start.
-        if time > self.containers.audit.inherited_until {
-            let (who, error) = (
-                Who::Guest {
-                    container: self.record.id.clone(),
-                },
-                Error::refused("egress", format_args!("{destination} may not be reached")),
-            );
-            self.containers
-                .audit
-                .note_failure(&who, &destination, &error);
+    fn report_refused_egress(&self, time: SystemTime, destination: String) {
+        let audit = &self.containers.services.audit;
+        // Each daemon reads the journal from its start, and an earlier one has audited the older entries.
+        if time > audit.last_written_before_start {
+            let who = Who::Guest {
+                container: self.record.id.clone(),
+            };
+            let error = Error::refused("egress", format_args!("{destination} may not be reached"));
+            audit.record_if_refusal(&who, &destination, &error);
         }
         self.container
-            .announce_at(time, "egress_refused", [("destination", destination)]);
+            .emit_event_at(time, "egress_refused", [("destination", destination)]);
     }
 
-    fn announce_exit(&self, time: SystemTime) {
-        let Status {
-            exit_code,
-            started_at,
-            out_of_memory,
-            ..
-        } = self.record.status;
-        self.containers.announce_volumes(&self.record, "unmount");
-        if out_of_memory {
-            self.container.announce_at(time, "oom", []);
+    /// Sends the events of an exit, and ends the attached clients' streams and the waits.
+    fn report_exit(&self, time: SystemTime) {
+        let status = &self.record.status;
+        self.containers
+            .mounter
+            .emit_volume_events(&self.record, "unmount");
+        if status.out_of_memory {
+            self.container.emit_event_at(time, "oom", []);
         }
-        let seconds = started_at
-            .and_then(|start| time.duration_since(start).ok())
-            .unwrap_or_default()
-            .as_secs();
-        self.container.announce_at(
+        let ran = status
+            .started_at
+            .and_then(|start| time.duration_since(start).ok());
+        self.container.emit_event_at(
             time,
             "die",
             [
-                ("exitCode", exit_code.to_string()),
-                ("execDuration", seconds.to_string()),
+                ("exitCode", status.exit_code.to_string()),
+                (
+                    "execDuration",
+                    ran.unwrap_or_default().as_secs().to_string(),
+                ),
             ],
         );
         self.container.console.close_clients();
-        self.tell_waiters(false);
+        self.notify_waiters();
     }
 
-    /// With the runner gone, reads the rest of its journal, and ends a run that it left open.
-    pub(super) async fn close_run(&mut self, error: String) {
-        self.follow_journal().await;
-        self.leave_networks();
-        (self.record.runner, self.journal) = (None, None);
-        let (status, told_to_end) = (&mut self.record.status, self.told_to_end.take());
-        status.stopped_by_user |= told_to_end == Some(Intent::Stop);
-        self.vm_was_lost = told_to_end.is_none() && (self.vm_was_lost || status.is_active());
-        if matches!(status.phase, Phase::Running | Phase::Paused) {
-            status.note_exit(KILLED, error);
-            self.publish();
-            self.announce_exit(SystemTime::now());
-        } else if status.phase == Phase::Restarting {
-            status.phase = Phase::Exited;
-            self.publish();
+    /// The runner has closed its connection, which it does only when it ends.
+    pub(super) async fn handle_runner_exit(&mut self) {
+        match self.state.take_standby() {
+            Some(sandbox) => sandbox.runner.ended().await,
+            None => self.finish_run_and_restart().await,
         }
     }
 
-    /// The runner restarts a workload in place. One that lost its VM needs a new one, which only we can give it.
-    pub(super) async fn note_vm_gone(&mut self) {
-        if let Some(vm) = self.vm.take() {
-            vm.runner.ended().await;
+    /// After its workload's last exit, a runner stays for a moment to write the guest's cache to the disk. No other VM
+    /// can have that disk until it has gone.
+    pub(super) async fn wait_for_finishing_runner(&mut self) {
+        if self.state.is_finishing() {
+            self.finish_run().await;
         }
-        if self.record.runner.is_none() {
-            return;
+    }
+
+    /// Waits for the runner's process to end, and then closes its run.
+    pub(super) async fn finish_run(&mut self) {
+        if let Some((run, end)) = self.state.take_run() {
+            run.sandbox.runner.ended().await;
+            self.handle_end_of_run(run.journal, end).await;
         }
-        self.close_run("the container's runner ended unexpectedly".to_owned())
+    }
+
+    /// A runner restarts its workload by policy within its own VM. Only if that VM was lost does the daemon have to.
+    async fn handle_end_of_run(&mut self, journal: Option<JournalReader>, end: RunEnd) {
+        let end = self
+            .close_run(journal, end, "the container's runner ended unexpectedly")
             .await;
-        if std::mem::take(&mut self.vm_was_lost) && self.policy().restarts(&self.record.status) {
+        if matches!(end, RunEnd::VmLost) && self.restart_policy().restarts(&self.record.status) {
             self.record.status.note_restart();
-            self.deadline = Some(Instant::now() + self.record.status.back_off);
+            self.state
+                .schedule_restart(Instant::now() + self.record.status.back_off);
         }
-        self.store_and_publish();
+        self.save_and_publish();
+    }
+
+    /// Applies the rest of the journal of a runner that has gone, and returns why the run ended, as far as is now known.
+    /// If the journal records no exit, the workload counts as killed, with `error` in its status.
+    pub(super) async fn close_run(
+        &mut self,
+        journal: Option<JournalReader>,
+        end: RunEnd,
+        error: &str,
+    ) -> RunEnd {
+        let mut journal_end = None;
+        let entries = journal.map(|mut journal| read_new_entries(&mut journal, &self.record.id));
+        for entry in entries.unwrap_or_default() {
+            journal_end = journal_end.or(run_end(&entry.status, entry.cause));
+            self.apply(entry).await;
+        }
+        self.leave_networks();
+
+        let status = &mut self.record.status;
+        let end = match end {
+            RunEnd::Requested(request) => {
+                status.stopped_by_user |= request.intent == Intent::Stop;
+                RunEnd::Requested(request)
+            }
+            _ if status.is_active() => RunEnd::VmLost,
+            earlier => journal_end.unwrap_or(earlier),
+        };
+        match status.phase {
+            Phase::Running | Phase::Paused => {
+                status.note_exit(EXIT_KILLED, error.to_owned());
+                self.publish();
+                self.report_exit(SystemTime::now());
+            }
+            Phase::Restarting => {
+                status.phase = Phase::Exited;
+                self.publish();
+            }
+            Phase::Created | Phase::Exited => {}
+        }
+        end
     }
 }

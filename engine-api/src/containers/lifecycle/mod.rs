@@ -1,90 +1,122 @@
-//! The one owner of a container's state. It takes commands in turn, and between them follows the runner's journal.
+//! The task that owns one container's state.
+//!
+//! It handles commands one at a time, and between them follows the runner's journal. [`state`] has the states and
+//! their transitions; the other files do the work for one kind of command each.
 
 mod checkpoints;
-mod commands;
 mod journal;
 mod network;
-mod volumes;
+mod remove;
+mod start;
+mod state;
+mod stop;
+mod update;
+mod volume_fill;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use bulkhead_vmm::client::{Intent, Runner};
-use bulkhead_vmm::records::JournalReader;
 use bulkhead_vmm::task::Phase;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
-use tokio::time::Instant;
 
-use super::checkpoints::{Checkpoint, CheckpointName};
-use super::container::Ending;
-use super::files::Lease;
-use super::vm::Vm;
-use super::{Container, Containers, Name, Record, Resources, Restart, View};
+use self::state::StateMachine;
+use super::container::ExitNotice;
+use super::{
+    CheckpointRequest, Container, Containers, Force, Name, Record, Resources, Restart, View,
+    timeouts,
+};
 use crate::error::Result;
 use crate::images::Pin;
 use crate::networks::Attachment;
-use crate::store::{Table, Write};
+use crate::sandboxes::{Checkpoint, Lease, Sandbox};
 
-/// How long a VM that was booted for a copy waits for the next one, or for the start that often follows.
-const LINGER: Duration = Duration::from_secs(3);
+/// How many exits a client of `docker wait` may fall behind before it misses the oldest.
+const EXIT_BACKLOG: usize = 8;
 
-pub type Answer<T> = oneshot::Sender<Result<T>>;
+/// Where the result of a command goes.
+pub type Reply<T> = oneshot::Sender<Result<T>>;
 
+/// What a [`Container`] handle can ask of its lifecycle.
 pub enum Command {
-    Start(Answer<bool>),
-    Restore(Checkpoint, Answer<bool>),
-    /// With whether to stop it.
-    Checkpoint(CheckpointName, bool, Answer<u32>),
-    /// The signal itself is sent by the caller, so that a hung guest cannot hold up other commands.
-    PrepareSignal(Intent, Answer<Target>),
-    SetPaused(bool, Answer<()>),
-    Rename(Name, Answer<()>),
-    Update(Resources, Restart, Answer<()>),
-    Remove {
-        force: bool,
-        answer: Answer<()>,
+    /// Replies with false if the container was running already.
+    Start {
+        checkpoint: Option<Checkpoint>,
+        reply: Reply<bool>,
     },
-    /// A build leaves it to the user.
-    Keep(Answer<()>),
-    /// A VM with the container's files, which is booted if there is none.
-    Borrow(Answer<Lease>),
-    GiveBack,
-    Connect(Attachment, Answer<()>),
-    Disconnect(String, Answer<()>),
+    /// Notes that a signal is about to be sent, and replies with where to send it. With `restart`, the container is
+    /// started again once it has stopped, and the result of that goes there.
+    PrepareSignal {
+        intent: Intent,
+        restart: Option<Reply<()>>,
+        reply: Reply<SignalTarget>,
+    },
+    SetPaused {
+        paused: bool,
+        reply: Reply<()>,
+    },
+    /// Replies with the pid of the runner whose VM was saved.
+    Checkpoint {
+        request: CheckpointRequest,
+        reply: Reply<u32>,
+    },
+    Rename {
+        name: Name,
+        reply: Reply<()>,
+    },
+    Update {
+        resources: Resources,
+        restart: Restart,
+        reply: Reply<()>,
+    },
+    /// Turns a build step's temporary container into an ordinary one.
+    Keep {
+        reply: Reply<()>,
+    },
+    Connect {
+        attachment: Attachment,
+        reply: Reply<()>,
+    },
+    Disconnect {
+        network: String,
+        reply: Reply<()>,
+    },
+    /// Sends the gateway its settings anew.
     RefreshGateway,
-    /// Waits until a container that is not running has no VM either.
-    EndVm(Answer<()>),
-    /// Only looks whether anything is due.
-    Review,
+    /// Leases a sandbox that has the container's files. One is booted if there is none.
+    LeaseSandbox {
+        reply: Reply<Lease>,
+    },
+    /// Replies once a container that is not running has no sandbox either.
+    EndSandbox {
+        reply: Reply<()>,
+    },
+    Remove {
+        force: Force,
+        reply: Reply<()>,
+    },
 }
 
-/// What there is to signal.
-pub enum Target {
-    Nothing,
+/// What there is to send a signal to.
+pub enum SignalTarget {
+    NotRunning,
+    /// The container was waiting for a new VM to restart in, so it has no process.
     PendingRestart,
     Runner(Arc<Runner>),
 }
 
+/// One container's state, and the means to change it.
 pub struct Lifecycle {
     containers: Arc<Containers>,
     container: Arc<Container>,
     record: Record,
+    /// Keeps the image's layers from being deleted.
     layers: Pin,
+    state: StateMachine,
     views: watch::Sender<Arc<View>>,
     commands: mpsc::UnboundedReceiver<Command>,
-    /// It has the task if the record names a runner. Otherwise it is there for copies.
-    vm: Option<Vm>,
-    journal: Option<JournalReader>,
-    /// Whether the VM ended under the task, and not after it.
-    vm_was_lost: bool,
-    /// Why this run has been told to end. The runner may die before it has put that in its journal.
-    told_to_end: Option<Intent>,
-    leases: usize,
-    /// When to restart a container that is restarting without a VM, or to end a VM that has no task.
-    deadline: Option<Instant>,
 }
 
+/// Awaits `future`, or for ever if there is none.
 async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
     match future {
         Some(future) => future.await,
@@ -92,159 +124,172 @@ async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
     }
 }
 
+/// Sends a command's result. The command stands even if its client has gone and nobody receives this.
+fn send_reply<T>(reply: Reply<T>, result: Result<T>) {
+    let _ = reply.send(result);
+}
+
 impl Lifecycle {
+    /// Returns the lifecycle of a container that has no runner, and the handle on it.
     pub fn new(containers: Arc<Containers>, record: Record, layers: Pin) -> (Arc<Container>, Self) {
         let views = watch::Sender::new(Arc::new(View {
             record: record.clone(),
             runner: None,
+            is_being_removed: false,
         }));
         let (sender, commands) = mpsc::unbounded_channel();
         let container = Arc::new(Container {
             id: record.id.clone(),
-            directory: containers.directory.join(record.id.as_str()),
+            directory: containers.records.directory_of(&record.id),
             views: views.subscribe(),
             commands: sender,
-            endings: broadcast::Sender::new(8),
+            exits: broadcast::Sender::new(EXIT_BACKLOG),
             console: Arc::default(),
             activity: Default::default(),
-            events: containers.events.clone(),
-            restarts: 0.into(),
-            removing: false.into(),
+            events: containers.services.events.clone(),
         });
-        let (vm, journal, vm_was_lost, leases, deadline) = Default::default();
-        (
-            container.clone(),
-            Self {
-                containers,
-                container,
-                record,
-                layers,
-                views,
-                commands,
-                vm,
-                journal,
-                vm_was_lost,
-                told_to_end: None,
-                leases,
-                deadline,
-            },
-        )
+        let lifecycle = Self {
+            containers,
+            container: container.clone(),
+            record,
+            layers,
+            state: StateMachine::new(),
+            views,
+            commands,
+        };
+        (container, lifecycle)
     }
 
-    pub async fn run(mut self) {
+    /// Runs the lifecycle, and the timers of the container's policy, until the container is removed.
+    pub fn spawn(self) {
+        timeouts::enforce(&self.containers, &self.container);
+        tokio::spawn(self.run());
+    }
+
+    async fn run(mut self) {
         loop {
-            let is_spent =
-                self.record.options.auto_remove && self.record.status.phase == Phase::Exited;
-            if is_spent && self.container.restarts.load(Ordering::SeqCst) == 0 {
+            if self.state.is_restart_requested() {
+                self.finish_run_and_restart().await;
+                continue;
+            }
+            if self.record.options.auto_remove && self.record.status.phase == Phase::Exited {
                 self.remove_automatically().await;
             }
             if self.container.is_removed() {
                 break;
             }
-            tokio::select! {
-                biased;
-                is_alive = or_never(self.vm.as_mut().map(|vm| vm.watch.changed())) => {
-                    if is_alive { self.follow_journal().await } else { self.note_vm_gone().await }
-                }
-                Some(command) = self.commands.recv() => self.obey(command).await,
-                () = or_never(self.deadline.map(tokio::time::sleep_until)) => self.meet_deadline().await,
-            }
+            self.handle_next().await;
         }
         self.containers
+            .services
             .images
             .release(&self.record.image, self.layers);
     }
 
-    /// An answer is dropped if the client has gone, and the command stands.
-    async fn obey(&mut self, command: Command) {
-        match command {
-            Command::Start(answer) => drop(answer.send(self.start().await)),
-            Command::Restore(checkpoint, answer) => {
-                drop(answer.send(self.restore(&checkpoint).await))
-            }
-            Command::Checkpoint(name, stop, answer) => {
-                drop(answer.send(self.checkpoint(&name, stop).await))
-            }
-            Command::PrepareSignal(intent, answer) => {
-                drop(answer.send(Ok(self.prepare_signal(intent))))
-            }
-            Command::SetPaused(paused, answer) => drop(answer.send(self.set_paused(paused).await)),
-            Command::Rename(name, answer) => drop(answer.send(self.rename(name).await)),
-            Command::Update(resources, restart, answer) => {
-                drop(answer.send(self.update(resources, restart).await))
-            }
-            Command::Remove { force, answer } => drop(answer.send(self.remove(force).await)),
-            Command::Keep(answer) => {
-                self.record.is_temporary = false;
-                self.publish();
-                let _ = answer.send(self.store(&self.record));
-            }
-            Command::Borrow(answer) => drop(answer.send(self.lend().await)),
-            Command::GiveBack => {
-                self.leases -= 1;
-                if self.record.runner.is_none() && !self.record.status.is_active() {
-                    self.deadline = Some(Instant::now() + LINGER);
+    /// Waits for one thing to happen, and handles it. The runner's news come first, so that a command never acts on a
+    /// state that is out of date.
+    async fn handle_next(&mut self) {
+        let restart_due = self.state.restart_time().map(tokio::time::sleep_until);
+        let standby_unused = self.state.standby().map(Sandbox::until_unused);
+        let journal = self.state.sandbox_mut().map(Sandbox::wait_for_journal);
+        tokio::select! {
+            biased;
+            is_alive = or_never(journal) => {
+                if is_alive {
+                    self.follow_journal().await;
+                } else {
+                    self.handle_runner_exit().await;
                 }
             }
-            Command::EndVm(answer) => {
-                self.end_idle_vm().await;
-                let _ = answer.send(Ok(()));
+            Some(command) = self.commands.recv() => self.handle_command(command).await,
+            () = or_never(restart_due) => self.restart_by_policy().await,
+            () = or_never(standby_unused) => self.end_idle_sandbox().await,
+        }
+    }
+
+    async fn handle_command(&mut self, command: Command) {
+        match command {
+            Command::Start {
+                checkpoint: None,
+                reply,
+            } => send_reply(reply, self.start().await),
+            Command::Start {
+                checkpoint: Some(checkpoint),
+                reply,
+            } => {
+                send_reply(reply, self.start_from(&checkpoint).await);
             }
-            Command::Connect(attachment, answer) => {
-                drop(answer.send(self.connect(attachment).await))
+            Command::PrepareSignal {
+                intent,
+                restart,
+                reply,
+            } => self.prepare_signal(intent, restart, reply).await,
+            Command::SetPaused { paused, reply } => {
+                send_reply(reply, self.set_paused(paused).await)
             }
-            Command::Disconnect(network, answer) => {
-                drop(answer.send(self.disconnect(&network).await))
+            Command::Checkpoint { request, reply } => {
+                send_reply(reply, self.checkpoint(&request).await)
+            }
+            Command::Rename { name, reply } => send_reply(reply, self.rename(name).await),
+            Command::Update {
+                resources,
+                restart,
+                reply,
+            } => send_reply(reply, self.update(resources, restart).await),
+            Command::Keep { reply } => send_reply(reply, self.keep()),
+            Command::Connect { attachment, reply } => {
+                send_reply(reply, self.connect(attachment).await)
+            }
+            Command::Disconnect { network, reply } => {
+                send_reply(reply, self.disconnect(&network).await)
             }
             Command::RefreshGateway => self.refresh_gateway().await,
-            Command::Review => {}
-        }
-    }
-
-    async fn meet_deadline(&mut self) {
-        self.deadline = None;
-        if self.record.status.phase == Phase::Restarting && self.record.runner.is_none() {
-            if let Err(error) = self.launch().await {
-                tracing::warn!("restart container {}: {error}", self.record.id);
+            Command::LeaseSandbox { reply } => send_reply(reply, self.lease_sandbox().await),
+            Command::EndSandbox { reply } => {
+                self.end_idle_sandbox().await;
+                send_reply(reply, Ok(()));
             }
-        } else if self.leases == 0 {
-            self.end_idle_vm().await;
+            Command::Remove { force, reply } => send_reply(reply, self.remove(force).await),
         }
     }
 
+    /// Makes the record, as it is now, what everyone else sees.
     fn publish(&self) {
-        let has_process = matches!(self.record.status.phase, Phase::Running | Phase::Paused);
+        let phase = self.record.status.phase;
         let runner = self
-            .vm
-            .as_ref()
-            .filter(|_| has_process)
-            .map(|vm| vm.runner.clone());
+            .state
+            .active_sandbox()
+            .filter(|_| matches!(phase, Phase::Running | Phase::Paused))
+            .map(|sandbox| sandbox.runner.clone());
         let before = self.views.send_replace(Arc::new(View {
             record: self.record.clone(),
             runner,
+            is_being_removed: self.state.is_removing(),
         }));
-        // A restart that is called off has no exit to tell those who wait.
-        if (before.status.phase, self.record.status.phase) == (Phase::Restarting, Phase::Exited) {
-            self.tell_waiters(false);
+        // A restart that is called off has no exit of its own, and those who wait must still hear of it.
+        if before.status.phase == Phase::Restarting && phase == Phase::Exited {
+            self.notify_waiters();
         }
     }
 
-    fn tell_waiters(&self, removed: bool) {
-        let _ = self.container.endings.send(Ending {
+    /// Tells the clients of `docker wait` that the run has ended, or that the container is gone.
+    fn notify_waiters(&self) {
+        // This fails only if nobody waits.
+        let _ = self.container.exits.send(ExitNotice {
             exit_code: self.record.status.exit_code,
-            removed,
+            is_removed: self.container.is_removed(),
         });
     }
 
-    fn store(&self, record: &Record) -> Result<()> {
-        self.containers
-            .store
-            .commit([Write::put(Table::Containers, &record.id, record)?])
+    /// Writes `record` to the database as this container's.
+    fn save(&self, record: &Record) -> Result<()> {
+        let runner_pid = self.state.run().map(|run| run.sandbox.runner.pid());
+        self.containers.records.save(record, runner_pid)
     }
 
-    /// For a change that has happened whether or not it can be stored.
-    fn store_and_publish(&self) {
-        if let Err(error) = self.store(&self.record) {
+    /// Saves and publishes a change that has happened, and so stands even if it cannot be saved.
+    fn save_and_publish(&self) {
+        if let Err(error) = self.save(&self.record) {
             tracing::warn!("save container {}: {error}", self.record.id);
         }
         self.publish();

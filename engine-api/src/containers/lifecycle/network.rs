@@ -1,122 +1,123 @@
-//! A container's joining and leaving of networks. It has addresses and ports only while it runs.
+//! A container's joining and leaving of networks. It has addresses and published ports only while it runs.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bulkhead_protocol::{Interfaces, Request};
 use bulkhead_vmm::client::Runner;
 
 use super::Lifecycle;
+use crate::containers::links;
 use crate::containers::networking::check_attachment;
 use crate::error::{Error, Result};
-use crate::networks::{Attachment, Member, publications};
+use crate::networks::{Attachment, Endpoint, Member, Networks, publications};
+
+/// The tags that IEEE 802.1Q allows. A VM has one network device, on which each of its networks has a tag.
+const VLAN_IDS: RangeInclusive<u16> = 1..=4094;
 
 impl Lifecycle {
-    /// The runner, if it has the task and a network device.
-    fn networked_runner(&self) -> Option<Arc<Runner>> {
-        let is_up = self.record.runner.is_some()
-            && self.record.status.is_active()
-            && self.record.has_network_device();
-        self.vm
-            .as_ref()
-            .filter(|_| is_up)
-            .map(|vm| vm.runner.clone())
+    fn networks(&self) -> &Networks {
+        &self.containers.services.networks
     }
 
-    fn members(&self, runner: &Arc<Runner>) -> Vec<Member> {
-        let member = |(attachment, seat): (&Attachment, &crate::networks::Seat)| Member {
+    /// The runner, if the container is active and has a network device.
+    fn networked_runner(&self) -> Option<Arc<Runner>> {
+        let sandbox = self.state.active_sandbox()?;
+        self.record
+            .has_network_device()
+            .then(|| sandbox.runner.clone())
+    }
+
+    /// Describes the container for each network on which it has an address.
+    fn memberships(&self, runner: &Arc<Runner>) -> Vec<Member> {
+        let member = |(attachment, endpoint): (&Attachment, &Endpoint)| Member {
             container: self.record.id.clone(),
             container_name: self.record.name.as_str().to_owned(),
-            seat: seat.clone(),
+            endpoint: endpoint.clone(),
             names: self.record.names_on(attachment),
             runner: Some(runner.clone()),
         };
-        self.record.seats().into_iter().map(member).collect()
+        self.record.endpoints().into_iter().map(member).collect()
     }
 
-    /// Before the workload starts: its addresses, its ports and its links to the others.
+    /// Gives a container that is about to start its addresses, its links to its peers, and its published ports.
     pub(super) async fn join_networks(&mut self, runner: &Arc<Runner>) -> Result<()> {
         if !self.record.has_network_device() {
             return Ok(());
         }
-        self.record.linked = self.containers.resolve_links(&self.record)?;
-        self.take_seats(runner).await?;
-        if self
-            .record
-            .seats()
+        self.record.links = links::resolve(&self.containers.index, &self.record)?;
+        self.add_missing_endpoints(runner).await?;
+        let endpoints = self.record.endpoints();
+        // As on Docker, a container that is on internal networks only publishes nothing.
+        if endpoints
             .iter()
-            .all(|(_, seat)| seat.interface.internal)
+            .all(|(_, endpoint)| endpoint.interface.internal)
         {
             return Ok(());
         }
-        let all = self
-            .record
-            .exposed_ports()
-            .filter(|_| self.record.options.publish_all_ports);
-        let bound = publications(&self.record.options.port_bindings, all)?
-            .iter()
-            .map(|wanted| wanted.bind())
-            .collect::<Result<Vec<_>>>();
-        let bound = bound.map_err(|error| {
-            error.prefixed(format_args!(
-                "driver failed programming external connectivity on endpoint {}",
-                self.record.name.as_str()
-            ))
-        })?;
-        self.record.published = bound
-            .iter()
-            .flatten()
-            .map(|(published, _)| *published)
-            .collect();
-        Ok(runner
-            .publish(
-                bound
-                    .into_iter()
-                    .flatten()
-                    .map(|(published, socket)| (published.port, socket))
-                    .collect(),
-            )
-            .await?)
+        self.publish_ports(runner).await
     }
 
-    /// Joins the networks on which it has no seat yet.
-    async fn take_seats(&mut self, runner: &Arc<Runner>) -> Result<()> {
-        let mut new = Vec::new();
-        while let Some(index) = self
+    async fn publish_ports(&mut self, runner: &Runner) -> Result<()> {
+        let options = &self.record.options;
+        let exposed = self
             .record
-            .attachments
-            .iter()
-            .position(|attachment| attachment.seat.is_none())
-        {
-            let is_free = |vlan: &u16| {
-                self.record
-                    .seats()
-                    .iter()
-                    .all(|(_, seat)| seat.interface.vlan != *vlan)
-            };
-            let vlan = (1..4095)
-                .find(is_free)
-                .ok_or_else(|| Error::invalid("a container can be on at most 4094 networks"))?;
-            let seat = self.containers.networks.reserve(
-                &self.record.id,
-                &self.record.attachments[index],
-                vlan,
-            )?;
-            new.push(seat.id.clone());
-            self.record.attachments[index].seat = Some(seat);
+            .exposed_ports()
+            .filter(|_| options.publish_all_ports);
+        let mut bound = Vec::new();
+        for publication in publications(&options.port_bindings, exposed)? {
+            bound.extend(publication.bind().map_err(|error| {
+                error.prefixed(format_args!(
+                    "driver failed programming external connectivity on endpoint {}",
+                    self.record.name.as_str()
+                ))
+            })?);
         }
-        self.configure(runner).await?;
-        for member in self
-            .members(runner)
+        self.record.published = bound.iter().map(|(published, _)| *published).collect();
+        let sockets = bound
             .into_iter()
-            .filter(|member| new.contains(&member.seat.id))
-        {
-            self.containers.networks.introduce(member).await;
+            .map(|(published, socket)| (published.port, socket));
+        Ok(runner.publish(sockets.collect()).await?)
+    }
+
+    /// Takes an address on each of the container's networks on which it has none, and links it to its peers there.
+    async fn add_missing_endpoints(&mut self, runner: &Arc<Runner>) -> Result<()> {
+        let mut added = Vec::new();
+        for index in 0..self.record.attachments.len() {
+            let attachment = &self.record.attachments[index];
+            if attachment.endpoint.is_none() {
+                let endpoint =
+                    self.networks()
+                        .reserve(&self.record.id, attachment, self.free_vlan()?)?;
+                added.push(endpoint.id.clone());
+                self.record.attachments[index].endpoint = Some(endpoint);
+            }
+        }
+        self.configure_network(runner).await?;
+        for member in self.memberships(runner) {
+            if added.contains(&member.endpoint.id) {
+                self.networks().link_to_peers(member).await;
+            }
         }
         Ok(())
     }
 
-    async fn configure(&self, runner: &Runner) -> Result<()> {
-        let settings = self.record.gateway_settings(&self.containers.networks);
+    fn free_vlan(&self) -> Result<u16> {
+        let endpoints = self.record.endpoints();
+        let is_free = |vlan: &u16| {
+            endpoints
+                .iter()
+                .all(|(_, endpoint)| endpoint.interface.vlan != *vlan)
+        };
+        VLAN_IDS
+            .into_iter()
+            .find(is_free)
+            .ok_or_else(|| Error::invalid("a container can be on at most 4094 networks"))
+    }
+
+    /// Tells the gateway, and then the guest, of the container's endpoints as they are now.
+    async fn configure_network(&self, runner: &Runner) -> Result<()> {
+        let settings = self.record.gateway_settings(self.networks());
         let interfaces = settings
             .endpoints
             .iter()
@@ -125,122 +126,129 @@ impl Lifecycle {
         runner.set_network(settings).await?;
         let request = Request::SetNetwork(Interfaces {
             interfaces,
-            files: self.record.etc_files(&self.containers.networks),
+            files: self.record.etc_files(self.networks()),
         });
-        Ok(runner.ask::<()>(&request).await.map(drop)?)
+        runner.ask::<()>(&request).await?;
+        Ok(())
     }
 
-    /// After the host's resolvers or the engine's subnets have changed.
+    /// Sends the gateway its settings anew, after the host's resolvers, the engine's subnets or a name have changed.
     pub(super) async fn refresh_gateway(&self) {
-        if let Some(runner) = self.networked_runner() {
-            let _ = runner
-                .set_network(self.record.gateway_settings(&self.containers.networks))
-                .await;
-        }
-    }
-
-    /// The runner's links are still there; only the daemon has forgotten.
-    pub(super) fn resume_membership(&self) {
-        for member in self.vm.iter().flat_map(|vm| self.members(&vm.runner)) {
-            self.containers.networks.record(member);
-        }
-    }
-
-    pub(super) async fn spread_new_name(&self) {
-        self.refresh_gateway().await;
-        for member in self
-            .networked_runner()
-            .iter()
-            .flat_map(|runner| self.members(runner))
+        if let Some(runner) = self.networked_runner()
+            && let Err(failure) = runner
+                .set_network(self.record.gateway_settings(self.networks()))
+                .await
         {
-            self.containers.networks.spread_names(member).await;
+            tracing::warn!(
+                "update the gateway of container {}: {failure}",
+                self.record.id
+            );
         }
     }
 
+    /// Notes the addresses of a container that is taken over from an earlier daemon. Its runner still has its links.
+    pub(super) fn rejoin_networks(&self, runner: &Arc<Runner>) {
+        for member in self.memberships(runner) {
+            self.networks().update_member(member);
+        }
+    }
+
+    /// Tells the container's own gateway and its peers' of its new name.
+    pub(super) async fn send_names_to_networks(&self) {
+        self.refresh_gateway().await;
+        if let Some(runner) = self.networked_runner() {
+            for member in self.memberships(&runner) {
+                self.networks().send_names_to_peers(member).await;
+            }
+        }
+    }
+
+    /// Frees the addresses of a container that no longer runs.
     pub(super) fn leave_networks(&mut self) {
         self.record.published.clear();
-        for seat in self
-            .record
-            .attachments
-            .iter_mut()
-            .filter_map(|attachment| attachment.seat.take())
-        {
-            self.containers.networks.leave(&self.record.id, &seat);
+        for attachment in &mut self.record.attachments {
+            if let Some(endpoint) = attachment.endpoint.take() {
+                self.containers
+                    .services
+                    .networks
+                    .leave(&self.record.id, &endpoint);
+            }
         }
     }
 
+    /// `docker network connect`. For a container that does not run, it replaces any earlier attachment to that network.
     pub(super) async fn connect(&mut self, mut attachment: Attachment) -> Result<()> {
-        check_attachment(&self.containers.networks, &mut attachment)?;
-        let (name, before) = (attachment.network.clone(), self.record.attachments.clone());
-        if before
-            .iter()
-            .any(|other| other.network == name && other.seat.is_some())
-        {
-            return Err(Error::Forbidden(format!(
-                "endpoint with name {} already exists in network {name}",
-                self.record.name.as_str()
-            )));
-        }
-        let runner = self.networked_runner();
+        check_attachment(self.networks(), &mut attachment)?;
+        let network = attachment.network.clone();
+        let before = self.record.attachments.clone();
         match self
             .record
             .attachments
             .iter_mut()
-            .find(|other| other.network == name)
+            .find(|other| other.network == network)
         {
+            Some(earlier) if earlier.endpoint.is_some() => {
+                return Err(Error::Forbidden(format!(
+                    "endpoint with name {} already exists in network {network}",
+                    self.record.name.as_str()
+                )));
+            }
             Some(earlier) => *earlier = attachment,
             None => self.record.attachments.push(attachment),
         }
-        let joined = match (self.record.check_networking(), &runner) {
-            (Ok(()), Some(runner)) => self.take_seats(runner).await,
-            (checked, _) => checked,
-        };
+        let mut joined = self.record.check_networking();
+        if joined.is_ok()
+            && let Some(runner) = self.networked_runner()
+        {
+            joined = self.add_missing_endpoints(&runner).await;
+        }
         if joined.is_err() {
-            let _ = self.drop_attachment(&name).await;
+            if let Err(error) = self.remove_attachment(&network).await {
+                tracing::warn!(
+                    "undo connecting container {} to {network}: {error}",
+                    self.record.id
+                );
+            }
             self.record.attachments = before;
         }
-        joined.and(self.keep_attachments().await)
+        let saved = self.save_attachments().await;
+        joined.and(saved)
     }
 
+    /// `docker network disconnect`.
     pub(super) async fn disconnect(&mut self, network: &str) -> Result<()> {
-        self.drop_attachment(network)
-            .await
-            .and(self.keep_attachments().await)
+        let removed = self.remove_attachment(network).await;
+        let saved = self.save_attachments().await;
+        removed.and(saved)
     }
 
-    async fn drop_attachment(&mut self, network: &str) -> Result<()> {
-        let index = self
-            .record
-            .attachments
+    async fn remove_attachment(&mut self, network: &str) -> Result<()> {
+        let attachments = &mut self.record.attachments;
+        let Some(index) = attachments
             .iter()
-            .position(|attachment| attachment.network == network);
-        let index = index.ok_or_else(|| {
-            Error::Internal(format!(
+            .position(|attachment| attachment.network == network)
+        else {
+            return Err(Error::Internal(format!(
                 "container {} is not connected to network {network}",
                 self.record.id
-            ))
-        })?;
-        let Some((seat, runner)) = self
-            .record
-            .attachments
-            .remove(index)
-            .seat
-            .zip(self.networked_runner())
-        else {
+            )));
+        };
+        let endpoint = attachments.remove(index).endpoint;
+        let Some((endpoint, runner)) = endpoint.zip(self.networked_runner()) else {
             return Ok(());
         };
-        // The address is given up only once the gateway has dropped its links.
-        let configured = self.configure(&runner).await;
-        self.containers.networks.leave(&self.record.id, &seat);
+        // The address is freed only once the gateway has dropped its links on that network.
+        let configured = self.configure_network(&runner).await;
+        self.networks().leave(&self.record.id, &endpoint);
         configured
     }
 
-    /// A VM that waits for the start may have been booted without a network device.
-    async fn keep_attachments(&mut self) -> Result<()> {
-        if self.leases == 0 {
-            self.end_idle_vm().await;
+    async fn save_attachments(&mut self) -> Result<()> {
+        // A sandbox on standby may have been booted without a network device, so the next start should not use it.
+        if !self.is_being_copied() {
+            self.end_idle_sandbox().await;
         }
         self.publish();
-        self.store(&self.record)
+        self.save(&self.record)
     }
 }

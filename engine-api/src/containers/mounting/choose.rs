@@ -5,42 +5,46 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use bulkhead_vmm::files::MAX_SHARES;
+use tokio::task::block_in_place;
 
-use crate::containers::{Caller, Containers, Record};
+use super::Mounter;
+use crate::containers::{Caller, Record};
 use crate::error::{Error, Result};
-use crate::mounts::{HostPath, Mount, Source, Wanted, WantedSource};
+use crate::host_path::HostPath;
+use crate::mounts::{Mount, MountRequest, RequestedSource, Source};
 use crate::policy::admit_bind;
 
 /// Where clients that know nothing of `DOCKER_HOST` expect the engine.
 const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
 
-impl Containers {
-    /// The record becomes a user of each volume in its mounts, also if this fails halfway.
-    pub(in crate::containers) fn choose_mounts(
-        &self,
-        record: &mut Record,
-        caller: &Caller,
-    ) -> Result<()> {
+impl Mounter {
+    /// Fills in a new record's mounts, and creates the volumes that do not exist. Where two claim one target, the
+    /// request's own mounts come first, then those of `--volumes-from`, then the image's `VOLUME`s.
+    ///
+    /// The container becomes a user of each volume in its mounts. After a failure the caller has to
+    /// [`undo`](Self::undo) that.
+    pub(in crate::containers) fn choose(&self, record: &mut Record, caller: &Caller) -> Result<()> {
         let options = &record.options;
         let binds = options
             .binds
             .iter()
-            .map(|text| Wanted::from_bind(text, &options.volume_driver));
+            .map(|text| MountRequest::from_bind(text, &options.volume_driver));
         let asked = binds
-            .chain(options.mounts.iter().map(Wanted::from_spec))
+            .chain(options.mounts.iter().map(MountRequest::from_spec))
             .collect::<Result<Vec<_>>>()?;
+        // The targets that have a mount so far.
         let mut taken: BTreeSet<_> = options
             .tmpfs
             .keys()
             .map(|path| path.trim_end_matches('/').to_owned())
             .collect();
-        if let Some(twin) = asked
+        if let Some(duplicate) = asked
             .iter()
-            .find(|wanted| !taken.insert(wanted.target.clone()))
+            .find(|request| !taken.insert(request.target.clone()))
         {
             return Err(Error::Invalid(format!(
                 "Duplicate mount point: {}",
-                twin.target
+                duplicate.target
             )));
         }
         // A later container's mount replaces an earlier one's.
@@ -57,22 +61,24 @@ impl Containers {
             .volumes
             .iter()
             .flatten()
-            .map(|(target, _)| Wanted::anonymous(target, &options.volume_driver));
+            .map(|(target, _)| MountRequest::anonymous(target, &options.volume_driver));
         let mut anonymous = declared.collect::<Result<Vec<_>>>()?;
-        anonymous.retain(|wanted| taken.insert(wanted.target.clone()));
+        anonymous.retain(|request| taken.insert(request.target.clone()));
         if taken.len() > MAX_SHARES {
             return Err(Error::Invalid(format!(
                 "a container may have {MAX_SHARES} mounts at most"
             )));
         }
         for mount in inherited {
-            mount
-                .volume()
-                .map_or(Ok(()), |name| self.volumes.add_user(name, &record.id))?;
+            if let Some(name) = mount.volume() {
+                self.volumes.add_user(name, &record.id)?;
+            }
             record.mounts.push(mount);
         }
-        for wanted in asked.into_iter().chain(anonymous) {
-            record.mounts.push(self.provide(wanted, record, caller)?);
+        for request in asked.into_iter().chain(anonymous) {
+            record
+                .mounts
+                .push(self.make_mount(request, record, caller)?);
         }
         record
             .mounts
@@ -80,54 +86,55 @@ impl Containers {
             .try_for_each(|mount| self.admit(mount, caller))
     }
 
-    /// `CONTAINER[:ro|:rw]`
+    /// Returns the mounts that one entry of `--volumes-from`, `CONTAINER[:ro|:rw]`, passes on.
     fn mounts_from(&self, text: &str, caller: &Caller) -> Result<Vec<Mount>> {
         let (name, mode) = text.split_once(':').unwrap_or((text, "rw"));
         if !["ro", "rw"].contains(&mode) {
             return Err(Error::Invalid(format!("invalid mode: {mode}")));
         }
-        // The CLI takes a 404 for a missing image.
-        let view = self.find(name).map_err(Error::invalid)?.view();
+        // A missing container must not give a 404, which the CLI would take for a missing image.
+        let view = self.index.find(name).map_err(Error::invalid)?.view();
         caller.check_reach(&view)?;
         let inherit = |mount: &Mount| {
             let mut mount = Mount {
                 read_only: mount.read_only || mode == "ro",
                 ..mount.clone()
             };
-            mount.forgo_copy();
+            mount.clear_copy();
             mount
         };
         Ok(view.mounts.iter().map(inherit).collect())
     }
 
-    fn provide(
+    /// Turns a request into a mount. A host path may turn out to be a socket, and a volume is created if need be.
+    fn make_mount(
         &self,
-        Wanted {
+        MountRequest {
             target,
             source,
             read_only,
             mode,
-        }: Wanted,
+        }: MountRequest,
         record: &Record,
         caller: &Caller,
     ) -> Result<Mount> {
         let (source, propagation) = match source {
-            WantedSource::Tmpfs(options) => (Source::Tmpfs(options), String::new()),
-            WantedSource::Host {
+            RequestedSource::Tmpfs(options) => (Source::Tmpfs(options), String::new()),
+            RequestedSource::Host {
                 path, propagation, ..
-            } if self.is_engine_socket(&path) => (
-                Source::Engine(path.given.display().to_string()),
+            } if self.is_api_socket(&path) => (
+                Source::ApiSocket(path.given.display().to_string()),
                 propagation,
             ),
-            WantedSource::Host {
+            RequestedSource::Host {
                 path, propagation, ..
             } if path.is_socket() => (Source::Socket(path), propagation),
-            WantedSource::Host {
+            RequestedSource::Host {
                 path,
                 create,
                 propagation,
             } => (Source::Bind { path, create }, propagation),
-            WantedSource::Volume {
+            RequestedSource::Volume {
                 request,
                 subpath,
                 copy,
@@ -159,35 +166,40 @@ impl Containers {
         })
     }
 
+    /// Refuses a mount that the caller's scope or the operator's settings forbid, or whose source is missing.
     fn admit(&self, mount: &mut Mount, caller: &Caller) -> Result<()> {
         caller.admit_mount(mount)?;
-        self.host
-            .settings
-            .allowed_binds
-            .iter()
-            .try_for_each(|allowed| admit_bind(allowed, mount))?;
+        if let Some(allowed) = &self.host.settings.allowed_binds {
+            admit_bind(allowed, mount)?;
+        }
         match &mount.source {
-            Source::Engine(path) => self.host.settings.check_socket_relay(path),
+            Source::ApiSocket(path) => self.host.settings.check_socket_relay(path)?,
             Source::Bind {
                 path,
                 create: false,
-            } if !path.resolved.exists() => Err(Error::Invalid(format!(
-                "invalid mount config for type \"bind\": bind source path does not exist: {}",
-                path.given.display()
-            ))),
-            // Filling it would write where the container may have been allowed only to read.
-            _ if mount.read_only && mount.host_path().is_some_and(|path| path.is_fixed)
-                || !self.needs_copy(mount) =>
-            {
-                mount.forgo_copy();
-                Ok(())
+            } if !block_in_place(|| path.resolved.exists()) => {
+                return Err(Error::Invalid(format!(
+                    "invalid mount config for type \"bind\": bind source path does not exist: {}",
+                    path.given.display()
+                )));
             }
-            _ => Ok(()),
+            _ => {}
         }
+        // Copying the image's files would write to a host directory that policy may have allowed for reading only.
+        let may_not_write = mount.read_only && mount.host_path().is_some_and(|path| path.is_fixed);
+        if may_not_write || !self.needs_copy(mount) {
+            mount.clear_copy();
+        }
+        Ok(())
     }
 
-    fn is_engine_socket(&self, path: &HostPath) -> bool {
-        let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    /// Whether a path is Docker's usual socket, or the very socket that this daemon listens on.
+    fn is_api_socket(&self, path: &HostPath) -> bool {
+        let identity = |path: &Path| {
+            block_in_place(|| path.metadata())
+                .ok()
+                .map(|found| (found.dev(), found.ino()))
+        };
         USUAL_SOCKETS
             .iter()
             .any(|usual| path.given == Path::new(usual) || path.resolved == Path::new(usual))

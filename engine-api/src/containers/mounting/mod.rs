@@ -1,89 +1,124 @@
-//! A container's mounts: chosen when it is created, and handed to each of its VMs.
+//! A container's mounts. They are chosen when it is created (`choose`), and attached to each VM that it gets.
+//!
+//! Volumes and binds reach the guest through a file server, and sockets through a relay in the daemon (`relay`).
 
 mod choose;
 mod relay;
 
 use std::fs::{self, File};
+use std::sync::Arc;
 
 use bulkhead_protocol::Request;
 use bulkhead_protocol::mounts as guest;
 use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::descriptor_path;
 use bulkhead_vmm::files::{Rules, Share};
+use tokio::sync::mpsc;
+use tokio::task::block_in_place;
 
-pub use self::relay::Relayed;
-use super::lifecycle::Command;
-use super::{Container, Containers, Record};
+pub use self::relay::{RelayedConnection, RelayedConnections};
+use super::index::Index;
+use super::{Record, Services};
 use crate::error::{Error, Result};
-use crate::mounts::{HostPath, Mount, Source, host_path};
+use crate::host::Host;
+use crate::host_path::{self, HostPath, IfMissing};
+use crate::mounts::{Mount, Source};
+use crate::volumes::Volumes;
 
-impl Containers {
-    fn writable_host_paths(&self) -> Vec<HostPath> {
-        let of = |record: &Record| -> Vec<_> {
-            record
-                .mounts
-                .iter()
-                .filter(|mount| !mount.read_only)
-                .filter_map(Mount::host_path)
-                .cloned()
-                .collect()
+/// Gives containers their mounts, and keeps count of which volumes they use.
+pub struct Mounter {
+    host: Arc<Host>,
+    volumes: Arc<Volumes>,
+    /// For `--volumes-from`, and to know which of the host's directories some container can write to.
+    index: Arc<Index>,
+    /// Where containers' connections to the API socket are sent.
+    api_connections: mpsc::UnboundedSender<RelayedConnection>,
+}
+
+impl Mounter {
+    /// Also returns the connections that containers will make to the API socket.
+    pub(super) fn new(services: &Services, index: Arc<Index>) -> (Self, RelayedConnections) {
+        let (api_connections, receiver) = mpsc::unbounded_channel();
+        let mounter = Self {
+            host: services.host.clone(),
+            volumes: services.volumes.clone(),
+            index,
+            api_connections,
         };
-        self.all()
-            .iter()
-            .flat_map(|container| of(&container.view()))
-            .collect()
+        (mounter, receiver)
     }
 
-    fn open_host_path(&self, path: &HostPath, create: bool) -> Result<File> {
-        host_path::open(&path.current(|| self.writable_host_paths())?, create).map_err(|error| {
+    /// The host's paths that any container has mounted for writing.
+    fn writable_host_paths(&self) -> Vec<HostPath> {
+        let mut paths = Vec::new();
+        for container in self.index.all() {
+            let view = container.view();
+            let writable = view.mounts.iter().filter(|mount| !mount.read_only);
+            paths.extend(writable.filter_map(Mount::host_path).cloned());
+        }
+        paths
+    }
+
+    fn open_host_path(&self, path: &HostPath, if_missing: IfMissing) -> Result<File> {
+        let resolved = path.current(|| self.writable_host_paths())?;
+        host_path::open(&resolved, if_missing).map_err(|error| {
             Error::Invalid(format!("cannot bind {}: {error}", path.given.display()))
         })
     }
 
-    /// `None` for a mount that the file server has no part in.
+    /// Opens a volume or a bind for the file server. Any other mount gives `None`.
     fn open_share(&self, mount: &Mount) -> Result<Option<Share>> {
         let rules = Rules {
             read_only: mount.read_only,
             is_volume: mount.host_path().is_none(),
         };
         let root = match &mount.source {
-            Source::Bind { path, create } => self.open_host_path(path, *create)?,
+            Source::Bind { path, create: true } => {
+                self.open_host_path(path, IfMissing::CreateDirectory)?
+            }
+            Source::Bind {
+                path,
+                create: false,
+            } => self.open_host_path(path, IfMissing::Fail)?,
             Source::Volume {
                 name,
                 subpath,
                 device,
                 ..
-            } => {
+            } => block_in_place(|| {
                 let path = self.volumes.path(name);
-                let root = match device {
-                    Some(device) => Ok(self.open_host_path(device, false)?),
+                let volume = match device {
+                    Some(device) => Ok(self.open_host_path(device, IfMissing::Fail)?),
                     None => File::open(&path),
                 };
-                let root =
-                    root.and_then(|root| host_path::open_within(root, subpath.as_ref(), rules));
-                root.map_err(|error| {
-                    Error::NotFound(format!(
-                        "cannot access path {}: {error}",
-                        path.join(subpath).display()
-                    ))
-                })?
-            }
-            _ => return Ok(None),
+                volume
+                    .and_then(|volume| host_path::open_within(volume, subpath.as_ref(), rules))
+                    .map_err(|error| {
+                        Error::NotFound(format!(
+                            "cannot access path {}: {error}",
+                            path.join(subpath).display()
+                        ))
+                    })
+            })?,
+            Source::Socket(_) | Source::ApiSocket(_) | Source::Tmpfs(_) => return Ok(None),
         };
         Ok(Some(Share { root, rules }))
     }
 
-    /// The guest must have its root.
-    pub(super) async fn attach_mounts(&self, runner: &Runner, record: &Record) -> Result<()> {
-        let (mut shares, mut mounts) = (Vec::new(), Vec::new());
-        for (number, mount) in (0..).zip(&record.mounts) {
+    /// Attaches a container's volumes, binds and sockets to a guest that has mounted its root. A tmpfs is not among
+    /// them: it is part of the workload.
+    pub(super) async fn attach(&self, runner: &Runner, record: &Record) -> Result<()> {
+        let mut shares = Vec::new();
+        let mut mounts = Vec::new();
+        // The guest knows a share by its position among the shares, and a socket by its position among all mounts.
+        for (position, mount) in (0..).zip(&record.mounts) {
             let source = match (self.open_share(mount)?, &mount.source) {
                 (Some(share), _) => {
                     shares.push(share);
                     guest::Source::Share((shares.len() - 1).try_into().unwrap_or(u8::MAX))
                 }
                 (None, Source::Tmpfs(_)) => continue,
-                (None, _) => guest::Source::Socket(number),
+                (None, _) => guest::Source::Socket(position),
             };
             mounts.push(guest::Mount {
                 target: mount.target.clone(),
@@ -96,11 +131,9 @@ impl Containers {
         }
         self.start_relays(runner, record).await?;
         if !mounts.is_empty() {
+            let user = record.config.user.clone();
             runner
-                .ask::<()>(&Request::Mount(guest::Mounts {
-                    mounts,
-                    user: record.config.user.clone(),
-                }))
+                .ask::<()>(&Request::Mount(guest::Mounts { mounts, user }))
                 .await?;
         }
         Ok(())
@@ -109,61 +142,67 @@ impl Containers {
     /// Whether the mount is of an empty volume that should get the image's files.
     pub(super) fn needs_copy(&self, mount: &Mount) -> bool {
         let is_empty = |share: Share| {
-            fs::read_dir(descriptor_path(&share.root))
-                .is_ok_and(|mut entries| entries.next().is_none())
+            block_in_place(|| {
+                fs::read_dir(descriptor_path(&share.root))
+                    .is_ok_and(|mut entries| entries.next().is_none())
+            })
         };
+        // A volume that cannot be opened fails the start later, with the reason.
         mount.awaits_copy() && self.open_share(mount).ok().flatten().is_some_and(is_empty)
     }
 
-    /// Gives a new container's empty volumes the image's files, which takes a VM. If that fails, so will the start,
-    /// which says why.
-    pub async fn fill_volumes(&self, container: &Container) {
-        if container.view().mounts.iter().any(Mount::awaits_copy) {
-            let _ = container.command(Command::Borrow).await;
-        }
-    }
-
-    pub(super) fn release_volumes(&self, record: &Record) {
-        record
-            .mounts
-            .iter()
-            .filter_map(Mount::volume)
-            .for_each(|name| self.volumes.remove_user(name, &record.id));
-    }
-
-    /// Those that another container has are left.
-    pub(super) fn remove_anonymous_volumes(&self, record: &Record) {
-        for mount in &record.mounts {
-            if let Source::Volume {
-                name,
-                is_anonymous: true,
-                ..
-            } = &mount.source
-            {
-                let _ = self.volumes.remove(name.as_str());
+    /// Makes a container that has been loaded from the database a user of its volumes again.
+    pub(super) fn reclaim_volumes(&self, record: &Record) {
+        for name in record.mounts.iter().filter_map(Mount::volume) {
+            if let Err(error) = self.volumes.add_user(name, &record.id) {
+                tracing::warn!("container {}: {error}", record.id);
             }
         }
     }
 
-    pub async fn remove_with_volumes(&self, container: &Container, force: bool) -> Result<()> {
-        container
-            .remove(force)
-            .await
-            .map(|()| self.remove_anonymous_volumes(&container.view()))
+    /// Notes that a container no longer uses its volumes, which can then be removed.
+    pub(super) fn release_volumes(&self, record: &Record) {
+        for name in record.mounts.iter().filter_map(Mount::volume) {
+            self.volumes.remove_user(name, &record.id);
+        }
     }
 
-    pub(super) fn announce_volumes(&self, record: &Record, action: &str) {
-        for (mount, name) in record
-            .mounts
-            .iter()
-            .filter_map(|mount| Some((mount, mount.volume()?)))
-        {
-            let details = [
-                ("container", record.id.to_string()),
-                ("destination", mount.target.clone()),
-                ("read/write", (!mount.read_only).to_string()),
-            ];
-            self.volumes.announce(name.as_str(), action, details);
+    /// Removes the anonymous volumes of a container that has released them.
+    pub(super) fn remove_anonymous_volumes(&self, record: &Record) {
+        for mount in &record.mounts {
+            let Source::Volume {
+                name,
+                is_anonymous: true,
+                ..
+            } = &mount.source
+            else {
+                continue;
+            };
+            match self.volumes.remove(name.as_str()) {
+                // Another container has it through `--volumes-from`, or it has been removed already.
+                Ok(()) | Err(Error::Conflict(_) | Error::NotFound(_)) => {}
+                Err(error) => tracing::warn!("remove the anonymous volume {name}: {error}"),
+            }
+        }
+    }
+
+    /// Undoes [`choose`](Self::choose) for a container whose creation has failed.
+    pub(super) fn undo(&self, record: &Record) {
+        self.release_volumes(record);
+        self.remove_anonymous_volumes(record);
+    }
+
+    /// Publishes the event `action` for each of a container's volumes.
+    pub(super) fn emit_volume_events(&self, record: &Record, action: &str) {
+        for mount in &record.mounts {
+            if let Some(name) = mount.volume() {
+                let details = [
+                    ("container", record.id.to_string()),
+                    ("destination", mount.target.clone()),
+                    ("read/write", (!mount.read_only).to_string()),
+                ];
+                self.volumes.emit_event(name.as_str(), action, details);
+            }
         }
     }
 }

@@ -1,37 +1,44 @@
-//! Takes a guest's connections to its bound sockets, and dials the host's for it.
+//! Relays the connections that a guest makes to its bound unix sockets: to a socket of the host, or to the API.
 
 use std::collections::HashMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::descriptor_path;
 use tokio::net::UnixStream;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use crate::containers::{Containers, Record};
+use super::Mounter;
+use crate::containers::Record;
 use crate::digest::Id;
 use crate::error::Result;
-use crate::mounts::{Source, host_path};
+use crate::host_path::{self, IfMissing};
+use crate::mounts::Source;
 
-/// Above the runner's own limit, which a runner that has been taken over would not keep.
+/// The most open connections for one container. The runner has a lower limit of its own; this one is for a runner
+/// that a guest has broken into.
 const MAX_CONNECTIONS: usize = 512;
 
 /// A container's connection to the API.
-pub struct Relayed {
+pub struct RelayedConnection {
     pub container: Id,
     pub stream: UnixStream,
-    pub place: OwnedSemaphorePermit,
+    /// Counts against the container's limit of connections until it is dropped.
+    pub permit: OwnedSemaphorePermit,
 }
 
+/// All containers' connections to the API, as they are made.
+pub type RelayedConnections = mpsc::UnboundedReceiver<RelayedConnection>;
+
 enum Destination {
-    Engine,
+    Api,
     Host(PathBuf),
 }
 
-impl Containers {
-    /// The relays last until the runner ends, or this daemon does.
+impl Mounter {
+    /// Starts a task that relays the guest's connections until the runner ends, or this daemon does.
     pub(in crate::containers) async fn start_relays(
         &self,
         runner: &Runner,
@@ -40,11 +47,11 @@ impl Containers {
         let mut destinations = HashMap::new();
         for (number, mount) in (0_u8..).zip(&record.mounts) {
             let destination = match &mount.source {
-                Source::Engine(path) => self
+                Source::ApiSocket(path) => self
                     .host
                     .settings
                     .check_socket_relay(path)
-                    .map(|()| Destination::Engine)?,
+                    .map(|()| Destination::Api)?,
                 Source::Socket(path) => {
                     Destination::Host(path.current(|| self.writable_host_paths())?)
                 }
@@ -55,24 +62,36 @@ impl Containers {
         let Some(last) = destinations.keys().max() else {
             return Ok(());
         };
-        let (relays, places) = (
-            runner.relay(last + 1).await?,
-            Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        );
-        let (id, api) = (record.id.clone(), self.relayed.clone());
+        let relays = runner.relay(last + 1).await?;
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let id = record.id.clone();
+        let api = self.api_connections.clone();
         tokio::spawn(async move {
-            while let Ok(place) = places.clone().acquire_owned().await
+            while let Ok(permit) = permits.clone().acquire_owned().await
                 && let Ok((number, stream)) = relays.accept().await
             {
                 match destinations.get(&number) {
-                    Some(Destination::Engine) => drop(api.send(Relayed {
-                        container: id.clone(),
-                        stream,
-                        place,
-                    })),
-                    Some(Destination::Host(path)) => {
-                        drop(tokio::spawn(carry(stream, path.clone(), place)))
+                    Some(Destination::Api) => {
+                        // This fails only while the daemon is ending.
+                        let _ = api.send(RelayedConnection {
+                            container: id.clone(),
+                            stream,
+                            permit,
+                        });
                     }
+                    Some(Destination::Host(path)) => {
+                        let path = path.clone();
+                        tokio::spawn(async move {
+                            if let Err(error) = relay_to_host(stream, &path).await {
+                                tracing::debug!(
+                                    "relay a connection to {}: {error}",
+                                    path.display()
+                                );
+                            }
+                            drop(permit);
+                        });
+                    }
+                    // The guest dialled a number that is no socket of its own.
                     None => {}
                 }
             }
@@ -81,14 +100,11 @@ impl Containers {
     }
 }
 
-async fn carry(
-    mut guest: UnixStream,
-    path: PathBuf,
-    _place: OwnedSemaphorePermit,
-) -> io::Result<()> {
-    let socket = host_path::open(&path, false)?;
+/// Connects to the host's socket, and copies bytes both ways until either side closes.
+async fn relay_to_host(mut guest: UnixStream, path: &Path) -> io::Result<()> {
+    let socket = host_path::open(path, IfMissing::Fail)?;
     let mut host = UnixStream::connect(descriptor_path(&socket)).await?;
-    // The path has come to name our own socket, which would take this guest for the owner.
+    // If the path now leads to the daemon's own API socket, the guest would be served there as the daemon's user.
     if host.peer_cred()?.pid() == Some(std::process::id().cast_signed()) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }

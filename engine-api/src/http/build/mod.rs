@@ -19,7 +19,10 @@ use super::models::non_empty;
 use super::request::{Request, decode};
 use super::response::{self, Answer, JSON};
 use super::unsupported::unsupported;
-use crate::build::{self, Build, BuildContext, BuildRequest, CacheUse, Cleanup, Plan, Sandbox};
+use crate::build::{
+    self, Build, BuildContext, BuildRequest, CacheUse, Cleanup, Plan, PruneRequest, Pruned,
+    RunOptions,
+};
 use crate::error::{Context, Error, Result};
 use crate::filters::Labels;
 use crate::images::Reference;
@@ -63,7 +66,7 @@ fn json_param<T: DeserializeOwned + Default>(request: &Request, key: &str) -> Re
 }
 
 /// Parses the options for the containers of `RUN` steps.
-fn sandbox(request: &Request) -> Result<Sandbox> {
+fn run_options(request: &Request) -> Result<RunOptions> {
     let host_config = StepHostConfig {
         ulimits: json_param(request, "ulimits")?,
         extra_hosts: request.params("extrahosts"),
@@ -90,7 +93,7 @@ fn sandbox(request: &Request) -> Result<Sandbox> {
     }
     let options = decode(&host_config)?;
     let attachments = attachments(&request.engine.networks, &Value::Null, &options)?;
-    Ok(Sandbox {
+    Ok(RunOptions {
         caller: request.caller.clone(),
         options,
         resources: decode(&host_config)?,
@@ -128,7 +131,7 @@ fn check_supported(request: &Request) -> Result<()> {
 }
 
 fn build_request(request: &Request) -> Result<BuildRequest> {
-    let sandbox = sandbox(request)?;
+    let sandbox = run_options(request)?;
     check_supported(request)?;
     // An argument is null if the user named it without a value, and the client's environment has none.
     let arguments: BTreeMap<String, Option<String>> = json_param(request, "buildargs")?;
@@ -152,7 +155,7 @@ fn build_request(request: &Request) -> Result<BuildRequest> {
             names if names.is_empty() => CacheUse::On,
             names => CacheUse::Only(names),
         },
-        sandbox,
+        run_options,
         cleanup: if request.flag("forcerm") {
             Cleanup::Always
         } else if request.flag_unless_off("rm") {
@@ -174,10 +177,11 @@ pub async fn build(request: Request) -> Result<Answer> {
     let target = request.param("target").map(str::to_owned);
     let is_quiet = request.flag("q");
     let Request { engine, body, .. } = request;
+    let services = engine.build_services();
 
     let mut context = match remote {
-        Some(url) => BuildContext::download(&engine, &wanted.sandbox.caller, &url).await?,
-        None => BuildContext::receive(&engine, body).await?,
+        Some(url) => BuildContext::from_url(&services, &wanted.run_options.caller, &url).await?,
+        None => BuildContext::from_tar(&services.store, body).await?,
     };
     let mut plan = Plan::new(
         &context.take_dockerfile(dockerfile.as_deref())?,
@@ -186,7 +190,7 @@ pub async fn build(request: Request) -> Result<Answer> {
     )?;
     plan.warnings.extend(warnings);
     let (sender, mut reports) = mpsc::channel(8);
-    let building = Build::new(engine, wanted, context, sender)?
+    let building = Build::prepare(services, wanted, context, sender)?
         .run(plan)
         .boxed();
     Ok(response::streamed(JSON, async move |sink| {
@@ -215,12 +219,12 @@ pub async fn prune(request: Request) -> Result<Answer> {
         .number("keep-storage")?
         .max(request.number("reserved-space")?)
         .unwrap_or(0);
-    let (keys, bytes) = build::prune(
-        &request.engine,
-        request.flag("all"),
-        &request.filters()?,
-        keep,
-    )?;
+    let prune = PruneRequest {
+        all: request.flag("all"),
+        filters: &request.filters()?,
+        keep_storage: keep,
+    };
+    let Pruned { keys, bytes } = build::prune_cache(&request.engine.build_services(), &prune)?;
     Ok(response::json(&PruneResponse {
         caches_deleted: non_empty(keys),
         space_reclaimed: bytes,

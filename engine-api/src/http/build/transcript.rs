@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bollard_stubs::models::ImageId;
 use bulkhead_vmm::records::Stream;
 
-use crate::build::{Failure, Report};
+use crate::build::{BuildError, Report};
 use crate::http::progress::Line;
 use crate::http::pull::render;
 use crate::http::response::Sink;
@@ -116,7 +116,7 @@ impl Transcript {
     }
 
     /// Ends the output with the build's error, after all that a quiet build had withheld.
-    pub async fn fail(mut self, Failure { error, exit_code }: Failure) {
+    pub async fn fail(mut self, BuildError { error, exit_code }: BuildError) {
         self.write(Line::error(&error, exit_code)).await;
         for line in self.withheld {
             self.sink.send(line).await;

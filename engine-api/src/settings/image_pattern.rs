@@ -1,21 +1,24 @@
-//! Patterns for the names of images.
+//! Patterns for the names of images, as in `allowed-images` and `[resources.images]`.
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::images::{Reference, Version, split_reference};
+use crate::reference::{Reference, Version, split as split_reference};
 
 /// An image's name, in which `*` stands for anything.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct ImagePattern {
+    /// The pattern as the operator wrote it.
     text: String,
+    /// The repository's full name, with its registry.
     repository: String,
-    /// A tag or a digest.
+    /// The tag or digest, or `None` to match any.
     version: Option<String>,
 }
 
-fn fits(pattern: &str, text: &str) -> bool {
+/// Whether all of `text` matches `pattern`, in which `*` stands for any run of characters.
+fn matches_glob(pattern: &str, text: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else {
         return pattern == text;
     };
@@ -35,7 +38,8 @@ impl TryFrom<String> for ImagePattern {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        // It is read as a name, with a word that no name has in place of each star.
+        // The pattern is parsed as a name, so that `redis` gets its registry and `library/` as names do. A star is not
+        // valid there, so each is replaced meanwhile by a word that no real name has.
         const STAR: &str = "x0star0x";
         let (repository, version) = split_reference(&text.replace('*', STAR))
             .map_err(|error| error.prefixed(format_args!("image pattern {text:?}")))?;
@@ -59,20 +63,20 @@ impl From<ImagePattern> for String {
 }
 
 impl ImagePattern {
-    pub fn fits(&self, name: &Reference) -> bool {
+    pub fn matches(&self, name: &Reference) -> bool {
         // A star in the registry's name must not reach into the path.
         let in_registry = self
             .repository
             .split_once('/')
-            .is_none_or(|(domain, _)| fits(domain, name.repository.domain()));
+            .is_none_or(|(domain, _)| matches_glob(domain, name.repository.domain()));
         let has_version = self
             .version
             .as_ref()
             .is_none_or(|version| match &name.version {
-                Version::Tag(tag) => fits(version, tag),
+                Version::Tag(tag) => matches_glob(version, tag),
                 Version::Digest(digest) => version == "*" || *version == digest.to_string(),
             });
-        in_registry && has_version && fits(&self.repository, &name.repository.to_string())
+        in_registry && has_version && matches_glob(&self.repository, &name.repository.to_string())
     }
 }
 
@@ -81,8 +85,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pattern_fits_the_names_that_it_seems_to() {
-        for (pattern, fitting, other) in [
+    fn a_pattern_matches_the_names_that_it_seems_to() {
+        for (pattern, matching, other) in [
             ("redis", "docker.io/library/redis:7", "example.com/redis"),
             ("redis", "redis", "redis-tools"),
             ("python:3*", "python:3.13", "python"),
@@ -101,7 +105,8 @@ mod tests {
         ] {
             let pattern = ImagePattern::try_from(pattern.to_owned()).unwrap();
             assert!(
-                pattern.fits(&fitting.parse().unwrap()) && !pattern.fits(&other.parse().unwrap()),
+                pattern.matches(&matching.parse().unwrap())
+                    && !pattern.matches(&other.parse().unwrap()),
                 "{pattern:?}"
             );
         }

@@ -1,4 +1,4 @@
-//! VMs of one size that wait for a container. They have no task, so they end with the daemon.
+//! The warm pool: booted VMs of one size that wait for a container. They have no task, so they end with the daemon.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -8,20 +8,23 @@ use std::time::Duration;
 use bulkhead_vmm::client::{Runner, Watch};
 use bulkhead_vmm::machine::MachineConfig;
 use futures_util::future::select_all;
-use tempfile::TempDir;
 use tokio::sync::Notify;
+use tokio::task::block_in_place;
 
-use super::{Source, Supply};
+use super::Origin;
+use super::scratch::ScratchDirectory;
+use super::source::{BlankVm, VmSource};
 use crate::error::Result;
 use crate::lock;
 
+/// The wait after a refill fails. It doubles with each failure in a row.
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 
 pub struct Pool {
     machine: MachineConfig,
     size: usize,
-    /// Oldest first. The last may still be booting, and is then still a better start than none.
+    /// The VMs, oldest first. The last one may still be booting; a container that claims it still saves time.
     spares: Mutex<VecDeque<Spare>>,
     claimed: Notify,
 }
@@ -29,8 +32,10 @@ pub struct Pool {
 struct Spare {
     runner: Arc<Runner>,
     watch: Watch,
+    /// Whether it has booted and warmed up.
     is_ready: bool,
-    _directory: TempDir,
+    /// Holds the runner's socket until a container claims the VM.
+    _directory: ScratchDirectory,
 }
 
 impl Pool {
@@ -43,10 +48,12 @@ impl Pool {
         }
     }
 
+    /// How many VMs the pool holds when it is full.
     pub fn size(&self) -> usize {
         self.size
     }
 
+    /// How many of its VMs have booted and warmed up.
     pub fn ready(&self) -> usize {
         lock(&self.spares)
             .iter()
@@ -54,19 +61,30 @@ impl Pool {
             .count()
     }
 
+    /// Whether the pool's VMs are of the kind that is wanted.
     pub fn serves(&self, wanted: &MachineConfig) -> bool {
         let shape = |machine: &MachineConfig| (machine.memory_mib, machine.cpus, machine.network);
         shape(wanted) == shape(&self.machine)
     }
 
-    pub fn claim(&self, directory: &Path) -> Option<(Runner, Watch)> {
+    /// Takes the oldest VM, if there is one, and moves its runner's socket to `directory`.
+    pub fn claim(&self, directory: &Path) -> Option<BlankVm> {
         let spare = lock(&self.spares).pop_front()?;
         self.claimed.notify_one();
-        Some((spare.runner.move_to(directory).ok()?, spare.watch))
+        match block_in_place(|| spare.runner.move_to(directory)) {
+            Ok(runner) => Some(BlankVm {
+                runner,
+                watch: spare.watch,
+            }),
+            Err(error) => {
+                tracing::warn!("take a VM from the warm pool: {error}");
+                None
+            }
+        }
     }
 
-    /// Makes one VM at a time, for ever.
-    pub async fn keep_full(&self, supply: &Supply) {
+    /// Refills the pool for ever, one VM at a time.
+    pub async fn keep_full(&self, source: &VmSource) {
         let mut back_off = FIRST_BACK_OFF;
         if self.size == 0 {
             return;
@@ -76,8 +94,8 @@ impl Pool {
                 self.await_vacancy().await;
                 continue;
             }
-            supply.spare_core().await;
-            match self.add(supply).await {
+            source.wait_for_spare_core().await;
+            match self.add(source).await {
                 Ok(()) => back_off = FIRST_BACK_OFF,
                 Err(error) => {
                     tracing::warn!("refill the warm pool: {error}");
@@ -88,6 +106,7 @@ impl Pool {
         }
     }
 
+    /// Waits until a VM is claimed or ends by itself.
     async fn await_vacancy(&self) {
         let runners: Vec<_> = lock(&self.spares)
             .iter()
@@ -104,18 +123,20 @@ impl Pool {
         }
     }
 
-    /// Says whether it was still here.
-    fn remove(&self, runner: &Arc<Runner>) -> bool {
+    /// Takes a VM out of the pool, unless a container has claimed it. The caller drops it, outside the lock.
+    fn remove(&self, runner: &Arc<Runner>) -> Option<Spare> {
         let mut spares = lock(&self.spares);
         let index = spares
             .iter()
-            .position(|spare| Arc::ptr_eq(&spare.runner, runner));
-        index.and_then(|index| spares.remove(index)).is_some()
+            .position(|spare| Arc::ptr_eq(&spare.runner, runner))?;
+        spares.remove(index)
     }
 
-    async fn add(&self, supply: &Supply) -> Result<()> {
-        let directory = supply.scratch_directory()?;
-        let ((runner, watch), source) = supply.make(directory.path(), &self.machine).await?;
+    async fn add(&self, source: &VmSource) -> Result<()> {
+        let directory = source.scratch.new_directory()?;
+        let (BlankVm { runner, watch }, origin) = source
+            .clone_or_boot(directory.path(), &self.machine)
+            .await?;
         let runner = Arc::new(runner);
         lock(&self.spares).push_back(Spare {
             runner: runner.clone(),
@@ -123,15 +144,12 @@ impl Pool {
             is_ready: false,
             _directory: directory,
         });
-        // A clone already has the pages that a rehearsal would touch.
-        if source != Source::Template
-            && let Err(error) = supply.rehearse(&runner).await
+        // A clone of a template already has the pages that warming up would touch.
+        if origin != Origin::Template
+            && let Err(error) = source.warm_up(&runner).await
         {
-            return if self.remove(&runner) {
-                Err(error)
-            } else {
-                Ok(())
-            };
+            // If a container has claimed the VM meanwhile, the failure is that container's to deal with.
+            return self.remove(&runner).map_or(Ok(()), |_| Err(error));
         }
         lock(&self.spares)
             .iter_mut()

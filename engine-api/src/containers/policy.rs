@@ -1,67 +1,50 @@
-//! Puts a new container under its policy.
+//! Applies a new container's policy to the rest of its record: quotas, the hardened profile, and secrets.
 
 use std::net::IpAddr;
 
 use bulkhead_vmm::egress::is_private;
 
-use super::record::variable_name;
-use super::{Caller, Containers, Record};
+use super::record::Secrets;
+use super::{Record, variable_name};
 use crate::error::{Error, Result};
-use crate::images::Image;
-use crate::policy::Policy;
+use crate::host::Host;
+use crate::policy::Quotas;
 use crate::settings::{Profile, Size};
 
+/// Whom a hardened container runs as, unless it or its image names a user.
 const NOBODY: &str = "65534:65534";
+/// Where a hardened container, whose root is read-only, gets a tmpfs to write to.
 const SCRATCH_DIRECTORIES: [&str; 2] = ["/tmp", "/run"];
 
-impl Containers {
-    /// What a request by `caller` starts from, before its labels.
-    pub fn policy_for(&self, caller: &Caller) -> Result<Policy> {
-        match &caller.container {
-            Some(view) => Ok(Policy {
-                creator: Some(view.id.clone()),
-                ..view.policy.clone()
-            }),
-            None => Policy::of_operator(&self.host.settings),
-        }
+/// Refuses what the record's policy and its image's `quotas` forbid, and fills in what they prescribe.
+pub(super) fn apply(record: &mut Record, quotas: &Quotas, host: &Host) -> Result<()> {
+    record.resources.apply_defaults(quotas.default, host);
+    record.resources.check_within(quotas.max)?;
+    record.policy.max = quotas.max;
+    record.policy.disk = requested_disk(record)?.or(quotas.default.disk);
+    quotas.max.check_disk(record.policy.disk)?;
+    check_name_servers(record)?;
+    if record.options.privileged {
+        record.policy.check_privileged()?;
     }
+    if record.policy.profile == Profile::Hardened {
+        harden(record)?;
+    }
+    extract_secrets(record);
+    Ok(())
+}
 
-    /// The record has its labels' policy. This adds what follows from that and from the image.
-    pub(super) fn govern(
-        &self,
-        record: &mut Record,
-        image: &Image,
-        is_build_step: bool,
-    ) -> Result<()> {
-        self.images.check_allowed(image, &record.config.image)?;
-        let (defaults, ceiling) = self
-            .host
-            .settings
-            .resources
-            .for_image(&self.images.ancestral_names(image), record.policy.ceiling);
-        record.resources.fill_in(defaults, &self.host);
-        record.resources.check_within(ceiling)?;
-        (record.policy.ceiling, record.policy.disk) =
-            (ceiling, requested_disk(record)?.or(defaults.disk));
-        ceiling.check_disk(record.policy.disk)?;
-        check_name_servers(record)?;
-        if record.options.privileged {
-            record.policy.check_privileged()?;
-        }
-        if record.policy.profile == Profile::Hardened {
-            harden(record, is_build_step)?;
-        }
-        let names = &record.policy.secret_env;
-        let secrets: Vec<_> = record
-            .config
-            .env
-            .extract_if(.., |entry| names.contains(variable_name(entry)))
-            .collect();
-        (record.has_secrets, record.secrets) = (!secrets.is_empty(), Some(Ok(secrets)));
-        Ok(())
+/// Moves the variables that policy calls secret out of the record's `config`.
+fn extract_secrets(record: &mut Record) {
+    let names = &record.policy.secret_env;
+    let is_secret = |entry: &mut String| names.contains(variable_name(entry));
+    let variables: Vec<_> = record.config.env.extract_if(.., is_secret).collect();
+    if !variables.is_empty() {
+        record.secrets = Secrets::Variables(variables);
     }
 }
 
+/// The size of `--storage-opt size=`.
 fn requested_disk(record: &Record) -> Result<Option<Size>> {
     let mut size = None;
     for (key, value) in &record.options.storage_opt {
@@ -75,7 +58,8 @@ fn requested_disk(record: &Record) -> Result<Option<Size>> {
     Ok(size)
 }
 
-/// The gateway asks them for the guest, and believes them.
+/// Refuses `--dns` where it would be a way round the egress list. The gateway sends its queries to those servers, and
+/// opens the list to the addresses that they answer with.
 fn check_name_servers(record: &Record) -> Result<()> {
     let egress = &record.policy.egress;
     let is_barred = |server: &&String| {
@@ -91,8 +75,10 @@ fn check_name_servers(record: &Record) -> Result<()> {
     })
 }
 
-/// A build's steps are there to change the root, as its owner.
-fn harden(record: &mut Record, is_build_step: bool) -> Result<()> {
+/// Applies the hardened profile. A build's step keeps a writable root and its user, since it is there to change the
+/// root.
+fn harden(record: &mut Record) -> Result<()> {
+    let is_build_step = record.is_temporary;
     let Record {
         options, config, ..
     } = record;
@@ -118,7 +104,7 @@ fn harden(record: &mut Record, is_build_step: bool) -> Result<()> {
     Ok(())
 }
 
-/// Once its mounts are known, which take their place.
+/// Gives a hardened container a tmpfs at each scratch directory where it has no other mount.
 pub(super) fn add_scratch_directories(record: &mut Record) {
     if record.policy.profile == Profile::Hardened && record.options.readonly_rootfs {
         for path in SCRATCH_DIRECTORIES

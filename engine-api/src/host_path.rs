@@ -1,5 +1,7 @@
-//! Paths of the host that are bound. Guests can make links in what they have, so a path is checked with its links
-//! resolved, and then opened without following any.
+//! Paths of the host that containers bind.
+//!
+//! A guest can make symbolic links in any directory that it can write to. So a path is checked with its links
+//! resolved, and the resolved path is then opened without following any.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -11,21 +13,25 @@ use bulkhead_vmm::files::{self, Rules};
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use tokio::task::block_in_place;
 
 use crate::error::{Error, Result};
 
+/// The most links that one lookup follows, as Linux's `MAXSYMLINKS`.
 const MAX_LINKS: usize = 40;
 
+/// A path of the host, as it is stored in the records of containers and volumes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostPath {
+    /// The path as the user gave it, cleaned.
     pub given: PathBuf,
-    /// Where it led when it was given.
+    /// The same path with its links resolved, as of when it was given.
     pub resolved: PathBuf,
-    /// Whether it was allowed because of where it led, and so is never resolved again.
+    /// Whether policy allowed the path because of where it led then. If so, it is never resolved again.
     pub is_fixed: bool,
 }
 
-/// An absolute path with no `.` or `..` left, as Docker cleans it.
+/// Removes `.` and `..` from an absolute path without looking at the file system, as Docker does.
 pub fn clean(path: &str) -> Result<PathBuf> {
     if !path.starts_with('/') || path.contains('\0') {
         return Err(Error::Invalid(format!(
@@ -43,22 +49,17 @@ pub fn clean(path: &str) -> Result<PathBuf> {
     Ok(cleaned)
 }
 
-/// Resolves as much of a clean path as exists.
+/// Resolves the links in as much of a clean path as exists, and appends the rest as it is.
 pub fn resolve(path: &Path) -> PathBuf {
-    let resolved = path.ancestors().find_map(|existing| {
-        let rest = path.strip_prefix(existing).ok()?;
-        Some(
-            existing
-                .canonicalize()
-                .ok()?
-                .components()
-                .chain(rest.components())
-                .collect(),
-        )
-    });
-    resolved.unwrap_or_else(|| path.to_owned())
+    let resolve_from = |ancestor: &Path| {
+        let missing = path.strip_prefix(ancestor).ok()?;
+        let existing = ancestor.canonicalize().ok()?;
+        Some(existing.components().chain(missing.components()).collect())
+    };
+    block_in_place(|| path.ancestors().find_map(resolve_from)).unwrap_or_else(|| path.to_owned())
 }
 
+/// Opens one entry of a directory with `O_PATH`. A link is opened itself, and not followed.
 fn open_step(directory: &File, name: &OsStr) -> rustix::io::Result<File> {
     openat(
         directory,
@@ -69,34 +70,44 @@ fn open_step(directory: &File, name: &OsStr) -> rustix::io::Result<File> {
     .map(File::from)
 }
 
-/// Opens a clean path with `O_PATH`, and fails at a link. What is missing is made, as directories, if asked.
-pub fn open(resolved: &Path, create: bool) -> io::Result<File> {
-    resolved
-        .iter()
-        .skip(1)
-        .try_fold(File::open("/")?, |directory, name| {
-            let file = match open_step(&directory, name) {
-                Err(Errno::NOENT) if create => {
-                    match mkdirat(&directory, name, Mode::from_raw_mode(0o755)) {
-                        Ok(()) | Err(Errno::EXIST) => open_step(&directory, name),
+/// What [`open`] does about a part of the path that does not exist.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum IfMissing {
+    Fail,
+    CreateDirectory,
+}
+
+/// Opens a resolved path with `O_PATH`, and fails if any part of it is a link.
+pub fn open(resolved: &Path, if_missing: IfMissing) -> io::Result<File> {
+    block_in_place(|| {
+        let mut file = File::open("/")?;
+        for name in resolved.iter().skip(1) {
+            file = match open_step(&file, name) {
+                Err(Errno::NOENT) if if_missing == IfMissing::CreateDirectory => {
+                    match mkdirat(&file, name, Mode::from_raw_mode(0o755)) {
+                        Ok(()) | Err(Errno::EXIST) => open_step(&file, name),
                         Err(error) => Err(error),
                     }
                 }
                 opened => opened,
             }?;
             if file.metadata()?.is_symlink() {
-                Err(io::Error::other(format!("{name:?} is a symbolic link")))
-            } else {
-                Ok(file)
+                return Err(io::Error::other(format!("{name:?} is a symbolic link")));
             }
-        })
+        }
+        Ok(file)
+    })
 }
 
 /// Opens a volume's subpath. Its links are followed as a guest sees them, for as long as they stay in the volume.
+/// This blocks.
 pub fn open_within(root: File, subpath: &Path, rules: Rules) -> io::Result<File> {
     let steps = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<_>>();
     let leads_out = || io::Error::other("it leads out of the volume");
-    let (mut opened, mut pending, mut links) = (Vec::new(), steps(subpath), 0);
+    // The directories from the root down to where the walk is, and the steps that remain, with the next one last.
+    let mut opened = Vec::new();
+    let mut pending = steps(subpath);
+    let mut links = 0;
     while let Some(step) = pending.pop() {
         match step.to_str() {
             Some(".") => {}
@@ -135,13 +146,14 @@ impl HostPath {
     }
 
     pub fn is_socket(&self) -> bool {
-        self.resolved
-            .metadata()
-            .is_ok_and(|found| found.file_type().is_socket())
+        block_in_place(|| self.resolved.metadata()).is_ok_and(|found| found.file_type().is_socket())
     }
 
-    /// Where it leads now. A link may have been changed, as on Docker; but one inside a directory that a guest has been
-    /// able to write must not come to lead out of that directory.
+    /// Resolves the path anew, for a container's start.
+    ///
+    /// As on Docker, a link in it may have been changed since. But if the path lies inside a directory that some
+    /// container can write to, it must not have come to lead out of that directory, since a guest may have made that
+    /// link. `writable` lists those directories.
     pub fn current(&self, writable: impl FnOnce() -> Vec<Self>) -> Result<PathBuf> {
         let now = if self.is_fixed {
             self.resolved.clone()
@@ -151,7 +163,7 @@ impl HostPath {
         if now == self.resolved {
             return Ok(now);
         }
-        let is_left = |outer: &&Self| {
+        let has_escaped_from = |outer: &&Self| {
             let is_inside = |path: &Path| {
                 [&outer.given, &outer.resolved]
                     .iter()
@@ -160,7 +172,7 @@ impl HostPath {
             (is_inside(&self.given) || is_inside(&self.resolved))
                 && !now.starts_with(&outer.resolved)
         };
-        match writable().iter().find(is_left) {
+        match writable().iter().find(has_escaped_from) {
             None => Ok(now),
             Some(outer) => Err(Error::Forbidden(format!(
                 "the bind source {} now leads to {}, out of {}, which a container can write to; if that is meant, create this container again",
@@ -213,11 +225,12 @@ mod tests {
         fs::create_dir(root.join("other")).unwrap();
         symlink("other", root.join("link")).unwrap();
         assert!(
-            open(&root.join("link/new"), true).is_err() && open(&root.join("link"), false).is_err()
+            open(&root.join("link/new"), IfMissing::CreateDirectory).is_err()
+                && open(&root.join("link"), IfMissing::Fail).is_err()
         );
         assert!(!root.join("other/new").exists());
         assert!(
-            open(&root.join("other/new/deeper"), true)
+            open(&root.join("other/new/deeper"), IfMissing::CreateDirectory)
                 .unwrap()
                 .metadata()
                 .unwrap()

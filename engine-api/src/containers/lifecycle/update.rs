@@ -1,0 +1,81 @@
+//! The commands that change a container's settings: rename, update, and keeping a build's container.
+
+use bulkhead_vmm::task::RestartPolicy;
+
+use super::Lifecycle;
+use crate::containers::{Name, Record, Resources, Restart};
+use crate::error::{Error, Result};
+
+impl Lifecycle {
+    pub(super) async fn rename(&mut self, name: Name) -> Result<()> {
+        if name == self.record.name {
+            return Err(Error::invalid(
+                "Renaming a container with the same name as its current name",
+            ));
+        }
+        let index = &self.containers.index;
+        index
+            .reserve_name(&name, &self.record.id)
+            .map_err(|error| error.prefixed("Error when allocating new name"))?;
+        let renamed = Record {
+            name,
+            ..self.record.clone()
+        };
+        self.save(&renamed)
+            .inspect_err(|_| index.release_name(&renamed.name))?;
+        let old_name = std::mem::replace(&mut self.record, renamed).name;
+        self.publish();
+        index.release_name(&old_name);
+        self.container
+            .emit_event("rename", [("oldName", old_name.to_string())]);
+        self.send_names_to_networks().await;
+        Ok(())
+    }
+
+    /// Applies the limits that `resources` sets, and the restart policy if `restart` names one.
+    pub(super) async fn update(&mut self, resources: Resources, restart: Restart) -> Result<()> {
+        let host = &self.containers.services.host;
+        let mut updated = self.record.clone();
+        updated.resources = self.record.resources.updated(resources);
+        updated.resources.check(host)?;
+        updated.resources.check_within(updated.policy.max)?;
+        if !restart.name.is_empty() {
+            updated.options.restart_policy = restart;
+        }
+        let policy = updated.options.restart_policy.policy()?;
+        if updated.options.auto_remove && policy != RestartPolicy::No {
+            return Err(Error::Conflict(
+                "Restart policy cannot be updated because AutoRemove is enabled for the container"
+                    .to_owned(),
+            ));
+        }
+        match self.state.active_sandbox() {
+            Some(sandbox) if !sandbox.is_large_enough_for(&updated.machine(host)) => {
+                return Err(Error::Conflict(format!(
+                    "the container's VM has {} MiB and {} CPUs, and cannot grow while it runs: stop it, then update",
+                    sandbox.machine.memory_mib, sandbox.machine.cpus
+                )));
+            }
+            Some(sandbox) => {
+                sandbox
+                    .runner
+                    .update(updated.resources.limits(), policy)
+                    .await?
+            }
+            // A sandbox on standby was sized for the old limits, so the next start must not use it.
+            None => self.end_idle_sandbox().await,
+        }
+        self.record.resources = updated.resources;
+        self.record.options = updated.options;
+        self.publish();
+        self.save(&self.record)?;
+        self.container.emit_event("update", []);
+        Ok(())
+    }
+
+    pub(super) fn keep(&mut self) -> Result<()> {
+        self.record.is_temporary = false;
+        self.publish();
+        self.save(&self.record)
+    }
+}

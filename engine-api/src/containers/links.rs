@@ -1,0 +1,109 @@
+//! `--link` on the default bridge. That network has no name lookup, so as on Docker a link is an entry in `/etc/hosts`
+//! and a set of environment variables.
+
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+use super::index::Index;
+use super::{Record, transport_name};
+use crate::error::{Error, Result};
+use crate::networks::BRIDGE;
+
+/// What a container's links gave it when it started. This is stored, so its serialized names must never change.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ResolvedLinks {
+    /// Lines for `/etc/hosts`.
+    pub hosts: String,
+    pub environment: Vec<String>,
+}
+
+/// One entry of `Links`.
+pub struct Link<'a> {
+    pub container: &'a str,
+    /// The name by which the linking container knows that one.
+    pub alias: &'a str,
+}
+
+impl<'a> Link<'a> {
+    /// Parses `db:database`, `/db:/app/database` or `db`.
+    pub fn parse(text: &'a str) -> Self {
+        let (container, alias) = text.split_once(':').unwrap_or((text, text));
+        Self {
+            container: container.trim_start_matches('/'),
+            alias: alias.rsplit('/').next().unwrap_or(alias),
+        }
+    }
+}
+
+/// Looks up the containers that `record` links to, which must be running.
+pub fn resolve(index: &Index, record: &Record) -> Result<ResolvedLinks> {
+    let mut resolved = ResolvedLinks::default();
+    let links = record
+        .attachments
+        .iter()
+        .filter(|attachment| attachment.network == BRIDGE)
+        .flat_map(|attachment| &attachment.links);
+    for Link { container, alias } in links.map(|text| Link::parse(text)) {
+        let target = index
+            .find(container)
+            .map_err(|error| {
+                Error::Invalid(format!("could not get container for {container}: {error}"))
+            })?
+            .view();
+        let Some(endpoint) = target.bridge_endpoint() else {
+            return Err(Error::Internal(format!(
+                "Cannot link to a non running container: {} AS {}/{alias}",
+                target.name, record.name
+            )));
+        };
+        let address = endpoint.interface.address;
+        resolved.hosts += &format!(
+            "{address}\t{alias} {} {}\n",
+            target.config.hostname,
+            target.name.as_str()
+        );
+
+        let prefix = alias.to_uppercase().replace('-', "_");
+        let variables = [format!("NAME={}/{alias}", record.name)]
+            .into_iter()
+            .chain(port_variables(&target, address))
+            .chain(inherited_variables(&target));
+        resolved
+            .environment
+            .extend(variables.map(|variable| format!("{prefix}_{variable}")));
+    }
+    Ok(resolved)
+}
+
+/// `PORT` for the target's lowest exposed port, and four variables for each, such as `PORT_80_TCP_ADDR`.
+fn port_variables(target: &Record, address: Ipv4Addr) -> Vec<String> {
+    let mut ports: Vec<_> = target.exposed_ports().collect();
+    ports.sort();
+    let mut variables = Vec::new();
+    for port in ports {
+        let (number, protocol) = (port.number, transport_name(port));
+        let key = format!("PORT_{number}_{}", protocol.to_uppercase());
+        let url = format!("{protocol}://{address}:{number}");
+        if variables.is_empty() {
+            variables.push(format!("PORT={url}"));
+        }
+        variables.extend([
+            format!("{key}={url}"),
+            format!("{key}_ADDR={address}"),
+            format!("{key}_PORT={number}"),
+            format!("{key}_PROTO={protocol}"),
+        ]);
+    }
+    variables
+}
+
+/// The target's own environment, as `ENV_NAME=value`.
+fn inherited_variables(target: &Record) -> impl Iterator<Item = String> {
+    target
+        .config
+        .env
+        .iter()
+        .filter(|entry| !entry.starts_with("PATH=") && !entry.starts_with("HOME="))
+        .map(|entry| format!("ENV_{entry}"))
+}

@@ -1,0 +1,137 @@
+//! Enforces a container's `ttl`, which removes it, and its `idle-timeout`, which stops it.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime};
+
+use bulkhead_vmm::task::EXPIRY_GRACE;
+
+use super::{Container, Containers, Force, Stop};
+use crate::lock;
+
+/// How often a wait for the expiry looks at the wall clock. Timers stand still while the host sleeps, and it does not.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Tracks the uses of a container that pass through the daemon: execs, attached clients and copies.
+#[derive(Clone)]
+pub struct Activity(Arc<Mutex<Uses>>);
+
+struct Uses {
+    under_way: usize,
+    last_ended: Instant,
+}
+
+/// One use. While it lives, the container is not idle.
+pub struct Busy(Activity);
+
+impl Default for Activity {
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(Uses {
+            under_way: 0,
+            last_ended: Instant::now(),
+        })))
+    }
+}
+
+impl Activity {
+    pub fn begin(&self) -> Busy {
+        lock(&self.0).under_way += 1;
+        Busy(self.clone())
+    }
+
+    /// Counts this moment as a use.
+    pub fn touch(&self) {
+        lock(&self.0).last_ended = Instant::now();
+    }
+
+    fn idle_time(&self) -> Duration {
+        let uses = lock(&self.0);
+        if uses.under_way == 0 {
+            uses.last_ended.elapsed()
+        } else {
+            Duration::ZERO
+        }
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        let Self(Activity(uses)) = self;
+        let mut uses = lock(uses);
+        uses.under_way -= 1;
+        uses.last_ended = Instant::now();
+    }
+}
+
+/// Starts a task for each time limit that the container's policy has.
+pub(super) fn enforce(containers: &Arc<Containers>, container: &Arc<Container>) {
+    let policy = &container.view().policy;
+    if let Some(expires) = policy.expires {
+        spawn_until_removed(
+            container,
+            expire(containers.clone(), container.clone(), expires),
+        );
+    }
+    if let Some(timeout) = policy.idle_timeout {
+        spawn_until_removed(container, stop_when_idle(container.clone(), timeout.0));
+    }
+}
+
+fn spawn_until_removed(container: &Container, work: impl Future<Output = ()> + Send + 'static) {
+    let commands = container.commands.clone();
+    tokio::spawn(async move {
+        tokio::select! {
+            () = work => {}
+            () = commands.closed() => {}
+        }
+    });
+}
+
+async fn expire(containers: Arc<Containers>, container: Arc<Container>, time: SystemTime) {
+    while let Ok(left) = time.duration_since(SystemTime::now()) {
+        tokio::time::sleep(left.min(CLOCK_CHECK_INTERVAL)).await;
+    }
+    container.emit_event("expire", []);
+    stop_within(&container, EXPIRY_GRACE).await;
+    // This task ends with the container's removal, and the volumes go after that, so they need a task of their own.
+    tokio::spawn(async move {
+        if let Err(error) = containers.remove_with_volumes(&container, Force::Yes).await
+            && !container.is_removed()
+        {
+            tracing::warn!("remove the expired container {}: {error}", container.id);
+        }
+    });
+}
+
+async fn stop_when_idle(container: Arc<Container>, timeout: Duration) {
+    let mut views = container.views.clone();
+    while views.wait_for(|view| view.status.is_active()).await.is_ok() {
+        // Traffic does not pass through the daemon, so the runner is asked about that.
+        let since_traffic = match &container.view().runner {
+            Some(runner) => runner.quiet_for().await.ok().flatten(),
+            None => None,
+        };
+        let idle = container
+            .activity
+            .idle_time()
+            .min(since_traffic.unwrap_or(Duration::MAX));
+        if idle < timeout {
+            tokio::time::sleep(timeout - idle).await;
+        } else if container.view().status.is_active() {
+            container.emit_event("idle", []);
+            stop_within(&container, container.view().stop_timeout()).await;
+        }
+    }
+}
+
+/// Stops a container, with SIGKILL after `grace`.
+async fn stop_within(container: &Container, grace: Duration) {
+    let stop = Stop {
+        signal: None,
+        seconds: Some(grace.as_secs().cast_signed()),
+    };
+    if let Err(error) = container.stop(&stop).await
+        && !container.is_removed()
+    {
+        tracing::warn!("stop container {}: {error}", container.id);
+    }
+}

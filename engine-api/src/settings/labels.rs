@@ -1,0 +1,73 @@
+//! `[labels]`: the operator's defaults for the `bulkhead.*` labels, and the syntax of the lists that both share.
+
+use bulkhead_vmm::egress::Rule;
+use serde::{Deserialize, Serialize};
+
+use super::TimeSpan;
+use crate::error::{Error, Result};
+
+/// Each key is a label's name without `bulkhead.`. A container's own label may only be stricter.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct LabelSettings {
+    pub ttl: Option<TimeSpan>,
+    pub idle_timeout: Option<TimeSpan>,
+    egress: Option<Vec<String>>,
+    secret_env: Option<Vec<String>>,
+    pub restart_unhealthy: Option<bool>,
+}
+
+impl LabelSettings {
+    /// The default egress list, or `None` if containers may reach anything.
+    pub fn egress_rules(&self) -> Result<Option<Vec<Rule>>> {
+        let parsed = self
+            .egress
+            .as_ref()
+            .map(|list| parse_egress(&list.join(",")));
+        parsed.transpose().map_err(|error| error.prefixed("egress"))
+    }
+
+    /// The names of the variables that are secret in every container.
+    pub fn secret_names(&self) -> Result<Vec<String>> {
+        let list = self.secret_env.as_deref().unwrap_or_default().join(",");
+        parse_secret_names(&list).map_err(|error| error.prefixed("secret-env"))
+    }
+}
+
+fn split_list(list: &str) -> Vec<&str> {
+    list.split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+        .collect()
+}
+
+/// Parses destinations that are separated by commas, or the word `none`.
+pub fn parse_egress(list: &str) -> Result<Vec<Rule>> {
+    let entries = split_list(list);
+    match entries[..] {
+        ["none"] => Ok(Vec::new()),
+        [] => Err(Error::invalid(
+            "the list is empty; to allow nothing, say none",
+        )),
+        _ if entries.contains(&"none") => Err(Error::invalid("none must stand alone")),
+        _ => entries
+            .iter()
+            .map(|entry| entry.parse().map_err(Error::invalid))
+            .collect(),
+    }
+}
+
+/// Parses the names of environment variables, separated by commas.
+pub fn parse_secret_names(list: &str) -> Result<Vec<String>> {
+    let names = split_list(list);
+    let is_malformed =
+        |name: &&&str| name.contains(|letter: char| letter == '=' || letter.is_whitespace());
+    if let Some(entry) = names.iter().find(is_malformed) {
+        // What follows the name may be the secret itself, so the message leaves it out.
+        let name = entry.split(['=', ' ']).next().unwrap_or_default();
+        return Err(Error::Invalid(format!(
+            "it takes names separated by commas, and {name} is followed by something else"
+        )));
+    }
+    Ok(names.into_iter().map(str::to_owned).collect())
+}
