@@ -1,4 +1,7 @@
-//! Which destinations a container may reach, as pure rules. The gateway applies them.
+//! Egress policy: the rules for which destinations a container may reach.
+//!
+//! This file only parses and compares them. The daemon uses it to check that a container asks for no more than the
+//! operator allows, and the gateway to judge each connection and DNS query.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -7,50 +10,59 @@ use std::str::FromStr;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-/// An entry that cannot be read.
+/// The error for text that is not a valid [`Rule`].
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not NAME, *.NAME, an IPv4 address or ADDRESS/BITS, with an optional :PORT")]
 pub struct BadRule(String);
 
+/// The hosts that a rule is about. Names are in lower case, without a final dot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Target {
+    /// Exactly this name.
     Name(String),
-    /// With its leading dot.
+    /// Every name that ends in this, which starts with a dot: `*.example.org` is `.example.org`.
     Suffix(String),
+    /// An address range, or one address as a range of 32 bits.
     Network(Ipv4Net),
 }
 
-/// One entry of an allow-list.
+/// One entry of an allow-list, such as `example.com`, `*.example.org:443` or `192.0.2.0/24`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {
     target: Target,
+    /// The only port that is allowed, or `None` for all ports and ping.
     port: Option<u16>,
 }
 
-/// A container's limits. The default has none.
+/// A container's egress policy. The default restricts nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Egress {
-    /// All that it may reach.
+    /// The allow-list. `None` allows every destination, and an empty list allows none.
     pub rules: Option<Vec<Rule>>,
     /// Whether private addresses are out of reach, whatever the rules say.
     pub no_private: bool,
 }
 
-/// Whether `address` is not the internet's. Those set aside for documentation count as public.
+/// Returns whether `address` is not on the public internet. The ranges reserved for documentation count as public.
 pub fn is_private(address: Ipv4Addr) -> bool {
-    address.is_private()
-        || address.is_loopback()
-        || address.is_link_local()
-        || matches!(
-            address.octets(),
-            [0 | 224.., ..] | [100, 64..128, ..] | [192, 0, 0, _] | [198, 18 | 19, ..]
-        )
+    match address.octets() {
+        // "This network" (RFC 1122), and multicast with the reserved range above it (RFC 1112).
+        [0 | 224.., ..] => true,
+        // The shared address space of carrier-grade NAT (RFC 6598).
+        [100, 64..128, ..] => true,
+        // IETF protocol assignments (RFC 6890).
+        [192, 0, 0, _] => true,
+        // Benchmarking (RFC 2544).
+        [198, 18 | 19, ..] => true,
+        _ => address.is_private() || address.is_loopback() || address.is_link_local(),
+    }
 }
 
-/// Whether a guest may ever reach `address`. The host's loopback and its link (where clouds keep their credentials) are
-/// not the guest's. To Linux, 0.0.0.0 is loopback too.
+/// Returns whether `address` is a unicast address that a guest may reach under any policy at all. That excludes the
+/// host's loopback, 0.0.0.0/8 (Linux takes 0.0.0.0 for loopback), and link-local addresses, where clouds serve their
+/// credentials.
 pub fn is_ordinary(address: Ipv4Addr) -> bool {
     !(address.octets()[0] == 0
         || address.is_loopback()
@@ -59,43 +71,56 @@ pub fn is_ordinary(address: Ipv4Addr) -> bool {
         || address.is_broadcast())
 }
 
-/// A name that ends in a number could be taken for an address.
+/// The limits of RFC 1035 (2.3.4), for a name as text without its final dot.
+const MAX_LABEL_LENGTH: usize = 63;
+const MAX_NAME_LENGTH: usize = 253;
+
+/// Returns whether `text` is a host name. One whose last label is a number is not: it could be taken for an address.
 fn is_name(text: &str) -> bool {
     let is_label = |label: &str| {
-        (1..64).contains(&label.len())
+        (1..=MAX_LABEL_LENGTH).contains(&label.len())
             && label
                 .bytes()
                 .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
     };
     let is_number = |label: &str| label.bytes().all(|byte| byte.is_ascii_digit());
-    text.len() < 254
+    text.len() <= MAX_NAME_LENGTH
         && text.split('.').all(is_label)
         && !text.rsplit('.').next().is_some_and(is_number)
+}
+
+impl Target {
+    /// Parses the part of a rule before its port, which must be in lower case.
+    fn parse(host: &str) -> Option<Self> {
+        if let Ok(network) = host.parse::<Ipv4Net>() {
+            return Some(Self::Network(network.trunc()));
+        }
+        if let Ok(address) = host.parse::<Ipv4Addr>() {
+            return Some(Self::Network(address.into()));
+        }
+        let name = host.strip_suffix('.').unwrap_or(host);
+        match name.strip_prefix("*.") {
+            Some(parent) if is_name(parent) => Some(Self::Suffix(format!(".{parent}"))),
+            None if is_name(name) => Some(Self::Name(name.to_owned())),
+            _ => None,
+        }
+    }
 }
 
 impl FromStr for Rule {
     type Err = BadRule;
 
     fn from_str(text: &str) -> Result<Self, BadRule> {
-        let (bad, lower) = (|| BadRule(text.to_owned()), text.to_ascii_lowercase());
+        let bad_rule = || BadRule(text.to_owned());
+        let lower = text.to_ascii_lowercase();
         let (host, port) = match lower.split_once(':') {
-            Some((host, port)) => (
-                host,
-                Some(port.parse().ok().filter(|port| *port > 0).ok_or_else(bad)?),
-            ),
+            Some((host, port)) => match port.parse() {
+                Ok(port @ 1..) => (host, Some(port)),
+                _ => return Err(bad_rule()),
+            },
             None => (lower.as_str(), None),
         };
-        let network = host
-            .parse()
-            .ok()
-            .or(host.parse::<Ipv4Addr>().ok().map(Ipv4Net::from));
-        let name = host.strip_suffix('.').unwrap_or(host);
-        let target = match (network, name.strip_prefix("*.")) {
-            (Some(network), _) => Target::Network(network.trunc()),
-            (None, Some(parent)) if is_name(parent) => Target::Suffix(format!(".{parent}")),
-            (None, None) if is_name(name) => Target::Name(name.to_owned()),
-            _ => return Err(bad()),
-        };
+        let target = Target::parse(host).ok_or_else(bad_rule)?;
         Ok(Self { target, port })
     }
 }
@@ -124,12 +149,15 @@ impl fmt::Display for Rule {
             }
             Target::Network(network) => write!(formatter, "{network}"),
         }?;
-        self.port
-            .map_or(Ok(()), |port| write!(formatter, ":{port}"))
+        if let Some(port) = self.port {
+            write!(formatter, ":{port}")?;
+        }
+        Ok(())
     }
 }
 
 impl Rule {
+    /// Returns whether every host of `other` is one of this rule's. A name never covers an address, nor the reverse.
     fn covers_target(&self, other: &Target) -> bool {
         match (&self.target, other) {
             (Target::Name(own), Target::Name(name)) => own == name,
@@ -139,37 +167,46 @@ impl Rule {
         }
     }
 
+    /// Returns whether this rule allows everything that `other` does.
     fn covers(&self, other: &Self) -> bool {
         self.covers_target(&other.target) && (self.port.is_none() || self.port == other.port)
     }
 }
 
 impl Egress {
-    /// Whether it limits nothing.
+    /// Returns whether the policy restricts nothing.
     pub fn is_open(&self) -> bool {
         *self == Self::default()
     }
 
-    /// Whether all that `rule` names is allowed.
+    /// Returns whether the policy allows what `rule` names. A range that is only partly private passes `no_private`,
+    /// which then applies to each address when it is used.
     pub fn allows(&self, rule: &Rule) -> bool {
-        let is_barred = self.no_private
-            && matches!(rule.target, Target::Network(network) if is_private(network.network()) && is_private(network.broadcast()));
-        !is_barred
-            && self
-                .rules
-                .as_ref()
-                .is_none_or(|rules| rules.iter().any(|own| own.covers(rule)))
+        if self.no_private
+            && let Target::Network(network) = rule.target
+            && is_private(network.network())
+            && is_private(network.broadcast())
+        {
+            return false;
+        }
+        match &self.rules {
+            Some(rules) => rules.iter().any(|own| own.covers(rule)),
+            None => true,
+        }
     }
 
-    /// Whether `other` allows nothing more.
+    /// Returns whether `other` is at least as strict as this policy.
     pub fn includes(&self, other: &Self) -> bool {
-        let has_rules = other.rules.as_ref().map_or(self.rules.is_none(), |rules| {
-            rules.iter().all(|rule| self.allows(rule))
-        });
-        has_rules && (other.no_private || !self.no_private)
+        if self.no_private && !other.no_private {
+            return false;
+        }
+        match &other.rules {
+            Some(rules) => rules.iter().all(|rule| self.allows(rule)),
+            None => self.rules.is_none(),
+        }
     }
 
-    /// Whether `address` is allowed as itself, and not by a name. Ping has no port.
+    /// Returns whether `address` is allowed in its own right, and not through a name. `port` is `None` for ping.
     pub fn allows_address(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
         self.allows(&Rule {
             target: Target::Network(address.into()),
@@ -177,17 +214,23 @@ impl Egress {
         })
     }
 
-    /// Whether a name may resolve to `address`: a private one has to be listed itself.
+    /// Returns whether a DNS answer may contain `address`. A private address must be allowed in its own right, or
+    /// whoever controls an allowed name could point it into the host's network.
     pub fn may_resolve_to(&self, address: Ipv4Addr) -> bool {
-        let is_listed = |rules: &Vec<Rule>| {
-            rules
-                .iter()
-                .any(|rule| rule.covers_target(&Target::Network(address.into())))
-        };
-        !is_private(address) || (!self.no_private && self.rules.as_ref().is_none_or(is_listed))
+        if !is_private(address) {
+            return true;
+        }
+        if self.no_private {
+            return false;
+        }
+        let target = Target::Network(address.into());
+        match &self.rules {
+            Some(rules) => rules.iter().any(|rule| rule.covers_target(&target)),
+            None => true,
+        }
     }
 
-    /// The ports that the rules give to a lower-case name, where `None` is all.
+    /// Returns the port of each rule that covers the lower-case `name`, where `None` stands for all ports.
     pub(crate) fn ports_of(&self, name: &str) -> Vec<Option<u16>> {
         let target = Target::Name(name.to_owned());
         self.rules
@@ -242,13 +285,11 @@ mod tests {
 
     #[test]
     fn a_name_leads_to_a_private_address_only_if_that_is_listed() {
-        let (egress, hardened) = (
-            list("example.com 10.0.0.5:443"),
-            Egress {
-                rules: None,
-                no_private: true,
-            },
-        );
+        let egress = list("example.com 10.0.0.5:443");
+        let hardened = Egress {
+            rules: None,
+            no_private: true,
+        };
         let private = "10.0.0.6 172.16.0.1 192.168.1.1 100.100.100.200 127.0.0.1 169.254.169.254 0.0.0.0 198.18.0.1 240.0.0.1";
         for address in private.split(' ').map(|address| address.parse().unwrap()) {
             assert!(
@@ -256,7 +297,8 @@ mod tests {
                 "{address}"
             );
         }
-        let (listed, public) = (Ipv4Addr::new(10, 0, 0, 5), Ipv4Addr::new(198, 51, 100, 1));
+        let listed = Ipv4Addr::new(10, 0, 0, 5);
+        let public = Ipv4Addr::new(198, 51, 100, 1);
         assert!(
             egress.may_resolve_to(listed)
                 && egress.may_resolve_to(public)

@@ -1,4 +1,7 @@
-//! What a runner's gateway is told of its container's networks.
+//! What the daemon tells a runner's gateway about its container's networks. These types are part of the daemon-runner
+//! protocol.
+//!
+//! A guest has one network card, and each of its networks is a VLAN on that card. The tags are private to one guest.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,54 +15,64 @@ use serde::{Deserialize, Serialize};
 
 use crate::egress::Egress;
 
-/// Each packet costs a guest far more than each byte, and ours never cross a real wire.
+/// The MTU of the guest's network card. It is near IPv4's maximum because each packet costs a guest far more than each
+/// byte, and these packets never cross a real wire.
 pub const MTU: u16 = 65520;
 
-/// Everything but the peers and the published ports.
+/// The gateway's configuration, except for its peers and published ports, which come with descriptors.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
-    /// Published ports lead to the first.
+    /// The container's networks. Published ports lead to the first that is not internal.
     pub endpoints: Vec<Endpoint>,
-    /// Where other names are looked up, in order.
+    /// The DNS servers for names that are not containers', in the order in which they are tried.
     pub resolvers: Vec<SocketAddr>,
-    /// The host's address, which a network's gateway address stands for.
+    /// The host's own address. Connections to a network's gateway address are made to this one.
     pub host: Option<Ipv4Addr>,
-    /// All of the engine's networks. The host's routes to these addresses lead somewhere else.
+    /// The subnets of all the daemon's networks. The gateway never dials these addresses, because from the host they
+    /// lead to something other than containers.
     pub subnets: Vec<Ipv4Net>,
-    /// What the container may reach.
+    /// The destinations that the container may reach.
     pub egress: Egress,
-    /// The tag of the network that containers are on unless they choose one. There, `egress` holds for peers too.
+    /// The VLAN of the default network, which containers are on unless they choose another. On that network `egress`
+    /// applies to other containers too.
     pub common_vlan: Option<u16>,
 }
 
-/// A container's place on one network.
+impl Settings {
+    /// Returns the guest's interface on each network, in the order of the endpoints.
+    pub(crate) fn interfaces(&self) -> impl Iterator<Item = &Interface> {
+        self.endpoints.iter().map(|endpoint| &endpoint.interface)
+    }
+}
+
+/// A container's attachment to one network.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Endpoint {
-    /// As the guest has it.
+    /// The VLAN and addresses, as init configures them in the guest.
     pub interface: Interface,
-    /// The network's name, which may follow a container's.
+    /// The network's name. In DNS, `NAME.NETWORK` resolves like `NAME`.
     pub network: String,
-    /// What it is called there.
+    /// The container's DNS names on this network. Reverse lookups give the first.
     pub names: Vec<String>,
-    /// Names that only this container has for others there, and their real ones.
+    /// The container's `--link` aliases, each mapped to the real name of another container on this network.
     pub links: BTreeMap<String, String>,
 }
 
-/// Another container on one of those networks.
+/// Another container on a network that this one is attached to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peer {
-    /// The tag that we, not the peer, have for that network.
+    /// This container's VLAN for that network. The peer may have another.
     pub vlan: u16,
-    /// The only source address that is taken from it.
+    /// The peer's address. Its packets are dropped if they have any other source.
     pub address: Ipv4Addr,
-    /// Its hardware address.
+    /// The peer's MAC address.
     pub mac: [u8; 6],
-    /// What it is called there.
+    /// The peer's DNS names on that network.
     pub names: Vec<String>,
 }
 
-/// A protocol that has ports.
+/// The transport protocol of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Transport {
     /// TCP.
@@ -68,16 +81,16 @@ pub enum Transport {
     Udp,
 }
 
-/// A port of the guest.
+/// A port in the container, such as Docker's `80/tcp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Port {
-    /// Its number.
+    /// The port number.
     pub number: u16,
-    /// Its protocol.
+    /// The protocol that the number belongs to.
     pub transport: Transport,
 }
 
-/// The two ends of a link between runners. Each message on it is one IP packet.
+/// Creates a link between two runners' gateways: a socket pair on which each message is one IP packet.
 pub fn link() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(socketpair(
         AddressFamily::UNIX,
@@ -87,7 +100,7 @@ pub fn link() -> io::Result<(OwnedFd, OwnedFd)> {
     )?)
 }
 
-/// The hardware address that goes with an IP address, as on Docker.
+/// Returns the MAC address for an IP address, by Docker's scheme: `02:42` and then the four octets.
 pub fn mac_for(address: Ipv4Addr) -> [u8; 6] {
     let [a, b, c, d] = address.octets();
     [0x02, 0x42, a, b, c, d]

@@ -1,4 +1,4 @@
-//! The virtio devices and their MMIO transport.
+//! Fuzzes the virtio devices and their MMIO transport, with a guest whose memory and register accesses are the input.
 
 #![no_main]
 

@@ -1,4 +1,5 @@
-//! Dockerfiles, and the words in them.
+//! Fuzzes the Dockerfile parser and variable expansion. Neither may panic, a quoted text must expand to itself, and
+//! every parse error must name its line. An expansion may fail, so its other results are ignored.
 
 #![no_main]
 
@@ -15,9 +16,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             escape, statements, ..
         }) => {
             let expander = Expander::new(escape, &variables);
-            statements
-                .iter()
-                .for_each(|statement| drop(expander.word(&statement.text)));
+            for statement in &statements {
+                let _ = expander.word(&statement.text);
+            }
         }
         Err(error) => assert!(
             error

@@ -1,4 +1,4 @@
-//! FUSE messages at the file server.
+//! Fuzzes the file server with FUSE requests, and checks that they change nothing but its writable shares.
 
 #![no_main]
 

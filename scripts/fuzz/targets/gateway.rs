@@ -1,4 +1,4 @@
-//! Frames, packets and DNS queries at the gateway.
+//! Fuzzes the gateway with the frames, packets and DNS queries of a guest and of a peer.
 
 #![no_main]
 

@@ -1,8 +1,10 @@
-//! The tars of layers, archives and build contexts, and the paths in them.
+//! Fuzzes the tar reader that layers, archives and build contexts go through, and checks that no entry's path can lead
+//! out of the directory that it is unpacked in.
 
 #![no_main]
 
 use std::io;
+use std::ops::Range;
 use std::path::{Component, Path};
 
 use bulkhead_tar::{Reader, clean, matches, resolve, rooted};
@@ -12,22 +14,26 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     read(&with_checksums(input));
 });
 
-/// The fuzzer would seldom get past a header by itself.
+/// The `chksum` field of a tar header.
+const CHECKSUM: Range<usize> = 148..156;
+const BLOCK_SIZE: usize = 512;
+
+/// Fills in the checksum of each block where that field starts with a NUL. The fuzzer would seldom get past a header
+/// without this help.
 fn with_checksums(input: &[u8]) -> Vec<u8> {
     let mut tar = input.to_vec();
-    for block in tar
-        .as_chunks_mut::<512>()
-        .0
-        .iter_mut()
-        .filter(|block| block[148] == 0)
-    {
-        block[148..156].fill(b' ');
-        let sum: u32 = block.iter().copied().map(u32::from).sum();
-        block[148..155].copy_from_slice(format!("{sum:06o}\0").as_bytes());
+    for block in tar.as_chunks_mut::<BLOCK_SIZE>().0 {
+        if block[CHECKSUM.start] == 0 {
+            // The sum counts its own field as spaces.
+            block[CHECKSUM].fill(b' ');
+            let sum: u32 = block.iter().copied().map(u32::from).sum();
+            block[CHECKSUM].copy_from_slice(format!("{sum:06o}\0 ").as_bytes());
+        }
     }
     tar
 }
 
+/// Reads every entry, up to the first error.
 fn read(tar: &[u8]) {
     let mut reader = Reader::new(tar);
     while let Ok(Some(entry)) = reader.next_entry() {
@@ -42,6 +48,7 @@ fn read(tar: &[u8]) {
                 "{path:?} can escape"
             );
         }
+        // These two calls only have to return without a panic.
         matches(
             &entry.link_target.to_string_lossy(),
             &entry.path.to_string_lossy(),

@@ -1,4 +1,5 @@
-//! The frames and messages between host and guest.
+//! Fuzzes the frames and messages between host and guest. Decoding may fail but must not panic, so its results are
+//! ignored, and a frame that was read must be written back as the same bytes.
 
 #![no_main]
 

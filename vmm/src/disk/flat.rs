@@ -1,4 +1,4 @@
-//! A container's own disk: one sparse file, byte for byte.
+//! A container's own disk, which holds the upper layer of its overlay: one sparse file, byte for byte.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -8,12 +8,14 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::{Disk, range_within};
 
+/// A raw disk image. The guest cannot make the file longer.
 pub struct FlatDisk {
     file: File,
     size: u64,
 }
 
 impl FlatDisk {
+    /// Uses `file` as a disk of the file's present length.
     pub fn new(mut file: File) -> io::Result<Self> {
         Ok(Self {
             size: file.seek(SeekFrom::End(0))?,

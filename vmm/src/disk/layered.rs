@@ -1,7 +1,8 @@
 //! An image's disk: a stack of deltas, each holding the blocks that one layer wrote.
 //!
-//! A delta file is its data, a table of extents, and a footer. The footer names this build and the build below it,
-//! because building the same layer twice gives different bytes, and a delta fits only the very one that it was made on.
+//! A delta file has three parts: the data, a table of [`Extent`]s, and a [`Footer`]. Data roots store these files, so
+//! the format is fixed. The footer names this build and the build below it, because building the same layer twice gives
+//! different bytes, and a delta fits only the very build that it was made on.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
@@ -15,32 +16,35 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::{Disk, SIZE, range_within};
 
 const MAGIC: [u8; 8] = *b"BLKHDLT2";
-/// Bounds the memory that a hostile builder can make us use by scattering its writes.
+/// The most extents in a disk. It bounds the memory that a hostile builder can make us use by scattering its writes.
 const MAX_EXTENTS: usize = 1 << 20;
 
-/// Names one build of one delta.
+/// A random id that is given to a delta when it is sealed.
 pub type BuildId = [u8; 16];
 
-/// Where a delta stands in its stack.
+/// The ids that say which deltas may be stacked on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lineage {
-    /// This build.
+    /// The id of this delta.
     pub id: BuildId,
-    /// The build that it was made on; zeros for the bottom one.
+    /// The id of the delta that this one was built on, or zeros at the bottom of a stack.
     pub parent: BuildId,
 }
 
+/// The last bytes of a sealed delta.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct Footer {
     id: BuildId,
     parent: BuildId,
+    /// Where the data ends and the table of extents begins.
     table_offset: U64,
     magic: [u8; 8],
     /// The CRC-32 of all of the file that comes before it.
     checksum: U32,
 }
 
+/// An entry of a delta's table: a range of the disk, and where the file has its bytes.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct Extent {
@@ -49,19 +53,25 @@ struct Extent {
     file_offset: U64,
 }
 
-/// Where a range of the disk is kept. Neighbours that continue each other are equal, and so merge.
+/// Where a range of the disk is stored. Adjacent ranges that are also adjacent in one file have equal locations, so the
+/// map merges them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Place {
+struct Location {
+    /// An index into [`LayeredDisk::files`].
     file: usize,
-    /// The offset in the file less the offset on the disk, wrapping.
+    /// The offset in the file minus the offset on the disk, with wrapping.
     shift: u64,
 }
 
+/// A disk made of sealed deltas and at most one open delta, which takes all writes.
 pub struct LayeredDisk {
+    /// The deltas, bottom first. An open one is the last.
     files: Vec<File>,
-    map: RangeMap<u64, Place>,
+    /// The topmost location of each range of the disk that was ever written. The rest reads as zeros.
+    map: RangeMap<u64, Location>,
+    /// The id of the topmost sealed delta, which is the parent of the open one.
     top_id: BuildId,
-    /// While the last file is being written: its length.
+    /// The length of the open delta, or `None` if the disk is read-only.
     open_length: Option<u64>,
 }
 
@@ -72,21 +82,22 @@ fn damaged() -> io::Error {
     )
 }
 
-/// The footer, and the number of extents before it.
+/// Reads and checks a sealed delta's footer, and returns it with the number of extents before it.
 fn read_footer(mut file: &File) -> io::Result<(Footer, usize)> {
-    let offset = file
-        .seek(SeekFrom::End(0))?
+    let file_length = file.seek(SeekFrom::End(0))?;
+    let footer_offset = file_length
         .checked_sub(size_of::<Footer>() as u64)
         .ok_or_else(damaged)?;
     let mut footer = Footer::new_zeroed();
-    file.read_exact_at(footer.as_mut_bytes(), offset)?;
-    let table_length = offset
+    file.read_exact_at(footer.as_mut_bytes(), footer_offset)?;
+    let table_length = footer_offset
         .checked_sub(footer.table_offset.get())
-        .and_then(|length| usize::try_from(length).ok());
-    match table_length.map(|length| length / size_of::<Extent>()) {
-        Some(count) if footer.magic == MAGIC && count <= MAX_EXTENTS => Ok((footer, count)),
-        _ => Err(damaged()),
+        .ok_or_else(damaged)?;
+    let count = usize::try_from(table_length).map_err(|_| damaged())? / size_of::<Extent>();
+    if footer.magic != MAGIC || count > MAX_EXTENTS {
+        return Err(damaged());
     }
+    Ok((footer, count))
 }
 
 /// Reads the lineage of a sealed delta.
@@ -97,60 +108,67 @@ pub fn lineage(file: &File) -> io::Result<Lineage> {
     })
 }
 
-/// Where a sealed delta has its checksum, and what that should be.
-fn checksum(mut file: &File) -> io::Result<(u64, U32)> {
-    let end = file.seek(SeekFrom::End(-4))?;
+/// Computes the CRC-32 of the first `length` bytes of `file`.
+fn checksum(mut file: &File, length: u64) -> io::Result<U32> {
     file.rewind()?;
-    let (mut covered, mut hasher) = (
-        BufReader::with_capacity(256 << 10, file.take(end)),
-        crc32fast::Hasher::new(),
-    );
-    while let chunk @ [_, ..] = covered.fill_buf()? {
+    let mut reader = BufReader::with_capacity(256 << 10, file.take(length));
+    let mut hasher = crc32fast::Hasher::new();
+    while let chunk @ [_, ..] = reader.fill_buf()? {
         hasher.update(chunk);
         let count = chunk.len();
-        covered.consume(count);
+        reader.consume(count);
     }
-    Ok((end, hasher.finalize().into()))
+    Ok(hasher.finalize().into())
 }
 
-/// Reads a sealed delta through, and says whether it is as it was made.
+/// Returns the offset of a sealed delta's checksum, which is the last field of the file.
+fn checksum_offset(mut file: &File) -> io::Result<u64> {
+    const CHECKSUM_SIZE: i64 = 4;
+    file.seek(SeekFrom::End(-CHECKSUM_SIZE))
+}
+
+/// Reads the whole of a sealed delta, and returns whether it matches its checksum. An unreadable one does not.
 pub fn is_intact(file: &File) -> bool {
-    read_footer(file)
-        .is_ok_and(|(footer, _)| checksum(file).is_ok_and(|(_, found)| found == footer.checksum))
+    let verify = || -> io::Result<bool> {
+        let (footer, _) = read_footer(file)?;
+        Ok(checksum(file, checksum_offset(file)?)? == footer.checksum)
+    };
+    verify().unwrap_or_else(|error| {
+        tracing::warn!(%error, "could not verify a delta of an image's disk");
+        false
+    })
 }
 
-/// The part of a request's buffer that belongs to `part`, which lies within `whole`.
-fn span(whole: &Range<u64>, part: &Range<u64>) -> Range<usize> {
+/// Returns the indices of `part` in a buffer that holds the disk's range `whole`. `part` must lie within `whole`.
+fn buffer_range(whole: &Range<u64>, part: &Range<u64>) -> Range<usize> {
     let index = |offset: u64| usize::try_from(offset - whole.start).unwrap_or(usize::MAX);
     index(part.start)..index(part.end)
 }
 
 impl LayeredDisk {
-    /// Stacks the sealed deltas, bottom first. Writes go to `open`, an empty file, or fail without one.
+    /// Stacks the `sealed` deltas, which come bottom first. Writes go to `open`, an empty file, and fail without one.
     pub fn new(sealed: Vec<File>, open: Option<File>) -> io::Result<Self> {
         let mut map = RangeMap::new();
         let mut top_id = BuildId::default();
         for (index, file) in sealed.iter().enumerate() {
             let (footer, count) = read_footer(file)?;
-            if std::mem::replace(&mut top_id, footer.id) != footer.parent {
+            if footer.parent != top_id {
                 return Err(io::Error::other(
                     "a delta of the image's disk was built on another parent",
                 ));
             }
+            top_id = footer.id;
             let mut table =
                 Extent::new_vec_zeroed(count).map_err(|_| io::ErrorKind::OutOfMemory)?;
             file.read_exact_at(table.as_mut_bytes(), footer.table_offset.get())?;
-            for Extent {
-                disk_offset,
-                length,
-                file_offset,
-            } in table
-            {
-                let range = range_within(disk_offset.get(), length.get(), SIZE)
-                    .ok()
-                    .filter(|range| !range.is_empty());
-                let shift = file_offset.get().wrapping_sub(disk_offset.get());
-                map.insert(range.ok_or_else(damaged)?, Place { file: index, shift });
+            for extent in table {
+                let range = match range_within(extent.disk_offset.get(), extent.length.get(), SIZE)
+                {
+                    Ok(range) if !range.is_empty() => range,
+                    _ => return Err(damaged()),
+                };
+                let shift = extent.file_offset.get().wrapping_sub(range.start);
+                map.insert(range, Location { file: index, shift });
             }
         }
         let open_length = open.as_ref().map(|_| 0);
@@ -162,14 +180,14 @@ impl LayeredDisk {
         })
     }
 
-    /// Splits `whole` into pieces that each have one place, or none.
-    fn pieces(&self, whole: &Range<u64>) -> Vec<(Range<u64>, Option<Place>)> {
+    /// Splits `whole` into ascending pieces that each have one location, or none if they were never written.
+    fn pieces(&self, whole: &Range<u64>) -> Vec<(Range<u64>, Option<Location>)> {
         let clip = |range: &Range<u64>| range.start.max(whole.start)..range.end.min(whole.end);
-        let kept = self
+        let stored = self
             .map
             .overlapping(whole)
-            .map(|(range, place)| (clip(range), Some(*place)));
-        let mut pieces: Vec<_> = kept
+            .map(|(range, location)| (clip(range), Some(*location)));
+        let mut pieces: Vec<_> = stored
             .chain(self.map.gaps(whole).map(|gap| (gap, None)))
             .collect();
         pieces.retain(|(range, _)| !range.is_empty());
@@ -181,10 +199,10 @@ impl LayeredDisk {
 impl Disk for LayeredDisk {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let whole = range_within(offset, buffer.len() as u64, SIZE)?;
-        for (range, place) in self.pieces(&whole) {
-            let part = &mut buffer[span(&whole, &range)];
-            match place {
-                Some(Place { file, shift }) => {
+        for (range, location) in self.pieces(&whole) {
+            let part = &mut buffer[buffer_range(&whole, &range)];
+            match location {
+                Some(Location { file, shift }) => {
                     self.files[file].read_exact_at(part, range.start.wrapping_add(shift))?
                 }
                 None => part.fill(0),
@@ -195,19 +213,18 @@ impl Disk for LayeredDisk {
 
     fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
         let mut length = self.open_length.ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
-        let (top, whole) = (
-            self.files.len() - 1,
-            range_within(offset, data.len() as u64, SIZE)?,
-        );
-        for (range, place) in self.pieces(&whole) {
-            let part = &data[span(&whole, &range)];
-            if let Some(Place { shift, .. }) = place.filter(|place| place.file == top) {
+        let top = self.files.len() - 1;
+        let whole = range_within(offset, data.len() as u64, SIZE)?;
+        // A piece that the open delta already has is overwritten there, and any other is appended to it.
+        for (range, location) in self.pieces(&whole) {
+            let part = &data[buffer_range(&whole, &range)];
+            if let Some(Location { shift, .. }) = location.filter(|location| location.file == top) {
                 self.files[top].write_all_at(part, range.start.wrapping_add(shift))?;
             } else if self.map.len() < MAX_EXTENTS {
                 self.files[top].write_all_at(part, length)?;
                 self.map.insert(
                     range.clone(),
-                    Place {
+                    Location {
                         file: top,
                         shift: length.wrapping_sub(range.start),
                     },
@@ -221,7 +238,7 @@ impl Disk for LayeredDisk {
         Ok(())
     }
 
-    /// An unsealed delta is thrown away after a crash, so only sealing needs to reach the disk.
+    /// Does nothing: an unsealed delta is thrown away after a crash, so only sealing needs to sync.
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
@@ -237,30 +254,30 @@ impl Disk for LayeredDisk {
             .ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
         let top = self.files.len() - 1;
         let mut tail = Vec::new();
-        for (range, place) in self.map.iter().filter(|(_, place)| place.file == top) {
+        for (range, location) in self.map.iter().filter(|(_, location)| location.file == top) {
             let extent = Extent {
                 disk_offset: range.start.into(),
                 length: (range.end - range.start).into(),
-                file_offset: range.start.wrapping_add(place.shift).into(),
+                file_offset: range.start.wrapping_add(location.shift).into(),
             };
             tail.extend(extent.as_bytes());
         }
         let mut id = BuildId::default();
         rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
-        tail.extend(
-            Footer {
-                id,
-                parent: self.top_id,
-                table_offset: table_offset.into(),
-                magic: MAGIC,
-                checksum: U32::ZERO,
-            }
-            .as_bytes(),
-        );
-        self.files[top].write_all_at(&tail, table_offset)?;
-        let (place, checksum) = checksum(&self.files[top])?;
-        self.files[top].write_all_at(checksum.as_bytes(), place)?;
-        self.files[top].sync_data()
+        let footer = Footer {
+            id,
+            parent: self.top_id,
+            table_offset: table_offset.into(),
+            magic: MAGIC,
+            checksum: U32::ZERO,
+        };
+        tail.extend(footer.as_bytes());
+
+        let file = &self.files[top];
+        file.write_all_at(&tail, table_offset)?;
+        let offset = checksum_offset(file)?;
+        file.write_all_at(checksum(file, offset)?.as_bytes(), offset)?;
+        file.sync_data()
     }
 }
 
@@ -275,12 +292,13 @@ mod tests {
         files.iter().map(|file| file.try_clone().unwrap()).collect()
     }
 
+    /// Returns a sealed delta on top of `below` that holds `writes`, each an offset and its data.
     fn build(below: &[File], writes: &[(u16, Vec<u8>)]) -> File {
         let file = tempfile::tempfile().unwrap();
         let mut disk = LayeredDisk::new(copies(below), Some(file.try_clone().unwrap())).unwrap();
-        writes
-            .iter()
-            .for_each(|(offset, data)| disk.write((*offset).into(), data).unwrap());
+        for (offset, data) in writes {
+            disk.write((*offset).into(), data).unwrap();
+        }
         disk.seal().unwrap();
         assert!(disk.write(0, b"late").is_err());
         file
@@ -323,7 +341,8 @@ mod tests {
             layers in vec(vec((0..300_u16, vec(any::<u8>(), 0..80)), 0..10), 1..4),
             from in 0..380_usize,
         ) {
-            let (mut model, mut stack) = (vec![0; 380], Vec::new());
+            let mut model = vec![0; 380];
+            let mut stack = Vec::new();
             for writes in &layers {
                 stack.push(build(&stack, writes));
                 for (offset, data) in writes {

@@ -1,4 +1,5 @@
-//! The file server against a guest that sends the fuzzer's input.
+//! The entry point of the `file_server` fuzz target, which runs the file server against a guest that sends the fuzzer's
+//! input.
 
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -10,15 +11,16 @@ use zerocopy::IntoBytes;
 
 use super::replies::Replies;
 use super::session::Session;
-use super::wire::opcode::{LOOKUP, SYNCFS};
-use super::wire::{ROOT, RequestHeader};
+use super::wire::{FUSE_LOOKUP, FUSE_ROOT_ID, FUSE_SYNCFS, InHeader};
 use super::{Rules, Share};
 
-/// The input is a run of requests, each after an opcode, a node and a length. `top` is an empty directory. It fails if
-/// the guest changes what is read-only, or what is outside its shares.
+/// Runs one fuzz input in the empty directory `top`. The input is a series of requests, each after one byte for its
+/// opcode, one for its node id and one for its length. This fails if the guest changed a read-only share, or anything
+/// outside its shares.
 pub fn fuzz_file_server(top: &Path, mut input: &[u8]) -> anyhow::Result<()> {
-    let (mut shares, names) = (Vec::new(), ["outside", "read-only", "bind", "volume"]);
-    for name in names {
+    let mut shares = Vec::new();
+    // The first is left out of the session below.
+    for name in ["outside", "read-only", "bind", "volume"] {
         fs::create_dir(top.join(name))?;
         fs::write(top.join(name).join("f"), name)?;
         symlink("../outside", top.join(name).join("l"))?;
@@ -31,34 +33,45 @@ pub fn fuzz_file_server(top: &Path, mut input: &[u8]) -> anyhow::Result<()> {
             rules,
         });
     }
-    let guarded = || {
-        let look = |path: &str| {
+    let protected_state = || {
+        let state_of = |path: &str| {
             fs::metadata(top.join(path))
                 .and_then(|found| Ok((found.modified()?, found.len(), found.permissions())))
         };
-        ["outside", "outside/f", "read-only", "read-only/f"].map(|path| look(path).ok())
+        ["outside", "outside/f", "read-only", "read-only/f"].map(|path| state_of(path).ok())
     };
-    let (before, (link, _runner)) = (guarded(), UnixStream::pair()?);
+    let before = protected_state();
+    let (link, _runner) = UnixStream::pair()?;
     link.set_nonblocking(true)?;
     let mut session = Session::new(
         shares.split_off(1),
         rustix::process::geteuid().as_raw(),
         Replies::new(link),
     )?;
-    let mut send = |opcode, node, body: &[u8]| {
-        let mut header = RequestHeader::default();
-        (header.opcode, header.node) = (opcode, node);
+    let mut send = |opcode, nodeid, body: &[u8]| {
+        let header = InHeader {
+            opcode,
+            nodeid,
+            ..InHeader::default()
+        };
         session.serve(&[header.as_bytes(), body].concat());
         session.retry_locks();
     };
-    [b"0\0", b"1\0", b"2\0"]
-        .iter()
-        .for_each(|name| send(LOOKUP, ROOT, *name));
+    for share in [b"0\0", b"1\0", b"2\0"] {
+        send(FUSE_LOOKUP, FUSE_ROOT_ID, share);
+    }
     while let [opcode, node, length, rest @ ..] = input {
         let body;
         (body, input) = rest.split_at(rest.len().min((*length).into()));
-        send(u32::from(*opcode) % (SYNCFS + 1), (node % 12).into(), body);
+        send(
+            u32::from(*opcode) % (FUSE_SYNCFS + 1),
+            (node % 12).into(),
+            body,
+        );
     }
-    ensure!(guarded() == before, "the guest has crossed a border");
+    ensure!(
+        protected_state() == before,
+        "the guest changed a file that it may not write"
+    );
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! File locks. They are taken on the host, so they hold against other VMs and against the host's own programs.
+//! The guest's file locks, of both fcntl(2) and flock(2). They are taken on the host, so they hold against other VMs
+//! and against the host's own programs.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -9,99 +10,121 @@ use rustix::fs::{FlockOperation, OFlags, flock};
 use rustix::io::{Errno, Result};
 
 use super::handles::Handle;
-use super::wire::{LOCK_IS_FLOCK, Lock, Range};
+use super::wire::{FUSE_LK_FLOCK, FileLock, LkIn};
 
-const TO_THE_END: u64 = i64::MAX as u64;
+/// The end of a lock that reaches to the end of the file, however that grows.
+const OFFSET_MAX: u64 = i64::MAX as u64;
 
-/// The host tells owners apart by open file, so each of the guest's has its own.
-struct Holder {
-    file: OwnedFd,
-    /// The handle that it first locked through.
-    handle: u64,
+/// One lock owner of the guest's, on one file.
+#[derive(PartialEq, Eq, Hash)]
+struct HolderKey {
+    nodeid: u64,
+    owner: u64,
 }
 
-/// By node and owner.
-#[derive(Default)]
-pub struct Locks(HashMap<(u64, u64), Holder>);
+/// The descriptor that holds one owner's locks on one file. All the guest's processes are one process to the host, so
+/// their locks are open file description locks, and each owner needs an open file of its own.
+struct Holder {
+    file: OwnedFd,
+    /// The handle through which the owner first locked the file.
+    fh: u64,
+}
 
-fn control(file: &OwnedFd, command: c_int, range: Range) -> Result<Range> {
-    if range.start > range.end || range.end > TO_THE_END {
+/// The holders of all range locks. A flock(2) lock needs none, since it belongs to the handle's own descriptor.
+#[derive(Default)]
+pub struct Locks {
+    holders: HashMap<HolderKey, Holder>,
+}
+
+/// Calls fcntl(2) with `F_OFD_GETLK` or `F_OFD_SETLK`, and returns the lock as the call left it.
+fn fcntl_lock(file: &OwnedFd, command: c_int, lock: FileLock) -> Result<FileLock> {
+    if lock.start > lock.end || lock.end > OFFSET_MAX {
         return Err(Errno::INVAL);
     }
-    let mut lock = libc::flock {
-        l_type: range.kind.try_into().map_err(|_| Errno::INVAL)?,
+    // To fcntl, a length of zero reaches to the end of the file.
+    let length = if lock.end == OFFSET_MAX {
+        0
+    } else {
+        lock.end - lock.start + 1
+    };
+    let mut raw = libc::flock {
+        l_type: lock.type_.try_into().map_err(|_| Errno::INVAL)?,
         l_whence: 0,
-        l_start: range.start.cast_signed(),
-        l_len: if range.end == TO_THE_END {
-            0
-        } else {
-            (range.end - range.start + 1).cast_signed()
-        },
+        l_start: lock.start.cast_signed(),
+        l_len: length.cast_signed(),
         l_pid: 0,
     };
     // SAFETY: both commands take a pointer to a `flock`, which outlives the call.
-    if unsafe { libc::fcntl(file.as_raw_fd(), command, &mut lock) } == -1 {
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &mut raw) } == -1 {
         return Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO));
     }
-    let (start, length) = (lock.l_start.cast_unsigned(), lock.l_len.cast_unsigned());
-    Ok(Range {
+    let start = raw.l_start.cast_unsigned();
+    let end = match raw.l_len.cast_unsigned() {
+        0 => OFFSET_MAX,
+        length => start + length - 1,
+    };
+    Ok(FileLock {
         start,
-        end: if length == 0 {
-            TO_THE_END
-        } else {
-            start + length - 1
-        },
-        kind: lock.l_type.into(),
+        end,
+        type_: raw.l_type.into(),
         pid: 0,
     })
 }
 
 impl Locks {
-    /// A lock that stands in the way of this one, or one of the kind `F_UNLCK`.
-    pub fn test(&self, node: u64, handle: &Handle, lock: &Lock) -> Result<Range> {
-        control(
-            self.0
-                .get(&(node, lock.owner))
-                .map_or(&handle.file, |holder| &holder.file),
-            F_OFD_GETLK,
-            lock.range,
-        )
+    /// Serves `FUSE_GETLK`: returns a lock that conflicts with the request, or one of type `F_UNLCK` if there is none.
+    pub fn test(&self, nodeid: u64, handle: &Handle, request: &LkIn) -> Result<FileLock> {
+        // Through the holder's descriptor, the owner's own locks are no conflict.
+        let file = match self.holders.get(&HolderKey {
+            nodeid,
+            owner: request.owner,
+        }) {
+            Some(holder) => &holder.file,
+            None => &handle.file,
+        };
+        fcntl_lock(file, F_OFD_GETLK, request.lk)
     }
 
-    /// Never waits.
-    pub fn set(&mut self, node: u64, handle: &Handle, lock: &Lock) -> Result<()> {
-        if lock.flags & LOCK_IS_FLOCK != 0 {
-            let operation = match lock.range.kind {
+    /// Takes or releases a lock. It never waits: a conflict gives `EAGAIN`.
+    pub fn set(&mut self, nodeid: u64, handle: &Handle, request: &LkIn) -> Result<()> {
+        if request.lk_flags & FUSE_LK_FLOCK != 0 {
+            let operation = match request.lk.type_ {
                 F_RDLCK => FlockOperation::NonBlockingLockShared,
                 F_WRLCK => FlockOperation::NonBlockingLockExclusive,
                 _ => FlockOperation::Unlock,
             };
             return flock(&handle.file, operation);
         }
-        let holder = match self.0.entry((node, lock.owner)) {
-            Entry::Occupied(holder) => holder.into_mut(),
-            Entry::Vacant(_) if lock.range.kind == F_UNLCK => return Ok(()),
-            Entry::Vacant(place) => {
+        let holder = match self.holders.entry(HolderKey {
+            nodeid,
+            owner: request.owner,
+        }) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(_) if request.lk.type_ == F_UNLCK => return Ok(()),
+            Entry::Vacant(entry) => {
+                // A write lock needs a writable descriptor, but a file that cannot be written can still have read
+                // locks.
                 let file = handle
                     .node
                     .open(OFlags::RDWR)
                     .or_else(|_| handle.node.open(OFlags::RDONLY))?;
-                place.insert(Holder {
+                entry.insert(Holder {
                     file,
-                    handle: lock.handle,
+                    fh: request.fh,
                 })
             }
         };
-        control(&holder.file, F_OFD_SETLK, lock.range).map(drop)
+        fcntl_lock(&holder.file, F_OFD_SETLK, request.lk)?;
+        Ok(())
     }
 
-    /// A process loses its locks on a file when it closes any descriptor of it.
-    pub fn drop_owner(&mut self, node: u64, owner: u64) {
-        self.0.remove(&(node, owner));
+    /// Releases an owner's locks on a file. By POSIX, a process loses them when it closes any descriptor of that file.
+    pub fn release_owner(&mut self, nodeid: u64, owner: u64) {
+        self.holders.remove(&HolderKey { nodeid, owner });
     }
 
-    /// Locks that belong to an open file last as long as it does.
-    pub fn drop_handle(&mut self, handle: u64) {
-        self.0.retain(|_, holder| holder.handle != handle);
+    /// Releases the locks that were taken through a handle. The guest's open file description locks end this way.
+    pub fn release_handle(&mut self, fh: u64) {
+        self.holders.retain(|_, holder| holder.fh != fh);
     }
 }

@@ -1,8 +1,9 @@
-//! One file of the host's. It is held by a descriptor and never by a path, and no link is ever followed.
+//! One file of the host's in a share. It is held by a descriptor and never by a path, and no symbolic link is followed,
+//! so neither the guest nor a rename on the host can lead the server out of the share.
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG, S_ISGID, S_ISUID};
+use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG, S_ISGID, S_ISUID, S_ISVTX};
 use rustix::fs::{
     CWD, Mode, OFlags, Stat, XattrFlags, fchmod, fremovexattr, fsetxattr, fstat, getxattr,
     lgetxattr, openat, readlinkat,
@@ -10,80 +11,106 @@ use rustix::fs::{
 use rustix::io::{Errno, Result, pread};
 
 use super::Rules;
-use super::guise::{ATTRIBUTE, Guise};
+use super::guise::{ACCESSPERMS, OVERRIDE_XATTR, StatOverride};
 use super::wire::Name;
 use crate::descriptor_path;
 
-const MAX_GUISE: usize = 64;
+/// More than the longest text of a [`StatOverride`].
+const MAX_OVERRIDE_LENGTH: usize = 64;
 
-pub struct Node {
-    pub file: OwnedFd,
-    pub share: usize,
-    pub rules: Rules,
-    /// Its type on the host.
-    pub kind: u32,
-    /// Its device and inode numbers on the host.
-    pub identity: (u64, u64),
+/// Identifies a file on the host.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
 }
 
-fn read_guise(read: impl FnOnce(&mut [u8]) -> Result<usize>) -> Option<Guise> {
-    let mut text = [0; MAX_GUISE];
+/// A file, directory or symbolic link in a share.
+pub struct Node {
+    /// The file's descriptor, which may be opened with `O_PATH`.
+    pub file: OwnedFd,
+    /// The index of the share through which the file was reached.
+    pub share: usize,
+    /// That share's rules.
+    pub rules: Rules,
+    /// The file's type on the host, as one of `S_IF*`.
+    pub host_kind: u32,
+    pub id: FileId,
+}
+
+/// Parses the attribute that `read` fetches. One that is missing or malformed counts as no override.
+fn read_override(read: impl FnOnce(&mut [u8]) -> Result<usize>) -> Option<StatOverride> {
+    let mut text = [0; MAX_OVERRIDE_LENGTH];
     let length = read(&mut text).ok()?;
     str::from_utf8(&text[..length]).ok()?.parse().ok()
 }
 
-/// The guest's type for what the host lists as a regular file.
+/// Returns the type that the guest sees for a directory's entry that is a regular file on the host.
 pub fn kind_of_entry(directory: impl AsFd, name: &[u8]) -> u32 {
     let path = [descriptor_path(directory).as_bytes(), b"/", name].concat();
-    read_guise(|text| lgetxattr(path, ATTRIBUTE, text)).map_or(S_IFREG, Guise::kind)
+    read_override(|text| lgetxattr(path, OVERRIDE_XATTR, text)).map_or(S_IFREG, StatOverride::kind)
 }
 
 impl Node {
+    /// Wraps an open file of the share with this index and these rules.
     pub fn new(file: OwnedFd, share: usize, rules: Rules) -> Result<Self> {
-        let status = fstat(&file)?;
+        let stat = fstat(&file)?;
         Ok(Self {
             file,
             share,
             rules,
-            kind: status.st_mode & S_IFMT,
-            identity: (status.st_dev, status.st_ino),
+            host_kind: stat.st_mode & S_IFMT,
+            id: FileId {
+                device: stat.st_dev,
+                inode: stat.st_ino,
+            },
         })
     }
 
+    /// Looks up an entry of this directory. A symbolic link gives the link itself.
     pub fn child(&self, name: Name) -> Result<Self> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        Self::new(
-            openat(&self.file, name.get(), flags, Mode::empty())?,
-            self.share,
-            self.rules,
-        )
+        let file = openat(&self.file, name.as_c_str(), flags, Mode::empty())?;
+        Self::new(file, self.share, self.rules)
     }
 
-    /// For the calls that take no `O_PATH` descriptor.
-    pub fn path(&self) -> String {
+    /// Returns the descriptor's path under `/proc`, for the system calls that take no `O_PATH` descriptor.
+    pub fn proc_path(&self) -> String {
         descriptor_path(&self.file)
     }
 
-    /// Opening anything else could block, or reach a device of the host's.
-    pub fn is_ordinary(&self) -> bool {
-        matches!(self.kind, S_IFREG | S_IFDIR)
+    /// Returns whether this is a regular file or a directory on the host.
+    pub fn is_file_or_directory(&self) -> bool {
+        matches!(self.host_kind, S_IFREG | S_IFDIR)
     }
 
+    /// Opens a regular file or a directory. Anything else is refused: it could block, or be a device of the host's.
     pub fn open(&self, flags: OFlags) -> Result<OwnedFd> {
-        if !self.is_ordinary() {
+        if !self.is_file_or_directory() {
             return Err(Errno::PERM);
         }
-        let open = || openat(CWD, self.path(), flags | OFlags::CLOEXEC, Mode::empty());
+        let open = || {
+            openat(
+                CWD,
+                self.proc_path(),
+                flags | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        };
         if flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC) {
-            self.change(open)
+            self.with_write_access(open)
         } else {
             open()
         }
     }
 
-    /// Every change to a share goes through here. The guest's kernel has checked its own user's permissions, and its
-    /// root may write where the mode says no; so the host's user, if it is the owner, gives itself leave for a moment.
-    pub fn change<T>(&self, change: impl Fn() -> Result<T>) -> Result<T> {
+    /// Runs `change`, which modifies this file or directory. Every change to a share goes through here, so this is
+    /// where read-only shares are enforced.
+    ///
+    /// The guest's kernel has checked its own user's permissions, and its root may write where the mode forbids it. So
+    /// if the host refuses, and the host's user owns the file, `change` is run again with the owner's write bit set for
+    /// that moment.
+    pub fn with_write_access<T>(&self, change: impl Fn() -> Result<T>) -> Result<T> {
         if self.rules.read_only {
             return Err(Errno::ROFS);
         }
@@ -91,98 +118,102 @@ impl Node {
             Err(Errno::ACCESS) => {}
             outcome => return outcome,
         }
-        let kept = if self.kind == S_IFDIR {
-            S_ISGID | 0o1777
+        // The server never sets a setuid bit, nor setgid on a file, even to put it back.
+        let restorable = if self.host_kind == S_IFDIR {
+            S_ISGID | S_ISVTX | ACCESSPERMS
         } else {
-            0o777
+            ACCESSPERMS
         };
-        let (file, mode) = (
-            self.open(OFlags::RDONLY)?,
-            Mode::from_raw_mode(fstat(&self.file)?.st_mode & kept),
-        );
+        let file = self.open(OFlags::RDONLY)?;
+        let mode = Mode::from_raw_mode(fstat(&self.file)?.st_mode & restorable);
         if mode.contains(Mode::WUSR) || fchmod(&file, mode | Mode::WUSR).is_err() {
             return Err(Errno::ACCESS);
         }
         let outcome = change();
-        fchmod(&file, mode).and(outcome)
+        fchmod(&file, mode)?;
+        outcome
     }
 
-    pub fn look(&self) -> Result<(Stat, Guise)> {
-        let status = fstat(&self.file)?;
-        let stored = self
-            .is_ordinary()
-            .then(|| read_guise(|text| getxattr(self.path(), ATTRIBUTE, text)))
-            .flatten();
-        let guise = match stored
-            .filter(|stored| (stored.kind() == S_IFDIR) == (self.kind == S_IFDIR))
-        {
-            Some(stored)
-                if self.rules.is_volume || stored.host_mode(false) == status.st_mode & !S_ISGID =>
-            {
-                stored
-            }
-            // The user has changed the mode since, on the host.
-            Some(stored) => Guise {
-                mode: stored.kind() | status.st_mode & !S_IFMT,
-                ..stored
-            },
-            None => Guise {
-                mode: status.st_mode,
-                device: status.st_rdev.try_into().unwrap_or(0),
-                owner: None,
-            },
+    /// Returns the host's `stat` of the file, and the type, mode and owner that the guest sees in place of the host's.
+    pub fn look(&self) -> Result<(Stat, StatOverride)> {
+        let stat = fstat(&self.file)?;
+        let Some(mut visible) = self.stored_override() else {
+            let device = stat.st_rdev.try_into().unwrap_or(0);
+            return Ok((
+                stat,
+                StatOverride {
+                    mode: stat.st_mode,
+                    device,
+                    owner: None,
+                },
+            ));
         };
-        Ok((status, guise))
+        // In a bind, a mode that the user has set on the host since then replaces the stored one.
+        if !self.rules.is_volume && visible.host_mode(self.rules) != stat.st_mode & !S_ISGID {
+            visible.mode = visible.kind() | stat.st_mode & !S_IFMT;
+        }
+        Ok((stat, visible))
     }
 
-    pub fn set_guise(&self, guise: Guise) -> Result<()> {
-        if self.kind == S_IFLNK {
-            // A real link has no mode, and nowhere to keep an owner.
-            return self.change(|| Ok(()));
+    /// Reads the file's override. One that makes a directory of a file, or the reverse, is ignored.
+    fn stored_override(&self) -> Option<StatOverride> {
+        if !self.is_file_or_directory() {
+            return None;
         }
-        let (file, before) = (self.open(OFlags::RDONLY)?, fstat(&self.file)?.st_mode);
-        let inherited = if self.kind == S_IFDIR {
-            before & guise.mode & S_ISGID
+        read_override(|text| getxattr(self.proc_path(), OVERRIDE_XATTR, text))
+            .filter(|stored| (stored.kind() == S_IFDIR) == (self.host_kind == S_IFDIR))
+    }
+
+    /// Makes the guest see `wanted`. The host's mode follows as far as it may, and the attribute is stored only if that
+    /// is not enough.
+    pub fn set_override(&self, wanted: StatOverride) -> Result<()> {
+        if self.host_kind == S_IFLNK {
+            // A real symbolic link has no mode and nowhere to keep an owner, so only a read-only share makes this fail.
+            return self.with_write_access(|| Ok(()));
+        }
+        let file = self.open(OFlags::RDONLY)?;
+        let old_mode = fstat(&self.file)?.st_mode;
+        // A directory keeps a setgid bit that it already has on the host, but never gains one.
+        let kept_setgid = if self.host_kind == S_IFDIR {
+            old_mode & wanted.mode & S_ISGID
         } else {
             0
         };
-        let mode = guise.host_mode(self.rules.is_volume) | inherited;
-        self.change(|| {
-            if guise.owner.is_some() || guise.mode != mode {
-                return fsetxattr(
-                    &file,
-                    ATTRIBUTE,
-                    guise.to_string().as_bytes(),
-                    XattrFlags::empty(),
-                );
+        let host_mode = wanted.host_mode(self.rules) | kept_setgid;
+        self.with_write_access(|| {
+            if wanted.owner.is_some() || wanted.mode != host_mode {
+                let text = wanted.to_string();
+                return fsetxattr(&file, OVERRIDE_XATTR, text.as_bytes(), XattrFlags::empty());
             }
-            match fremovexattr(&file, ATTRIBUTE) {
+            match fremovexattr(&file, OVERRIDE_XATTR) {
                 Err(Errno::NODATA | Errno::NOTSUP) => Ok(()),
                 outcome => outcome,
             }
         })?;
-        if mode == before {
-            Ok(())
-        } else {
-            fchmod(&file, Mode::from_raw_mode(mode))
+        if host_mode != old_mode {
+            fchmod(&file, Mode::from_raw_mode(host_mode))?;
         }
+        Ok(())
     }
 
-    pub fn drop_privileges(&self) -> Result<()> {
-        let (_, guise) = self.look()?;
-        if guise.without_privileges() == guise {
-            Ok(())
-        } else {
-            self.set_guise(guise.without_privileges())
+    /// Clears the setuid and setgid bits that the guest sees, as `FUSE_HANDLE_KILLPRIV_V2` leaves to the server.
+    pub fn kill_suidgid(&self) -> Result<()> {
+        let (_, visible) = self.look()?;
+        let cleared = visible.without_suidgid();
+        if cleared != visible {
+            self.set_override(cleared)?;
         }
+        Ok(())
     }
 
-    pub fn has_privileges_on_the_host(&self) -> Result<bool> {
+    /// Returns whether the file really is setuid or setgid, on the host.
+    pub fn is_suidgid_on_host(&self) -> Result<bool> {
         Ok(fstat(&self.file)?.st_mode & (S_ISUID | S_ISGID) != 0)
     }
 
+    /// Returns the target of a symbolic link: a real one, or a regular file that stands for one and holds its target.
     pub fn link_target(&self) -> Result<Vec<u8>> {
-        if self.kind == S_IFLNK {
+        if self.host_kind == S_IFLNK {
             return Ok(readlinkat(&self.file, "", Vec::new())?.into_bytes());
         }
         let mut target = vec![0; libc::PATH_MAX as usize - 1];

@@ -1,4 +1,4 @@
-//! The server against a guest that does not keep to what a kernel would send.
+//! Tests of the file server against a guest that sends requests which no real kernel would.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -12,14 +12,14 @@ use rustix::io::Errno;
 use tempfile::TempDir;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::guise::Guise;
+use super::guise::{Owner, StatOverride};
 use super::replies::Replies;
 use super::session::Session;
-use super::wire::opcode::*;
-use super::wire::{Entry, ROOT, ReplyHeader, RequestHeader, SetAttributes, set};
+use super::wire::*;
 use super::{Rules, Share};
 
-/// Shares 0 and 1 are binds, the second read-only, and 2 is a volume.
+/// A session, driven by hand. Its shares are a bind (0), a read-only bind (1) and a volume (2), and a fourth directory
+/// is not shared.
 struct Guest {
     session: Session,
     replies: UnixStream,
@@ -36,19 +36,31 @@ impl Guest {
             symlink("../outside", directory.join("out")).unwrap();
             symlink("../outside/file", directory.join("secret")).unwrap();
         }
-        let share = |(name, read_only, is_volume)| Share {
+        let share = |name, rules| Share {
             root: File::open(top.path().join(name)).unwrap(),
-            rules: Rules {
-                read_only,
-                is_volume,
-            },
+            rules,
+        };
+        let bind = Rules {
+            read_only: false,
+            is_volume: false,
         };
         let shares = [
-            ("work", false, false),
-            ("fixed", true, false),
-            ("volume", false, true),
-        ]
-        .map(share);
+            share("work", bind),
+            share(
+                "fixed",
+                Rules {
+                    read_only: true,
+                    ..bind
+                },
+            ),
+            share(
+                "volume",
+                Rules {
+                    is_volume: true,
+                    ..bind
+                },
+            ),
+        ];
         let (ours, replies) = UnixStream::pair().unwrap();
         let session = Session::new(
             shares.into(),
@@ -63,17 +75,22 @@ impl Guest {
         }
     }
 
-    fn send(&mut self, opcode: u32, node: u64, body: &[u8]) {
-        let mut header = RequestHeader::default();
-        (header.opcode, header.node) = (opcode, node);
+    /// Sends a request, and leaves its reply unread.
+    fn send(&mut self, opcode: u32, nodeid: u64, body: &[u8]) {
+        let header = InHeader {
+            opcode,
+            nodeid,
+            ..InHeader::default()
+        };
         self.session.serve(&[header.as_bytes(), body].concat());
     }
 
+    /// Sends a request, and returns the body of its reply.
     fn ask(&mut self, opcode: u32, node: u64, body: &[u8]) -> Result<Vec<u8>, Errno> {
         self.send(opcode, node, body);
         self.replies.read_exact(&mut [0; 4]).unwrap();
-        let header = ReplyHeader::read_from_io(&self.replies).unwrap();
-        let mut body = vec![0; header.length as usize - size_of_val(&header)];
+        let header = OutHeader::read_from_io(&self.replies).unwrap();
+        let mut body = vec![0; header.len as usize - size_of_val(&header)];
         self.replies.read_exact(&mut body).unwrap();
         if header.error == 0 {
             Ok(body)
@@ -82,24 +99,21 @@ impl Guest {
         }
     }
 
-    fn find(&mut self, path: &str) -> Result<Entry, Errno> {
-        path.split(' ').try_fold(
-            Entry {
-                node: ROOT,
-                ..Entry::default()
-            },
-            |parent, name| {
-                Ok(Entry::read_from_bytes(&self.ask(
-                    LOOKUP,
-                    parent.node,
-                    format!("{name}\0").as_bytes(),
-                )?)
-                .unwrap())
-            },
-        )
+    /// Looks up a path from the root. Its components are separated by spaces, so that one may contain a slash.
+    fn find(&mut self, path: &str) -> Result<EntryOut, Errno> {
+        let mut entry = EntryOut {
+            nodeid: FUSE_ROOT_ID,
+            ..EntryOut::default()
+        };
+        for name in path.split(' ') {
+            let body = self.ask(FUSE_LOOKUP, entry.nodeid, format!("{name}\0").as_bytes())?;
+            entry = EntryOut::read_from_bytes(&body).unwrap();
+        }
+        Ok(entry)
     }
 }
 
+/// Returns the path, the mode and the change time (seconds and nanoseconds) of everything under `path`.
 fn survey(path: &Path) -> Vec<(PathBuf, u32, i64, i64)> {
     let found = fs::symlink_metadata(path).unwrap();
     let children = found
@@ -134,22 +148,29 @@ fn no_name_or_link_leads_out_of_a_share() {
     ] {
         assert!(guest.find(path).is_err(), "{path}");
     }
-    let link = guest.find("0 secret").unwrap().node;
-    assert_eq!(guest.ask(OPEN, link, &[0; 8]), Err(Errno::PERM));
-    assert_eq!(guest.ask(READLINK, link, &[]).unwrap(), b"../outside/file");
+    let link = guest.find("0 secret").unwrap().nodeid;
+    assert_eq!(guest.ask(FUSE_OPEN, link, &[0; 8]), Err(Errno::PERM));
+    assert_eq!(
+        guest.ask(FUSE_READLINK, link, &[]).unwrap(),
+        b"../outside/file"
+    );
 }
 
 #[test]
 fn nothing_is_linked_or_moved_between_shares() {
     let mut guest = Guest::new();
     let [work, volume, fixed_file] =
-        ["0", "2", "1 file"].map(|path| guest.find(path).unwrap().node);
+        ["0", "2", "1 file"].map(|path| guest.find(path).unwrap().nodeid);
     assert_eq!(
-        guest.ask(LINK, work, &[fixed_file.as_bytes(), b"new\0"].concat()),
+        guest.ask(FUSE_LINK, work, &[fixed_file.as_bytes(), b"new\0"].concat()),
         Err(Errno::XDEV)
     );
     assert_eq!(
-        guest.ask(RENAME, work, &[volume.as_bytes(), b"file\0new\0"].concat()),
+        guest.ask(
+            FUSE_RENAME,
+            work,
+            &[volume.as_bytes(), b"file\0new\0"].concat()
+        ),
         Err(Errno::XDEV)
     );
 }
@@ -157,30 +178,35 @@ fn nothing_is_linked_or_moved_between_shares() {
 #[test]
 fn a_mode_set_on_the_host_replaces_the_guests_and_keeps_its_owner() {
     let mut guest = Guest::new();
-    let (file, mut change) = (guest.find("0 file").unwrap().node, SetAttributes::default());
-    (change.valid, change.mode, change.uid) = (set::MODE | set::UID, 0o4555, 7);
-    guest.ask(SETATTR, file, change.as_bytes()).unwrap();
+    let file = guest.find("0 file").unwrap().nodeid;
+    let change = SetattrIn {
+        valid: FATTR_MODE | FATTR_UID,
+        mode: 0o4555,
+        uid: 7,
+        ..SetattrIn::default()
+    };
+    guest.ask(FUSE_SETATTR, file, change.as_bytes()).unwrap();
     let path = guest.top.path().join("work/file");
     assert_eq!(path.metadata().unwrap().mode(), 0o100_555);
-    assert_eq!(guest.find("0 file").unwrap().attributes.mode, 0o104_555);
+    assert_eq!(guest.find("0 file").unwrap().attr.mode, 0o104_555);
     fs::set_permissions(path, fs::Permissions::from_mode(0o640)).unwrap();
-    let seen = guest.find("0 file").unwrap().attributes;
+    let seen = guest.find("0 file").unwrap().attr;
     assert_eq!((seen.mode, seen.uid), (0o100_640, 7));
 }
 
 #[test]
-fn the_stored_form_of_a_guise_is_read() {
+fn the_stored_form_of_an_override_is_read() {
     assert_eq!(
         "20644 259 5 6".parse(),
-        Ok(Guise {
+        Ok(StatOverride {
             mode: 0o20_644,
             device: 259,
-            owner: Some((5, 6))
+            owner: Some(Owner { uid: 5, gid: 6 })
         })
     );
     assert_eq!(
         "120777 0".parse(),
-        Ok(Guise {
+        Ok(StatOverride {
             mode: 0o120_777,
             device: 0,
             owner: None
@@ -188,10 +214,11 @@ fn the_stored_form_of_a_guise_is_read() {
     );
 }
 
-/// Words that are likely to mean something as flags, modes, nodes and handles, and then names.
+/// Generates a request's arguments: words that are likely to be valid as flags, modes, nodes and handles, and then two
+/// names.
 fn any_body() -> impl Strategy<Value = Vec<u8>> {
-    let telling = prop::sample::select(vec![0o1002, 0o106_777, 0o20_666, 0o60_666, 0x3f, 0xfff]);
-    let word = prop_oneof![4 => Just(0_u32), 4 => 0..12_u32, 3 => telling, 1 => any::<u32>()];
+    let meaningful = prop::sample::select(vec![0o1002, 0o106_777, 0o20_666, 0o60_666, 0x3f, 0xfff]);
+    let word = prop_oneof![4 => Just(0_u32), 4 => 0..12_u32, 3 => meaningful, 1 => any::<u32>()];
     let name = prop::sample::select(vec![
         "file",
         "new",
@@ -224,9 +251,10 @@ proptest! {
                 guest.find(&format!("{share} {name}")).unwrap();
             }
         }
-        // One could fill the disk, and the other the link, which nothing reads meanwhile.
-        for (opcode, node, body) in requests.into_iter().filter(|(opcode, ..)| ![FALLOCATE, READ].contains(opcode)) {
+        // A fallocate could fill the disk, and the reply to a read the socket, which nothing reads meanwhile.
+        for (opcode, node, body) in requests.into_iter().filter(|(opcode, ..)| ![FUSE_FALLOCATE, FUSE_READ].contains(opcode)) {
             guest.send(opcode, node, &body);
+            // This discards the reply, and fails if the request has none.
             let _ = rustix::net::recv(&guest.replies, &mut vec![0; 1 << 20][..], rustix::net::RecvFlags::DONTWAIT);
         }
         prop_assert_eq!(guarded(), before);

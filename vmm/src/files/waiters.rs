@@ -1,21 +1,31 @@
-//! The requests that wait for a lock.
+//! The `FUSE_SETLKW` requests that wait for a file lock. The server retries them from time to time, and never blocks.
+//!
+//! virtio-fs cannot interrupt a request, so a signal would not end such a wait. The guest's init makes up for that: it
+//! reads the list of waiting threads from here, and asks to interrupt those that have a signal pending.
 
 use rustix::io::{Errno, Result};
 
 use super::replies::Replies;
-use super::wire::{Lock, RequestHeader};
+use super::wire::{InHeader, LkIn};
 
-/// Each holds a place in the guest's queue, and most of those must stay free.
+/// The most requests that may wait. Each takes a place in the guest's virtqueue, which must keep room for others.
 const MAX_WAITERS: usize = 512;
 
+/// The requests that have no reply yet, oldest first.
 pub struct Waiters {
     replies: Replies,
-    waiting: Vec<(RequestHeader, Lock)>,
-    /// Init's request for the list of waiters, while there are none.
+    waiting: Vec<Waiter>,
+    /// The id of init's request for the list of waiters, which is held back while the list is empty.
     watcher: Option<u64>,
 }
 
+struct Waiter {
+    header: InHeader,
+    request: LkIn,
+}
+
 impl Waiters {
+    /// Creates an empty list, which answers its requests through `replies`.
     pub fn new(replies: Replies) -> Self {
         Self {
             replies,
@@ -24,53 +34,61 @@ impl Waiters {
         }
     }
 
-    pub fn add(&mut self, header: RequestHeader, lock: Lock) -> Result<()> {
+    /// Adds a request whose lock is held by someone else.
+    pub fn add(&mut self, header: InHeader, request: LkIn) -> Result<()> {
         if self.waiting.len() == MAX_WAITERS {
+            tracing::warn!("refused a file lock: {MAX_WAITERS} requests are already waiting");
             return Err(Errno::NOLCK);
         }
-        self.waiting.push((header, lock));
-        self.tell_watcher();
+        self.waiting.push(Waiter { header, request });
+        self.notify_watcher();
         Ok(())
     }
 
-    /// Answers the request `unique` with the threads that wait, once there are some.
+    /// Answers init's request `unique` with the ids of the waiting threads, as soon as there are any.
     pub fn watch(&mut self, unique: u64) -> Result<()> {
         if self.watcher.is_some() {
             return Err(Errno::NODATA);
         }
         self.watcher = Some(unique);
-        self.tell_watcher();
+        self.notify_watcher();
         Ok(())
     }
 
-    fn tell_watcher(&mut self) {
-        if let Some(watcher) = self.watcher.take_if(|_| !self.waiting.is_empty()) {
+    fn notify_watcher(&mut self) {
+        if !self.waiting.is_empty()
+            && let Some(watcher) = self.watcher.take()
+        {
             let threads: Vec<_> = self
                 .waiting
                 .iter()
-                .map(|(waiter, _)| waiter.thread.to_string())
+                .map(|waiter| waiter.header.pid.to_string())
                 .collect();
             self.replies.send(watcher, Ok(threads.join(" ").as_bytes()));
         }
     }
 
+    /// Ends the wait of one of the guest's threads with `EINTR`.
     pub fn interrupt(&mut self, thread: u32) {
-        for (waiter, _) in self
+        for waiter in self
             .waiting
-            .extract_if(.., |(waiter, _)| waiter.thread == thread)
+            .extract_if(.., |waiter| waiter.header.pid == thread)
         {
-            self.replies.send(waiter.unique, Err(Errno::INTR));
+            self.replies.send(waiter.header.unique, Err(Errno::INTR));
         }
     }
 
-    /// Has `take` try each one's lock on its node, and says whether any still waits.
-    pub fn retry(&mut self, mut take: impl FnMut(u64, &Lock) -> Result<()>) -> bool {
-        self.waiting.retain(|(header, lock)| {
-            let outcome = take(header.node, lock);
-            if outcome != Err(Errno::AGAIN) {
-                self.replies.send(header.unique, outcome.map(|()| &[][..]));
+    /// Calls `try_lock` with each request and its node id, and answers those that no longer get `EAGAIN`. Returns
+    /// whether any still waits.
+    pub fn retry(&mut self, mut try_lock: impl FnMut(u64, &LkIn) -> Result<()>) -> bool {
+        self.waiting.retain(|waiter| {
+            let outcome = try_lock(waiter.header.nodeid, &waiter.request);
+            let must_wait = outcome == Err(Errno::AGAIN);
+            if !must_wait {
+                self.replies
+                    .send(waiter.header.unique, outcome.map(|()| &[][..]));
             }
-            outcome == Err(Errno::AGAIN)
+            must_wait
         });
         !self.waiting.is_empty()
     }

@@ -1,274 +1,546 @@
-//! The messages of FUSE 7.38, as far as we use them. Host and guest are both little-endian.
+//! The FUSE protocol, version 7.38, as far as the file server uses it.
+//!
+//! Constants and fields have their names from `linux/fuse.h`, and `FooIn` is its `struct fuse_foo_in`. A request is an
+//! [`InHeader`] and then the opcode's arguments; a reply is an [`OutHeader`] and then its body. Host and guest are both
+//! little-endian.
 
 use std::ffi::CStr;
 
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub const ROOT: u64 = 1;
+pub const FUSE_KERNEL_VERSION: u32 = 7;
+pub const FUSE_KERNEL_MINOR_VERSION: u32 = 38;
+/// The node id of the file system's root. Here that is a virtual directory, whose entries are the shares.
+pub const FUSE_ROOT_ID: u64 = 1;
+
+const PAGE_SIZE: u32 = 4096;
+/// The most pages of data in one read or write.
 pub const MAX_PAGES: u16 = 64;
-pub const MAX_DATA: u32 = MAX_PAGES as u32 * 4096;
-pub const MAX_MESSAGE: usize = MAX_DATA as usize + 4096;
+/// The most bytes of data in one read or write.
+pub const MAX_DATA: u32 = MAX_PAGES as u32 * PAGE_SIZE;
+/// The longest request or reply: the data, and a page for its headers.
+pub const MAX_MESSAGE: usize = (MAX_DATA + PAGE_SIZE) as usize;
 
-pub mod opcode {
-    pub const LOOKUP: u32 = 1;
-    pub const FORGET: u32 = 2;
-    pub const GETATTR: u32 = 3;
-    pub const SETATTR: u32 = 4;
-    pub const READLINK: u32 = 5;
-    pub const SYMLINK: u32 = 6;
-    pub const MKNOD: u32 = 8;
-    pub const MKDIR: u32 = 9;
-    pub const UNLINK: u32 = 10;
-    pub const RMDIR: u32 = 11;
-    pub const RENAME: u32 = 12;
-    pub const LINK: u32 = 13;
-    pub const OPEN: u32 = 14;
-    pub const READ: u32 = 15;
-    pub const WRITE: u32 = 16;
-    pub const STATFS: u32 = 17;
-    pub const RELEASE: u32 = 18;
-    pub const FSYNC: u32 = 20;
-    pub const SETXATTR: u32 = 21;
-    pub const GETXATTR: u32 = 22;
-    pub const LISTXATTR: u32 = 23;
-    pub const REMOVEXATTR: u32 = 24;
-    pub const FLUSH: u32 = 25;
-    pub const INIT: u32 = 26;
-    pub const OPENDIR: u32 = 27;
-    pub const READDIR: u32 = 28;
-    pub const RELEASEDIR: u32 = 29;
-    pub const FSYNCDIR: u32 = 30;
-    pub const GETLK: u32 = 31;
-    pub const SETLK: u32 = 32;
-    pub const SETLKW: u32 = 33;
-    pub const CREATE: u32 = 35;
-    pub const DESTROY: u32 = 38;
-    pub const BATCH_FORGET: u32 = 42;
-    pub const FALLOCATE: u32 = 43;
-    pub const RENAME2: u32 = 45;
-    pub const LSEEK: u32 = 46;
-    pub const SYNCFS: u32 = 50;
-}
+// The opcodes that are served. Any other gets `ENOSYS`.
+pub const FUSE_LOOKUP: u32 = 1;
+pub const FUSE_FORGET: u32 = 2;
+pub const FUSE_GETATTR: u32 = 3;
+pub const FUSE_SETATTR: u32 = 4;
+pub const FUSE_READLINK: u32 = 5;
+pub const FUSE_SYMLINK: u32 = 6;
+pub const FUSE_MKNOD: u32 = 8;
+pub const FUSE_MKDIR: u32 = 9;
+pub const FUSE_UNLINK: u32 = 10;
+pub const FUSE_RMDIR: u32 = 11;
+pub const FUSE_RENAME: u32 = 12;
+pub const FUSE_LINK: u32 = 13;
+pub const FUSE_OPEN: u32 = 14;
+pub const FUSE_READ: u32 = 15;
+pub const FUSE_WRITE: u32 = 16;
+pub const FUSE_STATFS: u32 = 17;
+pub const FUSE_RELEASE: u32 = 18;
+pub const FUSE_FSYNC: u32 = 20;
+pub const FUSE_SETXATTR: u32 = 21;
+pub const FUSE_GETXATTR: u32 = 22;
+pub const FUSE_LISTXATTR: u32 = 23;
+pub const FUSE_REMOVEXATTR: u32 = 24;
+pub const FUSE_FLUSH: u32 = 25;
+pub const FUSE_INIT: u32 = 26;
+pub const FUSE_OPENDIR: u32 = 27;
+pub const FUSE_READDIR: u32 = 28;
+pub const FUSE_RELEASEDIR: u32 = 29;
+pub const FUSE_FSYNCDIR: u32 = 30;
+pub const FUSE_GETLK: u32 = 31;
+pub const FUSE_SETLK: u32 = 32;
+pub const FUSE_SETLKW: u32 = 33;
+pub const FUSE_CREATE: u32 = 35;
+pub const FUSE_DESTROY: u32 = 38;
+pub const FUSE_BATCH_FORGET: u32 = 42;
+pub const FUSE_FALLOCATE: u32 = 43;
+pub const FUSE_RENAME2: u32 = 45;
+pub const FUSE_LSEEK: u32 = 46;
+pub const FUSE_SYNCFS: u32 = 50;
 
-/// The features that we ask for.
-pub mod feature {
-    pub const ASYNC_READ: u32 = 1;
-    pub const POSIX_LOCKS: u32 = 1 << 1;
-    pub const ATOMIC_O_TRUNC: u32 = 1 << 3;
-    pub const BIG_WRITES: u32 = 1 << 5;
-    pub const FLOCK_LOCKS: u32 = 1 << 10;
-    pub const AUTO_INVAL_DATA: u32 = 1 << 12;
-    pub const PARALLEL_DIROPS: u32 = 1 << 18;
-    pub const MAX_PAGES: u32 = 1 << 22;
-    pub const HANDLE_KILLPRIV_V2: u32 = 1 << 28;
-}
+// The features in the `flags` of `InitIn` and `InitOut`.
+pub const FUSE_ASYNC_READ: u32 = 1;
+pub const FUSE_POSIX_LOCKS: u32 = 1 << 1;
+pub const FUSE_ATOMIC_O_TRUNC: u32 = 1 << 3;
+pub const FUSE_BIG_WRITES: u32 = 1 << 5;
+pub const FUSE_FLOCK_LOCKS: u32 = 1 << 10;
+pub const FUSE_AUTO_INVAL_DATA: u32 = 1 << 12;
+pub const FUSE_PARALLEL_DIROPS: u32 = 1 << 18;
+pub const FUSE_MAX_PAGES: u32 = 1 << 22;
+pub const FUSE_HANDLE_KILLPRIV_V2: u32 = 1 << 28;
 
-/// The parts of a [`SetAttributes`] that count.
-pub mod set {
-    pub const MODE: u32 = 1;
-    pub const UID: u32 = 1 << 1;
-    pub const GID: u32 = 1 << 2;
-    pub const SIZE: u32 = 1 << 3;
-    pub const ATIME: u32 = 1 << 4;
-    pub const MTIME: u32 = 1 << 5;
-    pub const ATIME_NOW: u32 = 1 << 7;
-    pub const MTIME_NOW: u32 = 1 << 8;
-    pub const KILL_SUIDGID: u32 = 1 << 11;
-}
+// The bits of `SetattrIn::valid`, which say what is to be changed.
+pub const FATTR_MODE: u32 = 1;
+pub const FATTR_UID: u32 = 1 << 1;
+pub const FATTR_GID: u32 = 1 << 2;
+pub const FATTR_SIZE: u32 = 1 << 3;
+pub const FATTR_ATIME: u32 = 1 << 4;
+pub const FATTR_MTIME: u32 = 1 << 5;
+pub const FATTR_ATIME_NOW: u32 = 1 << 7;
+pub const FATTR_MTIME_NOW: u32 = 1 << 8;
+pub const FATTR_KILL_SUIDGID: u32 = 1 << 11;
 
-pub const OPEN_KILL_SUIDGID: u32 = 1;
-pub const WRITE_FROM_CACHE: u32 = 1;
-pub const WRITE_KILL_SUIDGID: u32 = 1 << 2;
-pub const LOCK_IS_FLOCK: u32 = 1;
-pub const SYNC_DATA_ONLY: u32 = 1;
+/// In `open_flags`: the open truncates the file, and must clear its setuid and setgid bits.
+pub const FUSE_OPEN_KILL_SUIDGID: u32 = 1;
+/// In `write_flags`: the data comes from the guest's page cache, as after a write to a mapping.
+pub const FUSE_WRITE_CACHE: u32 = 1;
+/// In `write_flags`: the write must clear the file's setuid and setgid bits.
+pub const FUSE_WRITE_KILL_SUIDGID: u32 = 1 << 2;
+/// In `lk_flags`: the lock is one of flock(2), and not a range of fcntl(2).
+pub const FUSE_LK_FLOCK: u32 = 1;
+/// In `fsync_flags`: the call was fdatasync(2).
+pub const FUSE_FSYNC_FDATASYNC: u32 = 1;
 
+/// The start of every request.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct RequestHeader {
-    _length: u32,
+pub struct InHeader {
+    pub len: u32,
     pub opcode: u32,
+    /// The request's id, which its reply repeats.
     pub unique: u64,
-    pub node: u64,
+    /// The file that the request is about, or the directory for a request about a name.
+    pub nodeid: u64,
     pub uid: u32,
     pub gid: u32,
-    pub thread: u32,
-    _padding: u32,
+    /// The id of the calling thread in the guest.
+    pub pid: u32,
+    pub padding: u32,
 }
 
+/// The start of every reply.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct ReplyHeader {
-    pub length: u32,
+pub struct OutHeader {
+    /// The length of the reply, including this header.
+    pub len: u32,
+    /// Zero, or a negated `errno`.
     pub error: i32,
     pub unique: u64,
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Init {
-    pub major: u32,
-    pub minor: u32,
-    pub max_readahead: u32,
-    pub features: u32,
-}
+impl OutHeader {
+    /// Returns the header for a successful reply with `body`.
+    pub fn success(unique: u64, body: &[u8]) -> Self {
+        let len = (size_of::<Self>() + body.len())
+            .try_into()
+            .unwrap_or(u32::MAX);
+        Self {
+            len,
+            error: 0,
+            unique,
+        }
+    }
 
-/// Follows an [`Init`] in the reply.
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct InitLimits {
-    pub max_background: u16,
-    pub congestion_threshold: u16,
-    pub max_write: u32,
-    pub time_granularity: u32,
-    pub max_pages: u16,
-    pub unused: [u16; 17],
-}
-
-/// The times are those of access, modification and change.
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Attributes {
-    pub inode: u64,
-    pub size: u64,
-    pub blocks: u64,
-    pub seconds: [i64; 3],
-    pub nanoseconds: [u32; 3],
-    pub mode: u32,
-    pub links: u32,
-    pub uid: u32,
-    pub gid: u32,
-    pub device: u32,
-    pub block_size: u32,
-    pub flags: u32,
-}
-
-impl Attributes {
-    /// As the body of a reply.
-    pub fn with_no_timeout(self) -> Vec<u8> {
-        [&[0; 16], self.as_bytes()].concat()
+    /// Returns the whole reply to a request that failed.
+    pub fn error(unique: u64, error: Errno) -> Self {
+        Self {
+            error: -error.raw_os_error(),
+            ..Self::success(unique, &[])
+        }
     }
 }
 
-/// Its timeouts are zero: the guest asks again each time, and so sees what others have done.
+/// The start of `FUSE_INIT`'s arguments. The rest has only features that the server does not use.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Entry {
-    pub node: u64,
-    pub generation_and_timeouts: [u64; 4],
-    pub attributes: Attributes,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct SetAttributes {
-    pub valid: u32,
-    _padding: u32,
-    _handle: u64,
-    pub size: u64,
-    _lock_owner: u64,
-    pub seconds: [i64; 3],
-    pub nanoseconds: [u32; 3],
-    pub mode: u32,
-    _unused: u32,
-    pub uid: u32,
-    pub gid: u32,
-    _end: u32,
-}
-
-/// A read, a write or a listing.
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Transfer {
-    pub handle: u64,
-    pub offset: u64,
-    pub size: u32,
-    pub transfer_flags: u32,
-    _lock_owner: u64,
-    pub open_flags: u32,
-    _padding: u32,
-}
-
-/// Both ends are included.
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Range {
-    pub start: u64,
-    pub end: u64,
-    pub kind: i32,
-    pub pid: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Lock {
-    pub handle: u64,
-    pub owner: u64,
-    pub range: Range,
+pub struct InitIn {
+    pub major: u32,
+    pub minor: u32,
+    pub max_readahead: u32,
     pub flags: u32,
-    _padding: u32,
 }
 
-/// The name follows, padded to eight bytes.
+/// The reply to `FUSE_INIT`.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct DirectoryEntry {
-    pub inode: u64,
-    pub next: u64,
-    pub name_length: u32,
-    pub kind: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-pub struct Space {
-    pub blocks: u64,
-    pub free_blocks: u64,
-    pub available_blocks: u64,
-    pub files: u64,
-    pub free_files: u64,
-    pub block_size: u32,
-    pub max_name: u32,
-    pub fragment_size: u32,
+pub struct InitOut {
+    pub major: u32,
+    pub minor: u32,
+    pub max_readahead: u32,
+    pub flags: u32,
+    pub max_background: u16,
+    pub congestion_threshold: u16,
+    pub max_write: u32,
+    pub time_gran: u32,
+    pub max_pages: u16,
+    pub map_alignment: u16,
+    pub flags2: u32,
     pub unused: [u32; 7],
 }
 
-/// What is left of a request.
+/// A file's attributes, as in stat(2). The seconds are signed, as the kernel reads them.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Attr {
+    pub ino: u64,
+    pub size: u64,
+    pub blocks: u64,
+    pub atime: i64,
+    pub mtime: i64,
+    pub ctime: i64,
+    pub atimensec: u32,
+    pub mtimensec: u32,
+    pub ctimensec: u32,
+    pub mode: u32,
+    pub nlink: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub rdev: u32,
+    pub blksize: u32,
+    pub flags: u32,
+}
+
+/// The reply to `FUSE_GETATTR` and `FUSE_SETATTR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct AttrOut {
+    pub attr_valid: u64,
+    pub attr_valid_nsec: u32,
+    pub dummy: u32,
+    pub attr: Attr,
+}
+
+impl AttrOut {
+    /// Returns a reply that the guest may not cache.
+    pub fn uncached(attr: Attr) -> Self {
+        Self {
+            attr,
+            ..Self::default()
+        }
+    }
+}
+
+/// The reply to a request that finds or creates a name. The server leaves its timeouts (`*_valid`) at zero, so the
+/// guest asks again each time, and sees what others have changed.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct EntryOut {
+    pub nodeid: u64,
+    pub generation: u64,
+    pub entry_valid: u64,
+    pub attr_valid: u64,
+    pub entry_valid_nsec: u32,
+    pub attr_valid_nsec: u32,
+    pub attr: Attr,
+}
+
+/// The arguments of `FUSE_BATCH_FORGET`. A [`ForgetOne`] follows for each node.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct BatchForgetIn {
+    pub count: u32,
+    pub dummy: u32,
+}
+
+/// Says that the guest has dropped `nlookup` of its references to a node.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct ForgetOne {
+    pub nodeid: u64,
+    pub nlookup: u64,
+}
+
+/// The arguments of `FUSE_SETATTR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct SetattrIn {
+    pub valid: u32,
+    pub padding: u32,
+    pub fh: u64,
+    pub size: u64,
+    pub lock_owner: u64,
+    pub atime: i64,
+    pub mtime: i64,
+    pub ctime: i64,
+    pub atimensec: u32,
+    pub mtimensec: u32,
+    pub ctimensec: u32,
+    pub mode: u32,
+    pub unused4: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub unused5: u32,
+}
+
+impl SetattrIn {
+    /// Returns whether any of the `FATTR_*` bits in `mask` is set.
+    pub fn has(&self, mask: u32) -> bool {
+        self.valid & mask != 0
+    }
+}
+
+/// The arguments of `FUSE_MKNOD`, before the name.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct MknodIn {
+    pub mode: u32,
+    pub rdev: u32,
+    pub umask: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_MKDIR`, before the name.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct MkdirIn {
+    pub mode: u32,
+    pub umask: u32,
+}
+
+/// The arguments of `FUSE_RENAME2`, before the old name and the new one. `FUSE_RENAME` has only `newdir`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Rename2In {
+    pub newdir: u64,
+    pub flags: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_OPEN` and `FUSE_OPENDIR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct OpenIn {
+    /// The flags of open(2).
+    pub flags: u32,
+    /// The `FUSE_OPEN_*` flags.
+    pub open_flags: u32,
+}
+
+/// The arguments of `FUSE_CREATE`, before the name. Its flags are those of [`OpenIn`].
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct CreateIn {
+    pub flags: u32,
+    pub mode: u32,
+    pub umask: u32,
+    pub open_flags: u32,
+}
+
+/// The reply to an open, with the file handle that later requests name.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct OpenOut {
+    pub fh: u64,
+    pub open_flags: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_RELEASE` and `FUSE_RELEASEDIR`, which come when an open file's last descriptor is closed.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct ReleaseIn {
+    pub fh: u64,
+    pub flags: u32,
+    pub release_flags: u32,
+    pub lock_owner: u64,
+}
+
+/// The arguments of `FUSE_FLUSH`, which comes for every close(2).
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct FlushIn {
+    pub fh: u64,
+    pub unused: u32,
+    pub padding: u32,
+    pub lock_owner: u64,
+}
+
+/// The arguments of `FUSE_READ` and `FUSE_READDIR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct ReadIn {
+    pub fh: u64,
+    pub offset: u64,
+    pub size: u32,
+    pub read_flags: u32,
+    pub lock_owner: u64,
+    pub flags: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_WRITE`, before the data.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct WriteIn {
+    pub fh: u64,
+    pub offset: u64,
+    pub size: u32,
+    pub write_flags: u32,
+    pub lock_owner: u64,
+    /// The open file's current flags, as in open(2).
+    pub flags: u32,
+    pub padding: u32,
+}
+
+/// The reply to `FUSE_WRITE`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct WriteOut {
+    pub size: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_FSYNC` and `FUSE_FSYNCDIR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct FsyncIn {
+    pub fh: u64,
+    pub fsync_flags: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_FALLOCATE`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct FallocateIn {
+    pub fh: u64,
+    pub offset: u64,
+    pub length: u64,
+    pub mode: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_LSEEK`, which the guest sends only for `SEEK_DATA` and `SEEK_HOLE`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct LseekIn {
+    pub fh: u64,
+    pub offset: u64,
+    pub whence: i32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_GETXATTR` (before the name) and `FUSE_LISTXATTR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct GetxattrIn {
+    pub size: u32,
+    pub padding: u32,
+}
+
+/// The reply to a [`GetxattrIn`] of size zero, which asks how large the value is.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct GetxattrOut {
+    pub size: u32,
+    pub padding: u32,
+}
+
+/// The arguments of `FUSE_SETXATTR`, before the name and the value, in their short form without `FUSE_SETXATTR_EXT`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct SetxattrIn {
+    pub size: u32,
+    pub flags: u32,
+}
+
+/// A lock on a range of bytes, which includes both ends. It is also the reply to `FUSE_GETLK`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct FileLock {
+    pub start: u64,
+    pub end: u64,
+    /// `F_RDLCK`, `F_WRLCK` or `F_UNLCK`.
+    pub type_: i32,
+    pub pid: u32,
+}
+
+/// The arguments of `FUSE_GETLK`, `FUSE_SETLK` and `FUSE_SETLKW`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct LkIn {
+    pub fh: u64,
+    /// Identifies the process or the open file in the guest that the lock belongs to.
+    pub owner: u64,
+    pub lk: FileLock,
+    pub lk_flags: u32,
+    pub padding: u32,
+}
+
+/// An entry in the reply to `FUSE_READDIR`. Its name follows, padded to a multiple of eight bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Dirent {
+    pub ino: u64,
+    /// The offset at which the listing continues after this entry.
+    pub off: u64,
+    pub namelen: u32,
+    /// One of `DT_*`.
+    pub type_: u32,
+}
+
+/// The reply to `FUSE_STATFS`.
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+pub struct Kstatfs {
+    pub blocks: u64,
+    pub bfree: u64,
+    pub bavail: u64,
+    pub files: u64,
+    pub ffree: u64,
+    pub bsize: u32,
+    pub namelen: u32,
+    pub frsize: u32,
+    pub padding: u32,
+    pub spare: [u32; 6],
+}
+
+/// A cursor over the unread part of a request. Each method fails with `EINVAL` if the request is malformed.
 pub struct Arguments<'a>(pub &'a [u8]);
 
-/// One step down from a directory. Paths are made of nothing else, so none leads out of a share.
+/// One component of a path: not empty, not `.` or `..`, and without a slash. The server opens files only by these, so
+/// no name leads out of a share.
 #[derive(Clone, Copy)]
 pub struct Name<'a>(&'a CStr);
 
 impl<'a> Name<'a> {
-    pub fn get(self) -> &'a CStr {
+    /// Returns the name, for a system call.
+    pub fn as_c_str(self) -> &'a CStr {
         self.0
     }
 }
 
+fn malformed(reason: &str) -> Errno {
+    tracing::warn!("the guest sent a malformed file request: {reason}");
+    Errno::INVAL
+}
+
 impl<'a> Arguments<'a> {
+    /// Takes a value of fixed size.
     pub fn take<T: FromBytes>(&mut self) -> Result<T> {
-        let (value, rest) = T::read_from_prefix(self.0).map_err(|_| Errno::INVAL)?;
+        let (value, rest) =
+            T::read_from_prefix(self.0).map_err(|_| malformed("it is too short"))?;
         self.0 = rest;
         Ok(value)
     }
 
-    pub fn text(&mut self) -> Result<&'a CStr> {
-        let text = CStr::from_bytes_until_nul(self.0).map_err(|_| Errno::INVAL)?;
-        self.0 = &self.0[text.count_bytes() + 1..];
-        Ok(text)
+    /// Takes a string that ends with a NUL.
+    pub fn take_string(&mut self) -> Result<&'a CStr> {
+        let string =
+            CStr::from_bytes_until_nul(self.0).map_err(|_| malformed("a string has no end"))?;
+        self.0 = &self.0[string.count_bytes() + 1..];
+        Ok(string)
     }
 
-    pub fn name(&mut self) -> Result<Name<'a>> {
-        let text = self.text()?;
-        match text.to_bytes() {
-            b"" | b"." | b".." => Err(Errno::INVAL),
-            bytes if bytes.contains(&b'/') => Err(Errno::INVAL),
-            _ => Ok(Name(text)),
+    /// Takes a string that must be one component of a path.
+    pub fn take_name(&mut self) -> Result<Name<'a>> {
+        let string = self.take_string()?;
+        let bytes = string.to_bytes();
+        if matches!(bytes, b"" | b"." | b"..") || bytes.contains(&b'/') {
+            return Err(malformed("a name is not one component of a path"));
         }
+        Ok(Name(string))
     }
 
-    pub fn bytes(&self, length: u32) -> Result<&'a [u8]> {
-        self.0.get(..length as usize).ok_or(Errno::INVAL)
+    /// Returns the `length` bytes of data that end the request.
+    pub fn data(&self, length: u32) -> Result<&'a [u8]> {
+        self.0
+            .get(..length as usize)
+            .ok_or_else(|| malformed("its data is too short"))
     }
 }

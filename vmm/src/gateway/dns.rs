@@ -1,5 +1,5 @@
-//! The container's name server. It knows the containers on shared networks, and passes other questions to the host's
-//! resolvers. Each question that has to wait for one gets a thread.
+//! The container's DNS server. It answers for the containers on shared networks, and forwards other queries to the
+//! host's resolvers. Forwarding blocks, so each such query gets a thread.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -12,225 +12,239 @@ use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::rdata::{A, PTR};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use socket2::{Domain, Socket, Type};
+use tracing::{debug, warn};
 
+use super::dns_filter;
 use super::monitor::Monitor;
-use super::screen;
 use crate::egress::Egress;
 use crate::network::{Endpoint, Peer, Settings};
 
+/// The port of DNS, over UDP and TCP.
 pub const PORT: u16 = 53;
-/// Docker's.
-const TIME_TO_LIVE: u32 = 600;
-const PATIENCE: Duration = Duration::from_secs(2);
-const CLIENT_PATIENCE: Duration = Duration::from_secs(30);
+/// The time to live of containers' records, in seconds, as in Docker's DNS server.
+const TTL: u32 = 600;
+/// How long each step of an exchange with a resolver may take before the next resolver is tried.
+const RESOLVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the guest's TCP connection to the server may stall.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_THREADS: usize = 128;
 
-/// What the name server knows at one moment.
+/// The DNS server's names and settings. It is immutable, so that threads can share it, and is replaced on any change.
 #[derive(Default)]
 pub struct Zone {
-    /// By lower-case name, without the final dot.
+    /// The A records, by lower-case name without the final dot. No list is empty.
     addresses: HashMap<String, Vec<Ipv4Addr>>,
-    /// By the name under in-addr.arpa.
+    /// The PTR records, by their name under `in-addr.arpa`.
     pointers: HashMap<String, String>,
+    /// The host's resolvers, or none if all of the container's networks are internal.
     resolvers: Vec<SocketAddr>,
     egress: Egress,
+    /// Learns the addresses of allowed names, and the names that were refused.
     pub monitor: Arc<Monitor>,
 }
 
 impl Zone {
+    /// Collects the names of the container itself and of its `peers`.
     pub fn new(settings: &Settings, peers: &[&Peer]) -> Self {
-        let has_way_out = settings
-            .endpoints
-            .iter()
-            .any(|endpoint| !endpoint.interface.internal);
         let mut zone = Self {
-            resolvers: if has_way_out {
-                settings.resolvers.clone()
-            } else {
-                Vec::new()
-            },
             egress: settings.egress.clone(),
             ..Self::default()
         };
-        // A name on several networks means those on the first.
+        if settings.interfaces().any(|interface| !interface.internal) {
+            zone.resolvers = settings.resolvers.clone();
+        }
+        // A name that exists on several networks means the containers on the first, so that one is added last.
         for endpoint in settings.endpoints.iter().rev() {
-            let found = zone.index(endpoint, peers);
-            zone.addresses.extend(found);
+            zone.add_network(endpoint, peers);
         }
         zone
     }
 
-    fn index(&mut self, endpoint: &Endpoint, peers: &[&Peer]) -> HashMap<String, Vec<Ipv4Addr>> {
-        let others = peers
+    /// Adds the records of one network, replacing those that have the same names.
+    fn add_network(&mut self, endpoint: &Endpoint, peers: &[&Peer]) {
+        let network = &endpoint.network;
+        let members = peers
             .iter()
             .filter(|peer| peer.vlan == endpoint.interface.vlan)
-            .map(|peer| (peer.address, &peer.names));
-        let mut found: HashMap<_, Vec<_>> = HashMap::new();
-        for (address, names) in others.chain([(endpoint.interface.address, &endpoint.names)]) {
-            let linked = endpoint
+            .map(|peer| (peer.address, &peer.names))
+            .chain([(endpoint.interface.address, &endpoint.names)]);
+        let mut records: HashMap<String, Vec<Ipv4Addr>> = HashMap::new();
+        for (address, names) in members {
+            let link_aliases = endpoint
                 .links
                 .iter()
-                .filter(|(_, real)| names.contains(real))
+                .filter(|(_, target)| names.contains(target))
                 .map(|(alias, _)| alias);
-            for name in names
-                .iter()
-                .chain(linked)
-                .flat_map(|name| [name.clone(), format!("{name}.{}", endpoint.network)])
-            {
-                let addresses = found.entry(name.to_lowercase()).or_default();
-                addresses.extend((!addresses.contains(&address)).then_some(address));
+            for name in names.iter().chain(link_aliases) {
+                for name in [name.clone(), format!("{name}.{network}")] {
+                    let addresses = records.entry(name.to_lowercase()).or_default();
+                    if !addresses.contains(&address) {
+                        addresses.push(address);
+                    }
+                }
             }
-            let [a, b, c, d] = address.octets();
-            let pointer = |name| {
-                (
+            if let Some(name) = names.first() {
+                let [a, b, c, d] = address.octets();
+                self.pointers.insert(
                     format!("{d}.{c}.{b}.{a}.in-addr.arpa"),
-                    format!("{name}.{}.", endpoint.network),
-                )
-            };
-            self.pointers.extend(names.first().map(pointer));
+                    format!("{name}.{network}."),
+                );
+            }
         }
-        found
+        self.addresses.extend(records);
     }
 
-    /// The answer, if the question is about one of our names.
-    pub fn answer(&self, question: &Message) -> Option<Vec<u8>> {
-        let query = question.queries.first()?;
-        let labels: Vec<_> = query.name.iter().map(String::from_utf8_lossy).collect();
+    /// Returns the encoded response, if `query` is about a container's name or address.
+    pub fn answer(&self, query: &Message) -> Option<Vec<u8>> {
+        let question = query.queries.first()?;
+        let labels: Vec<_> = question.name.iter().map(String::from_utf8_lossy).collect();
         let name = labels.join(".").to_lowercase();
-        let data = match (query.query_type, self.addresses.get(&name)) {
+        let data = match (question.query_type, self.addresses.get(&name)) {
             (RecordType::A, Some(addresses)) => {
                 let mut data: Vec<_> = addresses
                     .iter()
                     .map(|address| RData::A(A(*address)))
                     .collect();
-                // Clients take the first, so replicas share the load.
-                data.rotate_left(usize::from(question.metadata.id) % addresses.len());
+                // Clients take the first address, so rotating them makes replicas share the load.
+                data.rotate_left(usize::from(query.metadata.id) % addresses.len());
                 data
             }
-            // The name exists, so musl must not hear that it does not when it asks for AAAA too.
+            // The name exists without this type. musl asks for AAAA too, and NXDOMAIN would fail its whole lookup.
             (_, Some(_)) => Vec::new(),
-            (RecordType::PTR, None) => vec![RData::PTR(PTR(Name::from_labels(
-                self.pointers
-                    .get(&name)?
-                    .split_terminator('.')
-                    .map(str::as_bytes),
-            )
-            .ok()?))],
+            (RecordType::PTR, None) => {
+                let labels = self.pointers.get(&name)?.split_terminator('.');
+                let target = Name::from_labels(labels.map(str::as_bytes)).ok()?;
+                vec![RData::PTR(PTR(target))]
+            }
             (_, None) => return None,
         };
         let records = data
             .into_iter()
-            .map(|data| Record::from_rdata(query.name.clone(), TIME_TO_LIVE, data));
-        Some(respond(question, ResponseCode::NoError, records.collect()))
+            .map(|data| Record::from_rdata(question.name.clone(), TTL, data));
+        Some(respond(query, ResponseCode::NoError, records.collect()))
     }
 
-    /// For a question that is not about one of our names.
-    pub fn forward(&self, question: &Message, bytes: &[u8], kind: Type) -> Vec<u8> {
-        let ask = |bytes: &[u8]| self.ask_resolvers(question, bytes, kind);
+    /// Gets the response to `query`, whose encoding is `bytes`, from the host's resolvers, within the container's
+    /// allow-list. `socket_type` is the guest's own choice of UDP or TCP. This blocks.
+    pub fn forward(&self, query: &Message, bytes: &[u8], socket_type: Type) -> Vec<u8> {
+        let ask = |bytes: &[u8]| self.ask_resolvers(query, bytes, socket_type);
         if self.egress.rules.is_some() {
-            screen::resolve(&self.egress, &self.monitor, question, ask)
+            dns_filter::resolve(&self.egress, &self.monitor, query, ask)
         } else {
             ask(bytes)
         }
     }
 
-    /// Asks the resolvers in turn, until one gives an answer that is not its own failure.
-    fn ask_resolvers(&self, question: &Message, bytes: &[u8], kind: Type) -> Vec<u8> {
-        let is_settled = |answer: &Vec<u8>| {
-            let code = answer
-                .get(3)
-                .map(|flags| ResponseCode::from(0, flags & 0xf));
-            !matches!(
-                code,
-                None | Some(ResponseCode::ServFail | ResponseCode::Refused)
-            )
-        };
-        let mut answers = self
-            .resolvers
-            .iter()
-            .filter_map(|resolver| exchange(*resolver, bytes, kind).ok());
-        answers
-            .find(is_settled)
-            .unwrap_or_else(|| respond(question, ResponseCode::ServFail, Vec::new()))
+    /// Asks the resolvers in turn, until one gives a response that is not a failure of its own.
+    fn ask_resolvers(&self, query: &Message, bytes: &[u8], socket_type: Type) -> Vec<u8> {
+        for resolver in &self.resolvers {
+            match exchange(*resolver, bytes, socket_type) {
+                Ok(response) => match response_code(&response) {
+                    code @ (None | Some(ResponseCode::ServFail | ResponseCode::Refused)) => {
+                        debug!(%resolver, ?code, "a DNS resolver could not answer");
+                    }
+                    Some(_) => return response,
+                },
+                Err(error) => warn!(%resolver, %error, "could not query a DNS resolver"),
+            }
+        }
+        respond(query, ResponseCode::ServFail, Vec::new())
     }
 
-    /// Serves a connection to the name server.
-    pub fn converse(&self, mut guest: UnixStream) -> io::Result<()> {
-        guest.set_read_timeout(Some(CLIENT_PATIENCE))?;
-        guest.set_write_timeout(Some(CLIENT_PATIENCE))?;
+    /// Serves the queries on one TCP connection. It ends only with an error, which is `UnexpectedEof` when the guest
+    /// closes.
+    pub fn serve_tcp(&self, mut guest: UnixStream) -> io::Result<()> {
+        guest.set_read_timeout(Some(CLIENT_TIMEOUT))?;
+        guest.set_write_timeout(Some(CLIENT_TIMEOUT))?;
         loop {
             let bytes = read_prefixed(&mut guest)?;
-            let question = parse(&bytes).ok_or(io::ErrorKind::InvalidData)?;
-            write_prefixed(
-                &mut guest,
-                &self
-                    .answer(&question)
-                    .unwrap_or_else(|| self.forward(&question, &bytes, Type::STREAM)),
-            )?;
+            let query = parse(&bytes).ok_or(io::ErrorKind::InvalidData)?;
+            let response = self
+                .answer(&query)
+                .unwrap_or_else(|| self.forward(&query, &bytes, Type::STREAM));
+            write_prefixed(&mut guest, &response)?;
         }
     }
 }
 
+/// Decodes a message, if it is a query with exactly one question.
 pub fn parse(bytes: &[u8]) -> Option<Message> {
     Message::from_vec(bytes).ok().filter(|message| {
         message.metadata.message_type == MessageType::Query && message.queries.len() == 1
     })
 }
 
-pub fn respond(question: &Message, code: ResponseCode, answers: Vec<Record>) -> Vec<u8> {
-    let mut response = Message::error_msg(question.metadata.id, OpCode::Query, code);
-    (
-        response.metadata.recursion_desired,
-        response.metadata.recursion_available,
-    ) = (question.metadata.recursion_desired, true);
-    (response.queries, response.answers) = (question.queries.clone(), answers);
-    response.to_vec().unwrap_or_default()
+/// Encodes a response to `query`.
+pub fn respond(query: &Message, code: ResponseCode, answers: Vec<Record>) -> Vec<u8> {
+    let mut response = Message::error_msg(query.metadata.id, OpCode::Query, code);
+    response.metadata.recursion_desired = query.metadata.recursion_desired;
+    response.metadata.recursion_available = true;
+    response.queries = query.queries.clone();
+    response.answers = answers;
+    response.to_vec().unwrap_or_else(|error| {
+        warn!(%error, "could not encode a DNS response");
+        Vec::new()
+    })
 }
 
+/// Returns the RCODE of an encoded response: the low four bits of its fourth byte (RFC 1035, 4.1.1).
+fn response_code(response: &[u8]) -> Option<ResponseCode> {
+    Some(ResponseCode::from(0, response.get(3)? & 0xf))
+}
+
+/// Reads a message from a TCP stream, where its length comes first in two bytes (RFC 1035, 4.2.2).
 fn read_prefixed(mut source: impl Read) -> io::Result<Vec<u8>> {
     let mut length = [0; 2];
     source.read_exact(&mut length)?;
     let mut message = vec![0; u16::from_be_bytes(length).into()];
-    source.read_exact(&mut message).map(|()| message)
+    source.read_exact(&mut message)?;
+    Ok(message)
 }
 
+/// Writes a message to a TCP stream, after its length.
 fn write_prefixed(mut sink: impl Write, message: &[u8]) -> io::Result<()> {
-    sink.write_all(
-        &[
-            &u16::try_from(message.len())
-                .map_err(io::Error::other)?
-                .to_be_bytes(),
-            message,
-        ]
-        .concat(),
-    )
+    let length = u16::try_from(message.len()).map_err(io::Error::other)?;
+    sink.write_all(&[&length.to_be_bytes(), message].concat())
 }
 
-fn exchange(resolver: SocketAddr, question: &[u8], kind: Type) -> io::Result<Vec<u8>> {
-    let mut socket = Socket::new(Domain::for_address(resolver), kind, None)?;
+/// Sends one query to a resolver from a new socket, and returns its response.
+fn exchange(resolver: SocketAddr, query: &[u8], socket_type: Type) -> io::Result<Vec<u8>> {
+    let mut socket = Socket::new(Domain::for_address(resolver), socket_type, None)?;
     // The write timeout bounds the connect too.
-    socket.set_write_timeout(Some(PATIENCE))?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(RESOLVER_TIMEOUT))?;
+    socket.set_read_timeout(Some(RESOLVER_TIMEOUT))?;
     socket.connect(&resolver.into())?;
-    if kind == Type::STREAM {
-        return write_prefixed(&mut socket, question).and_then(|()| read_prefixed(socket));
+    if socket_type == Type::STREAM {
+        write_prefixed(&mut socket, query)?;
+        return read_prefixed(socket);
     }
-    socket.send(question)?;
-    let mut answer = vec![0; u16::MAX.into()];
-    let count = socket.read(&mut answer)?;
-    Ok(answer[..count].to_vec())
+    socket.send(query)?;
+    let mut response = vec![0; u16::MAX.into()];
+    let count = socket.read(&mut response)?;
+    Ok(response[..count].to_vec())
 }
 
-/// Bounds the threads that a guest's questions can start.
+/// Starts the threads for a guest's queries, at most `MAX_THREADS` at a time.
 #[derive(Default)]
-pub struct Workers(Arc<()>);
+pub struct Workers {
+    /// Each thread holds a clone, so the reference count counts them.
+    permits: Arc<()>,
+}
 
 impl Workers {
-    /// With too many at work, `work` is dropped, and the guest asks again.
+    /// Runs `work` on a new thread. If that is not possible it is dropped, and the guest's resolver retries.
     pub fn spawn(&self, work: impl FnOnce() + Send + 'static) {
-        if Arc::strong_count(&self.0) <= MAX_THREADS {
-            let place = self.0.clone();
-            let _ = crate::spawn("dns", move || (work(), drop(place)));
+        if Arc::strong_count(&self.permits) > MAX_THREADS {
+            warn!("dropped a DNS query: {MAX_THREADS} are already waiting");
+            return;
+        }
+        let permit = self.permits.clone();
+        let spawned = crate::spawn("dns", move || {
+            work();
+            drop(permit);
+        });
+        if let Err(error) = spawned {
+            warn!(%error, "dropped a DNS query: could not start a thread");
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The gateway against a guest and a peer that send the fuzzer's input. The network is internal, so nothing is dialled.
+//! The entry point of the `gateway` fuzz target, which runs the gateway against a guest and a peer that send the
+//! fuzzer's input. The guest's network is internal, so nothing is dialled.
 
 use std::io::Write;
 use std::net::Ipv4Addr;
@@ -7,8 +8,9 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use bulkhead_protocol::{Interface, RESOLVER};
+use smoltcp::wire::{IPV4_HEADER_LEN, IpProtocol};
 
-use super::router::Router;
+use super::event_loop::EventLoop;
 use super::{Change, Message};
 use crate::egress::Egress;
 use crate::network::{Endpoint, Peer, Settings, link, mac_for};
@@ -17,7 +19,7 @@ const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const OWN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const PEER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 3);
 
-fn settings(is_limited: bool) -> anyhow::Result<Settings> {
+fn settings(has_allow_list: bool) -> anyhow::Result<Settings> {
     let interface = Interface {
         vlan: 1,
         mac: mac_for(OWN),
@@ -26,7 +28,7 @@ fn settings(is_limited: bool) -> anyhow::Result<Settings> {
         gateway: GATEWAY,
         internal: true,
     };
-    let rules = is_limited.then_some(vec!["*.b".parse()?]);
+    let rules = has_allow_list.then_some(vec!["*.b".parse()?]);
     Ok(Settings {
         endpoints: vec![Endpoint {
             interface,
@@ -42,15 +44,31 @@ fn settings(is_limited: bool) -> anyhow::Result<Settings> {
     })
 }
 
-/// Most bytes get the headers that take them past the first checks.
+/// Makes a frame of `bytes`. Kind 0 adds nothing, kind 1 adds the Ethernet addresses and the VLAN tag, and the others
+/// also add an IPv4 header, so that most inputs get past the first checks.
 fn frame(kind: u8, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
-    let ethernet = [&[0xff; 6][..], &mac_for(OWN), &[0x81, 0, 0, 1]].concat();
-    let [high, low] = u16::try_from(20 + bytes.len())?.to_be_bytes();
-    let (protocol, destination) = (
-        [1, 6, 17][usize::from(kind % 3)],
-        [GATEWAY, PEER, RESOLVER, Ipv4Addr::BROADCAST][usize::from(kind % 4)],
-    );
-    let ip = [8, 0, 0x45, 0, high, low, 0, 0, 0, 0, 64, protocol, 0, 0];
+    let vlan_tag = [0x81, 0, 0, 1];
+    let ethernet = [&[0xff; 6][..], &mac_for(OWN), &vlan_tag].concat();
+    let protocol = [IpProtocol::Icmp, IpProtocol::Tcp, IpProtocol::Udp][usize::from(kind % 3)];
+    let destination = [GATEWAY, PEER, RESOLVER, Ipv4Addr::BROADCAST][usize::from(kind % 4)];
+    let [high, low] = u16::try_from(IPV4_HEADER_LEN + bytes.len())?.to_be_bytes();
+    // The EtherType, and then the IPv4 header up to its addresses.
+    let ip = [
+        8,
+        0,
+        0x45,
+        0,
+        high,
+        low,
+        0,
+        0,
+        0,
+        0,
+        64,
+        protocol.into(),
+        0,
+        0,
+    ];
     Ok(match kind {
         0 => bytes.to_vec(),
         1 => [&ethernet, bytes].concat(),
@@ -65,11 +83,13 @@ fn frame(kind: u8, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
     })
 }
 
-/// The input is a run of packets, each after a kind and a length. Only setting up may fail.
+/// Runs one fuzz input: a series of packets, each after a byte for its kind and one for its length. Kind 255 comes from
+/// the peer, and the others from the guest. No input may cause an error.
 pub fn fuzz_gateway(mut input: &[u8]) -> anyhow::Result<()> {
-    let ((wire, mut guest), (ours, peer)) = (UnixStream::pair()?, link()?);
-    let (gateway, mut router) = Router::new(wire)?;
-    let neighbour = Peer {
+    let (nic, mut guest) = UnixStream::pair()?;
+    let (ours, peer) = link()?;
+    let (gateway, mut event_loop) = EventLoop::new(nic)?;
+    let peer_settings = Peer {
         vlan: 1,
         address: PEER,
         mac: mac_for(PEER),
@@ -77,21 +97,25 @@ pub fn fuzz_gateway(mut input: &[u8]) -> anyhow::Result<()> {
     };
     for change in [
         Change::Settings(settings(input.len().is_multiple_of(2))?),
-        Change::Link(neighbour, ours),
+        Change::Link(peer_settings, ours),
     ] {
-        gateway.send(Message::Change(change, mpsc::channel().0));
+        gateway.send(Message::Change {
+            change,
+            reply: mpsc::channel().0,
+        });
     }
     while let [kind, length, rest @ ..] = input {
         let bytes;
         (bytes, input) = rest.split_at(rest.len().min((*length).into()));
         if *kind == u8::MAX {
+            // The link may be full or closed, and a real peer's packet would be lost too.
             let _ = rustix::io::write(&peer, bytes);
         } else {
             let frame = frame(*kind, bytes)?;
             guest.write_all(&[&u32::try_from(frame.len())?.to_be_bytes(), &frame[..]].concat())?;
         }
         // A failure here would end the container.
-        router.turn(Some(Duration::ZERO))?;
+        event_loop.run_once(Some(Duration::ZERO))?;
     }
     Ok(())
 }

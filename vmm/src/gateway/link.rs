@@ -1,4 +1,4 @@
-//! The way to another container's runner. It carries bare IP packets, so a peer has no say in tags or hardware
+//! A link to another container's runner. It carries bare IP packets, so a peer has no say in VLAN tags or MAC
 //! addresses, and ARP never crosses it.
 
 use std::collections::VecDeque;
@@ -6,85 +6,120 @@ use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 
 use socket2::Socket;
+use tracing::{debug, warn};
 
-use super::packet::{Envelope, ip_from};
+use super::frame_writer::FrameWriter;
+use super::packet::parse_ipv4_from;
 use super::sources::Next;
 use crate::frames::Outbox;
 use crate::network::Peer;
 
-/// Room for one TCP window at Linux's largest. Beyond it packets are dropped, as by a switch, and TCP slows down: to
-/// stop reading the guest instead would let one stalled peer cut it off from all others.
-const MAX_QUEUE: usize = 6 << 20;
-/// For all links together.
-pub const MAX_QUEUED: usize = 24 << 20;
+/// The most bytes queued for one peer: one TCP window at Linux's largest. Further packets are dropped, as by a switch,
+/// and TCP slows down. To stop reading from the guest instead would let one stalled peer cut it off from all others.
+const MAX_QUEUED: usize = 6 << 20;
+/// The most bytes queued for all peers together.
+pub const MAX_TOTAL_QUEUED: usize = 24 << 20;
+/// What each queued packet counts for beyond its length, so that the limits also bound many tiny ones.
+const PACKET_OVERHEAD: usize = 64;
+const SEND_BUFFER_SIZE: usize = 1 << 20;
 
-/// What a queued packet costs beyond its bytes, so that tiny ones count too.
-const OVERHEAD: usize = 64;
+/// What to do with a packet that the link's socket has no room for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WhenFull {
+    /// Keep it for later, within `MAX_QUEUED`.
+    Queue,
+    Drop,
+}
 
+/// Our end of the link to one peer.
 pub struct Link {
     pub peer: Peer,
+    /// A `SOCK_SEQPACKET` socket, on which each message is one packet.
     pub socket: Socket,
+    /// The size of `queue` in bytes, with each packet's overhead.
     pub queued: usize,
-    envelope: Envelope,
+    /// Frames the peer's packets for the guest, with the peer's MAC address as their source.
+    writer: FrameWriter,
+    /// The guest's packets that wait for room in the socket.
     queue: VecDeque<Vec<u8>>,
 }
 
 impl Link {
-    pub fn new(peer: Peer, end: OwnedFd, envelope: Envelope) -> Self {
-        let socket = Socket::from(end);
-        let _ = socket.set_send_buffer_size(1 << 20);
+    /// Wraps one end of a [`crate::network::link`].
+    pub fn new(peer: Peer, socket: OwnedFd, writer: FrameWriter) -> Self {
+        let socket = Socket::from(socket);
+        if let Err(error) = socket.set_send_buffer_size(SEND_BUFFER_SIZE) {
+            debug!(%error, "could not enlarge a link's send buffer");
+        }
         Self {
             peer,
             socket,
             queued: 0,
-            envelope,
+            writer,
             queue: VecDeque::new(),
         }
     }
 
-    /// Says whether the packet is off our hands.
+    /// Writes a packet to the socket, and returns false if there is no room for it yet. Any other failure drops it.
     fn try_send(&self, packet: &[u8]) -> bool {
-        !self
-            .socket
-            .send(packet)
-            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-    }
-
-    pub fn send(&mut self, packet: &[u8], may_queue: bool) {
-        let is_sent = self.queue.is_empty() && self.try_send(packet);
-        if !is_sent && may_queue && self.queued < MAX_QUEUE {
-            self.queued += packet.len() + OVERHEAD;
-            self.queue.push_back(packet.to_vec());
-        }
-    }
-
-    pub fn flush(&mut self) {
-        while self
-            .queue
-            .front()
-            .is_some_and(|packet| self.try_send(packet))
-        {
-            self.queued -= self
-                .queue
-                .pop_front()
-                .map_or(0, |packet| packet.len() + OVERHEAD);
-        }
-    }
-
-    pub fn serve(&mut self, wire: &mut Outbox, buffer: &mut [u8]) -> Next {
-        self.flush();
-        match self.socket.read(buffer) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Next::Wait(None),
-            Ok(0) | Err(_) => Next::Close,
-            Ok(count) => {
-                if let Some(packet) =
-                    ip_from(&buffer[..count], self.peer.address).map(|packet| packet.into_inner())
-                {
-                    self.envelope
-                        .send(wire, packet.len(), |frame| frame.copy_from_slice(packet));
-                }
-                Next::Again
+        match self.socket.send(packet) {
+            Ok(_) => true,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => false,
+            Err(error) => {
+                debug!(peer = %self.peer.address, %error, "dropped a packet that a link did not take");
+                true
             }
         }
+    }
+
+    /// Sends one of the guest's packets to the peer, after those that are queued.
+    pub fn send(&mut self, packet: &[u8], when_full: WhenFull) {
+        if self.queue.is_empty() && self.try_send(packet) {
+            return;
+        }
+        if when_full == WhenFull::Queue && self.queued < MAX_QUEUED {
+            self.queued += packet.len() + PACKET_OVERHEAD;
+            self.queue.push_back(packet.to_vec());
+        } else {
+            debug!(peer = %self.peer.address, "dropped a packet for a peer whose link is full");
+        }
+    }
+
+    /// Sends as many queued packets as the socket takes.
+    pub fn flush(&mut self) {
+        while let Some(packet) = self.queue.front()
+            && self.try_send(packet)
+        {
+            self.queued -= packet.len() + PACKET_OVERHEAD;
+            self.queue.pop_front();
+        }
+    }
+
+    /// Flushes the queue and passes one of the peer's packets to the guest. Returns [`Next::Again`] only if one came.
+    pub fn serve(&mut self, nic: &mut Outbox, buffer: &mut [u8]) -> Next {
+        self.flush();
+        let peer = self.peer.address;
+        let count = match self.socket.read(buffer) {
+            Ok(0) => return Next::Close,
+            Ok(count) => count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Next::WaitForEvent,
+            // The peer's runner has ended with packets of ours unread.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Next::Close,
+            Err(error) => {
+                warn!(%peer, %error, "the link to a peer failed");
+                return Next::Close;
+            }
+        };
+        match parse_ipv4_from(&buffer[..count], peer) {
+            Some(packet) => {
+                let packet = packet.into_inner();
+                self.writer
+                    .send(nic, packet.len(), |frame| frame.copy_from_slice(packet));
+            }
+            None => {
+                warn!(%peer, "dropped a peer's packet that is malformed or has another source address")
+            }
+        }
+        Next::Again
     }
 }

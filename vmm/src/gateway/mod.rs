@@ -1,21 +1,26 @@
-//! The container's gateway: a thread of its runner that stands where the network would be.
+//! A container's gateway: the thread of its runner at the other end of the guest's network card (`nic` in this module).
 //!
-//! TCP, UDP and ping to the outside end here, and go on from the host's own sockets. Packets for other containers
-//! go to their runners. All of it is outside the guest, so nothing that the guest does to itself changes the rules.
+//! It is a NAT in user space. The guest's TCP, UDP and ping to the outside end here, and continue from ordinary sockets
+//! of the host's. Packets for other containers go to their runners. All of this is outside the guest, so nothing that
+//! the guest does to itself changes the rules.
+//!
+//! This file is the handle that the runner's other threads use. `event_loop` is the thread, and `router` decides where
+//! each packet goes.
 
 mod datagram;
 mod dns;
+mod dns_filter;
+mod event_loop;
+mod frame_writer;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod link;
 mod monitor;
+mod nat;
 mod packet;
-mod policy;
 mod published;
 mod router;
-mod screen;
 mod sources;
-mod switch;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -24,79 +29,103 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use mio::Waker;
+use tracing::{debug, warn};
 
+use self::event_loop::EventLoop;
 use self::monitor::Monitor;
 use self::packet::FlowKey;
-use self::router::Router;
 use crate::machine::Ending;
 use crate::network::{Peer, Port, Settings};
 
 /// How long slow readers get to take what an exited workload has sent them.
-const FINISH_PATIENCE: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A change to the gateway's configuration, which the daemon asks for.
 pub enum Change {
+    /// Replaces the settings, and closes the flows and links of networks that the container has left.
     Settings(Settings),
+    /// Adds a peer with our end of the link to its runner. It replaces an earlier peer at that address.
     Link(Peer, OwnedFd),
+    /// Replaces the DNS names of a peer that is already linked.
     RenamePeer(Peer),
+    /// Adds published ports: for each port of the guest, a socket that the daemon has bound on the host.
     Publish(Vec<(Port, OwnedFd)>),
 }
 
+/// What other threads send to the gateway's thread.
 enum Message {
-    Change(Change, Sender<io::Result<()>>),
-    /// The answer to a DNS query that came by UDP.
-    Answer(FlowKey, Vec<u8>),
-    /// The sender is dropped when there is nothing left to deliver.
-    Finish(Sender<()>),
+    Change {
+        change: Change,
+        reply: Sender<io::Result<()>>,
+    },
+    /// A DNS thread has the response to a query that came by UDP.
+    DnsResponse { key: FlowKey, response: Vec<u8> },
+    /// The workload has exited. `done` is dropped once nothing is left to deliver.
+    Finish { done: Sender<()> },
 }
 
+/// A handle to a gateway's thread.
 #[derive(Clone)]
 pub struct Gateway {
     messages: Sender<Message>,
     waker: Arc<Waker>,
+    /// Tells the runner about refused destinations and inbound traffic.
     pub monitor: Arc<Monitor>,
 }
 
 impl Gateway {
-    /// `wire` carries the frames of the VM's network device.
-    pub fn start(wire: UnixStream, ending: Arc<Ending>) -> io::Result<Self> {
-        let (gateway, mut router) = Router::new(wire)?;
+    /// Starts the thread on `nic`, the socket that carries the frames of the VM's network card. If the thread fails, it
+    /// reports that to `ending`, which ends the VM.
+    pub fn start(nic: UnixStream, ending: Arc<Ending>) -> io::Result<Self> {
+        let (gateway, mut event_loop) = EventLoop::new(nic)?;
         crate::spawn("gateway", move || {
-            let error = std::iter::repeat_with(|| router.turn(None)).find_map(Result::err);
-            // A wire that closes means that the VM has ended, and its engine says why.
-            let closed = [
-                io::ErrorKind::UnexpectedEof,
-                io::ErrorKind::BrokenPipe,
-                io::ErrorKind::ConnectionReset,
-            ];
-            if let Some(error) = error.filter(|error| !closed.contains(&error.kind())) {
-                ending.report(format!("the gateway failed: {error}"));
+            let error = loop {
+                if let Err(error) = event_loop.run_once(None) {
+                    break error;
+                }
+            };
+            match error.kind() {
+                // The socket closes when the VM ends, and then the engine says why.
+                io::ErrorKind::UnexpectedEof
+                | io::ErrorKind::BrokenPipe
+                | io::ErrorKind::ConnectionReset => {
+                    debug!(%error, "the network card's socket has closed")
+                }
+                _ => ending.report(format!("the gateway failed: {error}")),
             }
         })?;
         Ok(gateway)
     }
 
     fn send(&self, message: Message) {
-        let _ = self.messages.send(message);
-        let _ = self.waker.wake();
+        // If the thread has ended, the message is dropped, and a caller that waits sees its channel close.
+        if self.messages.send(message).is_ok()
+            && let Err(error) = self.waker.wake()
+        {
+            warn!(%error, "could not wake the gateway");
+        }
     }
 
-    /// Returns once the change is in force.
+    /// Applies `change`, and returns once it is in force.
     pub fn apply(&self, change: Change) -> io::Result<()> {
-        let (done, outcome) = mpsc::channel();
-        self.send(Message::Change(change, done));
+        let (reply, outcome) = mpsc::channel();
+        self.send(Message::Change { change, reply });
         outcome
             .recv()
             .map_err(|_| io::Error::other("the gateway has ended"))?
     }
 
-    /// Gives up the published ports and the links, and passes on what the guest has already sent.
+    /// Closes the published ports and the links, and waits until the TCP data that the guest has already sent is
+    /// delivered, for at most `DRAIN_TIMEOUT`.
     pub fn finish(&self) {
         let (done, finished) = mpsc::channel();
-        self.send(Message::Finish(done));
-        let _ = finished.recv_timeout(FINISH_PATIENCE);
+        self.send(Message::Finish { done });
+        if finished.recv_timeout(DRAIN_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+            warn!("gave up waiting for slow readers to take the container's last TCP data");
+        }
     }
 }

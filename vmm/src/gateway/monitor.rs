@@ -1,5 +1,6 @@
-//! What the gateway's threads note of a guest's traffic: the addresses that allowed names have given it, what it was
-//! refused, and when it last had a visitor.
+//! What the gateway records about a guest's traffic, shared between its own thread, its DNS threads and the runner: the
+//! addresses that allowed names have resolved to, the destinations that the egress policy refused, and when traffic
+//! last came in, for the idle timeout.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -8,34 +9,58 @@ use std::time::{Duration, Instant};
 
 use crate::lock;
 
-/// Programs keep an address long past its time to live, so a grant lasts until newer ones need its place.
+/// The most grants that are kept. Programs use an address long past its DNS time to live, so a grant never expires: it
+/// lasts until newer ones need its place.
 const MAX_GRANTS: usize = 4096;
+/// In any period of this length, at most `MAX_REPORTS` refusals are reported, each for another destination.
 const REPORT_WINDOW: Duration = Duration::from_secs(10);
 const MAX_REPORTS: usize = 10;
 
-/// An address, and one port or all.
-type Grant = (Ipv4Addr, Option<u16>);
-
-#[derive(Default)]
-pub struct Monitor {
-    grants: Mutex<HashMap<Grant, Instant>>,
-    reporter: OnceLock<Box<dyn Fn(String) + Send + Sync>>,
-    reported: Mutex<Vec<(Instant, String)>>,
-    /// The visits under way, and when one last ended.
-    visits: Mutex<(usize, Option<Instant>)>,
+/// A destination that the guest may reach because an allowed name resolved to it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Grant {
+    pub address: Ipv4Addr,
+    /// The port of the name's rule, or `None` for all ports and ping.
+    pub port: Option<u16>,
 }
 
-/// Lasts as long as an inbound connection.
-pub struct Visit(Arc<Monitor>);
+/// The records of one gateway.
+#[derive(Default)]
+pub struct Monitor {
+    /// Each grant, with when it was last given.
+    grants: Mutex<HashMap<Grant, Instant>>,
+    /// The callback that takes each refused destination.
+    reporter: OnceLock<Box<dyn Fn(String) + Send + Sync>>,
+    /// The refusals that were reported in the last `REPORT_WINDOW`.
+    recent_reports: Mutex<Vec<Report>>,
+    inbound: Mutex<InboundActivity>,
+}
 
-impl Drop for Visit {
+struct Report {
+    time: Instant,
+    destination: String,
+}
+
+#[derive(Default)]
+struct InboundActivity {
+    open_connections: usize,
+    /// When a connection last closed or a packet last came.
+    last_seen: Option<Instant>,
+}
+
+/// Counts as an open connection to a published port until it is dropped.
+pub struct InboundConnection(Arc<Monitor>);
+
+impl Drop for InboundConnection {
     fn drop(&mut self) {
-        let mut visits = lock(&self.0.visits);
-        *visits = (visits.0 - 1, Some(Instant::now()));
+        let mut inbound = lock(&self.0.inbound);
+        inbound.open_connections -= 1;
+        inbound.last_seen = Some(Instant::now());
     }
 }
 
 impl Monitor {
+    /// Adds or renews a grant. If there are too many, the one that was given longest ago goes.
     pub fn grant(&self, grant: Grant) {
         let mut grants = lock(&self.grants);
         grants.insert(grant, Instant::now());
@@ -46,43 +71,58 @@ impl Monitor {
         }
     }
 
+    /// Returns whether a grant covers this destination. `port` is `None` for ping.
     pub fn is_granted(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
         let grants = lock(&self.grants);
-        grants.contains_key(&(address, port)) || grants.contains_key(&(address, None))
+        grants.contains_key(&Grant { address, port })
+            || grants.contains_key(&Grant {
+                address,
+                port: None,
+            })
     }
 
+    /// Sets the callback for refused destinations, which must not block. Only the first call has an effect.
     pub fn report_to(&self, reporter: impl Fn(String) + Send + Sync + 'static) {
-        let _ = self.reporter.set(Box::new(reporter));
+        self.reporter.get_or_init(|| Box::new(reporter));
     }
 
-    pub fn note_refusal(&self, destination: String) {
-        let mut reported = lock(&self.reported);
-        reported.retain(|(time, _)| time.elapsed() < REPORT_WINDOW);
-        if reported.len() < MAX_REPORTS
-            && reported.iter().all(|(_, earlier)| *earlier != destination)
-        {
-            reported.push((Instant::now(), destination.clone()));
-            self.reporter
-                .get()
-                .into_iter()
-                .for_each(|report| report(destination.clone()));
+    /// Reports a name or an address that the egress policy refused, within the rate limit.
+    pub fn report_refusal(&self, destination: String) {
+        let mut recent = lock(&self.recent_reports);
+        recent.retain(|report| report.time.elapsed() < REPORT_WINDOW);
+        let is_repeat = recent
+            .iter()
+            .any(|report| report.destination == destination);
+        if is_repeat || recent.len() >= MAX_REPORTS {
+            return;
+        }
+        recent.push(Report {
+            time: Instant::now(),
+            destination: destination.clone(),
+        });
+        if let Some(reporter) = self.reporter.get() {
+            reporter(destination);
         }
     }
 
-    pub fn visit(self: &Arc<Self>) -> Visit {
-        lock(&self.visits).0 += 1;
-        Visit(self.clone())
+    /// Records a new connection to a published port. The container is not idle while the result lives.
+    pub fn record_inbound_connection(self: &Arc<Self>) -> InboundConnection {
+        lock(&self.inbound).open_connections += 1;
+        InboundConnection(self.clone())
     }
 
-    pub fn note_packet(&self) {
-        lock(&self.visits).1 = Some(Instant::now());
+    /// Records a packet from a peer, or a datagram to a published port.
+    pub fn record_inbound_packet(&self) {
+        lock(&self.inbound).last_seen = Some(Instant::now());
     }
 
-    /// `None` if there has been no visitor.
+    /// Returns how long there has been no inbound traffic: zero while a connection is open, and `None` if there has
+    /// never been any.
     pub fn quiet_for(&self) -> Option<Duration> {
-        match *lock(&self.visits) {
-            (0, last) => last.map(|last| last.elapsed()),
-            _ => Some(Duration::ZERO),
+        let inbound = lock(&self.inbound);
+        if inbound.open_connections > 0 {
+            return Some(Duration::ZERO);
         }
+        inbound.last_seen.map(|time| time.elapsed())
     }
 }

@@ -1,153 +1,202 @@
-//! What arrives at published ports, and how its senders appear to the guest.
+//! Inbound traffic: the connections and datagrams that arrive at a container's published ports, and the source address
+//! and port that the guest sees for each client.
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::os::fd::AsFd;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use mio::Token;
 use rustix::net::RecvFlags;
 use socket2::Socket;
+use tracing::{debug, warn};
 
-use super::packet::{Envelope, FlowKey, Protocol};
-use super::policy;
+use super::frame_writer::FrameWriter;
+use super::nat;
+use super::packet::{FlowKey, Protocol};
+use super::router::Router;
 use super::sources::{MAX_TCP_FLOWS, Next, Source};
-use super::switch::Switch;
-use super::tcp::TcpFlow;
+use super::tcp::{Origin, TcpFlow};
 use crate::network::{Port, Transport};
 
-const MAX_CLIENTS: usize = 4096;
-const FIRST_CLIENT_PORT: u16 = 1024;
+const MAX_UDP_CLIENTS: usize = 4096;
+/// The lowest source port that is made up for a client. Those below are privileged.
+const FIRST_NAT_PORT: u16 = 1024;
+/// How long a listener is left alone after an error. That is most likely a lack of descriptors, and no event announces
+/// its end.
+const LISTENER_RETRY_DELAY: Duration = Duration::from_millis(100);
 
-/// The listener, and the client's real address.
-pub type Client = (Token, SocketAddr);
-
-/// Those of UDP ports, which share their listener's socket.
-#[derive(Default)]
-pub struct Clients {
-    /// The latest that was given to a client that appears as the gateway.
-    last_port: u16,
-    keys: HashMap<Client, FlowKey>,
-    clients: HashMap<FlowKey, (Client, Instant)>,
+/// A client of a published UDP port. It has no socket of its own: replies leave through the listener's.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct UdpClient {
+    listener: Token,
+    /// The client's real address.
+    address: SocketAddr,
 }
 
-impl Clients {
-    fn key_of(&self, client: Client) -> Option<FlowKey> {
-        self.keys.get(&client).copied()
+/// Maps between the clients of published UDP ports and the flows that the guest sees for them.
+#[derive(Default)]
+pub struct UdpClients {
+    /// The source port that was last made up for a client, of UDP or TCP, that appears as the gateway.
+    last_nat_port: u16,
+    keys: HashMap<UdpClient, FlowKey>,
+    clients: HashMap<FlowKey, KnownClient>,
+}
+
+struct KnownClient {
+    client: UdpClient,
+    last_seen: Instant,
+}
+
+impl UdpClients {
+    /// Returns the client that the guest's datagrams of the flow `key` are replies to, if there is one.
+    pub fn client_of(&self, key: FlowKey) -> Option<UdpClient> {
+        self.clients.get(&key).map(|known| known.client)
     }
 
-    pub fn client_of(&self, key: FlowKey) -> Option<Client> {
-        self.clients.get(&key).map(|(client, _)| *client)
-    }
-
-    /// The client that has been quiet for longest makes room.
-    fn note(&mut self, client: Client, key: FlowKey) {
+    /// Records a datagram from `client`. If there are too many clients, the one that has been quiet for longest goes.
+    fn record(&mut self, client: UdpClient, key: FlowKey) {
         self.keys.insert(client, key);
-        self.clients.insert(key, (client, Instant::now()));
-        if self.clients.len() > MAX_CLIENTS
-            && let Some((&key, &(client, _))) =
-                self.clients.iter().min_by_key(|(_, (_, heard))| *heard)
+        self.clients.insert(
+            key,
+            KnownClient {
+                client,
+                last_seen: Instant::now(),
+            },
+        );
+        if self.clients.len() > MAX_UDP_CLIENTS
+            && let Some((&key, oldest)) =
+                self.clients.iter().min_by_key(|(_, known)| known.last_seen)
         {
-            self.keys.remove(&client);
+            self.keys.remove(&oldest.client);
             self.clients.remove(&key);
         }
     }
 }
 
-impl Switch {
-    /// Takes one connection or datagram.
+impl Router {
+    /// Takes one connection or datagram from the listener `token`, for the guest's `port`.
     pub fn serve_listener(&mut self, token: Token, port: Port) -> Next {
-        let Some(Source::Listener(_, listener)) = self.sources.get(token) else {
-            return Next::Close;
-        };
-        let taken = match port.transport {
-            Transport::Tcp => listener
-                .accept()
-                .map(|(socket, client)| self.take_connection(socket, client.as_socket(), port)),
-            Transport::Udp => {
-                rustix::net::recvfrom(listener.as_fd(), &mut self.buffer[..], RecvFlags::empty())
-                    .map(|(count, _, client)| {
-                        self.take_datagram(
-                            token,
-                            client.and_then(|client| client.try_into().ok()),
-                            port,
-                            count,
-                        )
-                    })
-                    .map_err(io::Error::from)
+        match self.accept(token, port) {
+            Ok(next) => next,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Next::WaitForEvent,
+            Err(error) => {
+                warn!(port = port.number, %error, "could not take a client of a published port");
+                Next::WaitUntil(Instant::now() + LISTENER_RETRY_DELAY)
             }
-        };
-        match taken {
-            Ok(_) => Next::Again,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Next::Wait(None),
-            // Out of descriptors, most likely, and no event will say when that is over.
-            Err(_) => Next::Wait(Some(Instant::now() + Duration::from_millis(100))),
         }
     }
 
-    fn take_connection(
-        &mut self,
-        socket: Socket,
-        client: Option<SocketAddr>,
-        port: Port,
-    ) -> Option<()> {
-        let (key, envelope) = self
-            .new_client(Protocol::Tcp, client?, port)
-            .filter(|_| self.sources.tcp_flows < MAX_TCP_FLOWS)?;
-        let mut flow = TcpFlow::new(key, socket, envelope, &self.large_buffers, &[]);
-        flow.visit = Some(self.gateway.monitor.visit());
-        self.sources.add(Source::Tcp(flow)).ok().map(drop)
+    fn accept(&mut self, listener: Token, port: Port) -> io::Result<Next> {
+        let Some(Source::Listener { socket, .. }) = self.sources.get_mut(listener) else {
+            return Ok(Next::Close);
+        };
+        match port.transport {
+            Transport::Tcp => {
+                let (connection, address) = socket.accept()?;
+                if let Some(address) = address.as_socket() {
+                    self.handle_connection(connection, address, port);
+                }
+            }
+            Transport::Udp => {
+                let (length, _, address) =
+                    rustix::net::recvfrom(&*socket, &mut self.buffer[..], RecvFlags::empty())?;
+                if let Some(Ok(address)) = address.map(SocketAddr::try_from) {
+                    self.handle_datagram(UdpClient { listener, address }, port, length);
+                }
+            }
+        }
+        Ok(Next::Again)
     }
 
-    fn take_datagram(
-        &mut self,
-        listener: Token,
-        client: Option<SocketAddr>,
-        port: Port,
-        length: usize,
-    ) -> Option<()> {
-        let client = client?;
-        let key = self
-            .clients
-            .key_of((listener, client))
-            .or_else(|| Some(self.new_client(Protocol::Udp, client, port)?.0))?;
-        self.clients.note((listener, client), key);
-        self.gateway.monitor.note_packet();
-        let envelope = Envelope::from_gateway(
-            self.interface(|interface| interface.address == *key.guest.ip())?,
-        );
-        envelope.send_datagram(&mut self.wire, key, &self.buffer[..length]);
-        Some(())
+    /// Starts a flow to the guest for an accepted connection, or closes that.
+    fn handle_connection(&mut self, socket: Socket, client: SocketAddr, port: Port) {
+        let Some((key, writer)) = self.new_inbound_flow(Protocol::Tcp, client, port) else {
+            debug!(%client, "closed an inbound connection: the guest has no address or port for it");
+            return;
+        };
+        if self.sources.tcp_flows >= MAX_TCP_FLOWS {
+            warn!("closed an inbound connection: the container has {MAX_TCP_FLOWS} open");
+            return;
+        }
+        let origin = Origin::PublishedPort {
+            _connection: self.gateway.monitor.record_inbound_connection(),
+        };
+        let flow = TcpFlow::new(key, socket, writer, &self.large_buffers, origin);
+        if let Err(error) = self.sources.add(Source::Tcp(flow)) {
+            warn!(%error, "closed an inbound connection that could not be watched");
+        }
     }
 
-    /// How the guest will see a client of a published port.
-    fn new_client(
+    /// Passes to the guest the datagram that is in the first `length` bytes of the buffer.
+    fn handle_datagram(&mut self, client: UdpClient, port: Port, length: usize) {
+        let key = if let Some(key) = self.udp_clients.keys.get(&client) {
+            *key
+        } else if let Some((key, _)) = self.new_inbound_flow(Protocol::Udp, client.address, port) {
+            key
+        } else {
+            debug!(client = %client.address, "dropped an inbound datagram: the guest has no address or port for it");
+            return;
+        };
+        self.udp_clients.record(client, key);
+        self.gateway.monitor.record_inbound_packet();
+        if let Some(interface) =
+            self.find_interface(|interface| interface.address == *key.guest.ip())
+        {
+            FrameWriter::from_gateway(interface).send_datagram(
+                &mut self.nic,
+                key,
+                &self.buffer[..length],
+            );
+        }
+    }
+
+    /// Sends the guest's reply to a client, from the published port.
+    pub fn send_to_udp_client(&mut self, client: UdpClient, data: &[u8]) {
+        if let Some(Source::Listener { socket, .. }) = self.sources.get_mut(client.listener)
+            && let Err(error) = socket.send_to(data, &client.address.into())
+        {
+            debug!(client = %client.address, %error, "dropped a reply to a client of a published port");
+        }
+    }
+
+    /// Chooses the flow that the guest sees for a new client, on its first network that is not internal. A client that
+    /// keeps its address also keeps its port if that is free, and any other gets the next free one.
+    fn new_inbound_flow(
         &mut self,
         protocol: Protocol,
         client: SocketAddr,
         port: Port,
-    ) -> Option<(FlowKey, Envelope)> {
-        let interface = self.interface(|interface| !interface.internal)?.clone();
-        let source: Ipv4Addr = policy::apparent_source(&self.settings, &interface, client.ip());
-        let key = |from| FlowKey {
-            protocol,
-            guest: SocketAddrV4::new(interface.address, port.number),
-            remote: SocketAddrV4::new(source, from),
-        };
-        let own = (source != interface.gateway).then_some(client.port());
-        let others = (self
-            .clients
-            .last_port
+    ) -> Option<(FlowKey, FrameWriter)> {
+        let interface = self
+            .find_interface(|interface| !interface.internal)?
+            .clone();
+        let source = nat::apparent_source(&self.settings, &interface, client.ip());
+        let appears_as_gateway = source == interface.gateway;
+
+        let real_port = (!appears_as_gateway).then_some(client.port());
+        let next_port = self
+            .udp_clients
+            .last_nat_port
             .saturating_add(1)
-            .max(FIRST_CLIENT_PORT)..u16::MAX)
-            .chain(FIRST_CLIENT_PORT..u16::MAX);
-        let key = own.into_iter().chain(others).map(key).find(|key| {
-            self.sources.flow(*key).is_none() && self.clients.client_of(*key).is_none()
-        })?;
-        if own.is_none() {
-            self.clients.last_port = key.remote.port();
+            .max(FIRST_NAT_PORT);
+        let source_ports = real_port
+            .into_iter()
+            .chain(next_port..u16::MAX)
+            .chain(FIRST_NAT_PORT..u16::MAX);
+        let key = source_ports
+            .map(|source_port| FlowKey {
+                protocol,
+                guest: SocketAddrV4::new(interface.address, port.number),
+                remote: SocketAddrV4::new(source, source_port),
+            })
+            .find(|key| {
+                self.sources.flow_token(*key).is_none()
+                    && self.udp_clients.client_of(*key).is_none()
+            })?;
+        if appears_as_gateway {
+            self.udp_clients.last_nat_port = key.remote.port();
         }
-        Some((key, Envelope::from_gateway(&interface)))
+        Some((key, FrameWriter::from_gateway(&interface)))
     }
 }

@@ -1,109 +1,398 @@
-//! The gateway's loop: takes turns between the runner's messages, the guest's frames and the host's sockets.
+//! Decides where each of the guest's packets goes: to another container, to the built-in DNS server, to the client of a
+//! published port, or to a socket of the host's. It is also where the egress policy is enforced.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
 
-use mio::{Events, Poll, Token, Waker};
+use bulkhead_protocol::{Interface, RESOLVER};
+use mio::Token;
+use smoltcp::wire::{Ipv4Packet, TcpPacket};
+use socket2::{Domain, Socket, Type};
+use tracing::{debug, warn};
 
-use super::sources::{Source, Sources, watch};
-use super::switch::Switch;
-use super::{Gateway, Message};
-use crate::frames::{self, Inbox};
+use super::datagram::DatagramFlow;
+use super::dns::{self, Workers, Zone};
+use super::frame_writer::{self, FrameWriter, Unreachable};
+use super::link::{Link, MAX_TOTAL_QUEUED, WhenFull};
+use super::packet::{self, Content, FlowKey, Protocol};
+use super::published::UdpClients;
+use super::sources::{MAX_TCP_FLOWS, Next, Source, Sources};
+use super::tcp::{LargeBufferBudget, Origin, TcpFlow};
+use super::{Change, Gateway, Message, nat};
+use crate::frames::{MAX_FRAME, Outbox};
+use crate::network::{Peer, Settings, mac_for};
 
-const WAKER: Token = Token(0);
-const WIRE: Token = Token(1);
-/// How many of the guest's frames are taken before the host's sockets get their turn.
-const BATCH: usize = 64;
+/// Where the guest reaches the built-in DNS server.
+const DNS_SERVER: SocketAddrV4 = SocketAddrV4::new(RESOLVER, dns::PORT);
 
+/// The gateway's settings, flows and links. `published` has its methods for inbound traffic.
 pub struct Router {
-    poll: Poll,
-    events: Events,
-    messages: Receiver<Message>,
-    inbox: Inbox,
-    has_more_frames: bool,
-    finishing: Option<Sender<()>>,
-    switch: Switch,
+    /// The handle to our own thread, through which DNS threads send their responses.
+    pub gateway: Gateway,
+    /// The frames to the guest.
+    pub nic: Outbox,
+    pub settings: Arc<Settings>,
+    pub sources: Sources,
+    pub udp_clients: UdpClients,
+    pub large_buffers: LargeBufferBudget,
+    /// The DNS server's names. They are collected when first needed after a change of settings or peers.
+    zone: Option<Arc<Zone>>,
+    dns_workers: Workers,
+    /// Holds one packet or datagram that was read from a socket of the host's.
+    pub buffer: Vec<u8>,
+}
+
+/// Creates a non-blocking socket on the host, and connects it. A TCP handshake is still under way when this returns.
+fn dial(protocol: Protocol, address: SocketAddrV4) -> io::Result<Socket> {
+    let (socket_type, socket_protocol) = match protocol {
+        Protocol::Tcp => (Type::STREAM, None),
+        Protocol::Udp => (Type::DGRAM, None),
+        // This is a ping socket, which needs no privilege if `net.ipv4.ping_group_range` allows it.
+        Protocol::Ping => (Type::DGRAM, Some(socket2::Protocol::ICMPV4)),
+    };
+    let socket = Socket::new(Domain::IPV4, socket_type.nonblocking(), socket_protocol)
+        .inspect_err(|error| warn!(?protocol, %error, "could not create a socket for the guest"))?;
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
 }
 
 impl Router {
-    pub fn new(wire: UnixStream) -> io::Result<(Gateway, Self)> {
-        let (poll, (inbox, wire), (sender, messages)) =
-            (Poll::new()?, frames::split(wire)?, mpsc::channel());
-        watch(poll.registry(), inbox.socket.as_raw_fd(), WIRE)?;
-        let gateway = Gateway {
-            messages: sender,
-            monitor: Arc::default(),
-            waker: Arc::new(Waker::new(poll.registry(), WAKER)?),
-        };
-        let switch = Switch::new(
-            gateway.clone(),
-            wire,
-            Sources::new(poll.registry().try_clone()?, WIRE),
-        );
-        let events = Events::with_capacity(256);
-        Ok((
+    /// Creates a router with no networks, which drops every frame.
+    pub fn new(gateway: Gateway, nic: Outbox, sources: Sources) -> Self {
+        Self {
             gateway,
-            Self {
-                poll,
-                events,
-                messages,
-                inbox,
-                has_more_frames: false,
-                finishing: None,
-                switch,
-            },
-        ))
+            nic,
+            settings: Arc::default(),
+            sources,
+            udp_clients: UdpClients::default(),
+            large_buffers: LargeBufferBudget::default(),
+            zone: None,
+            dns_workers: Workers::default(),
+            buffer: vec![0; MAX_FRAME],
+        }
     }
 
-    /// Waits for work, for at most `patience`, and does one round of it.
-    pub fn turn(&mut self, patience: Option<Duration>) -> io::Result<()> {
-        let (switch, now) = (&mut self.switch, Instant::now());
-        let deadline = switch.sources.advance(now).map(|deadline| deadline - now);
-        let has_work =
-            self.has_more_frames || (!switch.sources.due.is_empty() && !switch.wire.is_congested());
-        match self.poll.poll(
-            &mut self.events,
-            if has_work {
-                Some(Duration::ZERO)
-            } else {
-                patience.or(deadline)
-            },
-        ) {
-            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-            _ => switch.sources.due.extend(
-                self.events
-                    .iter()
-                    .map(|event| event.token())
-                    .filter(|token| *token > WIRE),
-            ),
-        }
-        for message in self.messages.try_iter() {
-            match message {
-                Message::Change(change, done) => drop(done.send(switch.apply(change))),
-                Message::Answer(key, answer) => switch.send_answer(key, &answer),
-                Message::Finish(done) => {
-                    switch
-                        .sources
-                        .retain(|source| matches!(source, Source::Tcp(_)));
-                    self.finishing = Some(done);
+    /// Returns the first of the guest's interfaces that `predicate` accepts.
+    pub fn find_interface(&self, predicate: impl Fn(&Interface) -> bool) -> Option<&Interface> {
+        self.settings
+            .interfaces()
+            .find(|interface| predicate(interface))
+    }
+
+    /// Applies a change of configuration.
+    pub fn apply(&mut self, change: Change) -> io::Result<()> {
+        self.zone = None;
+        match change {
+            Change::Settings(settings) => self.replace_settings(settings),
+            Change::Link(peer, socket) => self.add_link(peer, socket)?,
+            Change::RenamePeer(peer) => {
+                if let Some(token) = self.sources.link_token(peer.vlan, peer.address)
+                    && let Some(Source::Link(link)) = self.sources.get_mut(token)
+                {
+                    link.peer.names = peer.names;
+                }
+            }
+            Change::Publish(sockets) => {
+                for (port, socket) in sockets {
+                    self.sources.add(Source::Listener {
+                        port,
+                        socket: socket.into(),
+                    })?;
                 }
             }
         }
-        for _ in 0..BATCH {
-            let frame = self.inbox.receive()?;
-            self.has_more_frames = frame.is_some();
-            let Some(frame) = frame else { break };
-            switch.take_frame(frame);
-        }
-        switch.serve_due()?;
-        let is_delivering =
-            |source: &Source| matches!(source, Source::Tcp(flow) if flow.has_undelivered());
-        self.finishing
-            .take_if(|_| !self.has_more_frames && !switch.sources.iter().any(is_delivering));
         Ok(())
+    }
+
+    /// Replaces the settings, and closes the flows and links of each interface that has gone or changed.
+    fn replace_settings(&mut self, settings: Settings) {
+        let old_settings = std::mem::replace(&mut self.settings, Arc::new(settings));
+        for old in old_settings.interfaces() {
+            if self.settings.interfaces().any(|new| new == old) {
+                continue;
+            }
+            self.sources.retain(|source| match source {
+                Source::Tcp(TcpFlow { key, .. }) | Source::Datagram(DatagramFlow { key, .. }) => {
+                    *key.guest.ip() != old.address
+                }
+                Source::Link(link) => link.peer.vlan != old.vlan,
+                Source::Listener { .. } => true,
+            });
+            self.udp_clients = UdpClients::default();
+        }
+    }
+
+    fn add_link(&mut self, peer: Peer, socket: OwnedFd) -> io::Result<()> {
+        let interface = self
+            .find_interface(|interface| {
+                interface.vlan == peer.vlan && nat::subnet(interface).contains(&peer.address)
+            })
+            .ok_or_else(|| io::Error::other("the peer is on none of our networks"))?;
+        let writer = FrameWriter::new(interface, peer.mac);
+        self.sources
+            .add(Source::Link(Link::new(peer, socket, writer)))?;
+        Ok(())
+    }
+
+    /// Serves each ready source once. While the guest is not taking our frames, the host's sockets are left unread, so
+    /// that the backlog stays in the host's kernel.
+    pub fn serve_ready(&mut self) -> io::Result<()> {
+        self.nic.flush()?;
+        for token in std::mem::take(&mut self.sources.ready) {
+            let next = match self.sources.get_mut(token) {
+                // A TCP flow is served all the same, since it also has data for the host.
+                Some(Source::Tcp(flow)) => flow.serve(&mut self.nic),
+                Some(Source::Link(link)) if self.nic.is_congested() => {
+                    link.flush();
+                    Next::Again
+                }
+                Some(_) if self.nic.is_congested() => Next::Again,
+                Some(Source::Datagram(flow)) => flow.serve(&mut self.nic, &mut self.buffer),
+                Some(Source::Link(link)) => {
+                    let next = link.serve(&mut self.nic, &mut self.buffer);
+                    match next {
+                        Next::Again => self.gateway.monitor.record_inbound_packet(),
+                        // The peer's names go with its link.
+                        Next::Close => self.zone = None,
+                        Next::WaitForEvent | Next::WaitUntil(_) => {}
+                    }
+                    next
+                }
+                Some(&mut Source::Listener { port, .. }) => self.serve_listener(token, port),
+                None => Next::Close,
+            };
+            self.sources.schedule(token, next);
+        }
+        self.nic.flush()
+    }
+
+    /// Handles one Ethernet frame from the guest.
+    pub fn handle_frame(&mut self, frame: &[u8]) {
+        let settings = self.settings.clone();
+        let Some((interface, content)) = packet::parse(frame, settings.interfaces()) else {
+            debug!(
+                length = frame.len(),
+                "dropped a frame that is not IPv4 or an ARP request from one of the guest's interfaces"
+            );
+            return;
+        };
+        match content {
+            Content::ArpRequest(address) => self.handle_arp_request(interface, address),
+            Content::Ip(packet) => {
+                let is_handled = self.forward_to_peers(interface, &packet);
+                if !is_handled {
+                    self.route(interface, &packet);
+                }
+            }
+        }
+    }
+
+    /// Answers for the gateway's address and for each peer's. Requests for other addresses get no reply.
+    fn handle_arp_request(&mut self, interface: &Interface, address: Ipv4Addr) {
+        let mac = if address == interface.gateway {
+            mac_for(address)
+        } else if let Some(token) = self.sources.link_token(interface.vlan, address)
+            && let Some(link) = self.sources.link(token)
+        {
+            link.peer.mac
+        } else {
+            return;
+        };
+        frame_writer::send_arp_reply(&mut self.nic, interface, address, mac);
+    }
+
+    /// Sends a packet to the peer that it is for, or a broadcast or multicast to all on its network. Returns false if
+    /// the packet is left for [`Self::route`].
+    fn forward_to_peers(&mut self, interface: &Interface, packet: &Ipv4Packet<&[u8]>) -> bool {
+        let destination = packet.dst_addr();
+        let is_for_all = destination.is_multicast()
+            || destination.is_broadcast()
+            || destination == nat::subnet(interface).broadcast();
+        let targets: Vec<Token> = match self.sources.link_token(interface.vlan, destination) {
+            Some(token) => vec![token],
+            None if is_for_all => self.sources.link_tokens_on(interface.vlan).collect(),
+            None => return false,
+        };
+        // On the default network the egress policy applies to peers too.
+        if self.settings.common_vlan == Some(interface.vlan) && !self.settings.egress.is_open() {
+            if is_for_all {
+                // It is dropped, since it would reach peers that the policy does not allow.
+                return true;
+            }
+            let port = packet::classify(packet).and_then(|(key, _)| key.remote_port());
+            if !self.settings.egress.allows_address(destination, port) {
+                // Routing reports the refusal, and sends the guest an ICMP error.
+                return false;
+            }
+        }
+        let total_queued: usize = self.sources.links().map(|link| link.queued).sum();
+        let when_full = if is_for_all || total_queued >= MAX_TOTAL_QUEUED {
+            WhenFull::Drop
+        } else {
+            WhenFull::Queue
+        };
+        for token in targets {
+            if let Some(Source::Link(link)) = self.sources.get_mut(token) {
+                link.send(packet.as_ref(), when_full);
+            }
+        }
+        true
+    }
+
+    /// Handles a packet that is not for a peer. It goes to the flow that it belongs to, or opens one.
+    fn route(&mut self, interface: &Interface, packet: &Ipv4Packet<&[u8]>) {
+        let Some((key, data)) = packet::classify(packet) else {
+            debug!(destination = %packet.dst_addr(), "dropped a packet that is a fragment, or not TCP, UDP or ping");
+            return;
+        };
+        if let Some(client) = self.udp_clients.client_of(key) {
+            return self.send_to_udp_client(client, data);
+        }
+        let writer = FrameWriter::from_gateway(interface);
+        let bytes = packet.as_ref();
+        let flow = match (self.sources.flow_token(key), key.protocol) {
+            (Some(token), _) => Ok(token),
+            (None, Protocol::Udp) if key.remote == DNS_SERVER => {
+                return self.handle_dns_query(key, data);
+            }
+            (None, Protocol::Ping) if *key.remote.ip() == interface.gateway => {
+                // The gateway answers pings to its own address.
+                return writer.send_datagram(&mut self.nic, key, data);
+            }
+            (None, Protocol::Tcp) => {
+                // `classify` has checked the segment's length.
+                let segment = TcpPacket::new_unchecked(data);
+                let is_initial_syn = segment.syn() && !segment.ack() && !segment.rst();
+                if !is_initial_syn {
+                    return writer.send_reset(&mut self.nic, key, &segment);
+                }
+                self.open_flow(interface, key, bytes)
+            }
+            (None, Protocol::Udp | Protocol::Ping) => self.open_flow(interface, key, bytes),
+        };
+        let token = match flow {
+            Ok(token) => token,
+            Err(error) => {
+                debug!(protocol = ?key.protocol, remote = %key.remote, %error, "could not open a flow");
+                return writer.send_unreachable(
+                    &mut self.nic,
+                    key,
+                    Unreachable::from_error(&error),
+                    bytes,
+                );
+            }
+        };
+        self.sources.ready.insert(token);
+        match self.sources.get_mut(token) {
+            Some(Source::Tcp(flow)) => flow.handle_packet(&mut self.nic, bytes),
+            Some(Source::Datagram(flow)) => flow.handle_packet(&mut self.nic, bytes, data),
+            _ => {}
+        }
+    }
+
+    /// Creates the flow whose first packet from the guest is `packet`, with its socket on the host.
+    fn open_flow(
+        &mut self,
+        interface: &Interface,
+        key: FlowKey,
+        packet: &[u8],
+    ) -> io::Result<Token> {
+        if key.protocol == Protocol::Tcp && self.sources.tcp_flows >= MAX_TCP_FLOWS {
+            warn!("refused an outbound connection: the container has {MAX_TCP_FLOWS} open");
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let host = if key.remote == DNS_SERVER {
+            self.connect_to_dns_server()?
+        } else {
+            let address = self
+                .admit(interface, key)
+                .ok_or(io::ErrorKind::HostUnreachable)?;
+            dial(key.protocol, SocketAddrV4::new(address, key.remote.port()))?
+        };
+        let writer = FrameWriter::from_gateway(interface);
+        self.sources.add(match key.protocol {
+            Protocol::Tcp => {
+                let origin = Origin::Guest {
+                    syn: frame_writer::quote(packet).to_vec(),
+                };
+                Source::Tcp(TcpFlow::new(key, host, writer, &self.large_buffers, origin))
+            }
+            Protocol::Udp | Protocol::Ping => {
+                Source::Datagram(DatagramFlow::new(key, host, writer))
+            }
+        })
+    }
+
+    /// Returns the address that the host dials for a new flow, or `None` if the guest may not go there. A refusal by
+    /// the egress policy is reported to the monitor.
+    fn admit(&self, interface: &Interface, key: FlowKey) -> Option<Ipv4Addr> {
+        let monitor = &self.gateway.monitor;
+        let wanted = *key.remote.ip();
+        let port = key.remote_port();
+        if self.settings.egress.allows_address(wanted, port) || monitor.is_granted(wanted, port) {
+            return nat::destination(&self.settings, interface, wanted);
+        }
+        monitor.report_refusal(match port {
+            Some(port) => format!("{wanted}:{port}"),
+            None => wanted.to_string(),
+        });
+        None
+    }
+
+    /// Returns the DNS server's current names.
+    fn zone(&mut self) -> Arc<Zone> {
+        let zone = self.zone.get_or_insert_with(|| {
+            let peers: Vec<_> = self.sources.links().map(|link| &link.peer).collect();
+            let mut zone = Zone::new(&self.settings, &peers);
+            zone.monitor = self.gateway.monitor.clone();
+            Arc::new(zone)
+        });
+        zone.clone()
+    }
+
+    /// Starts a thread that serves DNS over TCP, and returns a socket to it that a flow can use as the host's.
+    fn connect_to_dns_server(&mut self) -> io::Result<Socket> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let zone = self.zone();
+        self.dns_workers.spawn(move || {
+            if let Err(error) = zone.serve_tcp(theirs)
+                && error.kind() != io::ErrorKind::UnexpectedEof
+            {
+                debug!(%error, "closed a connection to the DNS server");
+            }
+        });
+        Ok(ours.into())
+    }
+
+    /// Answers a query that came by UDP: at once for a container's name, and otherwise from a thread.
+    fn handle_dns_query(&mut self, key: FlowKey, bytes: &[u8]) {
+        let Some(query) = dns::parse(bytes) else {
+            debug!("dropped a malformed DNS query");
+            return;
+        };
+        let zone = self.zone();
+        if let Some(response) = zone.answer(&query) {
+            return self.send_to_guest(key, &response);
+        }
+        let gateway = self.gateway.clone();
+        let bytes = bytes.to_vec();
+        self.dns_workers.spawn(move || {
+            let response = zone.forward(&query, &bytes, Type::DGRAM);
+            gateway.send(Message::DnsResponse { key, response });
+        });
+    }
+
+    /// Sends the guest a datagram of the flow `key`, unless the guest has left that network meanwhile.
+    pub fn send_to_guest(&mut self, key: FlowKey, data: &[u8]) {
+        if let Some(interface) =
+            self.find_interface(|interface| interface.address == *key.guest.ip())
+        {
+            FrameWriter::from_gateway(interface).send_datagram(&mut self.nic, key, data);
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! The host's sockets that the gateway watches, and which of them are due to be served.
+//! The gateway's event sources: every socket on the host that it watches, indexed by token, by flow and by peer, with
+//! the set of those that are ready to be served.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -16,36 +17,52 @@ use super::packet::{FlowKey, Protocol};
 use super::tcp::TcpFlow;
 use crate::network::Port;
 
+/// The most TCP connections, inbound and outbound together. Further ones are refused.
 pub const MAX_TCP_FLOWS: usize = 4096;
+/// The most UDP and ping flows. A further one replaces the least recently used.
 const MAX_DATAGRAM_FLOWS: usize = 1024;
 
+/// A socket on the host, with the state that belongs to it.
 pub enum Source {
     Tcp(TcpFlow),
     Datagram(DatagramFlow),
     Link(Link),
-    Listener(Port, Socket),
+    /// A published port: a socket that the daemon has bound, and the guest's port that it leads to.
+    Listener {
+        port: Port,
+        socket: Socket,
+    },
 }
 
-/// What a source needs after it has been served. Sockets are watched by edge.
+/// When a source that has just been served must be served again. Sockets are watched by edge, so a source may wait only
+/// after its socket would have blocked.
 pub enum Next {
-    /// It may have more.
+    /// In the next round, because it may have more to do.
     Again,
-    /// Its socket's next event, or this time.
-    Wait(Option<Instant>),
+    /// At its socket's next event.
+    WaitForEvent,
+    /// At its socket's next event or at this time, whichever is first.
+    WaitUntil(Instant),
+    /// Never: the source is removed, which closes its socket.
     Close,
 }
 
+/// The table of sources. Tokens are never reused, so a stale one finds nothing.
 pub struct Sources {
     registry: Registry,
-    all: HashMap<Token, Source>,
+    by_token: HashMap<Token, Source>,
     flows: HashMap<FlowKey, Token>,
-    pub links: HashMap<(u16, Ipv4Addr), Token>,
+    /// The links, by the VLAN and the address of their peer.
+    links: HashMap<(u16, Ipv4Addr), Token>,
     deadlines: HashMap<Token, Instant>,
-    pub due: BTreeSet<Token>,
+    /// The sources to serve in the next round.
+    pub ready: BTreeSet<Token>,
+    /// The number of `flows` that are TCP.
     pub tcp_flows: usize,
     last_token: usize,
 }
 
+/// Registers a socket for edge-triggered events in both directions.
 pub fn watch(registry: &Registry, socket: RawFd, token: Token) -> io::Result<()> {
     registry.register(
         &mut SourceFd(&socket),
@@ -55,28 +72,28 @@ pub fn watch(registry: &Registry, socket: RawFd, token: Token) -> io::Result<()>
 }
 
 impl Sources {
-    /// Tokens up to `reserved` are the caller's.
-    pub fn new(registry: Registry, reserved: Token) -> Self {
-        let (all, flows, links, deadlines, due) = Default::default();
+    /// Creates an empty table, whose tokens start after `last_reserved`.
+    pub fn new(registry: Registry, last_reserved: Token) -> Self {
         Self {
             registry,
-            all,
-            flows,
-            links,
-            deadlines,
-            due,
+            by_token: HashMap::new(),
+            flows: HashMap::new(),
+            links: HashMap::new(),
+            deadlines: HashMap::new(),
+            ready: BTreeSet::new(),
             tcp_flows: 0,
-            last_token: reserved.0,
+            last_token: last_reserved.0,
         }
     }
 
+    /// Starts watching a source, and marks it as ready. A link replaces an earlier one to the same address.
     pub fn add(&mut self, source: Source) -> io::Result<Token> {
         self.last_token += 1;
         let token = Token(self.last_token);
         let (Source::Tcp(TcpFlow { host: socket, .. })
         | Source::Datagram(DatagramFlow { host: socket, .. })
         | Source::Link(Link { socket, .. })
-        | Source::Listener(_, socket)) = &source;
+        | Source::Listener { socket, .. }) = &source;
         socket.set_nonblocking(true)?;
         watch(&self.registry, socket.as_raw_fd(), token)?;
         let replaced = match &source {
@@ -84,90 +101,125 @@ impl Sources {
                 self.flows.insert(*key, token)
             }
             Source::Link(Link { peer, .. }) => self.links.insert((peer.vlan, peer.address), token),
-            Source::Listener(..) => None,
+            Source::Listener { .. } => None,
         };
-        replaced.and_then(|replaced| self.all.remove(&replaced));
-        self.tcp_flows += usize::from(matches!(source, Source::Tcp(_)));
-        self.all.insert(token, source);
-        self.due.insert(token);
+        if let Some(replaced) = replaced {
+            self.by_token.remove(&replaced);
+        }
+        if matches!(source, Source::Tcp(_)) {
+            self.tcp_flows += 1;
+        }
+        self.by_token.insert(token, source);
+        self.ready.insert(token);
         self.limit_datagram_flows();
         Ok(token)
     }
 
-    /// UDP has no end, so the conversation that has been quiet for longest makes room.
+    /// Removes the least recently used datagram flow if there are too many. UDP has no close that would end them.
     fn limit_datagram_flows(&mut self) {
-        if self.flows.len() - self.tcp_flows > MAX_DATAGRAM_FLOWS {
-            let last_use = |(token, source): (&Token, &Source)| match source {
+        if self.flows.len() - self.tcp_flows <= MAX_DATAGRAM_FLOWS {
+            return;
+        }
+        let last_uses = self
+            .by_token
+            .iter()
+            .filter_map(|(token, source)| match source {
                 Source::Datagram(flow) => Some((flow.last_used, *token)),
                 _ => None,
-            };
-            self.all
-                .iter()
-                .filter_map(last_use)
-                .min()
-                .into_iter()
-                .for_each(|(_, token)| self.remove(token));
+            });
+        if let Some((_, oldest)) = last_uses.min() {
+            self.remove(oldest);
         }
     }
 
     fn remove(&mut self, token: Token) {
         self.deadlines.remove(&token);
-        match self.all.remove(&token) {
+        match self.by_token.remove(&token) {
             Some(Source::Tcp(TcpFlow { key, .. }) | Source::Datagram(DatagramFlow { key, .. })) => {
-                self.tcp_flows -= usize::from(key.protocol == Protocol::Tcp);
+                if key.protocol == Protocol::Tcp {
+                    self.tcp_flows -= 1;
+                }
                 self.flows.remove(&key);
             }
             Some(Source::Link(Link { peer, .. })) => {
                 self.links.remove(&(peer.vlan, peer.address));
             }
-            Some(Source::Listener(..)) | None => {}
+            Some(Source::Listener { .. }) | None => {}
         }
     }
 
+    /// Closes every source that `keep` rejects.
     pub fn retain(&mut self, keep: impl Fn(&Source) -> bool) {
         let unwanted: Vec<_> = self
-            .all
+            .by_token
             .iter()
             .filter(|(_, source)| !keep(source))
             .map(|(token, _)| *token)
             .collect();
-        unwanted.into_iter().for_each(|token| self.remove(token));
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Source> {
-        self.all.values()
-    }
-
-    pub fn get(&mut self, token: Token) -> Option<&mut Source> {
-        self.all.get_mut(&token)
-    }
-
-    pub fn flow(&self, key: FlowKey) -> Option<Token> {
-        self.flows.get(&key).copied()
-    }
-
-    pub fn link(&self, token: Token) -> Option<&Link> {
-        if let Source::Link(link) = self.all.get(&token)? {
-            Some(link)
-        } else {
-            None
+        for token in unwanted {
+            self.remove(token);
         }
     }
 
+    /// Returns every source, in no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = &Source> {
+        self.by_token.values()
+    }
+
+    /// Returns the source of `token`, unless it has been closed.
+    pub fn get_mut(&mut self, token: Token) -> Option<&mut Source> {
+        self.by_token.get_mut(&token)
+    }
+
+    /// Returns the token of the flow `key`, if it is open.
+    pub fn flow_token(&self, key: FlowKey) -> Option<Token> {
+        self.flows.get(&key).copied()
+    }
+
+    /// Returns the token of the link to the peer that has `address` on the network `vlan`.
+    pub fn link_token(&self, vlan: u16, address: Ipv4Addr) -> Option<Token> {
+        self.links.get(&(vlan, address)).copied()
+    }
+
+    /// Returns the tokens of the links to all peers on the network `vlan`.
+    pub fn link_tokens_on(&self, vlan: u16) -> impl Iterator<Item = Token> {
+        self.links
+            .iter()
+            .filter(move |((peer_vlan, _), _)| *peer_vlan == vlan)
+            .map(|(_, token)| *token)
+    }
+
+    /// Returns the source of `token`, if it is a link.
+    pub fn link(&self, token: Token) -> Option<&Link> {
+        match self.by_token.get(&token)? {
+            Source::Link(link) => Some(link),
+            _ => None,
+        }
+    }
+
+    /// Returns the links to all peers, on every network.
+    pub fn links(&self) -> impl Iterator<Item = &Link> {
+        self.links.values().filter_map(|token| self.link(*token))
+    }
+
+    /// Records when a source that has just been served must be served again.
     pub fn schedule(&mut self, token: Token, next: Next) {
         self.deadlines.remove(&token);
         match next {
-            Next::Again => self.due.extend([token]),
-            Next::Wait(deadline) => self
-                .deadlines
-                .extend(deadline.map(|deadline| (token, deadline))),
+            Next::Again => {
+                self.ready.insert(token);
+            }
+            Next::WaitForEvent => {}
+            Next::WaitUntil(deadline) => {
+                self.deadlines.insert(token, deadline);
+            }
             Next::Close => self.remove(token),
         }
     }
 
-    /// Makes due those whose time has come, and returns the next such time.
-    pub fn advance(&mut self, now: Instant) -> Option<Instant> {
-        self.due.extend(
+    /// Marks as ready the sources whose deadline has passed, and returns the earliest deadline that remains.
+    pub fn expire_deadlines(&mut self, now: Instant) -> Option<Instant> {
+        self.ready.extend(
             self.deadlines
                 .extract_if(|_, deadline| *deadline <= now)
                 .map(|(token, _)| token),

@@ -1,8 +1,9 @@
-//! One TCP connection: a smoltcp socket towards the guest, spliced to a socket of the host's.
+//! One TCP connection through the gateway: a smoltcp socket towards the guest, spliced to a socket on the host.
 //!
-//! Each flow has a stack of its own, so a packet costs the same however many flows there are. Neither side is read
-//! faster than the other takes, so a slow peer closes a window and fills no memory.
+//! Each flow has a smoltcp stack of its own, so a packet costs the same however many flows there are. Neither side is
+//! read faster than the other takes the data, so a slow peer closes a window and fills no memory.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::sync::Arc;
@@ -14,56 +15,84 @@ use smoltcp::socket::tcp::{RecvError, Socket as GuestSocket, SocketBuffer, State
 use smoltcp::time::Instant as StackTime;
 use smoltcp::wire::{HardwareAddress, IpCidr};
 use socket2::Socket;
+use tracing::debug;
 
-use super::monitor::Visit;
-use super::packet::{Envelope, FlowKey, Unreachable};
+use super::frame_writer::{FrameWriter, Unreachable};
+use super::monitor::InboundConnection;
+use super::packet::FlowKey;
 use super::sources::Next;
 use crate::frames::Outbox;
 use crate::network::MTU;
 
-/// Each way. Only so many flows at once get large buffers, which bounds the memory of them all.
-const LARGE_BUFFER: usize = 512 << 10;
-const LARGE_FLOWS: usize = 32;
-const SMALL_BUFFER: usize = 32 << 10;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(120);
-/// Finds the connections that the guest has forgotten.
-const KEEP_ALIVE: Duration = Duration::from_secs(120);
+/// The size of a flow's buffer in each direction, if it is one of `MAX_LARGE_FLOWS`. The others get
+/// `SMALL_BUFFER_SIZE`, which bounds the memory of all flows together.
+const LARGE_BUFFER_SIZE: usize = 512 << 10;
+const MAX_LARGE_FLOWS: usize = 32;
+const SMALL_BUFFER_SIZE: usize = 32 << 10;
+/// How long the guest has to complete the handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(120);
+/// How often an idle connection is probed, to find those that the guest has forgotten.
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(120);
 
-/// Cloned by each flow that has large buffers.
-#[derive(Clone, Default)]
-pub struct LargeBuffers(Arc<()>);
+/// Counts the flows that have large buffers: each holds a clone of the `Arc`.
+#[derive(Default)]
+pub struct LargeBufferBudget(Arc<()>);
 
-pub struct TcpFlow {
-    pub key: FlowKey,
-    pub host: Socket,
-    /// Of a connection to a published port.
-    pub visit: Option<Visit>,
-    envelope: Envelope,
-    budget: LargeBuffers,
-    /// The guest's SYN, which is answered only when the host's own dial has been.
-    held: Vec<u8>,
-    stack: Option<Box<Stack>>,
-    host_finished: bool,
-    host_broken: bool,
-    guest_finished: bool,
+impl LargeBufferBudget {
+    /// Returns a permit for large buffers, unless all are taken.
+    fn try_acquire(&self) -> Option<Arc<()>> {
+        (Arc::strong_count(&self.0) <= MAX_LARGE_FLOWS).then(|| self.0.clone())
+    }
 }
 
+/// Which side began a connection.
+pub enum Origin {
+    /// The guest did, and the host's socket is being connected. The guest's SYN is answered only once that has worked,
+    /// so that the guest's `connect` fails if the host's does.
+    Guest { syn: Vec<u8> },
+    /// A client of a published port did, and the host's socket was accepted. The gateway sends the guest a SYN.
+    PublishedPort { _connection: InboundConnection },
+}
+
+/// A TCP connection between the guest and a socket on the host.
+pub struct TcpFlow {
+    pub key: FlowKey,
+    /// The host's socket, which is non-blocking.
+    pub host: Socket,
+    origin: Origin,
+    writer: FrameWriter,
+    large_buffer_permit: Option<Arc<()>>,
+    /// The side towards the guest, which exists once the host's socket is connected.
+    stack: Option<Box<Stack>>,
+    /// Whether the host's socket has nothing more to read, after its FIN or an error.
+    host_eof: bool,
+    /// Whether reading or writing the host's socket has failed, so that the guest gets a reset and not a FIN.
+    host_failed: bool,
+    /// Whether the guest's FIN, and all data before it, has been passed to the host's socket.
+    guest_eof: bool,
+}
+
+/// A smoltcp interface that has the flow's remote address, and its one socket.
 struct Stack {
     interface: Interface,
     sockets: SocketSet<'static>,
     handle: SocketHandle,
 }
 
-/// The stack's view of the wire, for the length of one call.
-struct Port<'a> {
-    wire: &'a mut Outbox,
-    envelope: Envelope,
+/// The guest's network card as smoltcp's device, for the length of one call into the stack.
+struct NicDevice<'a> {
+    nic: &'a mut Outbox,
+    writer: FrameWriter,
+    /// The one packet from the guest that the stack can receive.
     incoming: Option<&'a [u8]>,
 }
 
 struct Incoming<'a>(&'a [u8]);
 
-struct Outgoing<'a>(&'a mut Outbox, Envelope);
+struct Outgoing<'a> {
+    nic: &'a mut Outbox,
+    writer: FrameWriter,
+}
 
 impl phy::RxToken for Incoming<'_> {
     fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
@@ -73,11 +102,11 @@ impl phy::RxToken for Incoming<'_> {
 
 impl phy::TxToken for Outgoing<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
-        self.1.send(self.0, length, fill)
+        self.writer.send(self.nic, length, fill)
     }
 }
 
-impl phy::Device for Port<'_> {
+impl phy::Device for NicDevice<'_> {
     type RxToken<'a>
         = Incoming<'a>
     where
@@ -90,79 +119,78 @@ impl phy::Device for Port<'_> {
     fn receive(&mut self, _: StackTime) -> Option<(Incoming<'_>, Outgoing<'_>)> {
         Some((
             Incoming(self.incoming.take()?),
-            Outgoing(self.wire, self.envelope),
+            Outgoing {
+                nic: self.nic,
+                writer: self.writer,
+            },
         ))
     }
 
     fn transmit(&mut self, _: StackTime) -> Option<Outgoing<'_>> {
-        (!self.wire.is_congested()).then_some(Outgoing(self.wire, self.envelope))
+        (!self.nic.is_congested()).then_some(Outgoing {
+            nic: self.nic,
+            writer: self.writer,
+        })
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
-        (capabilities.medium, capabilities.max_transmission_unit) = (Medium::Ip, MTU.into());
-        // Memory does not damage what the guest sends.
-        (capabilities.checksum.ipv4, capabilities.checksum.tcp) = (Checksum::Tx, Checksum::Tx);
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU.into();
+        // The guest's packets only cross memory, so their checksums are not verified.
+        capabilities.checksum.ipv4 = Checksum::Tx;
+        capabilities.checksum.tcp = Checksum::Tx;
         capabilities
     }
 }
 
-/// The monotonic clock, since smoltcp's own is the wall's.
+/// Returns the monotonic time for smoltcp, whose own `Instant::now` reads the wall clock.
 fn now() -> StackTime {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     StackTime::from_micros(time.tv_sec * 1_000_000 + time.tv_nsec / 1000)
 }
 
 impl TcpFlow {
-    /// `host` is being connected for the guest's `syn` or, without one, has been accepted for the guest.
+    /// Creates a flow. Nothing is sent to the guest until it is served.
     pub fn new(
         key: FlowKey,
         host: Socket,
-        envelope: Envelope,
-        budget: &LargeBuffers,
-        syn: &[u8],
+        writer: FrameWriter,
+        budget: &LargeBufferBudget,
+        origin: Origin,
     ) -> Self {
-        let is_large = Arc::strong_count(&budget.0) <= LARGE_FLOWS;
-        let budget = if is_large {
-            budget.clone()
-        } else {
-            LargeBuffers::default()
-        };
+        // This only saves latency, and fails for the unix socket that leads to the DNS server.
         let _ = host.set_tcp_nodelay(true);
         Self {
             key,
             host,
-            visit: None,
-            envelope,
-            budget,
-            held: syn.to_vec(),
+            origin,
+            writer,
+            large_buffer_permit: budget.try_acquire(),
             stack: None,
-            host_finished: false,
-            host_broken: false,
-            guest_finished: false,
+            host_eof: false,
+            host_failed: false,
+            guest_eof: false,
         }
     }
 
-    fn open(&mut self, wire: &mut Outbox) -> Option<()> {
+    /// Creates the stack, and begins the handshake with the guest.
+    fn start_stack(&mut self, nic: &mut Outbox) -> anyhow::Result<()> {
         let mut config = Config::new(HardwareAddress::Ip);
-        config.random_seed =
-            std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), self.key);
-        let mut interface = Interface::new(
-            config,
-            &mut Port {
-                wire,
-                envelope: self.envelope,
-                incoming: None,
-            },
-            now(),
-        );
-        interface.update_ip_addrs(|addresses| {
-            addresses.extend([IpCidr::new((*self.key.remote.ip()).into(), 0)])
-        });
-        let size = if Arc::strong_count(&self.budget.0) > 1 {
-            LARGE_BUFFER
-        } else {
-            SMALL_BUFFER
+        config.random_seed = RandomState::new().hash_one(self.key);
+        let mut device = NicDevice {
+            nic,
+            writer: self.writer,
+            incoming: None,
+        };
+        let mut interface = Interface::new(config, &mut device, now());
+        // With a prefix of no bits the guest is on the interface's own network, so no route is needed.
+        let address = IpCidr::new((*self.key.remote.ip()).into(), 0);
+        interface.update_ip_addrs(|addresses| addresses.extend([address]));
+
+        let size = match self.large_buffer_permit {
+            Some(_) => LARGE_BUFFER_SIZE,
+            None => SMALL_BUFFER_SIZE,
         };
         let mut socket = GuestSocket::new(
             SocketBuffer::new(vec![0; size]),
@@ -170,137 +198,166 @@ impl TcpFlow {
         );
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
-        socket.set_timeout(Some(HANDSHAKE_PATIENCE.into()));
-        if self.held.is_empty() {
-            socket
-                .connect(interface.context(), self.key.guest, self.key.remote)
-                .ok()?;
-        } else {
-            socket.listen(self.key.remote).ok()?;
+        socket.set_timeout(Some(HANDSHAKE_TIMEOUT.into()));
+        match self.origin {
+            Origin::Guest { .. } => socket.listen(self.key.remote)?,
+            Origin::PublishedPort { .. } => {
+                socket.connect(interface.context(), self.key.guest, self.key.remote)?
+            }
         }
         let mut sockets = SocketSet::new(Vec::new());
+        let handle = sockets.add(socket);
         self.stack = Some(Box::new(Stack {
-            handle: sockets.add(socket),
             interface,
             sockets,
+            handle,
         }));
-        let syn = std::mem::take(&mut self.held);
-        self.take_packet(wire, &syn);
-        Some(())
+
+        if let Origin::Guest { syn } = &mut self.origin {
+            let syn = std::mem::take(syn);
+            self.handle_packet(nic, &syn);
+        }
+        Ok(())
     }
 
-    pub fn take_packet(&mut self, wire: &mut Outbox, packet: &[u8]) {
+    /// Gives the stack a packet from the guest. Until the host's socket is connected, packets are dropped.
+    pub fn handle_packet(&mut self, nic: &mut Outbox, packet: &[u8]) {
         if let Some(stack) = &mut self.stack {
-            let mut port = Port {
-                wire,
-                envelope: self.envelope,
+            let mut device = NicDevice {
+                nic,
+                writer: self.writer,
                 incoming: Some(packet),
             };
             stack
                 .interface
-                .poll_ingress_single(now(), &mut port, &mut stack.sockets);
+                .poll_ingress_single(now(), &mut device, &mut stack.sockets);
         }
     }
 
-    /// Whether the guest has sent bytes that the host's socket has yet to take.
+    /// Returns whether the guest has sent bytes that the host's socket has yet to take.
     pub fn has_undelivered(&self) -> bool {
         self.stack
             .as_ref()
             .is_some_and(|stack| stack.sockets.get::<GuestSocket>(stack.handle).can_recv())
     }
 
-    pub fn serve(&mut self, wire: &mut Outbox) -> Next {
+    /// Moves the connection on as far as it can go without blocking.
+    pub fn serve(&mut self, nic: &mut Outbox) -> Next {
         if self.stack.is_none() {
             if let Ok(Some(error)) = self.host.take_error() {
-                self.envelope.send_unreachable(
-                    wire,
-                    self.key,
-                    Unreachable::because(&error),
-                    &self.held,
-                );
+                debug!(remote = %self.key.remote, %error, "a TCP connection failed before it was open");
+                if let Origin::Guest { syn } = &self.origin {
+                    self.writer.send_unreachable(
+                        nic,
+                        self.key,
+                        Unreachable::from_error(&error),
+                        syn,
+                    );
+                }
                 return Next::Close;
             }
-            if !self.held.is_empty() && self.host.peer_addr().is_err() {
-                return Next::Wait(None);
+            let is_connecting =
+                matches!(self.origin, Origin::Guest { .. }) && self.host.peer_addr().is_err();
+            if is_connecting {
+                return Next::WaitForEvent;
             }
-            self.open(wire);
+            if let Err(error) = self.start_stack(nic) {
+                debug!(remote = %self.key.remote, %error, "could not begin a TCP handshake with the guest");
+            }
         }
         let Some(mut stack) = self.stack.take() else {
             return Next::Close;
         };
-        let next = self.splice(&mut stack, wire);
+        let next = self.splice(&mut stack, nic);
         self.stack = Some(stack);
         next
     }
 
-    fn splice(&mut self, stack: &mut Stack, wire: &mut Outbox) -> Next {
+    /// Copies data in both directions, and sends the guest the segments that result.
+    fn splice(&mut self, stack: &mut Stack, nic: &mut Outbox) -> Next {
         let guest = stack.sockets.get_mut::<GuestSocket>(stack.handle);
+        // Once the handshake is complete, keep-alives take the place of its timeout.
         if guest.may_send() && guest.timeout().is_some() {
             guest.set_timeout(None);
-            guest.set_keep_alive(Some(KEEP_ALIVE.into()));
+            guest.set_keep_alive(Some(KEEP_ALIVE_INTERVAL.into()));
         }
-        self.pass_to_host(guest);
-        self.pass_to_guest(guest);
-        // When its time-wait is over smoltcp empties the buffers, so from then on it is not polled.
-        if guest.state() != State::TimeWait || self.guest_finished {
-            let mut port = Port {
-                wire,
-                envelope: self.envelope,
+        self.copy_to_host(guest);
+        self.copy_to_guest(guest);
+        // smoltcp empties its buffers when TIME-WAIT ends, so in that state it is not polled until the host has taken all of
+        // the guest's data.
+        if guest.state() != State::TimeWait || self.guest_eof {
+            let mut device = NicDevice {
+                nic,
+                writer: self.writer,
                 incoming: None,
             };
             while stack
                 .interface
-                .poll_egress(now(), &mut port, &mut stack.sockets)
+                .poll_egress(now(), &mut device, &mut stack.sockets)
                 != PollResult::None
             {}
-            if port.wire.is_congested() {
+            if device.nic.is_congested() {
                 return Next::Again;
             }
         }
         let guest = stack.sockets.get::<GuestSocket>(stack.handle);
         match guest.state() {
-            State::Closed | State::TimeWait | State::Listen if guest.can_recv() => Next::Wait(None),
+            State::Closed | State::TimeWait | State::Listen if guest.can_recv() => {
+                Next::WaitForEvent
+            }
             State::Closed | State::TimeWait | State::Listen => {
-                // The guest did not end it in good order, and the host's peer should know.
-                if !self.guest_finished {
+                if !self.guest_eof {
+                    // The guest sent no FIN, so a linger of zero makes the close a reset for the remote end too. If this fails, the socket
+                    // is closed all the same.
                     let _ = self.host.set_linger(Some(Duration::ZERO));
                 }
                 Next::Close
             }
-            _ => Next::Wait(
-                stack
-                    .interface
-                    .poll_delay(now(), &stack.sockets)
-                    .map(|delay| Instant::now() + delay.into()),
-            ),
+            _ => match stack.interface.poll_delay(now(), &stack.sockets) {
+                Some(delay) => Next::WaitUntil(Instant::now() + delay.into()),
+                None => Next::WaitForEvent,
+            },
         }
     }
 
-    fn pass_to_host(&mut self, guest: &mut GuestSocket) {
-        while !self.guest_finished {
-            let write = |bytes: &mut [u8]| match (!bytes.is_empty()).then(|| self.host.write(bytes))
-            {
-                None => (0, false),
-                Some(Ok(count)) => (count, true),
-                Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => (0, false),
-                Some(Err(_)) => {
-                    self.host_broken = true;
-                    (bytes.len(), true)
-                }
-            };
-            match guest.recv(write) {
-                Ok(true) => {}
-                Ok(false) | Err(RecvError::InvalidState) => return,
+    /// Writes the guest's data to the host's socket until that would block, and then passes on the guest's FIN.
+    fn copy_to_host(&mut self, guest: &mut GuestSocket) {
+        while !self.guest_eof {
+            let consumed = guest.recv(|bytes| {
+                let count = self.write_to_host(bytes);
+                (count, count)
+            });
+            match consumed {
+                Ok(1..) => {}
+                Ok(0) | Err(RecvError::InvalidState) => return,
                 Err(RecvError::Finished) => {
-                    self.guest_finished = true;
+                    self.guest_eof = true;
+                    // This fails only if the connection is already broken, which the next read finds.
                     let _ = self.host.shutdown(Shutdown::Write);
                 }
             }
         }
     }
 
-    fn pass_to_guest(&mut self, guest: &mut GuestSocket) {
-        while !self.host_finished && guest.can_send() {
+    /// Returns how many of `bytes` are dealt with: those that the host's socket took, or all if it has failed.
+    fn write_to_host(&mut self, bytes: &[u8]) -> usize {
+        if bytes.is_empty() {
+            return 0;
+        }
+        match self.host.write(bytes) {
+            Ok(count) => count,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            Err(error) => {
+                debug!(remote = %self.key.remote, %error, "could not write to a TCP connection");
+                self.host_failed = true;
+                bytes.len()
+            }
+        }
+    }
+
+    /// Reads the host's socket into the stack while that has room, and then passes on a FIN or a reset.
+    fn copy_to_guest(&mut self, guest: &mut GuestSocket) {
+        while !self.host_eof && guest.can_send() {
             let read = guest.send(|room| {
                 let read = self.host.read(room);
                 (*read.as_ref().unwrap_or(&0), read)
@@ -308,15 +365,19 @@ impl TcpFlow {
             match read {
                 Ok(Ok(1..)) => {}
                 Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Ok(Ok(0)) if !self.host_broken => {
-                    self.host_finished = true;
+                Ok(Ok(0)) if !self.host_failed => {
+                    self.host_eof = true;
                     guest.close();
                 }
-                _ => (self.host_finished, self.host_broken) = (true, true),
+                outcome => {
+                    debug!(remote = %self.key.remote, ?outcome, "a TCP connection broke");
+                    self.host_eof = true;
+                    self.host_failed = true;
+                }
             }
         }
-        // What came before a reset is still delivered.
-        if self.host_broken && self.host_finished && guest.send_queue() == 0 {
+        // The reset waits until the guest has acknowledged the data that came before it.
+        if self.host_failed && self.host_eof && guest.send_queue() == 0 {
             guest.abort();
         }
     }

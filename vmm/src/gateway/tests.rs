@@ -1,4 +1,5 @@
-//! The gateway against a guest that sends anything. Its network here is internal, so no test dials any address.
+//! Tests of the gateway against a guest and a peer that send arbitrary bytes. The guest's network is internal here, so
+//! no test dials any address.
 
 use std::io::{Read, Write};
 use std::net::Ipv4Addr;
@@ -14,9 +15,9 @@ use proptest::prelude::*;
 use socket2::Socket;
 
 use super::dns::{self, Zone};
-use super::link::Link;
-use super::packet::Envelope;
-use super::router::Router;
+use super::event_loop::EventLoop;
+use super::frame_writer::FrameWriter;
+use super::link::{Link, WhenFull};
 use super::{Change, Message};
 use crate::frames::{self, Inbox};
 use crate::network::{Endpoint, Peer, Settings, link, mac_for};
@@ -63,37 +64,42 @@ fn peer() -> Peer {
     }
 }
 
-struct Bench {
-    router: Router,
+/// A gateway that is run by hand, with the guest's end of its network card and one peer's end of a link.
+struct Harness {
+    event_loop: EventLoop,
     guest: UnixStream,
-    heard: Inbox,
+    to_guest: Inbox,
     peer: Socket,
 }
 
-impl Bench {
+impl Harness {
     fn new() -> Self {
-        let ((wire, guest), (ours, theirs)) = (UnixStream::pair().unwrap(), link().unwrap());
-        let (gateway, mut router) = Router::new(wire).unwrap();
+        let (nic, guest) = UnixStream::pair().unwrap();
+        let (ours, theirs) = link().unwrap();
+        let (gateway, mut event_loop) = EventLoop::new(nic).unwrap();
         let mut settings = settings();
         settings.endpoints[0].interface.internal = true;
         for change in [Change::Settings(settings), Change::Link(peer(), ours)] {
-            gateway.send(Message::Change(change, mpsc::channel().0));
+            gateway.send(Message::Change {
+                change,
+                reply: mpsc::channel().0,
+            });
         }
-        router.turn(Some(Duration::ZERO)).unwrap();
+        event_loop.run_once(Some(Duration::ZERO)).unwrap();
         Self {
-            router,
-            heard: frames::split(guest.try_clone().unwrap()).unwrap().0,
+            event_loop,
+            to_guest: frames::split(guest.try_clone().unwrap()).unwrap().0,
             guest,
             peer: theirs.into(),
         }
     }
 
-    /// Returns what the peer got.
+    /// Sends a frame from the guest, runs the gateway once, and returns the packet that the peer got.
     fn send(&mut self, frame: &[u8]) -> Option<Vec<u8>> {
         self.guest
             .write_all(&[&u32::try_from(frame.len()).unwrap().to_be_bytes(), frame].concat())
             .unwrap();
-        self.router.turn(Some(Duration::ZERO)).unwrap();
+        self.event_loop.run_once(Some(Duration::ZERO)).unwrap();
         let mut packet = [0; 512];
         self.peer
             .read(&mut packet)
@@ -102,6 +108,7 @@ impl Bench {
     }
 }
 
+/// Builds an IPv4 packet, without a checksum.
 fn ip(source: Ipv4Addr, destination: Ipv4Addr, protocol: u8, payload: &[u8]) -> Vec<u8> {
     let [high, low] = u16::try_from(20 + payload.len()).unwrap().to_be_bytes();
     [
@@ -113,21 +120,23 @@ fn ip(source: Ipv4Addr, destination: Ipv4Addr, protocol: u8, payload: &[u8]) -> 
     .concat()
 }
 
+/// Builds a tagged Ethernet frame from `mac` around an IPv4 packet.
 fn frame(mac: [u8; 6], vlan: u8, packet: &[u8]) -> Vec<u8> {
     [&[0xff; 6][..], &mac, &[0x81, 0, 0, vlan, 0x08, 0], packet].concat()
 }
 
 #[test]
 fn a_frame_reaches_a_peer_only_with_the_guests_own_tag_and_addresses() {
-    let (mut bench, honest) = (Bench::new(), ip(OWN, PEER, 17, b"payload!"));
+    let mut harness = Harness::new();
+    let honest = ip(OWN, PEER, 17, b"payload!");
     assert_eq!(
-        bench.send(&frame(mac_for(OWN), 1, &honest)),
+        harness.send(&frame(mac_for(OWN), 1, &honest)),
         Some(honest.clone())
     );
-    assert_eq!(bench.send(&frame(mac_for(OWN), 2, &honest)), None);
-    assert_eq!(bench.send(&frame(mac_for(PEER), 1, &honest)), None);
+    assert_eq!(harness.send(&frame(mac_for(OWN), 2, &honest)), None);
+    assert_eq!(harness.send(&frame(mac_for(PEER), 1, &honest)), None);
     assert_eq!(
-        bench.send(&frame(mac_for(OWN), 1, &ip(GATEWAY, PEER, 17, b"payload!"))),
+        harness.send(&frame(mac_for(OWN), 1, &ip(GATEWAY, PEER, 17, b"payload!"))),
         None
     );
     let double_tagged = [
@@ -137,17 +146,20 @@ fn a_frame_reaches_a_peer_only_with_the_guests_own_tag_and_addresses() {
         &honest,
     ]
     .concat();
-    assert_eq!(bench.send(&double_tagged), None);
+    assert_eq!(harness.send(&double_tagged), None);
 }
 
 #[test]
 fn a_peer_cannot_speak_for_another_address() {
-    let mut bench = Bench::new();
+    let mut harness = Harness::new();
     for (source, is_delivered) in [(GATEWAY, false), (PEER, true)] {
-        bench.peer.send(&ip(source, OWN, 17, b"payload!")).unwrap();
-        bench.send(&[]);
+        harness
+            .peer
+            .send(&ip(source, OWN, 17, b"payload!"))
+            .unwrap();
+        harness.send(&[]);
         assert_eq!(
-            bench.heard.receive().unwrap().is_some(),
+            harness.to_guest.receive().unwrap().is_some(),
             is_delivered,
             "{source}"
         );
@@ -157,30 +169,32 @@ fn a_peer_cannot_speak_for_another_address() {
 #[test]
 fn a_peer_that_never_reads_is_owed_only_so_much() {
     let (ours, _theirs) = link().unwrap();
-    let mut link = Link::new(peer(), ours, Envelope::from_gateway(&interface()));
-    (0..1000).for_each(|_| link.send(&[0; 60_000], true));
+    let mut link = Link::new(peer(), ours, FrameWriter::from_gateway(&interface()));
+    for _ in 0..1000 {
+        link.send(&[0; 60_000], WhenFull::Queue);
+    }
     assert!((6 << 20..7 << 20).contains(&link.queued), "{}", link.queued);
 }
 
 #[test]
 fn a_guest_that_never_reads_is_owed_only_so_much() {
-    let (wire, guest) = UnixStream::pair().unwrap();
-    let (mut outbox, mut heard) = (
-        frames::split(wire).unwrap().1,
-        frames::split(guest).unwrap().0,
-    );
-    (0..1000).for_each(|_| outbox.send(60_000, |_| ()));
-    let mut hear = || {
+    let (nic, guest) = UnixStream::pair().unwrap();
+    let (_, mut outbox) = frames::split(nic).unwrap();
+    let (mut to_guest, _) = frames::split(guest).unwrap();
+    for _ in 0..1000 {
+        outbox.send(60_000, |_| ());
+    }
+    let mut receive = || {
         outbox
             .flush()
             .ok()
-            .and_then(|()| Some(heard.receive().unwrap()?.len()))
+            .and_then(|()| Some(to_guest.receive().unwrap()?.len()))
     };
-    let owed: usize = std::iter::from_fn(&mut hear).sum();
+    let owed: usize = std::iter::from_fn(&mut receive).sum();
     assert!((1 << 20..3 << 20).contains(&owed), "{owed}");
 }
 
-fn question(name: &str, kind: RecordType) -> DnsMessage {
+fn dns_query(name: &str, kind: RecordType) -> DnsMessage {
     let mut message = DnsMessage::query();
     message.metadata.id = 0;
     message.add_query(Query::query(
@@ -190,9 +204,10 @@ fn question(name: &str, kind: RecordType) -> DnsMessage {
     message
 }
 
+/// Returns the records that the DNS server has for a name, or `None` if it would forward the query.
 fn look_up(name: &str, kind: RecordType) -> Option<Vec<String>> {
     let answer =
-        DnsMessage::from_vec(&Zone::new(&settings(), &[&peer()]).answer(&question(name, kind))?)
+        DnsMessage::from_vec(&Zone::new(&settings(), &[&peer()]).answer(&dns_query(name, kind))?)
             .unwrap();
     assert_eq!(answer.metadata.response_code, ResponseCode::NoError);
     Some(
@@ -221,15 +236,17 @@ fn names_aliases_and_links_resolve_in_any_case() {
     assert_eq!(look_up("db.elsewhere", RecordType::A), None);
 }
 
+/// Overwrites a byte for each of `changes`, and removes `cut` bytes from the end.
 fn damaged(mut bytes: Vec<u8>, changes: Vec<(usize, u8)>, cut: usize) -> Vec<u8> {
     let length = bytes.len();
-    changes
-        .into_iter()
-        .for_each(|(position, byte)| bytes[position % length] = byte);
+    for (position, byte) in changes {
+        bytes[position % length] = byte;
+    }
     bytes.truncate(length.saturating_sub(cut));
     bytes
 }
 
+/// Generates the guest's frames: TCP segments, DNS queries, pings and noise, some of them damaged.
 fn any_frame() -> impl Strategy<Value = Vec<u8>> {
     let destination = prop::sample::select(vec![
         PEER,
@@ -251,7 +268,7 @@ fn any_frame() -> impl Strategy<Value = Vec<u8>> {
             .concat(),
         )
     });
-    let query = question("db", RecordType::A).to_vec().unwrap();
+    let query = dns_query("db", RecordType::A).to_vec().unwrap();
     let datagram = Just((
         17,
         [
@@ -284,15 +301,15 @@ proptest! {
 
     #[test]
     fn whatever_the_guest_sends_a_peer_sees_only_its_address(frames in vec(any_frame(), 1..24)) {
-        let mut bench = Bench::new();
-        for passed in frames.iter().filter_map(|frame| bench.send(frame)) {
+        let mut harness = Harness::new();
+        for passed in frames.iter().filter_map(|frame| harness.send(frame)) {
             prop_assert_eq!(&passed[12..16], &OWN.octets());
         }
     }
 
     #[test]
     fn a_damaged_question_gets_a_sound_answer_or_none(changes in vec(any::<(usize, u8)>(), 0..4), cut in 0..8_usize) {
-        let bytes = damaged(question("db.shop", RecordType::A).to_vec().unwrap(), changes, cut);
+        let bytes = damaged(dns_query("db.shop", RecordType::A).to_vec().unwrap(), changes, cut);
         if let Some(answer) = dns::parse(&bytes).and_then(|asked| Zone::new(&settings(), &[&peer()]).answer(&asked)) {
             prop_assert!(answer[..2] == bytes[..2] && DnsMessage::from_vec(&answer).is_ok());
         }

@@ -1,7 +1,7 @@
-//! The guest's memory: fresh, written to a snapshot, or mapped privately from one.
+//! The guest's memory under KVM: fresh, written to a snapshot, or mapped copy-on-write from one.
 //!
-//! A snapshot has the regions one after another. Only the chunks that the guest has touched are written and mapped,
-//! and the rest stays anonymous, so that it costs no page cache and can have large pages.
+//! A snapshot has the memory regions one after another, from `SNAPSHOT_OFFSET`. Only the chunks that the guest has
+//! touched are written and mapped. The rest stays anonymous, so that it costs no page cache and can have huge pages.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -18,70 +18,76 @@ use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion, VolatileSlice};
 use super::architecture;
 use crate::virtio::Memory;
 
-pub const PAGE: usize = 4096;
-/// A large page. Every region is a whole number of them.
-const CHUNK: usize = 2 << 20;
-/// Where memory starts in a snapshot. The machine's state comes before it.
-const START: u64 = 8 << 20;
+/// The size of a page, on the host and in the guest.
+pub const PAGE_SIZE: usize = 4096;
+/// The unit in which a snapshot holds memory, which is one huge page. Every region is a whole number of chunks.
+const CHUNK_SIZE: usize = 2 << 20;
+/// Where memory starts in a snapshot file. The machine's state and the working set come before it.
+const SNAPSHOT_OFFSET: u64 = 8 << 20;
 
-/// Chunks by their number in a snapshot.
+/// A set of chunks, numbered from zero through all the regions.
 pub type Chunks = BTreeSet<usize>;
 
 /// What the host has behind a page of the guest.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Page {
+pub enum PageState {
+    /// Nothing: the page has not been faulted in.
     Untouched,
-    /// The snapshot's own.
+    /// The snapshot file's page, in the page cache.
     Shared,
+    /// An anonymous page, which in a snapshot's chunk means that the guest has written to it.
     Private,
 }
 
+/// The mapping of the guest's memory in this process.
 pub struct Ram {
     pub memory: Arc<Memory>,
-    /// Those that come from a snapshot.
-    mapped: Chunks,
+    /// The chunks that are mapped from a snapshot. The others are anonymous.
+    snapshot_chunks: Chunks,
 }
 
+/// Returns where a snapshot file has this chunk.
 fn offset_of(chunk: usize) -> u64 {
-    START + (chunk * CHUNK) as u64
+    SNAPSHOT_OFFSET + (chunk * CHUNK_SIZE) as u64
 }
 
 impl Ram {
+    /// Maps anonymous memory, which takes room on the host only once it is touched.
     pub fn new(mebibytes: u32) -> anyhow::Result<Self> {
         let memory = Memory::from_ranges(&architecture::memory_ranges((mebibytes as usize) << 20))?;
         for region in memory.iter() {
-            // Large pages save most of the faults of a boot. A host without them does as well as it can.
+            // Huge pages save most of the faults of a boot, but the VM works without them.
             // SAFETY: this advice changes no content.
-            let _ =
+            let advised =
                 unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
+            if let Err(error) = advised {
+                tracing::debug!(%error, "the guest's memory gets no transparent huge pages");
+            }
         }
         Ok(Self {
             memory: Arc::new(memory),
-            mapped: Chunks::new(),
+            snapshot_chunks: Chunks::new(),
         })
     }
 
-    /// Pages are shared with every other VM of that snapshot until they are written.
+    /// Maps `chunks` from a snapshot, and the rest anonymously. Each page is shared with the snapshot's other VMs until
+    /// it is written.
     pub fn from_snapshot(mebibytes: u32, file: &File, chunks: Chunks) -> anyhow::Result<Self> {
-        let (ram, length) = (
-            Self::new(mebibytes)?,
-            rustix::fs::seek(file, rustix::fs::SeekFrom::End(0))?,
-        );
+        let ram = Self::new(mebibytes)?;
+        let length = rustix::fs::seek(file, rustix::fs::SeekFrom::End(0))?;
         let all: Vec<_> = ram.chunks().collect();
         for &number in &chunks {
             let (_, chunk) = all
                 .get(number)
                 .context("the snapshot has memory that its machine lacks")?;
             ensure!(offset_of(number + 1) <= length, "the snapshot is cut short");
-            let (access, flags) = (
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE,
-            );
+            let access = ProtFlags::READ | ProtFlags::WRITE;
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
             // SAFETY: this replaces a part of our own mapping, which nothing uses yet.
             unsafe {
                 mmap(
                     chunk.ptr_guard_mut().as_ptr().cast(),
-                    CHUNK,
+                    CHUNK_SIZE,
                     access,
                     flags,
                     file,
@@ -91,39 +97,40 @@ impl Ram {
         }
         Ok(Self {
             memory: ram.memory.clone(),
-            mapped: chunks,
+            snapshot_chunks: chunks,
         })
     }
 
-    /// Each with its address in the guest.
+    /// Returns every chunk in order, after its guest address.
     fn chunks(&self) -> impl Iterator<Item = (u64, VolatileSlice<'_>)> {
         let addresses = self
             .memory
             .iter()
-            .flat_map(|region| (region.start_addr().0..region.last_addr().0).step_by(CHUNK));
+            .flat_map(|region| (region.start_addr().0..region.last_addr().0).step_by(CHUNK_SIZE));
         addresses.filter_map(|address| {
             Some((
                 address,
-                self.memory.get_slice(GuestAddress(address), CHUNK).ok()?,
+                self.memory
+                    .get_slice(GuestAddress(address), CHUNK_SIZE)
+                    .ok()?,
             ))
         })
     }
 
-    /// Each with its address in the guest.
-    pub fn pages_from_snapshot(&self, page_map: &File) -> io::Result<Vec<(u64, Page)>> {
-        let mut found = Vec::new();
-        for (_, (address, chunk)) in self
-            .chunks()
-            .enumerate()
-            .filter(|(number, _)| self.mapped.contains(number))
-        {
-            found.extend((address..).step_by(PAGE).zip(pages(page_map, &chunk)?));
+    /// Returns the guest address and the state of every page that is mapped from a snapshot.
+    pub fn pages_from_snapshot(&self, pagemap: &File) -> io::Result<Vec<(u64, PageState)>> {
+        let mut pages = Vec::new();
+        for (number, (address, chunk)) in self.chunks().enumerate() {
+            if self.snapshot_chunks.contains(&number) {
+                let addresses = (address..).step_by(PAGE_SIZE);
+                pages.extend(addresses.zip(page_states(pagemap, &chunk)?));
+            }
         }
-        Ok(found)
+        Ok(pages)
     }
 
-    /// The caller must keep this for as long as the VM exists.
-    pub fn give_to(&self, vm: &VmFd) -> Result<(), kvm_ioctls::Error> {
+    /// Makes this the memory of `vm`. The caller must keep it for as long as the VM exists.
+    pub fn register_with(&self, vm: &VmFd) -> Result<(), kvm_ioctls::Error> {
         for (slot, region) in (0..).zip(self.memory.iter()) {
             let mapping = kvm_userspace_memory_region {
                 slot,
@@ -138,13 +145,15 @@ impl Ram {
         Ok(())
     }
 
-    /// Writes to an empty file, and says which chunks it holds. `page_map` is our own `/proc/self/pagemap`.
-    pub fn save(&self, page_map: &File, file: &File) -> io::Result<Chunks> {
-        let (mut saved, mut bytes) = (Chunks::new(), vec![0; CHUNK]);
+    /// Writes the memory to an empty snapshot file, and returns the chunks that are not all zeros. `pagemap` is this
+    /// process's `/proc/self/pagemap`.
+    pub fn save(&self, pagemap: &File, file: &File) -> io::Result<Chunks> {
+        let mut saved = Chunks::new();
+        let mut bytes = vec![0; CHUNK_SIZE];
         for (number, (_, chunk)) in self.chunks().enumerate() {
             // Reading gigabytes of untouched memory to find zeros would take seconds.
-            if self.mapped.contains(&number)
-                || pages(page_map, &chunk)? != [Page::Untouched; CHUNK / PAGE]
+            if self.snapshot_chunks.contains(&number)
+                || page_states(pagemap, &chunk)? != [PageState::Untouched; CHUNK_SIZE / PAGE_SIZE]
             {
                 chunk.copy_to(&mut bytes[..]);
                 if write_sparsely(file, &bytes, offset_of(number))? {
@@ -158,26 +167,34 @@ impl Ram {
     }
 }
 
-fn pages(page_map: &File, chunk: &VolatileSlice) -> io::Result<[Page; CHUNK / PAGE]> {
-    const PRESENT_OR_SWAPPED: u8 = 0b1100_0000;
-    const OF_A_FILE: u8 = 0b0010_0000;
-    let mut entries = [[0; 8]; CHUNK / PAGE];
-    page_map.read_exact_at(
+/// Reads the state of a chunk's pages from `/proc/self/pagemap`, which has 64 bits for each (proc_pid_pagemap(5)).
+fn page_states(
+    pagemap: &File,
+    chunk: &VolatileSlice,
+) -> io::Result<[PageState; CHUNK_SIZE / PAGE_SIZE]> {
+    const PM_PRESENT: u64 = 1 << 63;
+    const PM_SWAP: u64 = 1 << 62;
+    const PM_FILE: u64 = 1 << 61;
+    let first_page = chunk.ptr_guard().as_ptr() as usize / PAGE_SIZE;
+    let mut entries = [[0; size_of::<u64>()]; CHUNK_SIZE / PAGE_SIZE];
+    pagemap.read_exact_at(
         entries.as_flattened_mut(),
-        (chunk.ptr_guard().as_ptr() as usize / PAGE * 8) as u64,
+        (first_page * size_of::<u64>()) as u64,
     )?;
-    Ok(entries.map(
-        |[.., flags]| match (flags & PRESENT_OR_SWAPPED, flags & OF_A_FILE) {
-            (0, _) => Page::Untouched,
-            (_, 0) => Page::Private,
-            _ => Page::Shared,
-        },
-    ))
+    Ok(entries.map(u64::from_ne_bytes).map(|entry| {
+        if entry & (PM_PRESENT | PM_SWAP) == 0 {
+            PageState::Untouched
+        } else if entry & PM_FILE == 0 {
+            PageState::Private
+        } else {
+            PageState::Shared
+        }
+    }))
 }
 
-/// Leaves holes for pages of zeros, and says whether there was any other.
+/// Writes `bytes` at `offset`, with holes for pages of zeros, and returns whether any page had data.
 fn write_sparsely(file: &File, bytes: &[u8], mut offset: u64) -> io::Result<bool> {
-    let is_zero = |page: &[u8; PAGE]| *page == [0; PAGE];
+    let is_zero = |page: &[u8; PAGE_SIZE]| *page == [0; PAGE_SIZE];
     let mut has_data = false;
     for run in bytes
         .as_chunks()
@@ -253,15 +270,15 @@ mod tests {
         let mut pages = clone
             .pages_from_snapshot(&File::open("/proc/self/pagemap").unwrap())
             .unwrap();
-        assert!(pages.contains(&(ABOVE_THE_GAP.0 & !0xfff, Page::Shared)));
-        pages.retain(|(_, page)| *page == Page::Private);
-        assert!(pages == [(0x1000, Page::Private)]);
+        assert!(pages.contains(&(ABOVE_THE_GAP.0 & !0xfff, PageState::Shared)));
+        pages.retain(|(_, page)| *page == PageState::Private);
+        assert!(pages == [(0x1000, PageState::Private)]);
     }
 
     #[test]
     fn a_snapshot_that_is_cut_short_is_refused() {
         let (file, chunks) = snapshot();
-        file.set_len(START + 4096).unwrap();
+        file.set_len(SNAPSHOT_OFFSET + 4096).unwrap();
         assert!(Ram::from_snapshot(MEBIBYTES, &file, chunks).is_err());
     }
 }

@@ -1,4 +1,5 @@
-//! The KVM engine: our own VMM, inside the runner. All that is particular to x86-64 is in `x86_64`.
+//! The KVM engine: our own virtual machine monitor, which runs inside the runner. This file assembles a VM, by a boot
+//! or from a snapshot, and implements [`Machine`] for it. Everything particular to x86-64 is in `x86_64`.
 
 mod bus;
 mod memory;
@@ -25,18 +26,19 @@ use crate::virtio::net::Net;
 /// Why this host cannot run the KVM engine.
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
-    /// Some hosts have a `/dev/kvm` all the same, backed by software that needs a patched guest.
+    /// The CPU lacks VT-x and AMD-V. Some such hosts have a `/dev/kvm` all the same, backed by software that needs a
+    /// patched guest.
     #[error("the CPU shows neither vmx nor svm, so it has no hardware virtualization")]
     NoHardware,
-    /// The module is not loaded, or the user is not in the `kvm` group.
+    /// `/dev/kvm` cannot be opened: the module is not loaded, or the user is not in the `kvm` group.
     #[error("/dev/kvm cannot be opened: {0}")]
     Device(io::Error),
-    /// Another hypervisor may hold the hardware.
+    /// `KVM_CREATE_VM` failed, perhaps because another hypervisor holds the hardware.
     #[error("/dev/kvm cannot create a VM: {0}")]
     Refused(io::Error),
 }
 
-/// Whether the KVM engine can run here.
+/// Checks that the KVM engine can run on this host, by creating an empty VM.
 pub fn check() -> Result<(), Unusable> {
     if !architecture::has_hardware_virtualization() {
         return Err(Unusable::NoHardware);
@@ -47,7 +49,8 @@ pub fn check() -> Result<(), Unusable> {
         .map_err(|error| Unusable::Refused(error.into()))
 }
 
-/// Names the host's CPU and what KVM offers of it.
+/// Returns a string that identifies the host's CPU model and the features that KVM offers of it. The daemon keys its
+/// templates by it.
 pub fn processor() -> io::Result<String> {
     Ok(format!(
         "{:?}",
@@ -55,27 +58,28 @@ pub fn processor() -> io::Result<String> {
     ))
 }
 
-/// What must be opened before the jail closes.
-struct Host {
+/// The files that must be opened before the runner enters its jail.
+struct HostFiles {
     kvm: Kvm,
-    /// Only a snapshot needs it.
-    page_map: io::Result<File>,
+    /// `/proc/self/pagemap`. Only snapshots need it, so a failure to open it is reported when one is made.
+    pagemap: io::Result<File>,
 }
 
-impl Host {
-    fn page_map(&self) -> anyhow::Result<&File> {
-        self.page_map
+impl HostFiles {
+    fn pagemap(&self) -> anyhow::Result<&File> {
+        self.pagemap
             .as_ref()
             .map_err(|error| anyhow::anyhow!("open /proc/self/pagemap: {error}"))
     }
 }
 
+/// A VM under KVM. The runner has one, and keeps it until it exits.
 struct Vm {
-    host: Host,
+    host: HostFiles,
     vcpus: Vcpus,
     bus: Arc<Bus>,
-    descriptor: VmFd,
-    /// KVM and the vCPUs use this mapping for as long as they exist.
+    vm_fd: VmFd,
+    /// The guest's memory. KVM and the vCPUs use this mapping for as long as they exist, so it is dropped last.
     ram: Ram,
 }
 
@@ -95,41 +99,45 @@ impl Machine for Vm {
     fn record_working_set(&self, template: &File) -> anyhow::Result<()> {
         Ok(working_set::record(
             &self.ram,
-            self.host.page_map()?,
+            self.host.pagemap()?,
             template,
         )?)
     }
 
     fn proceed(&self) -> anyhow::Result<()> {
-        self.bus.proceed().context("start the devices")?;
+        self.bus.resume().context("start the devices")?;
         self.vcpus.set_paused(false);
         Ok(())
     }
 }
 
+/// Opens what the jail will forbid, and returns the function that boots or restores the VM inside the jail.
 pub(crate) fn prepare(config: &MachineConfig, parts: Parts) -> anyhow::Result<Launch> {
-    let host = Host {
+    let host = HostFiles {
         kvm: Kvm::new().context("open /dev/kvm")?,
-        page_map: File::open("/proc/self/pagemap"),
+        pagemap: File::open("/proc/self/pagemap"),
     };
-    let open =
-        |path| File::open(path).with_context(|| format!("open {}", std::path::Path::display(path)));
-    let snapshot = config.snapshot.as_deref().map(open).transpose()?;
+    let snapshot = match &config.snapshot {
+        Some(path) => Some(File::open(path).with_context(|| format!("open {}", path.display()))?),
+        None => None,
+    };
     let config = config.clone();
     Ok(Box::new(move || {
-        Ok(Box::new(match snapshot {
+        let vm = match snapshot {
             Some(file) => {
                 snapshot::restore(host, &config, parts, &file).context("restore the snapshot")?
             }
             None => boot(host, &config, parts)?,
-        }))
+        };
+        Ok(Box::new(vm))
     }))
 }
 
-/// A VM with its memory and its devices.
+/// Creates a VM with its memory, interrupt controller and devices, but no vCPUs. A device's slot is its position in the
+/// list, and a snapshot can be restored only into the same list.
 fn assemble(kvm: &Kvm, ram: &Ram, parts: &mut Parts) -> anyhow::Result<(VmFd, Arc<Bus>)> {
     let vm = kvm.create_vm().context("create a VM")?;
-    ram.give_to(&vm).context("give the VM its memory")?;
+    ram.register_with(&vm).context("give the VM its memory")?;
     architecture::add_interrupt_controller(&vm).context("create the interrupt controller")?;
     let mut devices = std::mem::take(&mut parts.devices);
     if let Some(gateway) = parts.network.take() {
@@ -140,19 +148,20 @@ fn assemble(kvm: &Kvm, ram: &Ram, parts: &mut Parts) -> anyhow::Result<(VmFd, Ar
     Ok((vm, Arc::new(bus)))
 }
 
-fn boot(host: Host, config: &MachineConfig, mut parts: Parts) -> anyhow::Result<Vm> {
+/// Creates a VM and starts the kernel in it.
+fn boot(host: HostFiles, config: &MachineConfig, mut parts: Parts) -> anyhow::Result<Vm> {
     let ram = Ram::new(config.memory_mib).context("map the VM's memory")?;
-    let (descriptor, bus) = assemble(&host.kvm, &ram, &mut parts)?;
-    let arguments = format!("{KERNEL_ARGUMENTS}{}", bus.kernel_arguments());
+    let (vm_fd, bus) = assemble(&host.kvm, &ram, &mut parts)?;
+    let cmdline = format!("{KERNEL_ARGUMENTS}{}", bus.kernel_cmdline());
     let entry = architecture::load_system(
         &ram.memory,
         parts.kernel,
         parts.initramfs,
-        &arguments,
+        &cmdline,
         config.cpus,
     )
     .context("load the kernel")?;
-    let vcpus = architecture::create_vcpus(&host.kvm, &descriptor, config.cpus, entry)
+    let vcpus = architecture::create_vcpus(&host.kvm, &vm_fd, config.cpus, entry)
         .context("create the vCPUs")?;
     let vcpus = Vcpus::start(vcpus, &bus, &parts.ending).context("start the vCPUs")?;
     vcpus.set_paused(false);
@@ -160,7 +169,7 @@ fn boot(host: Host, config: &MachineConfig, mut parts: Parts) -> anyhow::Result<
         host,
         vcpus,
         bus,
-        descriptor,
+        vm_fd,
         ram,
     })
 }

@@ -1,6 +1,13 @@
-//! A whole VM in one file: its state as a message, and then its memory. Templates and checkpoints are both this.
+//! Saves a whole VM to one file, and restores it. Templates and checkpoints both have this format:
 //!
-//! A checkpoint was written by a runner that had a hostile guest, so the file is read only inside the jail.
+//! | Offset | Content |
+//! |---|---|
+//! | 0 | Two JSON frames: [`FORMAT`], and then the [`State`]. |
+//! | 6 MiB | In a template, the pages that a start touches (`working_set`). |
+//! | 8 MiB | The guest's memory (`memory`). |
+//!
+//! Users keep checkpoints across upgrades, so the serialized names of everything in `State` are fixed. A checkpoint was
+//! written by a runner that had a hostile guest, so the file is read only inside the jail.
 
 use std::fs::File;
 
@@ -12,52 +19,52 @@ use vm_memory::{GuestMemory, GuestMemoryRegion};
 use super::architecture::{Chipset, Processor, VcpuState};
 use super::memory::{Chunks, Ram};
 use super::vcpu::Vcpus;
-use super::{Host, Vm, assemble, bus, working_set};
+use super::{HostFiles, Vm, assemble, bus, working_set};
 use crate::machine::{MachineConfig, Parts};
 
-/// Raised by any change to what is saved, or to what it means.
+/// The version of the format. Any change to what is saved, or to what it means, must raise it.
 const FORMAT: u32 = 1;
 
+/// Everything of a VM but the content of its memory.
 #[derive(Serialize, Deserialize)]
 struct State {
+    /// The CPU that the VM ran on, whose features the guest relies on.
     processor: Processor,
-    devices: bus::Saved,
+    devices: bus::BusState,
     vcpus: Vec<VcpuState>,
     chipset: Chipset,
     memory_mib: u32,
+    /// The chunks of memory that the file holds. The others are zeros.
     chunks: Chunks,
 }
 
-/// Leaves the VM halted. The vCPUs stop first and the devices next, so that nothing changes what has been read.
+/// Writes a snapshot to an empty file, and leaves the VM paused. The vCPUs stop first and the devices next, so that
+/// nothing changes what has already been read.
 pub(super) fn save(vm: &Vm, file: &File) -> anyhow::Result<()> {
-    let (kvm, page_map) = (&vm.host.kvm, vm.host.page_map()?);
+    let kvm = &vm.host.kvm;
+    let pagemap = vm.host.pagemap()?;
+    let memory_size: u64 = vm.ram.memory.iter().map(GuestMemoryRegion::len).sum();
     vm.vcpus.set_paused(true);
     let state = State {
         processor: Processor::of_host(kvm)?,
-        devices: vm.bus.halt(),
+        devices: vm.bus.pause(),
         vcpus: vm
             .vcpus
             .inspect(|vcpu| VcpuState::save(kvm, vcpu))
             .context("read the vCPUs")?,
-        chipset: Chipset::save(&vm.descriptor).context("read the interrupt controller")?,
-        memory_mib: (vm
-            .ram
-            .memory
-            .iter()
-            .map(GuestMemoryRegion::len)
-            .sum::<u64>()
-            >> 20)
-            .try_into()?,
-        chunks: vm.ram.save(page_map, file).context("write the memory")?,
+        chipset: Chipset::save(&vm.vm_fd).context("read the interrupt controller")?,
+        memory_mib: (memory_size >> 20).try_into()?,
+        chunks: vm.ram.save(pagemap, file).context("write the memory")?,
     };
     frame::send(file, &FORMAT)
         .and_then(|()| frame::send(file, &state))
         .context("write the state")
 }
 
-/// The VM is halted, and has the size that was saved.
+/// Creates a paused VM from a snapshot. It has the saved memory and CPUs, which must be at least what `config` asks
+/// for.
 pub(super) fn restore(
-    host: Host,
+    host: HostFiles,
     config: &MachineConfig,
     mut parts: Parts,
     file: &File,
@@ -82,28 +89,28 @@ pub(super) fn restore(
     );
 
     let ram = Ram::from_snapshot(state.memory_mib, file, state.chunks).context("map its memory")?;
-    let (descriptor, bus) = assemble(&host.kvm, &ram, &mut parts)?;
+    let (vm_fd, bus) = assemble(&host.kvm, &ram, &mut parts)?;
     bus.restore(state.devices)?;
-    // Creating a vCPU sets its counter, so all exist before any is restored: KVM then keeps their counters in step.
+    // Creating a vCPU sets its TSC, so all are created before any is restored: KVM then keeps their TSCs in step.
     let vcpus = (0..state.vcpus.len() as u64)
-        .map(|id| descriptor.create_vcpu(id))
+        .map(|id| vm_fd.create_vcpu(id))
         .collect::<Result<Vec<_>, _>>()?;
     if let Some(vcpu) = vcpus.first() {
-        working_set::map_ahead(&ram, vcpu, file);
+        working_set::prefault(&ram, vcpu, file);
     }
     for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
         saved.restore(vcpu).context("set up a vCPU")?;
     }
     state
         .chipset
-        .restore(&descriptor)
+        .restore(&vm_fd)
         .context("set up the interrupt controller")?;
     let vcpus = Vcpus::start(vcpus, &bus, &parts.ending).context("start the vCPUs")?;
     Ok(Vm {
         host,
         vcpus,
         bus,
-        descriptor,
+        vm_fd,
         ram,
     })
 }

@@ -1,4 +1,4 @@
-//! The vCPU threads, and how they are brought to a halt.
+//! The vCPU threads of a KVM VM, and how other threads pause, resume and stop them.
 
 use std::io;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -12,46 +12,64 @@ use super::bus::Bus;
 use crate::lock;
 use crate::machine::Ending;
 
+/// What the vCPUs should be doing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Order {
-    Run,
+enum RunState {
+    Running,
     #[default]
-    Pause,
-    Stop,
+    Paused,
+    /// The threads exit. No other state can follow.
+    Stopped,
 }
 
+/// The point at which each vCPU thread checks the wanted state before it enters the guest.
 #[derive(Default)]
 struct Gate {
-    /// The order in force, and how many vCPUs have passed the gate and may be in the guest.
-    state: Mutex<(Order, usize)>,
+    state: Mutex<GateState>,
     changed: Condvar,
 }
 
-pub struct Vcpus {
-    gate: Arc<Gate>,
-    /// With each thread, the flag that makes its next `KVM_RUN` return at once.
-    threads: Vec<(JoinHandle<()>, &'static AtomicU8)>,
-    /// Each is locked by its thread while that is past the gate.
-    descriptors: Vec<&'static Mutex<VcpuFd>>,
+#[derive(Default)]
+struct GateState {
+    wanted: RunState,
+    /// The number of vCPUs that have passed the gate, and so may be running guest code.
+    active: usize,
 }
 
-extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
+/// All of a VM's vCPUs, each with a thread of its own.
+pub struct Vcpus {
+    gate: Arc<Gate>,
+    threads: Vec<VcpuThread>,
+}
+
+struct VcpuThread {
+    handle: JoinHandle<()>,
+    /// The thread holds this lock while it is past the gate.
+    vcpu: &'static Mutex<VcpuFd>,
+    /// The field of `struct kvm_run` that makes the next `KVM_RUN` return at once.
+    immediate_exit: &'static AtomicU8,
+}
+
+/// The handler of the signal that kicks a vCPU. The signal's only purpose is to make `KVM_RUN` return `EINTR`.
+extern "C" fn handle_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
 
 impl Vcpus {
-    /// They start paused.
+    /// Starts a paused thread for each vCPU. When the guest ends, its thread reports why to `ending`.
     pub fn start(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>, ending: &Arc<Ending>) -> io::Result<Self> {
-        register_signal_handler(SIGRTMIN(), interrupt_only)?;
+        register_signal_handler(SIGRTMIN(), handle_kick)?;
         let gate = Arc::new(Gate::default());
-        let (mut threads, mut descriptors) = (Vec::new(), Vec::new());
+        let mut threads = Vec::new();
         for vcpu in vcpus {
-            // A runner has one VM for life, and the flag below must outlive the thread.
+            // The vCPU is leaked because the flag below must outlive the thread, and a runner has one VM for life.
             let vcpu = &*Box::leak(Box::new(Mutex::new(vcpu)));
             let flag = &raw mut lock(vcpu).get_kvm_run().immediate_exit;
             // SAFETY: the page is shared with the kernel and never unmapped, and we touch this byte only atomically.
-            let leave = unsafe { AtomicU8::from_ptr(flag) };
-            let (gate, bus, ending) = (gate.clone(), bus.clone(), ending.clone());
-            let thread = crate::spawn("vcpu", move || {
-                while gate.enter(leave) {
+            let immediate_exit = unsafe { AtomicU8::from_ptr(flag) };
+            let gate = gate.clone();
+            let bus = bus.clone();
+            let ending = ending.clone();
+            let handle = crate::spawn("vcpu", move || {
+                while gate.enter(immediate_exit) {
                     let outcome = run(&mut lock(vcpu), &bus);
                     gate.leave();
                     if let Err(reason) = outcome {
@@ -59,84 +77,94 @@ impl Vcpus {
                     }
                 }
             })?;
-            threads.push((thread, leave));
-            descriptors.push(vcpu);
+            threads.push(VcpuThread {
+                handle,
+                vcpu,
+                immediate_exit,
+            });
         }
-        Ok(Self {
-            gate,
-            threads,
-            descriptors,
-        })
+        Ok(Self { gate, threads })
     }
 
-    /// They must be paused. A vCPU leaves the guest only by `EINTR`, so none is in the middle of an instruction.
+    /// Calls `read` on each vCPU, which must be paused. A vCPU pauses only when `KVM_RUN` returns `EINTR`, so none is
+    /// in the middle of an emulated instruction.
     pub fn inspect<T>(
         &self,
         read: impl Fn(&VcpuFd) -> anyhow::Result<T>,
     ) -> anyhow::Result<Vec<T>> {
-        self.descriptors
+        self.threads
             .iter()
-            .map(|vcpu| read(&lock(vcpu)))
+            .map(|thread| read(&lock(thread.vcpu)))
             .collect()
     }
 
+    /// Pauses or resumes the vCPUs. Once a pause returns, no guest code runs.
     pub fn set_paused(&self, paused: bool) {
-        self.order(if paused { Order::Pause } else { Order::Run });
+        self.set_state(if paused {
+            RunState::Paused
+        } else {
+            RunState::Running
+        });
     }
 
+    /// Stops the vCPUs for good. Once this returns, no guest code runs.
     pub fn stop(&self) {
-        self.order(Order::Stop);
+        self.set_state(RunState::Stopped);
     }
 
-    /// Unless the order is to run, returns only when no vCPU is in the guest.
-    fn order(&self, order: Order) {
+    fn set_state(&self, wanted: RunState) {
         let mut state = lock(&self.gate.state);
-        if state.0 != Order::Stop {
-            state.0 = order;
+        if state.wanted != RunState::Stopped {
+            state.wanted = wanted;
         }
         self.gate.changed.notify_all();
-        if order != Order::Run {
-            // The signal gets a vCPU out of the guest; the flag stops one that was about to go in.
-            for (thread, leave) in &self.threads {
-                leave.store(1, Ordering::SeqCst);
-                let _ = thread.kill(SIGRTMIN());
+        if wanted != RunState::Running {
+            // The signal gets a vCPU out of the guest, and the flag stops one that was about to go in.
+            for thread in &self.threads {
+                thread.immediate_exit.store(1, Ordering::SeqCst);
+                // This fails only for a thread that has exited, which is not in the guest.
+                let _ = thread.handle.kill(SIGRTMIN());
             }
-            drop(
-                self.gate
-                    .changed
-                    .wait_while(state, |(_, inside)| *inside > 0),
-            );
+            let guard = self
+                .gate
+                .changed
+                .wait_while(state, |state| state.active > 0);
+            drop(guard);
         }
     }
 }
 
 impl Gate {
-    /// Waits out a pause, and says whether to run.
-    fn enter(&self, leave: &AtomicU8) -> bool {
-        let waited = self
+    /// Waits while the vCPUs are paused, and returns whether to run. If so, the caller must call [`Self::leave`].
+    fn enter(&self, immediate_exit: &AtomicU8) -> bool {
+        let mut state = self
             .changed
-            .wait_while(lock(&self.state), |(order, _)| *order == Order::Pause);
-        let (order, inside) = &mut *waited.unwrap_or_else(PoisonError::into_inner);
-        leave.store(0, Ordering::SeqCst);
-        *inside += usize::from(*order == Order::Run);
-        *order == Order::Run
+            .wait_while(lock(&self.state), |state| state.wanted == RunState::Paused)
+            .unwrap_or_else(PoisonError::into_inner);
+        // The flag is cleared under the lock, so that a later pause cannot be missed.
+        immediate_exit.store(0, Ordering::SeqCst);
+        let may_run = state.wanted == RunState::Running;
+        if may_run {
+            state.active += 1;
+        }
+        may_run
     }
 
     fn leave(&self) {
-        lock(&self.state).1 -= 1;
+        lock(&self.state).active -= 1;
         self.changed.notify_all();
     }
 }
 
-/// Runs the guest until it is interrupted, or ends for the returned reason.
+/// Runs the guest and serves its device accesses until `KVM_RUN` is interrupted. An error says why the guest ended.
 fn run(vcpu: &mut VcpuFd, bus: &Bus) -> Result<(), String> {
     loop {
         match vcpu.run() {
             Ok(VcpuExit::IoIn(port, data)) => bus.read_port(port, data),
             Ok(VcpuExit::IoOut(port, data)) => bus.write_port(port, data),
-            Ok(VcpuExit::MmioRead(address, data)) => bus.read_memory(address, data),
-            Ok(VcpuExit::MmioWrite(address, data)) => bus.write_memory(address, data),
-            // A triple fault, which is also how the guest reboots.
+            Ok(VcpuExit::MmioRead(address, data)) => bus.read_mmio(address, data),
+            Ok(VcpuExit::MmioWrite(address, data)) => bus.write_mmio(address, data),
+            // This is a triple fault, which is how the guest's kernel is set up to panic and to reboot.
             Ok(VcpuExit::Shutdown) => return Err("the guest panicked or reset".to_owned()),
             Ok(VcpuExit::Hlt | VcpuExit::SystemEvent(..)) => {
                 return Err("the guest shut down".to_owned());

@@ -1,89 +1,133 @@
-//! virtio-blk (5.2), with a backing that arrives after boot.
+//! The virtio-blk device (5.2). A VM boots before its container is known and neither engine has hotplug, so the device
+//! starts empty, with a large fixed capacity, and the runner inserts a [`Disk`] later.
 
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Mutex};
 
+use tracing::{debug, warn};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use virtio_queue::{Reader, Writer};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{COMMON_FEATURES, Description, Device, Fault, Virtqueue};
+use super::{COMMON_FEATURES, Description, Device, DeviceError, Virtqueue};
 use crate::disk::Disk;
 use crate::lock;
 
-const SECTOR: u64 = 512;
-/// What every drive advertises: more than any disk that it will be given.
+/// The unit of offsets and capacities in the protocol, whatever the block size.
+const SECTOR_SIZE: u64 = 512;
+/// The size in bytes that every drive advertises. It exceeds that of any disk that the drive will be given.
 const CAPACITY: u64 = 1 << 40;
-const BLOCK: u32 = 4096;
+const BLOCK_SIZE: u32 = 4096;
+const SECTORS_PER_BLOCK: u32 = 8;
+/// The most data buffers that the driver may put in one request.
 const MAX_SEGMENTS: u32 = 126;
 const MAX_DISCARD_SECTORS: u32 = 1 << 22;
-const CHUNK: usize = 128 << 10;
+/// Data is copied between the guest and the disk in pieces of this size, so a large request allocates nothing.
+const CHUNK_SIZE: usize = 128 << 10;
 
-/// Holds a drive's disk. An empty drive reads as zeros.
+/// The slot for a device's disk, shared with the runner that fills it. An empty drive reads as zeros.
 pub type Drive = Arc<Mutex<Option<Box<dyn Disk>>>>;
 
+/// `struct virtio_blk_config` (5.2.4), up to the last field that our features need.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct Config {
-    sectors: U64,
-    _max_segment_size: U32,
-    max_segments: U32,
+    capacity: U64,
+    _size_max: U32,
+    seg_max: U32,
     _geometry: U32,
-    block_size: U32,
-    _topology_to_queues: [u8; 12],
+    blk_size: U32,
+    _topology: [u8; 8],
+    _writeback_and_num_queues: [u8; 4],
     max_discard_sectors: U32,
-    max_discard_segments: U32,
-    discard_alignment: U32,
+    max_discard_seg: U32,
+    discard_sector_alignment: U32,
 }
 
+/// The start of `struct virtio_blk_req` (5.2.6). The data and a status byte follow it.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 struct RequestHeader {
+    /// One of `VIRTIO_BLK_T_*`.
     kind: U32,
     _reserved: U32,
     sector: U64,
 }
 
+/// `struct virtio_blk_discard_write_zeroes` (5.2.6), the data of a discard request.
 #[repr(C)]
 #[derive(FromBytes)]
 struct DiscardSegment {
     sector: U64,
-    sectors: U32,
+    num_sectors: U32,
     _flags: U32,
 }
 
+/// A block device with one queue, which serves its requests in order.
 pub struct Block {
     drive: Drive,
     buffer: Vec<u8>,
 }
 
+/// Converts a sector number to an offset in bytes, which is below `CAPACITY`.
 fn byte_offset(sector: U64) -> io::Result<u64> {
-    sector
-        .get()
-        .checked_mul(SECTOR)
-        .filter(|offset| *offset < CAPACITY)
-        .ok_or(io::ErrorKind::InvalidInput.into())
+    match sector.get().checked_mul(SECTOR_SIZE) {
+        Some(offset) if offset < CAPACITY => Ok(offset),
+        _ => Err(io::ErrorKind::InvalidInput.into()),
+    }
 }
 
 impl Block {
+    /// Creates a device that serves whichever disk is in `drive` when a request arrives.
     pub fn new(drive: Drive) -> Self {
         Self {
             drive,
-            buffer: vec![0; CHUNK],
+            buffer: vec![0; CHUNK_SIZE],
         }
     }
 
-    /// Offsets start below `CAPACITY` and a chain holds less than 4 GiB, so they cannot overflow.
-    fn execute(&mut self, input: &mut Reader, output: &mut Writer) -> io::Result<()> {
-        let header = RequestHeader::read_from_io(&mut *input)?;
+    /// Serves one request and returns its `VIRTIO_BLK_S_*` status. `output` excludes the status byte.
+    fn handle_request(&mut self, input: &mut Reader, output: &mut Writer) -> u32 {
+        let Ok(header) = RequestHeader::read_from_io(&mut *input) else {
+            warn!("the guest sent a block request without a whole header");
+            return VIRTIO_BLK_S_IOERR;
+        };
+        match self.execute(&header, input, output) {
+            Ok(()) => VIRTIO_BLK_S_OK,
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                debug!(kind = header.kind.get(), %error, "a block request is not supported");
+                VIRTIO_BLK_S_UNSUPP
+            }
+            Err(error) => {
+                let operation = match header.kind.get() {
+                    VIRTIO_BLK_T_IN => "read",
+                    VIRTIO_BLK_T_OUT => "write",
+                    VIRTIO_BLK_T_FLUSH => "flush",
+                    VIRTIO_BLK_T_DISCARD => "discard",
+                    _ => "request",
+                };
+                warn!(sector = header.sector.get(), %error, "a disk {operation} failed");
+                VIRTIO_BLK_S_IOERR
+            }
+        }
+    }
+
+    /// Applies a request to the disk.
+    fn execute(
+        &mut self,
+        header: &RequestHeader,
+        input: &mut Reader,
+        output: &mut Writer,
+    ) -> io::Result<()> {
+        // The offset starts below `CAPACITY` and a chain holds less than 4 GiB, so it cannot overflow.
         let mut offset = byte_offset(header.sector)?;
         let mut drive = lock(&self.drive);
         match (header.kind.get(), drive.as_mut()) {
             (VIRTIO_BLK_T_IN, disk) => {
                 while output.available_bytes() > 0 {
-                    let chunk = &mut self.buffer[..output.available_bytes().min(CHUNK)];
+                    let chunk = &mut self.buffer[..output.available_bytes().min(CHUNK_SIZE)];
                     match &disk {
                         Some(disk) => disk.read(offset, chunk)?,
                         None => chunk.fill(0),
@@ -95,20 +139,19 @@ impl Block {
             }
             (VIRTIO_BLK_T_OUT, Some(disk)) => {
                 while input.available_bytes() > 0 {
-                    let chunk = &mut self.buffer[..input.available_bytes().min(CHUNK)];
+                    let chunk = &mut self.buffer[..input.available_bytes().min(CHUNK_SIZE)];
                     input.read_exact(chunk)?;
                     disk.write(offset, chunk)?;
                     offset += chunk.len() as u64;
                 }
                 Ok(())
             }
-            (VIRTIO_BLK_T_FLUSH, disk) => disk.map_or(Ok(()), |disk| disk.flush()),
+            (VIRTIO_BLK_T_FLUSH, Some(disk)) => disk.flush(),
+            (VIRTIO_BLK_T_FLUSH, None) => Ok(()),
             (VIRTIO_BLK_T_DISCARD, Some(disk)) => {
                 let segment = DiscardSegment::read_from_io(input)?;
-                disk.discard(
-                    byte_offset(segment.sector)?,
-                    u64::from(segment.sectors.get()) * SECTOR,
-                )
+                let length = u64::from(segment.num_sectors.get()) * SECTOR_SIZE;
+                disk.discard(byte_offset(segment.sector)?, length)
             }
             _ => Err(io::ErrorKind::Unsupported.into()),
         }
@@ -118,46 +161,39 @@ impl Block {
 impl Device for Block {
     fn describe(&self) -> Description {
         let config = Config {
-            sectors: (CAPACITY / SECTOR).into(),
-            max_segments: MAX_SEGMENTS.into(),
-            block_size: BLOCK.into(),
+            capacity: (CAPACITY / SECTOR_SIZE).into(),
+            seg_max: MAX_SEGMENTS.into(),
+            blk_size: BLOCK_SIZE.into(),
             max_discard_sectors: MAX_DISCARD_SECTORS.into(),
-            max_discard_segments: 1.into(),
-            discard_alignment: 8.into(),
+            max_discard_seg: 1.into(),
+            discard_sector_alignment: SECTORS_PER_BLOCK.into(),
             ..Config::new_zeroed()
         };
-        let features = [
-            VIRTIO_BLK_F_SEG_MAX,
-            VIRTIO_BLK_F_BLK_SIZE,
-            VIRTIO_BLK_F_FLUSH,
-            VIRTIO_BLK_F_DISCARD,
-        ];
         Description {
             kind: VIRTIO_ID_BLOCK,
-            features: features
-                .iter()
-                .fold(COMMON_FEATURES, |all, bit| all | 1 << bit),
+            features: COMMON_FEATURES
+                | 1 << VIRTIO_BLK_F_SEG_MAX
+                | 1 << VIRTIO_BLK_F_BLK_SIZE
+                | 1 << VIRTIO_BLK_F_FLUSH
+                | 1 << VIRTIO_BLK_F_DISCARD,
             queues: 1,
-            idle_queues: 0,
+            unused_queues: 0,
             config: config.as_bytes().to_vec(),
         }
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
         let queue = &mut queues[0];
         while let Some(chain) = queue.pop()? {
             let mut input = chain.clone().reader(chain.memory())?;
             let mut output = chain.clone().writer(chain.memory())?;
-            let data_length = output.available_bytes().checked_sub(1);
-            let mut status = output.split_at(
-                data_length.ok_or(Fault::Protocol("a block request has no status byte"))?,
-            )?;
-            let code = match self.execute(&mut input, &mut output) {
-                Ok(()) => VIRTIO_BLK_S_OK,
-                Err(error) if error.kind() == io::ErrorKind::Unsupported => VIRTIO_BLK_S_UNSUPP,
-                Err(_) => VIRTIO_BLK_S_IOERR,
+            // The last writable byte takes the status.
+            let Some(data_length) = output.available_bytes().checked_sub(1) else {
+                return Err(DeviceError::Protocol("a block request has no status byte"));
             };
-            status.write_all(&code.to_le_bytes()[..1])?;
+            let mut status_byte = output.split_at(data_length)?;
+            let status = self.handle_request(&mut input, &mut output);
+            status_byte.write_all(&status.to_le_bytes()[..1])?;
             queue.complete(&chain, output.bytes_written() + 1)?;
             queue.notify()?;
         }
@@ -182,7 +218,7 @@ mod tests {
         (Block::new(Arc::new(Mutex::new(Some(Box::new(disk))))), file)
     }
 
-    /// The bytes read, and the status after them.
+    /// Sends one request with room for `read` bytes, and returns the bytes read followed by the status byte.
     fn request(block: &mut Block, kind: u32, sector: u64, data: &[u8], read: u32) -> Vec<u8> {
         let header = RequestHeader {
             kind: kind.into(),
@@ -217,7 +253,7 @@ mod tests {
     #[test]
     fn a_write_past_the_disk_fails_and_does_not_grow_it() {
         let (mut block, file) = device();
-        for sector in [SIZE / SECTOR, u64::MAX] {
+        for sector in [SIZE / SECTOR_SIZE, u64::MAX] {
             assert_eq!(
                 request(&mut block, VIRTIO_BLK_T_OUT, sector, &[7; 512], 0),
                 [1]

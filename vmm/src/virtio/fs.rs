@@ -1,4 +1,6 @@
-//! virtio-fs (5.11). It carries FUSE messages to the file server, which is attached after boot, and its replies back.
+//! The virtio-fs device (5.11). It copies the guest's FUSE requests to the file server, a separate process that never
+//! sees guest memory, and copies the replies back. Replies may come in any order, so a request that waits for a lock
+//! holds up no other.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -9,157 +11,223 @@ use std::time::{Duration, Instant};
 
 use bulkhead_protocol::mounts::TAG;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use tracing::warn;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use zerocopy::{FromBytes, IntoBytes};
 
+pub use self::FileServerSlot as Dock; // ALIAS
 use super::queue::Chain;
-use super::{COMMON_FEATURES, Description, Device, Fault, MAX_QUEUE_SIZE, Virtqueue};
-use crate::files::sequel::Sequel;
-use crate::files::wire::{MAX_MESSAGE, ReplyHeader, RequestHeader};
+use super::{COMMON_FEATURES, Description, Device, DeviceError, MAX_QUEUE_SIZE, Virtqueue};
+use crate::files::sequel::LookupAttrCache;
+use crate::files::wire::{InHeader, MAX_MESSAGE, OutHeader};
 use crate::frames::{self, Inbox, Outbox};
 use crate::lock;
 
+/// The size of `tag` in `struct virtio_fs_config` (5.11.4).
 const TAG_LENGTH: usize = 36;
-const FORGET_QUEUE: usize = 0;
-/// That queue carries only the news that the guest has let go of a file, which follows nearly every lookup and
-/// holds up nothing. Taking it in batches saves the guest a kick and an interrupt for each.
+const NUM_REQUEST_QUEUES: u32 = 1;
+/// The index of the `hiprio` queue (5.11.2), on which Linux sends only `FUSE_FORGET`. The request queue follows it.
+const HIPRIO_QUEUE: usize = 0;
+/// How often the `hiprio` queue is served at most. A `FUSE_FORGET` follows nearly every lookup and nothing waits for
+/// it, so taking them in batches saves the guest a kick and an interrupt for each.
 const FORGET_INTERVAL: Duration = Duration::from_millis(10);
-/// Each system call on a file is several requests in turn, and an emulated guest leaves about a third of this between
-/// them.
-const VIGIL: Duration = Duration::from_millis(1);
+/// How long the worker busy-polls. Each system call on a file is several requests in turn, and an emulated guest leaves
+/// about a third of this time between them.
+const BUSY_POLL_WINDOW: Duration = Duration::from_millis(1);
 
-/// Where the file server is attached.
-pub struct Dock {
+/// The slot for the device's connection to its file server. The runner fills it after boot, if the container has
+/// mounts. Until then every request fails with `EIO`.
+pub struct FileServerSlot {
+    /// An epoll instance that watches the server's socket. It gives the worker a descriptor to watch from the start.
     events: OwnedFd,
-    link: Mutex<Option<Link>>,
+    connection: Mutex<Option<ServerConnection>>,
 }
 
-struct Link {
+struct ServerConnection {
     replies: Inbox,
     requests: Outbox,
+    /// The events that the socket is now watched for.
     interest: EventFlags,
 }
 
-impl Dock {
+impl FileServerSlot {
+    /// Creates an empty slot.
     pub fn new() -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             events: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            link: Mutex::default(),
+            connection: Mutex::default(),
         }))
     }
 
+    /// Sends all further requests to the file server at the other end of `server`.
     pub fn attach(&self, server: UnixStream) -> io::Result<()> {
         let (replies, requests) = frames::split_with_limit(server, MAX_MESSAGE)?;
-        let mut link = lock(&self.link);
+        let mut connection = lock(&self.connection);
+        let interest = EventFlags::IN;
         epoll::add(
             &self.events,
             &replies.socket,
             EventData::new_u64(0),
-            EventFlags::IN,
+            interest,
         )?;
-        *link = Some(Link {
+        *connection = Some(ServerConnection {
             replies,
             requests,
-            interest: EventFlags::IN,
+            interest,
         });
         Ok(())
     }
 }
 
-pub struct FileSystem {
-    dock: Arc<Dock>,
-    /// The requests that await a reply, by their `unique`, with their queues.
-    pending: HashMap<u64, (usize, Chain, RequestHeader)>,
-    sequel: Option<Sequel>,
-    forgets_due: Instant,
-    has_put_off_forgets: bool,
+impl ServerConnection {
+    /// Watches for room to write only while requests are queued, or each request would cost another wake-up.
+    fn update_interest(&mut self, events: &OwnedFd) -> io::Result<()> {
+        let interest = if self.requests.is_empty() {
+            EventFlags::IN
+        } else {
+            EventFlags::IN | EventFlags::OUT
+        };
+        if interest != self.interest {
+            self.interest = interest;
+            epoll::modify(
+                events,
+                &self.replies.socket,
+                EventData::new_u64(0),
+                interest,
+            )?;
+        }
+        Ok(())
+    }
 }
 
-fn answer(queue: &mut Virtqueue, chain: &Chain, reply: &[u8]) -> Result<(), Fault> {
+/// The virtio-fs device, through which the guest reaches all of its container's binds and volumes.
+pub struct FileSystem {
+    slot: Arc<FileServerSlot>,
+    /// The requests that await a reply, by their FUSE `unique` id. There are at most `MAX_QUEUE_SIZE`.
+    pending: HashMap<u64, PendingRequest>,
+    /// The result of the latest reply, if that was to a lookup.
+    last_lookup: Option<LookupAttrCache>,
+    /// When the `hiprio` queue may next be served.
+    forgets_due: Instant,
+    /// Whether the latest round skipped the `hiprio` queue, so that another is needed at `forgets_due`.
+    has_deferred_forgets: bool,
+}
+
+struct PendingRequest {
+    queue_index: usize,
+    chain: Chain,
+    header: InHeader,
+}
+
+/// Completes a request with as much of `reply` as its buffers hold.
+fn send_reply(queue: &mut Virtqueue, chain: &Chain, reply: &[u8]) -> Result<(), DeviceError> {
     let mut output = chain.clone().writer(chain.memory())?;
     let written = output.write(reply)?;
     queue.complete(chain, written)
 }
 
-fn refuse(queue: &mut Virtqueue, chain: &Chain, unique: u64, error: i32) -> Result<(), Fault> {
-    answer(
-        queue,
-        chain,
-        ReplyHeader {
-            length: 16,
-            error: -error,
-            unique,
-        }
-        .as_bytes(),
-    )
+fn server_lost(error: io::Error) -> DeviceError {
+    warn!(%error, "the connection to the file server broke");
+    DeviceError::Protocol("the file server has ended")
 }
 
 impl FileSystem {
-    pub fn new(dock: Arc<Dock>) -> Self {
+    /// Creates a device that uses the file server in `slot`, once there is one.
+    pub fn new(slot: Arc<FileServerSlot>) -> Self {
         Self {
-            dock,
+            slot,
             pending: HashMap::new(),
-            sequel: None,
+            last_lookup: None,
             forgets_due: Instant::now(),
-            has_put_off_forgets: false,
+            has_deferred_forgets: false,
         }
     }
 
-    fn forward(
+    /// Queues one virtqueue's requests for the server, until there are no more or the server is congested.
+    fn forward_requests(
         &mut self,
-        index: usize,
+        queue_index: usize,
         queue: &mut Virtqueue,
-        link: &mut Option<Link>,
-    ) -> Result<(), Fault> {
-        while !link
+        server: &mut Option<ServerConnection>,
+    ) -> Result<(), DeviceError> {
+        while !server
             .as_ref()
-            .is_some_and(|link| link.requests.is_congested())
+            .is_some_and(|server| server.requests.is_congested())
             && let Some(chain) = queue.pop()?
         {
             let mut input = chain.clone().reader(chain.memory())?;
             let length = input.available_bytes();
-            let header = RequestHeader::read_from_io(&mut input)?;
-            if let Some(reply) = self
-                .sequel
-                .take_if(|_| index != FORGET_QUEUE)
-                .and_then(|sequel| sequel.answer(&header))
+            let header = InHeader::read_from_io(&mut input)?;
+            if queue_index != HIPRIO_QUEUE
+                && let Some(lookup) = self.last_lookup.take()
+                && let Some(reply) = lookup.reply_to(&header)
             {
-                answer(queue, &chain, &reply)?;
+                send_reply(queue, &chain, &reply)?;
                 continue;
             }
-            let Some(link) = link.as_mut().filter(|_| length <= MAX_MESSAGE) else {
-                refuse(queue, &chain, header.unique, libc::EIO)?;
-                continue;
+            let server = match server {
+                Some(server) if length <= MAX_MESSAGE => server,
+                _ => {
+                    warn!(
+                        opcode = header.opcode,
+                        length, "refused a file request that is too long or has no server"
+                    );
+                    let reply = OutHeader::error(header.unique, Errno::IO);
+                    send_reply(queue, &chain, reply.as_bytes())?;
+                    continue;
+                }
             };
-            link.requests.send(length, |message| {
-                let (head, rest) = message.split_at_mut(size_of::<RequestHeader>());
+            server.requests.send(length, |message| {
+                let (head, rest) = message.split_at_mut(size_of::<InHeader>());
                 head.copy_from_slice(header.as_bytes());
                 input.read_exact(rest)
             })?;
-            if chain.clone().writable().next().is_none() {
+            let expects_reply = chain.clone().writable().next().is_some();
+            if expects_reply {
+                self.add_pending(PendingRequest {
+                    queue_index,
+                    chain,
+                    header,
+                })?;
+            } else {
                 queue.complete(&chain, 0)?;
-            } else if self.pending.len() == usize::from(MAX_QUEUE_SIZE)
-                || self
-                    .pending
-                    .insert(header.unique, (index, chain, header))
-                    .is_some()
-            {
-                return Err(Fault::Protocol("a file request was offered twice"));
             }
         }
         Ok(())
     }
 
-    fn deliver(&mut self, queues: &mut [Virtqueue], replies: &mut Inbox) -> Result<(), Fault> {
+    /// Records a request until its reply comes. Only a driver that offers a chain again before it is completed can
+    /// repeat an id or exceed the queue's size.
+    fn add_pending(&mut self, request: PendingRequest) -> Result<(), DeviceError> {
+        let is_full = self.pending.len() == usize::from(MAX_QUEUE_SIZE);
+        if is_full
+            || self
+                .pending
+                .insert(request.header.unique, request)
+                .is_some()
+        {
+            return Err(DeviceError::Protocol("a file request was offered twice"));
+        }
+        Ok(())
+    }
+
+    /// Completes the requests whose replies have arrived.
+    fn deliver_replies(
+        &mut self,
+        queues: &mut [Virtqueue],
+        replies: &mut Inbox,
+    ) -> Result<(), DeviceError> {
         while let Some(reply) = replies.receive().map_err(server_lost)? {
-            let (header, _) = ReplyHeader::read_from_prefix(reply)
-                .map_err(|_| Fault::Protocol("a file reply is too short"))?;
-            if let Some((index, chain, request)) = self.pending.remove(&header.unique) {
-                self.sequel = Sequel::of(&request, reply);
-                answer(&mut queues[index], &chain, reply)?;
-                queues[index].notify()?;
+            let (header, _) = OutHeader::read_from_prefix(reply)
+                .map_err(|_| DeviceError::Protocol("a file reply is too short"))?;
+            if let Some(request) = self.pending.remove(&header.unique) {
+                self.last_lookup = LookupAttrCache::from_reply(&request.header, reply);
+                let queue = &mut queues[request.queue_index];
+                send_reply(queue, &request.chain, reply)?;
+                queue.notify()?;
             }
-            // What is still in the socket will wake us, so it need not be asked once more.
+            // Anything still in the socket wakes the worker again, so a read that would likely block is saved.
             if !replies.has_unread() {
                 break;
             }
@@ -168,80 +236,62 @@ impl FileSystem {
     }
 }
 
-fn server_lost(_: io::Error) -> Fault {
-    Fault::Protocol("the file server has ended")
-}
-
 impl Device for FileSystem {
     fn describe(&self) -> Description {
         let mut config = TAG.as_bytes().to_vec();
         config.resize(TAG_LENGTH, 0);
-        config.extend(1_u32.to_le_bytes());
+        config.extend(NUM_REQUEST_QUEUES.to_le_bytes());
         Description {
             kind: VIRTIO_ID_FS,
             features: COMMON_FEATURES,
-            queues: 2,
-            idle_queues: 0,
+            queues: 1 + NUM_REQUEST_QUEUES as usize,
+            unused_queues: 0,
             config,
         }
     }
 
     fn host_events(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.dock.events.as_fd())
+        Some(self.slot.events.as_fd())
     }
 
-    fn patience(&self) -> Option<Duration> {
-        self.has_put_off_forgets
+    fn timeout(&self) -> Option<Duration> {
+        self.has_deferred_forgets
             .then(|| self.forgets_due.saturating_duration_since(Instant::now()))
     }
 
-    fn vigil(&self) -> Duration {
-        VIGIL
+    fn busy_poll_window(&self) -> Duration {
+        BUSY_POLL_WINDOW
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
-        self.has_put_off_forgets = Instant::now() < self.forgets_due;
-        if !self.has_put_off_forgets {
+    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
+        self.has_deferred_forgets = Instant::now() < self.forgets_due;
+        if !self.has_deferred_forgets {
             self.forgets_due = Instant::now() + FORGET_INTERVAL;
         }
-        let dock = self.dock.clone();
-        let (mut link, earlier) = (lock(&dock.link), self.pending.len());
+        let slot = self.slot.clone();
+        let mut connection = lock(&slot.connection);
+        let pending_before = self.pending.len();
         loop {
-            for (index, queue) in queues
-                .iter_mut()
-                .enumerate()
-                .skip(self.has_put_off_forgets.into())
-            {
-                self.forward(index, queue, &mut link)?;
+            for (index, queue) in queues.iter_mut().enumerate() {
+                if index != HIPRIO_QUEUE || !self.has_deferred_forgets {
+                    self.forward_requests(index, queue, &mut connection)?;
+                }
             }
-            let Some(link) = &mut *link else {
+            let Some(server) = &mut *connection else {
                 return Ok(());
             };
-            let was_congested = link.requests.is_congested();
-            link.requests.flush().map_err(server_lost)?;
-            if was_congested && !link.requests.is_congested() {
+            let was_congested = server.requests.is_congested();
+            server.requests.flush().map_err(server_lost)?;
+            // Congestion may have left requests in the queues, and the driver does not kick for those again.
+            if was_congested && !server.requests.is_congested() {
                 continue;
             }
-            // Room to write is watched only while it is needed, or each request would cost another wake-up.
-            let interest = if link.requests.is_empty() {
-                EventFlags::IN
-            } else {
-                EventFlags::IN | EventFlags::OUT
-            };
-            if std::mem::replace(&mut link.interest, interest) != interest {
-                epoll::modify(
-                    &dock.events,
-                    &link.replies.socket,
-                    EventData::new_u64(0),
-                    interest,
-                )
-                .map_err(io::Error::from)?;
-            }
-            // A request that has only just gone out has no reply yet, and any other reply will wake us.
-            if self.pending.len() > earlier {
+            server.update_interest(&slot.events)?;
+            // A request that has only just gone out has no reply yet, and any other reply wakes the worker again.
+            if self.pending.len() > pending_before {
                 return Ok(());
             }
-            return self.deliver(queues, &mut link.replies);
+            return self.deliver_replies(queues, &mut server.replies);
         }
     }
 }
@@ -254,25 +304,29 @@ mod tests {
     use crate::virtio::test_driver::{Driver, hostile_queue};
 
     fn attached() -> (FileSystem, UnixStream) {
-        let (dock, (ours, server)) = (Dock::new().unwrap(), UnixStream::pair().unwrap());
-        dock.attach(ours).unwrap();
-        (FileSystem::new(dock), server)
+        let slot = FileServerSlot::new().unwrap();
+        let (ours, server) = UnixStream::pair().unwrap();
+        slot.attach(ours).unwrap();
+        (FileSystem::new(slot), server)
     }
 
     fn request(unique: u64) -> Vec<u8> {
-        let mut header = RequestHeader::default();
-        header.unique = unique;
+        let header = InHeader {
+            unique,
+            ..InHeader::default()
+        };
         header.as_bytes().to_vec()
     }
 
     #[test]
     fn a_request_that_waits_holds_up_no_other() {
-        let ((mut device, mut server), mut driver) = (attached(), Driver::new(2));
+        let (mut device, mut server) = attached();
+        let mut driver = Driver::new(2);
         driver.offer(1, &request(2), 64);
         driver.offer(1, &request(4), 64);
         driver.run(&mut device).unwrap();
-        let reply = ReplyHeader {
-            length: 16,
+        let reply = OutHeader {
+            len: 16,
             error: 0,
             unique: 4,
         };
@@ -289,10 +343,10 @@ mod tests {
         let mut driver = Driver::new(2);
         driver.offer(1, &request(2), 64);
         driver
-            .run(&mut FileSystem::new(Dock::new().unwrap()))
+            .run(&mut FileSystem::new(FileServerSlot::new().unwrap()))
             .unwrap();
         assert_eq!(
-            ReplyHeader::read_from_bytes(&driver.take(1).unwrap())
+            OutHeader::read_from_bytes(&driver.take(1).unwrap())
                 .unwrap()
                 .error,
             -libc::EIO

@@ -1,4 +1,5 @@
-//! The devices against a guest whose memory is the fuzzer's input.
+//! The entry point of the `devices` fuzz target, which runs a device against a guest whose memory or register accesses
+//! are the fuzzer's input.
 
 use std::fs::File;
 use std::io::Write;
@@ -12,17 +13,23 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::balloon::Balloon;
 use super::block::Block;
-use super::fs::{Dock, FileSystem};
+use super::fs::{FileServerSlot, FileSystem};
 use super::mmio::Transport;
 use super::net::Net;
-use super::vsock::{Switchboard, Vsock};
+use super::vsock::{Vsock, VsockMuxer};
 use super::{Device, Memory, Virtqueue};
 use crate::disk::{Disk, FlatDisk, LayeredDisk};
 
-const MEMORY: usize = 128 << 10;
-/// Each round overwrites this much at the start of memory: 128 bytes for each queue's rings, and then buffers.
-const ROUND: usize = 640;
+const MEMORY_SIZE: usize = 128 << 10;
+/// How many bytes of input each round writes to the start of memory: the rings of each queue, and then buffers.
+const ROUND_SIZE: usize = 640;
 const MAX_ROUNDS: usize = 8;
+/// This many bytes at the end of each round are also sent to the device from the host's side.
+const HOST_BYTES: usize = 64;
+/// The memory that one queue's descriptor table and rings take.
+const QUEUE_STRIDE: u64 = 128;
+/// The bit of the input's first byte that selects the MMIO registers and not the queues.
+const FUZZ_REGISTERS: u8 = 0x80;
 
 fn event() -> anyhow::Result<Arc<File>> {
     Ok(Arc::new(eventfd(0, EventfdFlags::NONBLOCK)?.into()))
@@ -34,7 +41,7 @@ fn block(disk: impl Disk + 'static) -> Arc<Mutex<dyn Device>> {
     ))))))
 }
 
-/// `host` is the other end of whatever the device leads to.
+/// Creates the device that `choice` selects. If it has a socket on the host's side, that is `host`.
 fn device(choice: u8, host: UnixStream) -> anyhow::Result<Arc<Mutex<dyn Device>>> {
     let file = || memfd_create("disk", MemfdFlags::CLOEXEC).map(File::from);
     Ok(match choice % 6 {
@@ -45,25 +52,25 @@ fn device(choice: u8, host: UnixStream) -> anyhow::Result<Arc<Mutex<dyn Device>>
         }
         1 => block(LayeredDisk::new(Vec::new(), Some(file()?))?),
         2 => {
-            let switchboard = Switchboard::new()?;
-            switchboard.listen(0, drop);
-            switchboard.dial(0, host, None)?;
-            Arc::new(Mutex::new(Vsock::new(switchboard)))
+            let muxer = VsockMuxer::new()?;
+            muxer.listen(0, drop);
+            muxer.dial(0, host, None)?;
+            Arc::new(Mutex::new(Vsock::new(muxer)))
         }
         3 => {
-            let dock = Dock::new()?;
-            dock.attach(host)?;
-            Arc::new(Mutex::new(FileSystem::new(dock)))
+            let slot = FileServerSlot::new()?;
+            slot.attach(host)?;
+            Arc::new(Mutex::new(FileSystem::new(slot)))
         }
         4 => Arc::new(Mutex::new(Net::new(host)?)),
         _ => Arc::new(Mutex::new(Balloon)),
     })
 }
 
+/// Creates a queue of four descriptors, in its own part of the start of memory.
 fn queue(index: usize, memory: &Arc<Memory>) -> anyhow::Result<Virtqueue> {
-    let (mut ring, at) = (Queue::new(4)?, |offset| {
-        GuestAddress(128 * index as u64 + offset)
-    });
+    let mut ring = Queue::new(4)?;
+    let at = |offset| GuestAddress(QUEUE_STRIDE * index as u64 + offset);
     ring.try_set_desc_table_address(at(0))?;
     ring.try_set_avail_ring_address(at(64))?;
     ring.try_set_used_ring_address(at(80))?;
@@ -76,41 +83,59 @@ fn queue(index: usize, memory: &Arc<Memory>) -> anyhow::Result<Virtqueue> {
     )?)
 }
 
-/// The first byte chooses a device, and whether its queues or its registers get the rest. Only setting up may fail.
+/// Runs one fuzz input. Its first byte chooses a device, and whether the device's queues or its registers get the rest.
+/// An error means that the set-up failed: no input may cause one.
 pub fn fuzz_devices(input: &[u8]) -> anyhow::Result<()> {
     let Some((&choice, input)) = input.split_first() else {
         return Ok(());
     };
-    let (ours, mut host) = UnixStream::pair()?;
-    let (device, memory) = (
-        device(choice & 0x7f, ours)?,
-        Arc::new(Memory::from_ranges(&[(GuestAddress(0), MEMORY)])?),
-    );
-    let count = crate::lock(&device).describe().queues;
-    if choice >= 0x80 {
-        let kicks = (0..count).map(|_| event()).collect::<Result<_, _>>()?;
-        let mut transport = Transport::new(device, memory, kicks, event()?, Arc::default());
-        for [register, value @ ..] in input.as_chunks::<5>().0.iter().take(64) {
-            transport.write(u32::from(*register) * 4, value);
-            transport.read(
-                u32::from(*register) * 4,
-                &mut [0; 8][..usize::from(value[0] % 9)],
-            );
-        }
-        transport.halt();
-        return Ok(());
+    let (device_end, host_end) = UnixStream::pair()?;
+    let device = device(choice & !FUZZ_REGISTERS, device_end)?;
+    let memory = Arc::new(Memory::from_ranges(&[(GuestAddress(0), MEMORY_SIZE)])?);
+    if choice & FUZZ_REGISTERS != 0 {
+        fuzz_registers(device, memory, input)
+    } else {
+        fuzz_queues(&mut *crate::lock(&device), &memory, host_end, input)
     }
-    let mut queues = (0..count)
-        .map(|index| queue(index, &memory))
+}
+
+/// Takes the input as accesses of five bytes each: the index of a register, and a value to write before reading it.
+fn fuzz_registers(
+    device: Arc<Mutex<dyn Device>>,
+    memory: Arc<Memory>,
+    input: &[u8],
+) -> anyhow::Result<()> {
+    let queue_count = crate::lock(&device).describe().queues;
+    let kicks = (0..queue_count)
+        .map(|_| event())
+        .collect::<Result<_, _>>()?;
+    let mut transport = Transport::new(device, memory, kicks, event()?, Arc::default());
+    for [register, value @ ..] in input.as_chunks::<5>().0.iter().take(64) {
+        let offset = u32::from(*register) * 4;
+        let read_width = usize::from(value[0] % 9);
+        transport.write(offset, value);
+        transport.read(offset, &mut [0; 8][..read_width]);
+    }
+    transport.pause();
+    Ok(())
+}
+
+/// Takes the input as successive contents of guest memory, and runs the device on each until it fails.
+fn fuzz_queues(
+    device: &mut dyn Device,
+    memory: &Arc<Memory>,
+    mut host: UnixStream,
+    input: &[u8],
+) -> anyhow::Result<()> {
+    let mut queues = (0..device.describe().queues)
+        .map(|index| queue(index, memory))
         .collect::<Result<Vec<_>, _>>()?;
-    for round in input.chunks(ROUND).take(MAX_ROUNDS) {
+    for round in input.chunks(ROUND_SIZE).take(MAX_ROUNDS) {
         memory.write_slice(round, GuestAddress(0))?;
-        // A device that leads nowhere has dropped its end.
-        let _ = host.write_all(round.get(ROUND - 64..).unwrap_or_default());
-        if crate::lock(&device)
-            .process(&mut queues)
-            .and_then(|()| queues.iter_mut().try_for_each(Virtqueue::notify))
-            .is_err()
+        // This fails for a device without a socket, which has dropped the other end.
+        let _ = host.write_all(round.get(ROUND_SIZE - HOST_BYTES..).unwrap_or_default());
+        if device.process(&mut queues).is_err()
+            || queues.iter_mut().try_for_each(Virtqueue::notify).is_err()
         {
             break;
         }

@@ -1,4 +1,7 @@
-//! The virtio-mmio transport (4.2), which the KVM engine uses. Kicks and interrupts go through eventfds.
+//! The virtio-mmio transport (4.2) of the KVM engine: the registers through which a driver finds and sets up one
+//! device.
+//!
+//! Kicks and interrupts do not pass through these registers. KVM connects them to eventfds (ioeventfd and irqfd).
 
 use std::fs::File;
 use std::io::Write;
@@ -6,56 +9,75 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use tracing::{debug, warn};
 use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK};
 use virtio_bindings::virtio_mmio::*;
 use virtio_queue::{Queue, QueueState, QueueT};
 
-use super::{Activation, Description, Device, EVENT_INDEX, Fault, Interrupt, Memory, Virtqueue};
+use super::{
+    Description, Device, DeviceError, FEATURE_EVENT_IDX, Interrupt, Memory, Virtqueue, Worker,
+};
 use crate::lock;
 use crate::machine::Ending;
 
-const MAGIC: u32 = u32::from_le_bytes(*b"virt");
-const MODERN: u32 = 2;
-const VENDOR: u32 = u32::from_le_bytes(*b"BLKH");
-/// Linux fills a receive queue at boot, so a longer one costs time and memory.
+const MAGIC_VALUE: u32 = u32::from_le_bytes(*b"virt");
+/// The version of the register layout in 4.2.2. Version 1 is the legacy interface.
+const VERSION: u32 = 2;
+const VENDOR_ID: u32 = u32::from_le_bytes(*b"BLKH");
+/// The size offered for every queue. Linux fills a receive queue at boot, so a longer one costs time and memory.
 const QUEUE_SIZE: u16 = 256;
 
+/// One device and its registers.
 pub struct Transport {
     device: Arc<Mutex<dyn Device>>,
     description: Description,
     memory: Arc<Memory>,
     ending: Arc<Ending>,
+    /// The ioeventfd of each queue that the device serves.
     kicks: Vec<Arc<File>>,
     interrupt: Interrupt,
+    /// The `InterruptStatus` register, which the worker sets and the driver acknowledges.
     interrupt_status: Arc<AtomicU32>,
     registers: Registers,
-    activation: Option<Activation>,
+    /// The device's thread, which runs from `DRIVER_OK` until a reset or a pause.
+    worker: Option<Worker>,
 }
 
-/// What a reset clears.
+/// The registers that the driver writes and a reset clears. Checkpoints store them under the serialized names.
 #[derive(Default, Serialize, Deserialize)]
 struct Registers {
+    /// The device status field (2.1).
     status: u32,
-    device_features_page: u32,
-    driver_features_page: u32,
+    /// Which 32 bits of the device's features the driver reads.
+    #[serde(rename = "device_features_page")]
+    device_features_sel: u32,
+    /// Which 32 bits of its own features the driver writes.
+    #[serde(rename = "driver_features_page")]
+    driver_features_sel: u32,
     driver_features: u64,
-    selected_queue: usize,
+    /// The queue that the queue registers refer to.
+    #[serde(rename = "selected_queue")]
+    queue_sel: usize,
+    /// The queues as the driver configured them. A snapshot has them in [`TransportState::queues`].
     #[serde(skip)]
     queues: Vec<Queue>,
 }
 
-/// A halted transport and its device, in a snapshot.
+/// A paused transport and its device, as a snapshot stores them.
 #[derive(Serialize, Deserialize)]
-pub struct Saved {
+pub struct TransportState {
+    /// The virtio device id.
     kind: u32,
     registers: Registers,
     queues: Vec<SavedQueue>,
+    /// What [`Device::save`] returned.
     device: serde_json::Value,
 }
 
 #[derive(Serialize, Deserialize)]
 struct SavedQueue(#[serde(with = "QueueFields")] QueueState);
 
+/// Tells serde the fields of `QueueState`, which has no serialization of its own.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "QueueState")]
 struct QueueFields {
@@ -71,19 +93,22 @@ struct QueueFields {
 }
 
 impl Transport {
-    /// `kicks` has an eventfd for each queue that the device serves, and `line` is its interrupt's.
+    /// Creates a transport in its reset state. `kicks` has an eventfd for each queue that the device serves, and
+    /// writing to `irqfd` raises the device's interrupt.
     pub fn new(
         device: Arc<Mutex<dyn Device>>,
         memory: Arc<Memory>,
         kicks: Vec<Arc<File>>,
-        line: Arc<File>,
+        irqfd: Arc<File>,
         ending: Arc<Ending>,
     ) -> Self {
         let interrupt_status = Arc::new(AtomicU32::new(0));
         let status = interrupt_status.clone();
         let interrupt = Arc::new(move || {
             status.fetch_or(VIRTIO_MMIO_INT_VRING, Ordering::SeqCst);
-            let _ = (&*line).write(&1_u64.to_ne_bytes());
+            if let Err(error) = (&*irqfd).write(&1_u64.to_ne_bytes()) {
+                warn!(%error, "could not raise a virtio interrupt");
+            }
         });
         let description = lock(&device).describe();
         let registers = Registers::default();
@@ -96,28 +121,27 @@ impl Transport {
             interrupt,
             interrupt_status,
             registers,
-            activation: None,
+            worker: None,
         };
         transport.reset();
         transport
     }
 
+    /// Handles the guest's read at `offset` in the register page (4.2.2). Unknown registers read as zero.
     pub fn read(&self, offset: u32, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG) {
             return self.description.read_config(offset as usize, data);
         }
-        let queue = self.registers.queues.get(self.registers.selected_queue);
+        let queue = self.registers.queues.get(self.registers.queue_sel);
         let value = match offset {
-            VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
-            VIRTIO_MMIO_VERSION => MODERN,
+            VIRTIO_MMIO_MAGIC_VALUE => MAGIC_VALUE,
+            VIRTIO_MMIO_VERSION => VERSION,
             VIRTIO_MMIO_DEVICE_ID => self.description.kind,
-            VIRTIO_MMIO_VENDOR_ID => VENDOR,
+            VIRTIO_MMIO_VENDOR_ID => VENDOR_ID,
             VIRTIO_MMIO_DEVICE_FEATURES => {
-                let page = self
-                    .description
-                    .features
-                    .checked_shr(self.registers.device_features_page.saturating_mul(32));
-                u32::try_from(page.unwrap_or(0) & 0xffff_ffff).unwrap_or(0)
+                let shift = self.registers.device_features_sel.saturating_mul(u32::BITS);
+                let features = self.description.features.checked_shr(shift).unwrap_or(0);
+                u32::try_from(features & u64::from(u32::MAX)).unwrap_or(0)
             }
             VIRTIO_MMIO_QUEUE_NUM_MAX => queue.map_or(0, |queue| queue.max_size().into()),
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(Queue::ready).into(),
@@ -126,57 +150,62 @@ impl Transport {
             _ => 0,
         };
         data.fill(0);
-        data.iter_mut()
-            .zip(value.to_le_bytes())
-            .for_each(|(target, byte)| *target = byte);
+        for (target, byte) in data.iter_mut().zip(value.to_le_bytes()) {
+            *target = byte;
+        }
     }
 
-    /// Registers take whole 32-bit writes (4.2.2.2), and no device here has a writable configuration.
+    /// Handles the guest's write at `offset` in the register page. Any width but 32 bits is ignored: registers take
+    /// only those (4.2.2.2), and no device here has a writable configuration space.
     pub fn write(&mut self, offset: u32, data: &[u8]) {
         let Ok(value) = data.try_into().map(u32::from_le_bytes) else {
+            debug!(
+                offset,
+                width = data.len(),
+                "ignored a write to a virtio register that is not 32 bits wide"
+            );
             return;
         };
         let registers = &mut self.registers;
         match offset {
-            VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_page = value,
-            VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_page = value,
+            VIRTIO_MMIO_DEVICE_FEATURES_SEL => registers.device_features_sel = value,
+            VIRTIO_MMIO_DRIVER_FEATURES_SEL => registers.driver_features_sel = value,
             VIRTIO_MMIO_DRIVER_FEATURES => {
-                let shift = registers.driver_features_page.saturating_mul(32);
+                let shift = registers.driver_features_sel.saturating_mul(u32::BITS);
                 registers.driver_features |= u64::from(value).checked_shl(shift).unwrap_or(0);
             }
-            VIRTIO_MMIO_QUEUE_SEL => registers.selected_queue = value as usize,
+            VIRTIO_MMIO_QUEUE_SEL => registers.queue_sel = value as usize,
             VIRTIO_MMIO_INTERRUPT_ACK => {
                 self.interrupt_status.fetch_and(!value, Ordering::SeqCst);
             }
             VIRTIO_MMIO_STATUS => {
-                if let Err(fault) = self.set_status(value) {
+                if let Err(error) = self.set_status(value) {
                     self.ending
-                        .report(format!("a virtio device failed: {fault}"));
+                        .report(format!("a virtio device failed: {error}"));
                 }
             }
             _ => {
-                if let Some(queue) = registers.queues.get_mut(registers.selected_queue) {
+                if let Some(queue) = registers.queues.get_mut(registers.queue_sel) {
                     configure_queue(queue, offset, value);
                 }
             }
         }
     }
 
-    /// Stops the device between two requests.
-    pub fn halt(&mut self) {
-        let stopped = self
-            .activation
-            .take()
-            .map(Activation::stop)
-            .unwrap_or_default();
-        for (queue, live) in self.registers.queues.iter_mut().zip(stopped) {
+    /// Stops the device between two requests, and records how far it got in each queue.
+    pub fn pause(&mut self) {
+        let Some(worker) = self.worker.take() else {
+            return;
+        };
+        for (queue, live) in self.registers.queues.iter_mut().zip(worker.stop()) {
             queue.set_next_avail(live.ring.next_avail());
             queue.set_next_used(live.ring.next_used());
         }
     }
 
-    /// Lets a halted or restored device go on. An interrupt on its way is in no snapshot, and one too many is harmless.
-    pub fn proceed(&mut self) -> Result<(), Fault> {
+    /// Restarts a paused or restored device. It also raises the interrupt, because one that was in flight is in no
+    /// snapshot, and a spurious one is harmless.
+    pub fn resume(&mut self) -> Result<(), DeviceError> {
         if self.registers.status != 0 {
             self.set_status(self.registers.status)?;
             (self.interrupt)();
@@ -184,9 +213,9 @@ impl Transport {
         Ok(())
     }
 
-    /// The device must be halted.
-    pub fn save(&self) -> Saved {
-        Saved {
+    /// Returns the state for a snapshot. The device must be paused.
+    pub fn save(&self) -> TransportState {
+        TransportState {
             kind: self.description.kind,
             registers: Registers {
                 queues: Vec::new(),
@@ -202,11 +231,11 @@ impl Transport {
         }
     }
 
-    /// Leaves the device halted.
-    pub fn restore(&mut self, saved: Saved) -> Result<(), Fault> {
-        if (saved.kind, saved.queues.len()) != (self.description.kind, self.registers.queues.len())
+    /// Loads the state from a snapshot, and leaves the device paused.
+    pub fn restore(&mut self, saved: TransportState) -> Result<(), DeviceError> {
+        if saved.kind != self.description.kind || saved.queues.len() != self.registers.queues.len()
         {
-            return Err(Fault::Protocol(
+            return Err(DeviceError::Protocol(
                 "the snapshot has another device in this slot",
             ));
         }
@@ -221,15 +250,16 @@ impl Transport {
         };
         lock(&self.device)
             .restore(saved.device)
-            .map_err(|error| Fault::Io(error.into()))
+            .map_err(|error| DeviceError::Io(error.into()))
     }
 
+    /// Stops the device and returns the registers to their initial values (2.4).
     fn reset(&mut self) {
-        if let Some(activation) = self.activation.take() {
-            activation.stop();
+        if let Some(worker) = self.worker.take() {
+            worker.stop();
         }
         self.interrupt_status.store(0, Ordering::SeqCst);
-        let count = self.description.queues + self.description.idle_queues;
+        let count = self.description.queues + self.description.unused_queues;
         let queues = (0..count)
             .filter_map(|_| Queue::new(QUEUE_SIZE).ok())
             .collect();
@@ -239,27 +269,29 @@ impl Transport {
         };
     }
 
-    fn set_status(&mut self, mut status: u32) -> Result<(), Fault> {
+    /// Handles a write of the device status, which drives initialization (3.1.1). Zero resets the device.
+    fn set_status(&mut self, mut status: u32) -> Result<(), DeviceError> {
         if status == 0 {
             self.reset();
             return Ok(());
         }
         if self.registers.driver_features & !self.description.features != 0 {
+            // The driver asked for a feature that was not offered, and learns of it from this bit (2.2.2).
             status &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }
         self.registers.status = status;
         let running = VIRTIO_CONFIG_S_FEATURES_OK | VIRTIO_CONFIG_S_DRIVER_OK;
-        if status & running == running && self.activation.is_none() {
+        if status & running == running && self.worker.is_none() {
             self.activate()?;
         }
         Ok(())
     }
 
-    /// The device works on copies of the queues, so later writes to their registers cannot move them.
-    fn activate(&mut self) -> Result<(), Fault> {
+    /// Starts the worker. It gets copies of the queues, so later writes to their registers cannot move them.
+    fn activate(&mut self) -> Result<(), DeviceError> {
         let live = |(queue, kick): (&Queue, &Arc<File>)| {
             let mut ring = Queue::try_from(queue.state())?;
-            ring.set_event_idx(self.registers.driver_features & EVENT_INDEX != 0);
+            ring.set_event_idx(self.registers.driver_features & FEATURE_EVENT_IDX != 0);
             Virtqueue::new(
                 ring,
                 self.memory.clone(),
@@ -274,7 +306,7 @@ impl Transport {
             .zip(&self.kicks)
             .map(live)
             .collect::<Result<_, _>>()?;
-        self.activation = Some(Activation::start(
+        self.worker = Some(Worker::start(
             self.device.clone(),
             queues,
             self.ending.clone(),
@@ -283,7 +315,7 @@ impl Transport {
     }
 }
 
-/// `Queue` ignores a size or an alignment that is not valid.
+/// Handles a write to one of the selected queue's registers. `Queue` ignores an invalid size or alignment.
 fn configure_queue(queue: &mut Queue, offset: u32, value: u32) {
     match offset {
         VIRTIO_MMIO_QUEUE_NUM => queue.set_size(value.try_into().unwrap_or(0)),
@@ -306,13 +338,13 @@ mod tests {
     use super::super::balloon::Balloon;
     use super::super::block::Block;
     use super::super::test_driver::{event, memory, with_bounded_allocation};
-    use super::super::vsock::{Switchboard, Vsock};
+    use super::super::vsock::{Vsock, VsockMuxer};
     use super::*;
 
     fn transport(which: u8) -> Transport {
         let device: Arc<Mutex<dyn Device>> = match which {
             0 => Arc::new(Mutex::new(Block::new(Arc::default()))),
-            1 => Arc::new(Mutex::new(Vsock::new(Switchboard::new().unwrap()))),
+            1 => Arc::new(Mutex::new(Vsock::new(VsockMuxer::new().unwrap()))),
             _ => Arc::new(Mutex::new(Balloon)),
         };
         let kicks = (0..lock(&device).describe().queues)
@@ -322,9 +354,9 @@ mod tests {
     }
 
     fn set(transport: &mut Transport, writes: &[(u32, u32)]) {
-        writes
-            .iter()
-            .for_each(|(offset, value)| transport.write(*offset, &value.to_le_bytes()));
+        for (offset, value) in writes {
+            transport.write(*offset, &value.to_le_bytes());
+        }
     }
 
     fn get(transport: &Transport, offset: u32) -> u32 {
@@ -387,7 +419,7 @@ mod tests {
                 transport.read(offset, &mut [0; 8][..width]);
             });
             set(&mut transport, &[(VIRTIO_MMIO_STATUS, 0)]);
-            prop_assert!(transport.activation.is_none());
+            prop_assert!(transport.worker.is_none());
             prop_assert_eq!(get(&transport, VIRTIO_MMIO_QUEUE_READY), 0);
         }
     }

@@ -1,9 +1,14 @@
-//! The virtio devices. Each is written once, against queues and guest memory; a transport connects it to an engine.
+//! The virtio devices that a guest has: block, vsock, file system, network and balloon.
 //!
-//! Section numbers refer to the virtio 1.2 specification. Everything that comes from a queue is hostile.
+//! Each implements [`Device`] once, against queues and guest memory, and runs on a [`Worker`] thread. A transport
+//! connects it to a CPU engine: [`mmio`] on KVM, and `qemu::vhost_user` on QEMU.
+//!
+//! Section numbers in this module refer to the virtio 1.2 specification. The driver is the guest's kernel, so nothing
+//! that comes from a queue is trusted.
 
 pub mod balloon;
 pub mod block;
+mod busy_poll;
 pub mod fs;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -12,7 +17,6 @@ pub mod net;
 mod queue;
 #[cfg(test)]
 mod test_driver;
-mod vigil;
 pub mod vsock;
 mod worker;
 
@@ -23,36 +27,47 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
 
 pub use queue::{Interrupt, MAX_QUEUE_SIZE, Virtqueue};
-pub use worker::Activation;
+pub use worker::Worker;
 
+pub use self::DeviceError as Fault; // ALIAS
+pub use self::FEATURE_EVENT_IDX as EVENT_INDEX; // ALIAS
+pub use self::Worker as Activation; // ALIAS
+
+/// The guest's physical memory, mapped into this process.
 pub type Memory = vm_memory::GuestMemoryMmap;
 
-pub const EVENT_INDEX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
-/// What every device offers.
+/// The mask of `VIRTIO_RING_F_EVENT_IDX`, with which each side says when it next wants a notification (2.7.7, 2.7.10).
+pub const FEATURE_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
+/// The feature bits that every device offers (6).
 pub const COMMON_FEATURES: u64 =
-    1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | EVENT_INDEX;
+    1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | FEATURE_EVENT_IDX;
 
-/// A driver's breach of the protocol, or a failure of the host. Either ends the VM.
+/// An error that a device cannot recover from. It ends the VM.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum DeviceError {
+    /// A queue's rings or descriptors are malformed.
     #[error("bad queue: {0}")]
     Queue(#[from] virtio_queue::Error),
+    /// The driver, the file server or a snapshot broke the device's protocol.
     #[error("{0}")]
     Protocol(&'static str),
+    /// A system call failed, or a descriptor chain was too short for its request.
     #[error("{0}")]
     Io(#[from] std::io::Error),
 }
 
-/// What a transport needs to know of a device. It never changes.
+/// What a transport needs to know to present a device to the guest. It is constant for the device's life.
 #[derive(Clone, Debug)]
 pub struct Description {
-    /// The device id of section 5.
+    /// The device id of section 5, such as `VIRTIO_ID_BLOCK`.
     pub kind: u32,
+    /// The feature bits that the device offers (2.2).
     pub features: u64,
-    /// The queues that the device serves.
+    /// The number of queues that the device serves.
     pub queues: usize,
-    /// Queues after those, which the driver sets up and the device never uses.
-    pub idle_queues: usize,
+    /// The number of further queues that the driver sets up but the device never uses.
+    pub unused_queues: usize,
+    /// The device's configuration space (2.5), which the driver can only read.
     pub config: Vec<u8>,
 }
 
@@ -60,40 +75,43 @@ impl Description {
     /// Fills `buffer` from the configuration space, which reads as zeros past its end.
     pub fn read_config(&self, offset: usize, buffer: &mut [u8]) {
         let bytes = self.config.iter().skip(offset).chain(std::iter::repeat(&0));
-        buffer
-            .iter_mut()
-            .zip(bytes)
-            .for_each(|(target, byte)| *target = *byte);
+        for (target, byte) in buffer.iter_mut().zip(bytes) {
+            *target = *byte;
+        }
     }
 }
 
+/// A virtio device, independent of its transport.
 pub trait Device: Send {
+    /// Returns the device's id, features, queues and configuration space.
     fn describe(&self) -> Description;
 
-    /// A descriptor that is readable when the host's side has work for the device.
+    /// Returns a descriptor that is readable while the host's side has work for the device. The worker watches it by
+    /// level, so [`Self::process`] must clear the condition.
     fn host_events(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
-    /// How soon it has work that no event will announce.
-    fn patience(&self) -> Option<Duration> {
+    /// Returns how soon [`Self::process`] must be called again even if no event arrives.
+    fn timeout(&self) -> Option<Duration> {
         None
     }
 
-    /// For how long its thread may look out for more work before it sleeps.
-    fn vigil(&self) -> Duration {
+    /// Returns how long the worker may busy-poll for the next event before it sleeps.
+    fn busy_poll_window(&self) -> Duration {
         Duration::ZERO
     }
 
-    /// Does all that can be done without waiting for the driver. `queues` has the described length.
-    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault>;
+    /// Does all the work that is possible without waiting for the driver. The worker calls it after every event, and
+    /// then notifies the driver. `queues` has [`Description::queues`] elements.
+    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError>;
 
-    /// What a snapshot must hold of it besides its queues.
+    /// Returns the state that a snapshot must hold besides the queues. Checkpoints store it, so its format is fixed.
     fn save(&self) -> serde_json::Value {
         serde_json::Value::Null
     }
 
-    /// Takes up what an earlier device saved.
+    /// Loads the state that [`Self::save`] returned, possibly in an earlier release.
     fn restore(&mut self, _saved: serde_json::Value) -> serde_json::Result<()> {
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! virtio-net (5.1) for the KVM engine: plain frames, to and from the gateway's socket.
+//! The virtio-net device (5.1) of the KVM engine. It carries plain Ethernet frames, without offloads, between the guest
+//! and the gateway's socket. The QEMU engine uses QEMU's own device on the same socket.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,29 +8,37 @@ use std::os::unix::net::UnixStream;
 use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use tracing::warn;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::VIRTIO_NET_F_MTU;
 
-use super::{COMMON_FEATURES, Description, Device, Fault, Virtqueue};
+use super::{COMMON_FEATURES, Description, Device, DeviceError, Virtqueue};
 use crate::frames::{self, Inbox, MAX_FRAME, Outbox};
 use crate::network::MTU;
 
-/// No offload is asked for, and the frame takes one buffer (5.1.6).
-const HEADER: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
+const RX_QUEUE: usize = 0;
+const TX_QUEUE: usize = 1;
+/// The offset of `mtu` in `struct virtio_net_config` (5.1.4). The fields before it (`mac`, `status` and
+/// `max_virtqueue_pairs`) belong to features that are not offered.
+const CONFIG_MTU_OFFSET: usize = 10;
 
+/// The `struct virtio_net_hdr` (5.1.6) of every received frame: no offloads, and `num_buffers` is 1.
+const NET_HEADER: [u8; 12] = [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0];
+
+/// A network card whose cable leads to the gateway.
 pub struct Net {
     inbox: Inbox,
     outbox: Outbox,
-    /// Watches the socket by edge: a frame that waits for the guest's buffers must not keep waking us.
+    /// An epoll instance that watches the gateway's socket by edge, because a frame that waits for the guest's buffers
+    /// must not keep waking the worker.
     events: OwnedFd,
 }
 
 impl Net {
+    /// Creates a device on a socket that carries length-prefixed frames.
     pub fn new(gateway: UnixStream) -> io::Result<Self> {
-        let ((inbox, outbox), events) = (
-            frames::split(gateway)?,
-            epoll::create(epoll::CreateFlags::CLOEXEC)?,
-        );
+        let (inbox, outbox) = frames::split(gateway)?;
+        let events = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(
             &events,
             &inbox.socket,
@@ -43,16 +52,22 @@ impl Net {
         })
     }
 
-    fn transmit(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+    /// Passes the guest's frames to the gateway. While the gateway is congested they stay in the queue.
+    fn transmit(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         self.outbox.flush()?;
         while !self.outbox.is_congested()
             && let Some(chain) = queue.pop()?
         {
             let mut frame = chain.clone().reader(chain.memory())?;
-            frame.read_exact(&mut [0; HEADER.len()])?;
+            frame.read_exact(&mut [0; NET_HEADER.len()])?;
             if frame.available_bytes() <= MAX_FRAME {
                 self.outbox
                     .send(frame.available_bytes(), |buffer| frame.read_exact(buffer))?;
+            } else {
+                warn!(
+                    length = frame.available_bytes(),
+                    "dropped a frame from the guest that exceeds the MTU"
+                );
             }
             queue.complete(&chain, 0)?;
             self.outbox.flush()?;
@@ -60,16 +75,22 @@ impl Net {
         Ok(())
     }
 
-    fn receive(&mut self, queue: &mut Virtqueue) -> Result<(), Fault> {
+    /// Passes the gateway's frames to the guest, for as long as it has buffers.
+    fn receive(&mut self, queue: &mut Virtqueue) -> Result<(), DeviceError> {
         while let Some(chain) = queue.pop()? {
             let Some(frame) = self.inbox.receive()? else {
-                queue.put_back();
+                queue.undo_pop();
                 break;
             };
             let mut buffer = chain.clone().writer(chain.memory())?;
-            if buffer.available_bytes() >= HEADER.len() + frame.len() {
-                buffer.write_all(&HEADER)?;
+            if buffer.available_bytes() >= NET_HEADER.len() + frame.len() {
+                buffer.write_all(&NET_HEADER)?;
                 buffer.write_all(frame)?;
+            } else {
+                warn!(
+                    length = frame.len(),
+                    "dropped a frame that exceeds the guest's receive buffer"
+                );
             }
             queue.complete(&chain, buffer.bytes_written())?;
             queue.notify()?;
@@ -80,13 +101,12 @@ impl Net {
 
 impl Device for Net {
     fn describe(&self) -> Description {
-        // After a hardware address, a status and a count of queues, none of which is offered.
-        let config = [&[0; 10][..], &MTU.to_le_bytes()].concat();
+        let config = [&[0; CONFIG_MTU_OFFSET][..], &MTU.to_le_bytes()].concat();
         Description {
             kind: VIRTIO_ID_NET,
             features: COMMON_FEATURES | 1 << VIRTIO_NET_F_MTU,
             queues: 2,
-            idle_queues: 0,
+            unused_queues: 0,
             config,
         }
     }
@@ -95,15 +115,16 @@ impl Device for Net {
         Some(self.events.as_fd())
     }
 
-    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), Fault> {
+    fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
+        // Consume the pending edge, or `host_events` would stay readable.
         epoll::wait(
             &self.events,
             spare_capacity(&mut Vec::with_capacity(1)),
             Some(&Timespec::default()),
         )
         .map_err(io::Error::from)?;
-        self.transmit(&mut queues[1])?;
-        self.receive(&mut queues[0])
+        self.transmit(&mut queues[TX_QUEUE])?;
+        self.receive(&mut queues[RX_QUEUE])
     }
 }
 
@@ -122,11 +143,15 @@ mod tests {
 
     #[test]
     fn frames_cross_in_both_directions() {
-        let ((mut net, mut gateway), mut driver) = (device_with_a_frame_waiting(), Driver::new(2));
-        driver.offer(0, &[], 100);
-        driver.offer(1, &[&HEADER[..], b"out"].concat(), 0);
+        let (mut net, mut gateway) = device_with_a_frame_waiting();
+        let mut driver = Driver::new(2);
+        driver.offer(RX_QUEUE, &[], 100);
+        driver.offer(TX_QUEUE, &[&NET_HEADER[..], b"out"].concat(), 0);
         driver.run(&mut net).unwrap();
-        assert_eq!(driver.take(0).unwrap(), [&HEADER[..], b"in"].concat());
+        assert_eq!(
+            driver.take(RX_QUEUE).unwrap(),
+            [&NET_HEADER[..], b"in"].concat()
+        );
         let mut sent = [0; 7];
         gateway.read_exact(&mut sent).unwrap();
         assert_eq!(&sent, b"\0\0\0\x03out");

@@ -1,4 +1,5 @@
-//! The driver's side of split queues, for unit tests: a well-behaved one, and one that writes anything.
+//! The driver's side of split virtqueues (2.7), for the devices' unit tests. It can offer well-formed requests, or fill
+//! the queues with arbitrary descriptors.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -11,21 +12,22 @@ use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::{Device, Fault, Memory, Virtqueue};
+use super::{Device, DeviceError, Memory, Virtqueue};
 
 pub const MEMORY_SIZE: usize = 4 << 20;
-const SIZE: u16 = 256;
-const HEAP: u64 = 0x1_0000;
-const NEXT: u16 = 1;
-const WRITE: u16 = 2;
+const QUEUE_SIZE: u16 = 256;
+/// The guest address of the first buffer. The queues' rings lie below it.
+const BUFFERS_START: u64 = 0x1_0000;
+const VIRTQ_DESC_F_NEXT: u16 = 1;
+const VIRTQ_DESC_F_WRITE: u16 = 2;
 
-/// Counts what each thread allocates.
-struct Counting;
+/// The tests' global allocator, which counts the bytes that each thread allocates.
+struct CountingAllocator;
 
 thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
 
 // SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
         // SAFETY: the caller upholds the same contract.
@@ -39,8 +41,9 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
+/// Runs `work`, and fails the test if it allocates 2 MiB or more in total.
 pub fn with_bounded_allocation(work: impl FnOnce()) {
     let before = ALLOCATED.get();
     work();
@@ -48,10 +51,12 @@ pub fn with_bounded_allocation(work: impl FnOnce()) {
     assert!(allocated < 2 << 20, "{allocated} bytes were allocated");
 }
 
+/// Returns zeroed guest memory.
 pub fn memory() -> Arc<Memory> {
     Arc::new(Memory::from_ranges(&[(GuestAddress(0), MEMORY_SIZE)]).unwrap())
 }
 
+/// Returns an eventfd to use as a kick or an interrupt.
 pub fn event() -> Arc<File> {
     Arc::new(
         rustix::event::eventfd(0, rustix::event::EventfdFlags::NONBLOCK)
@@ -60,16 +65,25 @@ pub fn event() -> Arc<File> {
     )
 }
 
-/// Descriptors as address, length, flags and next; the heads on offer; and what the buffers hold.
+/// The content of a queue whose driver follows no rule.
 #[derive(Clone, Debug)]
-pub struct HostileQueue(Vec<(u64, u32, u16, u16)>, Vec<u16>, Option<u16>, Vec<u8>);
+pub struct HostileQueue {
+    descriptors: Vec<Descriptor>,
+    /// The entries of the available ring.
+    heads: Vec<u16>,
+    /// Replaces the available ring's `idx`, which is otherwise the number of heads.
+    available_index: Option<u16>,
+    /// The bytes at `BUFFERS_START`.
+    content: Vec<u8>,
+}
 
+/// Generates queues that are mostly near to valid, so that they get past a device's first checks.
 pub fn hostile_queue() -> impl Strategy<Value = HostileQueue> {
     let end = MEMORY_SIZE as u64;
     let address = prop_oneof![
-        8 => HEAP..HEAP + 64,
-        4 => Just(HEAP),
-        1 => 0..HEAP,
+        8 => BUFFERS_START..BUFFERS_START + 64,
+        4 => Just(BUFFERS_START),
+        1 => 0..BUFFERS_START,
         1 => end - 64..end,
         1 => any::<u64>(),
     ];
@@ -81,39 +95,74 @@ pub fn hostile_queue() -> impl Strategy<Value = HostileQueue> {
         prop_oneof![6 => Just(0), 3 => 0..12_u8, 1 => any::<u8>()],
         192,
     );
+    let descriptor = (address, length, flags, index())
+        .prop_map(|(address, length, flags, next)| Descriptor::new(address, length, flags, next));
     (
-        vec((address, length, flags, index()), 8),
+        vec(descriptor, 8),
         vec(index(), 0..6),
         proptest::option::weighted(0.1, any::<u16>()),
         content,
     )
-        .prop_map(|(descriptors, heads, index, content)| {
-            HostileQueue(descriptors, heads, index, content)
-        })
+        .prop_map(
+            |(descriptors, heads, available_index, content)| HostileQueue {
+                descriptors,
+                heads,
+                available_index,
+                content,
+            },
+        )
 }
 
+/// A guest's memory with queues in it.
 pub struct Driver {
     pub memory: Arc<Memory>,
     queues: Vec<Virtqueue>,
+    /// For each queue, the number of chains that were made available.
     offered: Vec<u16>,
+    /// For each queue, the number of used chains that were read.
     taken: Vec<u16>,
-    heap: u64,
+    next_buffer: u64,
 }
 
-/// The descriptor table, available ring and used ring of a queue.
-fn layout(queue: usize) -> [u64; 3] {
-    [0, 0x1000, 0x2000].map(|offset| 0x4000 * queue as u64 + offset)
+/// The guest addresses of one queue's three parts.
+struct QueueLayout {
+    table: u64,
+    available: u64,
+    used: u64,
+}
+
+/// The offsets of `idx` and `ring` in both the available ring (2.7.6) and the used ring (2.7.8).
+const IDX_OFFSET: u64 = 2;
+const RING_OFFSET: u64 = 4;
+
+impl QueueLayout {
+    fn of(queue: usize) -> Self {
+        let table = 0x4000 * queue as u64;
+        Self {
+            table,
+            available: table + 0x1000,
+            used: table + 0x2000,
+        }
+    }
+
+    fn descriptor(&self, index: u64) -> GuestAddress {
+        GuestAddress(self.table + size_of::<Descriptor>() as u64 * index)
+    }
 }
 
 impl Driver {
+    /// Creates `count` empty queues.
     pub fn new(count: usize) -> Self {
         let memory = memory();
         let queue = |index| {
-            let [table, available, used] = layout(index).map(GuestAddress);
-            let mut ring = Queue::new(SIZE).unwrap();
-            ring.try_set_desc_table_address(table).unwrap();
-            ring.try_set_avail_ring_address(available).unwrap();
-            ring.try_set_used_ring_address(used).unwrap();
+            let layout = QueueLayout::of(index);
+            let mut ring = Queue::new(QUEUE_SIZE).unwrap();
+            ring.try_set_desc_table_address(GuestAddress(layout.table))
+                .unwrap();
+            ring.try_set_avail_ring_address(GuestAddress(layout.available))
+                .unwrap();
+            ring.try_set_used_ring_address(GuestAddress(layout.used))
+                .unwrap();
             ring.set_ready(true);
             Virtqueue::new(ring, memory.clone(), event(), Arc::new(|| ())).unwrap()
         };
@@ -123,92 +172,98 @@ impl Driver {
             queues,
             offered: vec![0; count],
             taken: vec![0; count],
-            heap: HEAP,
+            next_buffer: BUFFERS_START,
         }
     }
 
-    fn describe(&self, queue: usize, index: u16, descriptor: Descriptor) {
-        self.memory
-            .write_obj(
-                descriptor,
-                GuestAddress(layout(queue)[0] + 16 * u64::from(index)),
-            )
-            .unwrap();
+    fn set_descriptor(&self, queue: usize, index: u16, descriptor: Descriptor) {
+        let address = QueueLayout::of(queue).descriptor(index.into());
+        self.memory.write_obj(descriptor, address).unwrap();
     }
 
+    fn set_available_index(&self, queue: usize, index: u16) {
+        let address = GuestAddress(QueueLayout::of(queue).available + IDX_OFFSET);
+        self.memory.write_obj(index, address).unwrap();
+    }
+
+    /// Adds the chain that starts at `head` to the available ring.
     fn publish(&mut self, queue: usize, head: u16) {
-        let available = layout(queue)[1];
-        self.memory
-            .write_obj(
-                head,
-                GuestAddress(available + 4 + 2 * u64::from(self.offered[queue])),
-            )
-            .unwrap();
+        let ring = QueueLayout::of(queue).available + RING_OFFSET;
+        let entry = GuestAddress(ring + 2 * u64::from(self.offered[queue]));
+        self.memory.write_obj(head, entry).unwrap();
         self.offered[queue] += 1;
-        self.memory
-            .write_obj(self.offered[queue], GuestAddress(available + 2))
-            .unwrap();
+        self.set_available_index(queue, self.offered[queue]);
     }
 
     /// Offers a chain of `readable` and then `writable` bytes, and returns where the latter are.
     pub fn offer(&mut self, queue: usize, readable: &[u8], writable: u32) -> GuestAddress {
-        let (input, output) = (
-            self.heap,
-            (self.heap + readable.len() as u64).next_multiple_of(4096),
-        );
-        self.heap = (output + u64::from(writable)).next_multiple_of(4096);
+        let input = self.next_buffer;
+        let output = (input + readable.len() as u64).next_multiple_of(4096);
+        self.next_buffer = (output + u64::from(writable)).next_multiple_of(4096);
         self.memory
             .write_slice(readable, GuestAddress(input))
             .unwrap();
         let head = 2 * self.offered[queue];
-        self.describe(
+        self.set_descriptor(
             queue,
             head,
-            Descriptor::new(input, readable.len().try_into().unwrap(), NEXT, head + 1),
+            Descriptor::new(
+                input,
+                readable.len().try_into().unwrap(),
+                VIRTQ_DESC_F_NEXT,
+                head + 1,
+            ),
         );
-        self.describe(queue, head + 1, Descriptor::new(output, writable, WRITE, 0));
+        self.set_descriptor(
+            queue,
+            head + 1,
+            Descriptor::new(output, writable, VIRTQ_DESC_F_WRITE, 0),
+        );
         self.publish(queue, head);
         GuestAddress(output)
     }
 
-    pub fn run(&mut self, device: &mut dyn Device) -> Result<(), Fault> {
+    /// Lets the device process the queues once.
+    pub fn run(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
         device.process(&mut self.queues)
     }
 
-    /// What the device wrote to the next chain that it completed.
+    /// Returns what the device wrote to the next chain that it completed, which [`Self::offer`] must have made.
     pub fn take(&mut self, queue: usize) -> Option<Vec<u8>> {
-        let [table, _, used] = layout(queue);
-        if self.memory.read_obj::<u16>(GuestAddress(used + 2)).unwrap() == self.taken[queue] {
+        let layout = QueueLayout::of(queue);
+        let used_index: u16 = self
+            .memory
+            .read_obj(GuestAddress(layout.used + IDX_OFFSET))
+            .unwrap();
+        if used_index == self.taken[queue] {
             return None;
         }
-        let [head, length]: [u32; 2] = self
-            .memory
-            .read_obj(GuestAddress(used + 4 + 8 * u64::from(self.taken[queue])))
-            .unwrap();
+        let entry = GuestAddress(layout.used + RING_OFFSET + 8 * u64::from(self.taken[queue]));
+        let [head, length]: [u32; 2] = self.memory.read_obj(entry).unwrap();
         self.taken[queue] += 1;
         let output: Descriptor = self
             .memory
-            .read_obj(GuestAddress(table + 16 * u64::from(head + 1)))
+            .read_obj(layout.descriptor(u64::from(head + 1)))
             .unwrap();
         let mut written = vec![0; length as usize];
         self.memory.read_slice(&mut written, output.addr()).unwrap();
         Some(written)
     }
 
-    /// The device may serve or refuse these queues, but it must return, within a bound on memory.
+    /// Runs the device on malformed queues. It may serve or refuse them, but it must return, within a bound on memory.
     pub fn attack(&mut self, device: &mut dyn Device, queues: &[HostileQueue]) {
-        for (queue, HostileQueue(descriptors, heads, index, content)) in queues.iter().enumerate() {
+        for (queue, hostile) in queues.iter().enumerate() {
             self.memory
-                .write_slice(content, GuestAddress(HEAP))
+                .write_slice(&hostile.content, GuestAddress(BUFFERS_START))
                 .unwrap();
-            for (slot, &(address, length, flags, next)) in (0..).zip(descriptors) {
-                self.describe(queue, slot, Descriptor::new(address, length, flags, next));
+            for (index, descriptor) in (0..).zip(&hostile.descriptors) {
+                self.set_descriptor(queue, index, *descriptor);
             }
-            heads.iter().for_each(|head| self.publish(queue, *head));
-            if let Some(index) = index {
-                self.memory
-                    .write_obj(*index, GuestAddress(layout(queue)[1] + 2))
-                    .unwrap();
+            for head in &hostile.heads {
+                self.publish(queue, *head);
+            }
+            if let Some(index) = hostile.available_index {
+                self.set_available_index(queue, index);
             }
         }
         with_bounded_allocation(|| drop(self.run(device)));

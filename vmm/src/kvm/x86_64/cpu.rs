@@ -1,41 +1,30 @@
-//! What each vCPU says it is, and the state in which the first one starts.
+//! Creates the vCPUs of a VM that boots, and sets their initial registers as firmware would.
 
-use std::arch::x86_64::__cpuid;
-
-use kvm_bindings::{
-    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_cpuid_entry2,
-    kvm_msr_entry, kvm_regs, kvm_segment,
-};
+use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, Msrs, kvm_msr_entry, kvm_regs, kvm_segment};
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use vm_memory::GuestAddress;
 
-use super::START_INFO;
+use super::{START_INFO, cpuid};
 
-const FEATURES: u32 = 1;
-const INTEL_CACHES: u32 = 4;
-const PERFORMANCE_COUNTERS: u32 = 0xa;
-const TOPOLOGY: u32 = 0xb;
-const TOPOLOGY_V2: u32 = 0x1f;
-const EXTENDED_FEATURES: u32 = 0x8000_0001;
-const AMD_SIZES: u32 = 0x8000_0008;
-const AMD_CACHES: u32 = 0x8000_001d;
-const AMD_TOPOLOGY: u32 = 0x8000_001e;
+const MSR_IA32_MISC_ENABLE: u32 = 0x1a0;
+const MSR_IA32_MISC_ENABLE_FAST_STRING: u64 = 1;
+const MSR_IA32_MTRR_DEF_TYPE: u32 = 0x2ff;
+/// The bit of `MSR_IA32_MTRR_DEF_TYPE` that enables MTRRs. Without it all memory is uncached.
+const MTRR_DEF_TYPE_E: u64 = 1 << 11;
+const MTRR_TYPE_WRBACK: u64 = 6;
 
-const VMX: u32 = 1 << 5;
-const TSC_DEADLINE: u32 = 1 << 24;
-const HYPERVISOR: u32 = 1 << 31;
-const MANY_LOGICAL_CPUS: u32 = 1 << 28;
-const SVM: u32 = 1 << 2;
+const X86_CR0_PE: u64 = 1;
+/// The bit of EFLAGS that is always set.
+const X86_EFLAGS_FIXED: u64 = 1 << 1;
 
-const MISC_ENABLE: u32 = 0x1a0;
-const FAST_STRINGS: u64 = 1;
-const MTRR_DEFAULT_TYPE: u32 = 0x2ff;
-const ENABLED_WRITE_BACK: u64 = 1 << 11 | 6;
+// The types of segment descriptors (Intel's SDM, volume 3, 3.4.5.1 and 3.5).
+const DATA_READ_WRITE_ACCESSED: u8 = 0x3;
+const CODE_EXECUTE_READ_ACCESSED: u8 = 0xb;
+const TSS_32_BUSY: u8 = 0xb;
+/// The offset of the last byte of a 32-bit task state segment.
+const TSS_LIMIT: u32 = 0x67;
 
-pub fn has_hardware_virtualization() -> bool {
-    __cpuid(FEATURES).ecx & VMX != 0 || __cpuid(EXTENDED_FEATURES).ecx & SVM != 0
-}
-
+/// Creates `count` vCPUs. The first will start at the kernel's `entry`, and the kernel starts the others itself.
 pub fn create_vcpus(
     kvm: &Kvm,
     vm: &VmFd,
@@ -43,82 +32,32 @@ pub fn create_vcpus(
     entry: GuestAddress,
 ) -> anyhow::Result<Vec<VcpuFd>> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-    let registers = [
-        (MISC_ENABLE, FAST_STRINGS),
-        (MTRR_DEFAULT_TYPE, ENABLED_WRITE_BACK),
-    ];
-    let registers = Msrs::from_entries(&registers.map(|(index, data)| kvm_msr_entry {
+    let msr = |index, data| kvm_msr_entry {
         index,
         data,
         reserved: 0,
-    }))?;
-    let create = |id: u8| {
-        let vcpu = vm.create_vcpu(id.into())?;
-        vcpu.set_cpuid2(&CpuId::from_entries(&identity(
-            supported.as_slice(),
-            id.into(),
-            count.into(),
-        ))?)?;
-        vcpu.set_msrs(&registers)?;
-        // The kernel starts the others itself.
-        if id == 0 {
-            enter_protected_mode(&vcpu, entry)?;
-        }
-        Ok(vcpu)
     };
-    (0..count).map(create).collect()
-}
-
-/// The host's features, in one package of `count` single-threaded cores, without nested virtualization.
-fn identity(supported: &[kvm_cpuid_entry2], id: u32, count: u32) -> Vec<kvm_cpuid_entry2> {
-    let core_bits = count.next_power_of_two().trailing_zeros();
-    let mut leaves = supported.to_vec();
-    leaves.retain(|leaf| ![PERFORMANCE_COUNTERS, TOPOLOGY, TOPOLOGY_V2].contains(&leaf.function));
-    for leaf in &mut leaves {
-        match leaf.function {
-            FEATURES => {
-                leaf.ebx = leaf.ebx & 0xffff | count << 16 | id << 24;
-                leaf.ecx = leaf.ecx & !VMX | TSC_DEADLINE | HYPERVISOR;
-                leaf.edx |= MANY_LOGICAL_CPUS;
-            }
-            INTEL_CACHES | AMD_CACHES if leaf.eax != 0 => {
-                let sharers = if leaf.eax >> 5 & 7 == 3 { count - 1 } else { 0 };
-                let cores = if leaf.function == INTEL_CACHES {
-                    count - 1
-                } else {
-                    0
-                };
-                leaf.eax = leaf.eax & 0x3fff | sharers << 14 | cores << 26;
-            }
-            EXTENDED_FEATURES => leaf.ecx &= !SVM,
-            AMD_SIZES => leaf.ecx = core_bits << 12 | (count - 1),
-            AMD_TOPOLOGY => (leaf.eax, leaf.ebx, leaf.ecx) = (id, id, 0),
-            _ => {}
+    let msrs = Msrs::from_entries(&[
+        msr(MSR_IA32_MISC_ENABLE, MSR_IA32_MISC_ENABLE_FAST_STRING),
+        msr(MSR_IA32_MTRR_DEF_TYPE, MTRR_DEF_TYPE_E | MTRR_TYPE_WRBACK),
+    ])?;
+    let mut vcpus = Vec::new();
+    for id in 0..count {
+        let vcpu = vm.create_vcpu(id.into())?;
+        let leaves = cpuid::for_vcpu(supported.as_slice(), id.into(), count.into());
+        vcpu.set_cpuid2(&CpuId::from_entries(&leaves)?)?;
+        vcpu.set_msrs(&msrs)?;
+        if id == 0 {
+            set_pvh_entry_state(&vcpu, entry)?;
         }
+        vcpus.push(vcpu);
     }
-    // The thread level, then the core level: the bits that it takes of an id, its CPUs, and its type.
-    let levels = [(0, 1, 1), (core_bits, count, 2)];
-    leaves.extend(
-        (0..)
-            .zip(levels)
-            .map(|(index, (bits, cpus, kind))| kvm_cpuid_entry2 {
-                function: TOPOLOGY,
-                index,
-                flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
-                eax: bits,
-                ebx: cpus,
-                ecx: kind << 8 | index,
-                edx: id,
-                ..Default::default()
-            }),
-    );
-    leaves
+    Ok(vcpus)
 }
 
-/// The state that PVH asks for: flat 32-bit segments, no paging, and the start info in `ebx`.
-fn enter_protected_mode(vcpu: &VcpuFd, entry: GuestAddress) -> Result<(), kvm_ioctls::Error> {
-    const PROTECTED: u64 = 1;
-    const ALWAYS_SET_FLAG: u64 = 2;
+/// Sets the registers that PVH boot requires: protected mode with flat 32-bit segments, no paging, and the address of
+/// `hvm_start_info` in EBX. The selectors' values do not matter, because the kernel loads a GDT of its own.
+fn set_pvh_entry_state(vcpu: &VcpuFd, entry: GuestAddress) -> Result<(), kvm_ioctls::Error> {
     let flat = kvm_segment {
         limit: u32::MAX,
         present: 1,
@@ -129,29 +68,30 @@ fn enter_protected_mode(vcpu: &VcpuFd, entry: GuestAddress) -> Result<(), kvm_io
     };
     let data = kvm_segment {
         selector: 0x10,
-        type_: 0x3,
+        type_: DATA_READ_WRITE_ACCESSED,
         ..flat
     };
-    let mut special = vcpu.get_sregs()?;
-    special.cs = kvm_segment {
+    let mut sregs = vcpu.get_sregs()?;
+    sregs.cs = kvm_segment {
         selector: 0x8,
-        type_: 0xb,
+        type_: CODE_EXECUTE_READ_ACCESSED,
         ..flat
     };
-    [special.ds, special.es, special.fs, special.gs, special.ss] = [data; 5];
-    special.tr = kvm_segment {
+    [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [data; 5];
+    sregs.tr = kvm_segment {
         selector: 0x18,
-        type_: 0xb,
-        limit: 0x67,
+        type_: TSS_32_BUSY,
+        limit: TSS_LIMIT,
         present: 1,
         ..Default::default()
     };
-    (special.cr0, special.cr4) = (PROTECTED, 0);
-    vcpu.set_sregs(&special)?;
+    sregs.cr0 = X86_CR0_PE;
+    sregs.cr4 = 0;
+    vcpu.set_sregs(&sregs)?;
     vcpu.set_regs(&kvm_regs {
         rip: entry.0,
         rbx: START_INFO.0,
-        rflags: ALWAYS_SET_FLAG,
+        rflags: X86_EFLAGS_FIXED,
         ..Default::default()
     })
 }

@@ -1,4 +1,5 @@
-//! What KVM holds of a machine, taken out for a snapshot and put back.
+//! The state that KVM holds for an x86-64 VM (its vCPUs, interrupt controllers and clock), read for a snapshot and
+//! written back. Checkpoints store these types, so their serialized names are fixed.
 
 use anyhow::{Context, bail};
 use kvm_bindings::{
@@ -10,20 +11,26 @@ use kvm_bindings::{
 use kvm_ioctls::{Kvm, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 
-const TIME_STAMP_COUNTER: u32 = 0x10;
-const TSC_DEADLINE: u32 = 0x6e0;
-/// KVM lists these, though our guests are never shown Hyper-V.
-const HYPER_V: std::ops::Range<u32> = 0x4000_0000..0x4000_0200;
+use super::cpuid::{
+    LEAF_EXTENDED_FEATURES, LEAF_FEATURES, LEAF_STRUCTURED_FEATURES, LEAF_VENDOR, LEAF_XSAVE,
+};
 
-/// The host's CPU, as far as a guest comes to rely on it.
+const MSR_IA32_TSC: u32 = 0x10;
+const MSR_IA32_TSC_DEADLINE: u32 = 0x6e0;
+/// The MSRs of Hyper-V. KVM lists them, but our guests are never shown Hyper-V, so they are not saved.
+const HYPER_V_MSRS: std::ops::Range<u32> = 0x4000_0000..0x4000_0200;
+
+/// The host's CPU, as far as a guest comes to rely on it. Its `Debug` form is part of the key of a template.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Processor {
-    /// The vendor, and then the family, model and stepping.
+    /// Two CPUID registers: the start of the vendor's name, and the signature (family, model and stepping).
     model: [u32; 2],
+    /// The CPUID registers that hold feature bits, in the order of [`Self::of_host`].
     features: Vec<u32>,
 }
 
 impl Processor {
+    /// Describes this host's CPU, with the features that KVM can give a guest.
     pub fn of_host(kvm: &Kvm) -> Result<Self, kvm_ioctls::Error> {
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
         let leaf = |function, index| {
@@ -32,39 +39,45 @@ impl Processor {
                 .find(|leaf| (leaf.function, leaf.index) == (function, index))
                 .unwrap_or_default()
         };
-        let (basic, structured, extended) = (leaf(1, 0), leaf(7, 0), leaf(0x8000_0001, 0));
+        let basic = leaf(LEAF_FEATURES, 0);
+        let structured = leaf(LEAF_STRUCTURED_FEATURES, 0);
+        let extended = leaf(LEAF_EXTENDED_FEATURES, 0);
         Ok(Self {
-            model: [leaf(0, 0).ebx, basic.eax],
+            model: [leaf(LEAF_VENDOR, 0).ebx, basic.eax],
             features: vec![
                 basic.ecx,
                 basic.edx,
                 structured.ebx,
                 structured.ecx,
                 structured.edx,
-                leaf(7, 1).eax,
-                leaf(0xd, 0).eax,
-                leaf(0xd, 1).eax,
+                leaf(LEAF_STRUCTURED_FEATURES, 1).eax,
+                leaf(LEAF_XSAVE, 0).eax,
+                leaf(LEAF_XSAVE, 1).eax,
                 extended.ecx,
                 extended.edx,
             ],
         })
     }
 
-    /// A newer host kernel may offer more features, which does no harm.
+    /// Returns whether a VM that was saved on `earlier` can run on this CPU: the model must be the same, and no feature
+    /// may be missing. A newer host kernel may offer more features, which does no harm.
     pub fn can_replace(&self, earlier: &Self) -> bool {
         let mut pairs = self.features.iter().zip(&earlier.features);
         self.model == earlier.model && pairs.all(|(now, then)| then & !now == 0)
     }
 }
 
-/// The interrupt controllers and the clock.
+/// The state of the VM as a whole: its interrupt controllers and its clock.
 #[derive(Serialize, Deserialize)]
 pub struct Chipset {
+    /// The two PICs and the I/O APIC.
     controllers: Vec<kvm_irqchip>,
+    /// The reading of kvmclock.
     nanoseconds: u64,
 }
 
 impl Chipset {
+    /// Reads the state of a paused VM.
     pub fn save(vm: &VmFd) -> Result<Self, kvm_ioctls::Error> {
         let read = |chip_id| {
             let mut controller = kvm_irqchip {
@@ -84,7 +97,8 @@ impl Chipset {
         })
     }
 
-    /// The monotonic clock goes on from where it was. Init is told the time of day.
+    /// Writes the state to a new VM. The guest's monotonic clock continues from the saved reading, and init is told the
+    /// time of day separately.
     pub fn restore(&self, vm: &VmFd) -> Result<(), kvm_ioctls::Error> {
         self.controllers
             .iter()
@@ -96,22 +110,35 @@ impl Chipset {
     }
 }
 
+/// The state of one vCPU. Each field is what the `KVM_GET_*` ioctl of that name returns.
 #[derive(Serialize, Deserialize)]
 pub struct VcpuState {
-    activity: kvm_mp_state,
-    identity: Vec<kvm_cpuid_entry2>,
+    #[serde(rename = "activity")]
+    mp_state: kvm_mp_state,
+    #[serde(rename = "identity")]
+    cpuid: Vec<kvm_cpuid_entry2>,
     tsc_khz: u32,
-    general: kvm_regs,
-    special: kvm_sregs,
-    extended: kvm_xsave,
-    extended_control: kvm_xcrs,
-    debug: kvm_debugregs,
-    local_apic: kvm_lapic_state,
-    model_specific: Vec<(u32, u64)>,
-    events: kvm_vcpu_events,
+    #[serde(rename = "general")]
+    regs: kvm_regs,
+    #[serde(rename = "special")]
+    sregs: kvm_sregs,
+    #[serde(rename = "extended")]
+    xsave: kvm_xsave,
+    #[serde(rename = "extended_control")]
+    xcrs: kvm_xcrs,
+    #[serde(rename = "debug")]
+    debug_regs: kvm_debugregs,
+    #[serde(rename = "local_apic")]
+    lapic: kvm_lapic_state,
+    /// The index and the value of each MSR, in the order in which they must be written.
+    #[serde(rename = "model_specific")]
+    msrs: Vec<(u32, u64)>,
+    #[serde(rename = "events")]
+    vcpu_events: kvm_vcpu_events,
 }
 
-fn entries(registers: impl IntoIterator<Item = (u32, u64)>) -> anyhow::Result<Msrs> {
+/// Converts pairs of index and value to the argument of `KVM_GET_MSRS` and `KVM_SET_MSRS`.
+fn msr_list(registers: impl IntoIterator<Item = (u32, u64)>) -> anyhow::Result<Msrs> {
     let entry = |(index, data)| kvm_msr_entry {
         index,
         data,
@@ -122,12 +149,13 @@ fn entries(registers: impl IntoIterator<Item = (u32, u64)>) -> anyhow::Result<Ms
     )?)
 }
 
-/// Those of the registers that this vCPU has. KVM stops at the first that it lacks.
-fn read_registers(vcpu: &VcpuFd, mut indices: &[u32]) -> anyhow::Result<Vec<(u32, u64)>> {
+/// Reads those of the MSRs that this vCPU has. KVM stops at the first that it lacks, so the next batch starts after
+/// that one.
+fn read_msrs(vcpu: &VcpuFd, mut indices: &[u32]) -> anyhow::Result<Vec<(u32, u64)>> {
     let mut found = Vec::new();
     while !indices.is_empty() {
         let asked = indices.len().min(KVM_MAX_MSR_ENTRIES - 1);
-        let mut batch = entries(indices[..asked].iter().map(|index| (*index, 0)))?;
+        let mut batch = msr_list(indices[..asked].iter().map(|index| (*index, 0)))?;
         let count = vcpu.get_msrs(&mut batch)?;
         found.extend(
             batch.as_slice()[..count]
@@ -140,73 +168,75 @@ fn read_registers(vcpu: &VcpuFd, mut indices: &[u32]) -> anyhow::Result<Vec<(u32
 }
 
 impl VcpuState {
-    /// The order matters: reading the activity takes in pending start-up signals, and any read may change the events.
+    /// Reads the state of a paused vCPU. The order matters: `KVM_GET_MP_STATE` takes in pending INIT and SIPI signals,
+    /// so it comes first, and any read may change the events, so they come last.
     pub fn save(kvm: &Kvm, vcpu: &VcpuFd) -> anyhow::Result<Self> {
         let mut indices = kvm.get_msr_index_list()?.as_slice().to_vec();
-        indices.retain(|index| !HYPER_V.contains(index));
-        // A deadline means something only once the counter is right.
-        indices.sort_by_key(|index| *index == TSC_DEADLINE);
+        indices.retain(|index| !HYPER_V_MSRS.contains(index));
+        // The deadline goes last, because it means something only once the TSC has been restored.
+        indices.sort_by_key(|index| *index == MSR_IA32_TSC_DEADLINE);
         let mut state = Self {
-            activity: vcpu.get_mp_state()?,
-            identity: vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?.as_slice().to_vec(),
+            mp_state: vcpu.get_mp_state()?,
+            cpuid: vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?.as_slice().to_vec(),
             tsc_khz: vcpu.get_tsc_khz()?,
-            general: vcpu.get_regs()?,
-            special: vcpu.get_sregs()?,
-            extended: vcpu.get_xsave()?,
-            extended_control: vcpu.get_xcrs()?,
-            debug: vcpu.get_debug_regs()?,
-            local_apic: vcpu.get_lapic()?,
-            model_specific: read_registers(vcpu, &indices)?,
-            events: vcpu.get_vcpu_events()?,
+            regs: vcpu.get_regs()?,
+            sregs: vcpu.get_sregs()?,
+            xsave: vcpu.get_xsave()?,
+            xcrs: vcpu.get_xcrs()?,
+            debug_regs: vcpu.get_debug_regs()?,
+            lapic: vcpu.get_lapic()?,
+            msrs: read_msrs(vcpu, &indices)?,
+            vcpu_events: vcpu.get_vcpu_events()?,
         };
-        // A timer that has just expired reads as zero, while its interrupt is not yet in the APIC. It must fire again.
+        // The deadline of a timer that has just expired reads as zero, while its interrupt is not yet in the APIC. A deadline
+        // of now makes it fire again after the restore.
         let now = state
-            .model_specific
+            .msrs
             .iter()
-            .find(|(index, _)| *index == TIME_STAMP_COUNTER)
+            .find(|(index, _)| *index == MSR_IA32_TSC)
             .map(|(_, now)| *now);
-        if let (Some((TSC_DEADLINE, deadline @ 0)), Some(now)) =
-            (state.model_specific.last_mut(), now)
+        if let (Some((MSR_IA32_TSC_DEADLINE, deadline @ 0)), Some(now)) =
+            (state.msrs.last_mut(), now)
         {
             *deadline = now;
         }
         Ok(state)
     }
 
-    /// The special registers place the APIC, the APIC's mode decides on the deadline, and the events come last.
+    /// Writes the state to a new vCPU. The order matters: `sregs` has the APIC's base address, the APIC's timer mode
+    /// decides whether a TSC deadline is accepted, and the events come last.
     pub fn restore(&self, vcpu: &VcpuFd) -> anyhow::Result<()> {
-        vcpu.set_cpuid2(&CpuId::from_entries(&self.identity)?)?;
+        vcpu.set_cpuid2(&CpuId::from_entries(&self.cpuid)?)?;
         if vcpu.get_tsc_khz()? != self.tsc_khz {
             vcpu.set_tsc_khz(self.tsc_khz)
                 .context("keep the rate of the time stamp counter")?;
         }
-        vcpu.set_mp_state(self.activity)?;
-        vcpu.set_regs(&self.general)?;
-        vcpu.set_sregs(&self.special)?;
+        vcpu.set_mp_state(self.mp_state)?;
+        vcpu.set_regs(&self.regs)?;
+        vcpu.set_sregs(&self.sregs)?;
         // SAFETY: KVM reads more than this structure only for a process that has asked for dynamic features.
-        unsafe { vcpu.set_xsave(&self.extended) }?;
-        vcpu.set_xcrs(&self.extended_control)?;
-        vcpu.set_debug_regs(&self.debug)?;
-        vcpu.set_lapic(&self.local_apic)?;
-        self.restore_model_specific(vcpu)?;
-        Ok(vcpu.set_vcpu_events(&self.events)?)
+        unsafe { vcpu.set_xsave(&self.xsave) }?;
+        vcpu.set_xcrs(&self.xcrs)?;
+        vcpu.set_debug_regs(&self.debug_regs)?;
+        vcpu.set_lapic(&self.lapic)?;
+        self.restore_msrs(vcpu)?;
+        Ok(vcpu.set_vcpu_events(&self.vcpu_events)?)
     }
 
-    /// Some can be read but not written. The guest cannot have changed those, so only what differs is written.
-    fn restore_model_specific(&self, vcpu: &VcpuFd) -> anyhow::Result<()> {
-        let indices: Vec<_> = self
-            .model_specific
-            .iter()
-            .map(|(index, _)| *index)
-            .collect();
-        let fresh = read_registers(vcpu, &indices)?;
-        let changed = entries(
-            self.model_specific
+    /// Writes the MSRs that differ from a new vCPU's. That skips those which can be read but not written, since the
+    /// guest cannot have changed them.
+    fn restore_msrs(&self, vcpu: &VcpuFd) -> anyhow::Result<()> {
+        let indices: Vec<_> = self.msrs.iter().map(|(index, _)| *index).collect();
+        let fresh = read_msrs(vcpu, &indices)?;
+        let changed = msr_list(
+            self.msrs
                 .iter()
                 .copied()
                 .filter(|saved| !fresh.contains(saved)),
         )?;
-        match changed.as_slice().get(vcpu.set_msrs(&changed)?) {
+        // KVM stops at the first that it refuses.
+        let written = vcpu.set_msrs(&changed)?;
+        match changed.as_slice().get(written) {
             Some(refused) => bail!("KVM refuses model-specific register {:#x}", refused.index),
             None => Ok(()),
         }

@@ -1,104 +1,133 @@
+//! Tests of the vsock device, which play the guest's driver.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::super::test_driver::{Driver, hostile_queue, with_bounded_allocation};
-use super::connection::WINDOW;
+use super::connection::BUF_ALLOC;
+use super::muxer::FIRST_EPHEMERAL_PORT;
+use super::packet::*;
 use super::*;
 
 const PORTS: Ports = Ports {
-    host: FIRST_DIALLING_PORT + 1,
+    host: FIRST_EPHEMERAL_PORT + 1,
     guest: 7,
 };
 
 /// A guest with one open connection, and the host's end of it.
-struct Call {
+struct Guest {
     driver: Driver,
     device: Vsock,
     host: UnixStream,
-    window: u32,
+    buf_alloc: u32,
 }
 
-impl Call {
-    fn open(window: u32) -> Self {
-        let switchboard = Switchboard::new().unwrap();
+impl Guest {
+    /// Completes a handshake that the host begins, with a guest whose receive buffer has `buf_alloc` bytes.
+    fn connected(buf_alloc: u32) -> Self {
+        let muxer = VsockMuxer::new().unwrap();
         let (host, theirs) = UnixStream::pair().unwrap();
-        switchboard.dial(PORTS.guest, theirs, None).unwrap();
-        let mut call = Self {
+        muxer.dial(PORTS.guest, theirs, None).unwrap();
+        let mut guest = Self {
             driver: Driver::new(2),
-            device: Vsock::new(switchboard),
+            device: Vsock::new(muxer),
             host,
-            window,
+            buf_alloc,
         };
-        call.driver.offer(0, &[], 4096);
-        assert_eq!(call.hear(), Some((REQUEST, vec![])));
-        call.say(PORTS, RESPONSE, 0, &[]);
-        call
+        guest.driver.offer(RX_QUEUE, &[], 4096);
+        assert_eq!(guest.receive(), Some((VIRTIO_VSOCK_OP_REQUEST, vec![])));
+        guest.send(PORTS, VIRTIO_VSOCK_OP_RESPONSE, 0, &[]);
+        guest
     }
 
-    fn say(&mut self, ports: Ports, operation: u16, flags: u32, data: &[u8]) {
+    /// Sends the device one packet from the guest.
+    fn send(&mut self, ports: Ports, op: u16, flags: u32, data: &[u8]) {
         let header = Header {
-            destination_cid: HOST_CID.into(),
-            length: u32::try_from(data.len()).unwrap().into(),
+            dst_cid: VMADDR_CID_HOST.into(),
+            len: u32::try_from(data.len()).unwrap().into(),
             flags: flags.into(),
-            buffer_size: self.window.into(),
+            buf_alloc: self.buf_alloc.into(),
             ..Header::to_guest(
                 Ports {
                     host: ports.guest,
                     guest: ports.host,
                 },
-                operation,
+                op,
             )
         };
-        self.driver.offer(1, &[header.as_bytes(), data].concat(), 0);
+        self.driver
+            .offer(TX_QUEUE, &[header.as_bytes(), data].concat(), 0);
         self.driver.run(&mut self.device).unwrap();
     }
 
-    fn hear(&mut self) -> Option<(u16, Vec<u8>)> {
+    /// Returns the operation and the data of the device's next packet to the guest.
+    fn receive(&mut self) -> Option<(u16, Vec<u8>)> {
         self.driver.run(&mut self.device).unwrap();
-        let packet = self.driver.take(0)?;
-        self.driver.offer(0, &[], 4096);
+        let packet = self.driver.take(RX_QUEUE)?;
+        self.driver.offer(RX_QUEUE, &[], 4096);
         let (header, data) = Header::read_from_prefix(&packet).unwrap();
-        Some((header.operation.get(), data.to_vec()))
+        Some((header.op.get(), data.to_vec()))
     }
 }
 
 #[test]
 fn a_half_close_leaves_the_other_direction_open() {
-    let mut call = Call::open(4096);
-    call.host.write_all(b"question").unwrap();
-    call.host.shutdown(std::net::Shutdown::Write).unwrap();
-    assert_eq!(call.hear(), Some((DATA, b"question".to_vec())));
-    assert_eq!(call.hear(), Some((SHUTDOWN, vec![])));
-    call.say(PORTS, DATA, 0, b"answer");
-    call.say(PORTS, SHUTDOWN, NO_MORE_SENDING, &[]);
-    assert_eq!(io::read_to_string(&call.host).unwrap(), "answer");
+    let mut guest = Guest::connected(4096);
+    guest.host.write_all(b"question").unwrap();
+    guest.host.shutdown(std::net::Shutdown::Write).unwrap();
+    assert_eq!(
+        guest.receive(),
+        Some((VIRTIO_VSOCK_OP_RW, b"question".to_vec()))
+    );
+    assert_eq!(guest.receive(), Some((VIRTIO_VSOCK_OP_SHUTDOWN, vec![])));
+    guest.send(PORTS, VIRTIO_VSOCK_OP_RW, 0, b"answer");
+    guest.send(
+        PORTS,
+        VIRTIO_VSOCK_OP_SHUTDOWN,
+        VIRTIO_VSOCK_SHUTDOWN_SEND,
+        &[],
+    );
+    assert_eq!(io::read_to_string(&guest.host).unwrap(), "answer");
 }
 
 #[test]
 fn the_host_sends_no_more_than_the_guest_has_room_for() {
-    let mut call = Call::open(3);
-    call.host.write_all(b"abcde").unwrap();
-    assert_eq!(call.hear(), Some((DATA, b"abc".to_vec())));
-    assert_eq!(call.hear(), None);
-    call.window = 10;
-    call.say(PORTS, CREDIT_UPDATE, 0, &[]);
-    assert_eq!(call.hear(), Some((DATA, b"de".to_vec())));
+    let mut guest = Guest::connected(3);
+    guest.host.write_all(b"abcde").unwrap();
+    assert_eq!(guest.receive(), Some((VIRTIO_VSOCK_OP_RW, b"abc".to_vec())));
+    assert_eq!(guest.receive(), None);
+    guest.buf_alloc = 10;
+    guest.send(PORTS, VIRTIO_VSOCK_OP_CREDIT_UPDATE, 0, &[]);
+    assert_eq!(guest.receive(), Some((VIRTIO_VSOCK_OP_RW, b"de".to_vec())));
 }
 
 #[test]
 fn a_guest_that_ignores_its_credit_is_reset() {
-    let mut call = Call::open(4096);
-    for _ in 0..2 * WINDOW as usize / MAX_PACKET + 8 {
-        call.say(PORTS, DATA, 0, &[0; MAX_PACKET]);
+    let mut guest = Guest::connected(4096);
+    for _ in 0..2 * BUF_ALLOC as usize / VIRTIO_VSOCK_MAX_PKT_BUF_SIZE + 8 {
+        guest.send(
+            PORTS,
+            VIRTIO_VSOCK_OP_RW,
+            0,
+            &[0; VIRTIO_VSOCK_MAX_PKT_BUF_SIZE],
+        );
     }
-    assert!(std::iter::from_fn(|| call.hear()).any(|(operation, _)| operation == RESET));
+    assert!(std::iter::from_fn(|| guest.receive()).any(|(op, _)| op == VIRTIO_VSOCK_OP_RST));
 }
 
 #[test]
 fn a_port_where_nobody_listens_refuses() {
-    let mut call = Call::open(4096);
-    call.say(Ports { host: 22, guest: 9 }, REQUEST, 0, &[]);
-    assert_eq!(call.hear(), Some((RESET, vec![])));
+    let mut guest = Guest::connected(4096);
+    guest.send(
+        Ports { host: 22, guest: 9 },
+        VIRTIO_VSOCK_OP_REQUEST,
+        0,
+        &[],
+    );
+    assert_eq!(guest.receive(), Some((VIRTIO_VSOCK_OP_RST, vec![])));
 }
 
 proptest! {
@@ -106,23 +135,23 @@ proptest! {
 
     #[test]
     fn malformed_chains_do_no_harm(queues in [hostile_queue(), hostile_queue()]) {
-        let mut call = Call::open(4096);
-        call.host.write_all(b"pending").unwrap();
-        Driver::new(2).attack(&mut call.device, &queues);
+        let mut guest = Guest::connected(4096);
+        guest.host.write_all(b"pending").unwrap();
+        Driver::new(2).attack(&mut guest.device, &queues);
     }
 
     #[test]
     fn no_order_of_packets_adds_a_connection(
         packets in vec((any::<bool>(), 0..9_u16, 0..4_u32, any::<u32>(), 0..3000_usize), 0..30),
     ) {
-        let mut call = Call::open(4096);
-        call.host.write_all(b"pending").unwrap();
-        for (known, operation, flags, window, length) in packets {
-            call.window = window;
-            let ports = if known { PORTS } else { Ports { host: window, guest: flags } };
-            with_bounded_allocation(|| call.say(ports, operation, flags, &vec![0; length]));
-            call.hear();
+        let mut guest = Guest::connected(4096);
+        guest.host.write_all(b"pending").unwrap();
+        for (known, op, flags, buf_alloc, length) in packets {
+            guest.buf_alloc = buf_alloc;
+            let ports = if known { PORTS } else { Ports { host: buf_alloc, guest: flags } };
+            with_bounded_allocation(|| guest.send(ports, op, flags, &vec![0; length]));
+            guest.receive();
         }
-        prop_assert!(lock(&call.device.switchboard.lines).connections.len() <= 1);
+        prop_assert!(guest.device.muxer.connection_count() <= 1);
     }
 }

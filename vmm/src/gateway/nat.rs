@@ -1,6 +1,7 @@
-//! Where a guest's traffic may go.
+//! The gateway's address translation: which address the host dials for a destination of the guest's, and which source
+//! the guest sees for a client of a published port. These limits hold whatever the container's egress policy says.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use bulkhead_protocol::Interface;
 use ipnet::Ipv4Net;
@@ -8,50 +9,48 @@ use ipnet::Ipv4Net;
 use crate::egress::is_ordinary;
 use crate::network::Settings;
 
+/// Returns the subnet of `interface`, or only its own address if its prefix length is invalid.
 pub fn subnet(interface: &Interface) -> Ipv4Net {
     Ipv4Net::new(interface.address, interface.prefix).unwrap_or_else(|_| interface.address.into())
 }
 
-/// The address that the host dials when the guest, from `interface`, asks for `wanted`.
+/// Returns the address that the host dials when the guest sends to `wanted` from `interface`, or `None` if that is
+/// unreachable.
 pub fn destination(
     settings: &Settings,
     interface: &Interface,
     wanted: Ipv4Addr,
 ) -> Option<Ipv4Addr> {
-    let is_gateway = settings
-        .subnets
-        .iter()
-        .any(|subnet| subnet.hosts().next() == Some(wanted))
-        || wanted == interface.gateway;
-    let is_engines = || {
-        settings
+    if interface.internal {
+        return None;
+    }
+    // The first address of any of the daemon's networks is taken for its gateway, which stands for the host.
+    let is_gateway = wanted == interface.gateway
+        || settings
             .subnets
             .iter()
-            .any(|subnet| subnet.contains(&wanted))
-            || subnet(interface).contains(&wanted)
+            .any(|subnet| subnet.hosts().next() == Some(wanted));
+    // The other addresses there are containers', which are reached over links or not at all.
+    let is_container = subnet(interface).contains(&wanted)
+        || settings
+            .subnets
+            .iter()
+            .any(|subnet| subnet.contains(&wanted));
+    let address = if is_gateway {
+        settings.host?
+    } else if is_container {
+        return None;
+    } else {
+        wanted
     };
-    let address = match () {
-        () if interface.internal => None,
-        () if is_gateway => settings.host,
-        () if is_engines() => None,
-        () => Some(wanted),
-    };
-    address.filter(|address| is_ordinary(*address))
+    is_ordinary(address).then_some(address)
 }
 
-/// The address that a client of a published port appears to have. One that the guest could not answer, or would take
-/// for a neighbour's, appears as the gateway.
-pub fn apparent_source(
-    settings: &Settings,
-    interface: &Interface,
-    client: std::net::IpAddr,
-) -> Ipv4Addr {
+/// Returns the source address that the guest sees for a client of a published port. A client that the guest could not
+/// answer at its real address, or would take for another container, appears as the gateway.
+pub fn apparent_source(settings: &Settings, interface: &Interface, client: IpAddr) -> Ipv4Addr {
     match client.to_canonical() {
-        std::net::IpAddr::V4(client)
-            if destination(settings, interface, client) == Some(client) =>
-        {
-            client
-        }
+        IpAddr::V4(client) if destination(settings, interface, client) == Some(client) => client,
         _ => interface.gateway,
     }
 }
