@@ -9,6 +9,7 @@ mod balloon;
 mod boot;
 mod cgroup;
 mod changes;
+mod connection;
 mod copy;
 mod disks;
 mod error;
@@ -19,6 +20,7 @@ mod netlink;
 mod network;
 mod process;
 mod root;
+mod runtime;
 mod server;
 mod top;
 mod users;
@@ -36,7 +38,7 @@ fn main() {
         eprintln!("oci-init runs only as PID 1 of a Bulkhead guest");
         std::process::exit(2);
     }
-    let Err(failure) = boot::set_up().and_then(|()| server::serve());
+    let Err(failure) = boot::set_up().and_then(|()| runtime::block_on(server::serve()));
     // The kernel panics when PID 1 exits, and the host reports the console.
     error::log(failure);
     std::process::exit(1);

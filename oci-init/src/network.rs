@@ -139,10 +139,10 @@ pub fn traffic() -> BTreeMap<String, [u64; 8]> {
 
 /// Waits until closed TCP sockets have sent their data, or for [`SEND_TIMEOUT`]. Programs close a socket and exit, and
 /// leave the rest to the kernel, which here is about to end. No event tells when it has finished, so this polls.
-pub fn wait_until_sent() {
+pub async fn wait_until_sent() {
     let deadline = Instant::now() + SEND_TIMEOUT;
     while has_unsent_data() && Instant::now() < deadline {
-        std::thread::sleep(SEND_POLL_INTERVAL);
+        tokio::time::sleep(SEND_POLL_INTERVAL).await;
     }
 }
 

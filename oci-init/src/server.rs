@@ -1,23 +1,25 @@
-//! Listens on vsock, and handles each of the host's requests on a thread of its own.
+//! Listens on vsock, and dispatches the host's requests. Those about processes are served by tasks on the runtime. The
+//! others block in the kernel, so each gets a thread, which takes the connection with it.
 
 use std::convert::Infallible;
 use std::io::{self, BufWriter, Write};
+use std::os::fd::OwnedFd;
+use std::sync::RwLock;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, RwLock};
-use std::thread;
 
 use bulkhead_protocol::frame::{self, DataReader, DataWriter, MAX_DATA};
+use bulkhead_protocol::warm::WarmRequest;
 use bulkhead_protocol::{
-    Extraction, INIT_PORT, PathStatus, Preparation, READY_PORT, Reply, Request,
+    Extraction, INIT_PORT, PathStatus, Placement, Preparation, READY_PORT, Reply, Request,
 };
-use libc::{VMADDR_CID_ANY, VMADDR_CID_HOST};
 use serde::Serialize;
 use socket2::{Domain, SockAddr, Socket, Type};
+use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockListener, VsockStream};
 
 use crate::error::{self, Context};
 use crate::{
-    archive, balloon, boot, cgroup, changes, copy, disks, file_ops, mounts, network, process, root,
-    top, warm,
+    archive, balloon, boot, cgroup, changes, connection, copy, disks, file_ops, mounts, network,
+    process, root, runtime, top, warm,
 };
 
 /// Each copy holds this for reading and `Finish` takes it for writing, so that a copy which is under way outlasts the
@@ -31,22 +33,26 @@ static COMMITS: RwLock<()> = RwLock::new(());
 const BACKLOG: i32 = 1024;
 
 /// Tells the host that the guest has booted, and serves its requests for ever.
-pub fn serve() -> Reply<Infallible> {
+pub async fn serve() -> Reply<Infallible> {
     let open = || Socket::new(Domain::VSOCK, Type::STREAM, None).context("open a vsock socket");
+    // `VsockListener::bind` would give a backlog of only 128.
     let listener = open()?;
     listener
         .bind(&SockAddr::vsock(VMADDR_CID_ANY, INIT_PORT))
         .and_then(|()| listener.listen(BACKLOG))
         .context("listen on vsock")?;
+    let listener = VsockListener::from(OwnedFd::from(listener));
+    // This may block, since there is no other task yet.
     open()?
         .connect(&SockAddr::vsock(VMADDR_CID_HOST, READY_PORT))
         .context("greet the host")?;
     loop {
-        let accepted = listener.accept().and_then(|(connection, _)| {
-            thread::Builder::new()
-                .spawn(move || log_unless_disconnected(handle(&Arc::new(connection))))
-        });
-        error::log_if_failed(accepted.context("accept a request"));
+        match listener.accept().await.context("accept a request") {
+            Ok((host, _)) => {
+                tokio::spawn(async { log_unless_disconnected(handle(host).await) });
+            }
+            Err(failure) => error::log(failure),
+        }
     }
 }
 
@@ -64,69 +70,73 @@ fn log_unless_disconnected(served: io::Result<()>) {
 }
 
 /// Reads a connection's one request, and carries it out. The request's own failure goes to the host as its reply.
-fn handle(connection: &Arc<Socket>) -> io::Result<()> {
-    let host = &**connection;
-    let request = frame::receive(host)?;
-    let is_copy = matches!(
-        request,
-        Request::Export | Request::ReadArchive(_) | Request::WriteArchive(_)
-    );
-    let _copying = is_copy.then(|| COPIES.read());
-    let _committing = matches!(request, Request::Commit).then(|| COMMITS.read());
-    match request {
-        Request::Warm(request) => warm::handle(connection, request),
-        Request::Prepare(preparation) => frame::send(host, &prepare(&preparation)),
-        Request::Mount(wanted) => frame::send(host, &mounts::set_up(wanted)),
-        Request::FillMount(target) => frame::send(host, &mounts::fill(&target)),
-        Request::Run(workload) => process::run(connection, workload),
-        Request::Exec(exec) => process::exec(connection, *exec),
-        Request::Signal(signal) => frame::send(host, &process::signal_workload(signal)),
-        Request::Resize(name, size) => frame::send(host, &process::resize(&name, size)),
-        Request::SetLimits(limits) => frame::send(host, &cgroup::set_limits(&limits)),
-        Request::SetFrozen(frozen) => frame::send(host, &cgroup::set_frozen(frozen)),
-        Request::SetNetwork(wanted) => frame::send(host, &network::configure(wanted)),
-        Request::SetClock(time) => {
+async fn handle(mut host: VsockStream) -> io::Result<()> {
+    match connection::read_frame(&mut host).await?.message()? {
+        Request::Run(workload) => process::run(host, workload).await,
+        Request::Exec(exec) => process::exec(host, *exec).await,
+        Request::Signal(signal) => {
+            connection::send(&mut host, &process::signal_workload(signal)).await
+        }
+        Request::Resize(name, size) => {
+            connection::send(&mut host, &process::resize(&name, size)).await
+        }
+        Request::Warm(WarmRequest::PrepareCheckpoint) => {
+            connection::send(&mut host, &process::prepare_checkpoint().await).await
+        }
+        Request::Warm(WarmRequest::Resume(limits)) => process::resume(host, limits).await,
+        Request::Warm(WarmRequest::Rehearse(rehearsal)) => {
+            reply_on_thread(host, || warm::rehearse(*rehearsal))
+        }
+        Request::Warm(WarmRequest::BecomeTemplate) => reply_on_thread(host, balloon::detach),
+        Request::Warm(WarmRequest::FinishRestore(preparation)) => {
+            reply_on_thread(host, move || warm::finish_restore(&preparation))
+        }
+        Request::Prepare(preparation) => reply_on_thread(host, move || prepare(&preparation)),
+        Request::Mount(wanted) => reply_on_thread(host, || mounts::set_up(wanted)),
+        Request::FillMount(target) => reply_on_thread(host, move || mounts::fill(&target)),
+        Request::SetLimits(limits) => reply_on_thread(host, move || cgroup::set_limits(&limits)),
+        Request::SetFrozen(frozen) => reply_on_thread(host, move || cgroup::set_frozen(frozen)),
+        Request::SetNetwork(wanted) => reply_on_thread(host, || network::configure(wanted)),
+        Request::SetClock(time) => reply_on_thread(host, move || {
             let set = boot::set_clock(time);
             // This is the one request that comes regularly, so it serves as the balloon's timer.
             balloon::attach_if_worthwhile();
-            frame::send(host, &set)
+            set
+        }),
+        Request::Usage => reply_on_thread(host, cgroup::usage),
+        Request::StatPath(path) => reply_on_thread(host, move || stat_path(&path)),
+        Request::Processes => on_thread(host, list_processes),
+        Request::Changes => on_thread(host, list_changes),
+        Request::Export => on_thread(host, export),
+        Request::ReadArchive(path) => on_thread(host, move |host| read_archive(host, &path)),
+        Request::WriteArchive(extraction) => {
+            on_thread(host, move |host| write_archive(host, &extraction))
         }
-        Request::Usage => frame::send(host, &cgroup::usage()),
-        Request::Processes => reply_then(host, || {
-            for process in top::list()? {
-                frame::send(host, &process)?;
-            }
-            Ok(())
-        }),
-        Request::Changes => reply_then(host, || {
-            changes::list(&mut |change| frame::send(host, &change))
-        }),
-        Request::Export => reply_then(host, || {
-            send_tar(host, root::OVERLAY, |sink| {
-                archive::pack("/".as_ref(), "".as_ref(), sink)
-            })
-        }),
-        Request::StatPath(path) => frame::send(host, &stat_path(&path)),
-        Request::ReadArchive(path) => reply_twice(host, stat_path(&path), || {
-            send_tar(host, mounts::copy_root(), |sink| copy::pack(&path, sink))
-        }),
-        Request::WriteArchive(extraction) => write_archive(host, &extraction),
-        Request::ApplyLayer => reply_then(host, || disks::apply_layer(DataReader::new(host))),
-        Request::Commit => reply_then(host, || commit(host)),
-        Request::MakeLayer(placement) => reply_then(host, || {
-            send_tar(host, "/", |sink| {
-                file_ops::make_layer(&placement, host, sink)
-            })
-        }),
-        Request::ReadSources(patterns) => reply_then(host, || {
-            disks::with_image(|| {
-                send_tar(host, disks::IMAGE_TREE, |sink| {
-                    file_ops::pack_sources(&patterns, sink)
-                })
-            })
-        }),
-        Request::Finish => finish(host),
+        Request::ApplyLayer => on_thread(host, apply_layer),
+        Request::Commit => on_thread(host, commit),
+        Request::MakeLayer(placement) => on_thread(host, move |host| make_layer(host, &placement)),
+        Request::ReadSources(patterns) => {
+            on_thread(host, move |host| read_sources(host, &patterns))
+        }
+        Request::Finish => on_thread(host, finish),
     }
+}
+
+/// Hands the connection to `serve`, on a thread of its own.
+fn on_thread(
+    host: VsockStream,
+    serve: impl FnOnce(&Socket) -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let host = connection::into_blocking(host)?;
+    runtime::spawn_thread(Box::new(move || log_unless_disconnected(serve(&host))))
+}
+
+/// Runs `work` on a thread of its own, and sends its result as the only reply.
+fn reply_on_thread<T: Serialize>(
+    host: VsockStream,
+    work: impl FnOnce() -> Reply<T> + Send + 'static,
+) -> io::Result<()> {
+    on_thread(host, |host| frame::send(host, &work()))
 }
 
 /// Gives the guest the time and entropy, and mounts the container's root.
@@ -141,7 +151,39 @@ fn stat_path(path: &str) -> Reply<PathStatus> {
     root::in_chroot(mounts::copy_root(), || copy::status(path))
 }
 
+fn list_processes(host: &Socket) -> io::Result<()> {
+    reply_then(host, || {
+        for process in top::list()? {
+            frame::send(host, &process)?;
+        }
+        Ok(())
+    })
+}
+
+fn list_changes(host: &Socket) -> io::Result<()> {
+    reply_then(host, || {
+        changes::list(&mut |change| frame::send(host, &change))
+    })
+}
+
+fn export(host: &Socket) -> io::Result<()> {
+    let _copying = COPIES.read();
+    reply_then(host, || {
+        send_tar(host, root::OVERLAY, |sink| {
+            archive::pack("/".as_ref(), "".as_ref(), sink)
+        })
+    })
+}
+
+fn read_archive(host: &Socket, path: &str) -> io::Result<()> {
+    let _copying = COPIES.read();
+    reply_twice(host, stat_path(path), || {
+        send_tar(host, mounts::copy_root(), |sink| copy::pack(path, sink))
+    })
+}
+
 fn write_archive(host: &Socket, extraction: &Extraction) -> io::Result<()> {
+    let _copying = COPIES.read();
     let checked = root::in_chroot(mounts::copy_root(), || copy::check_destination(extraction));
     reply_twice(host, checked, || {
         root::in_chroot(mounts::copy_root(), || {
@@ -150,11 +192,36 @@ fn write_archive(host: &Socket, extraction: &Extraction) -> io::Result<()> {
     })
 }
 
+fn apply_layer(host: &Socket) -> io::Result<()> {
+    reply_then(host, || disks::apply_layer(DataReader::new(host)))
+}
+
 /// Waits for the host's end frame, and then sends the container's changes as a layer.
-fn commit(host: &Socket) -> Reply<()> {
-    io::copy(&mut DataReader::new(host), &mut io::sink())?;
-    disks::sync_scratch()?;
-    send_tar(host, "/", |sink| changes::CONTAINER.pack(sink))
+fn commit(host: &Socket) -> io::Result<()> {
+    let _committing = COMMITS.read();
+    reply_then(host, || {
+        io::copy(&mut DataReader::new(host), &mut io::sink())?;
+        disks::sync_scratch()?;
+        send_tar(host, "/", |sink| changes::CONTAINER.pack(sink))
+    })
+}
+
+fn make_layer(host: &Socket, placement: &Placement) -> io::Result<()> {
+    reply_then(host, || {
+        send_tar(host, "/", |sink| {
+            file_ops::make_layer(placement, host, sink)
+        })
+    })
+}
+
+fn read_sources(host: &Socket, patterns: &[String]) -> io::Result<()> {
+    reply_then(host, || {
+        disks::with_image(|| {
+            send_tar(host, disks::IMAGE_TREE, |sink| {
+                file_ops::pack_sources(patterns, sink)
+            })
+        })
+    })
 }
 
 /// Waits for the transfers that are under way and syncs the disk. The host ends the VM when it has the reply.

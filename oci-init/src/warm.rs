@@ -1,45 +1,34 @@
-//! Handles the requests for a guest that waits in the pool, or that is about to be saved or has been restored.
+//! Readies a guest that waits in the pool, or that has been restored from a checkpoint.
 //!
 //! A *rehearsal* is a trial start of a container on empty disks, which is then undone. An emulator translates code when
 //! it first meets it, and a kernel fills its caches on first use, so the real start is faster afterwards.
 
 use std::fs::{self, OpenOptions};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::sync::Arc;
+use std::os::unix::net::UnixStream;
 
-use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal, WarmRequest};
+use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal};
 use bulkhead_protocol::{Interfaces, Preparation, Reply, frame};
 use rustix::mount::MountFlags;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use socket2::{Domain, Socket, Type};
+use tokio_vsock::VsockStream;
 
 use crate::disks::{self, IMAGE_DRIVE, IMAGE_TREE, SCRATCH_DRIVE};
 use crate::error::{Context, check};
-use crate::{balloon, boot, cgroup, network, process, root, server};
-
-/// Carries out `request`, and replies on `host`.
-pub fn handle(host: &Arc<Socket>, request: WarmRequest) -> io::Result<()> {
-    let reply = match request {
-        WarmRequest::Rehearse(rehearsal) => rehearse(*rehearsal),
-        WarmRequest::BecomeTemplate => balloon::detach(),
-        WarmRequest::PrepareCheckpoint => process::prepare_checkpoint(),
-        WarmRequest::FinishRestore(preparation) => finish_restore(&preparation),
-        WarmRequest::Resume(limits) => return process::resume(host, &limits),
-    };
-    frame::send(&**host, &reply)
-}
+use crate::{boot, cgroup, network, process, root, runtime, server};
 
 /// Replaces what a restored guest has kept from the time of its checkpoint.
-fn finish_restore(preparation: &Preparation) -> Reply<()> {
+pub fn finish_restore(preparation: &Preparation) -> Reply<()> {
     boot::set_clock(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
     root::write_etc_files(&preparation.files)
 }
 
 /// Runs a rehearsal. A forked child does the work, so that its mounts and its changes to init's own state end with it.
-fn rehearse(rehearsal: Rehearsal) -> Reply<()> {
+pub fn rehearse(rehearsal: Rehearsal) -> Reply<()> {
     let (result_reader, result_writer) = io::pipe()?;
     // SAFETY: glibc keeps its allocator usable after `fork`, and no other request is under way to hold a lock.
     let pid = unsafe { libc::fork() };
@@ -75,8 +64,13 @@ fn start_trial_container(rehearsal: Rehearsal) -> Reply<()> {
     server::prepare(&rehearsal.preparation)?;
     let files = rehearsal.network.files.clone();
     network::configure(rehearsal.network)?;
-    let (ours, _unread) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
-    process::run(&Arc::new(ours), Box::new(rehearsal.workload))?;
+    // A unix socket stands in for the host. `VsockStream` only reads and writes it, so the same code runs as for a
+    // real start. The runtime is a new one, since the parent's shares its epoll instance with this process.
+    let (ours, _unread) = UnixStream::pair()?;
+    runtime::block_on(async {
+        let host = VsockStream::from(OwnedFd::from(ours));
+        Ok(process::run(host, Box::new(rehearsal.workload)).await?)
+    })?;
     network::configure(Interfaces {
         interfaces: Vec::new(),
         files,

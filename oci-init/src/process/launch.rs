@@ -1,11 +1,11 @@
 //! Forks a process into the container, and learns whether it got as far as executing its program.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, PipeReader, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread;
 
 use bulkhead_protocol::{Failure, Process, Reply, TerminalSize, Workload, frame};
@@ -13,13 +13,18 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitOptions, kill_process, kill_process_group, pidfd_open, waitpid,
+};
 use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::{
     ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces, unshare_unsafe,
 };
+use tokio::sync::oneshot;
 
+use super::endpoint::Endpoint;
 use super::{child_setup, exit_code};
+use crate::cgroup;
 use crate::error::{Context, check};
 
 /// What a new process is to the container.
@@ -45,13 +50,42 @@ pub struct Child {
     /// The process's id in init's PID namespace.
     pub pid: Pid,
     /// The master side of the process's terminal, if it has one.
-    pub terminal: Option<Arc<File>>,
+    pub terminal: Option<Arc<Endpoint>>,
     /// Where the process's input is written, if the host will send any.
-    pub stdin: Option<Arc<File>>,
+    pub stdin: Option<Arc<Endpoint>>,
     /// Standard output and then standard error, or the terminal alone.
-    pub outputs: Vec<Arc<File>>,
-    /// A pipe that gives one byte, the exit code, once the process has been reaped.
-    pub exit: PipeReader,
+    pub outputs: Vec<Arc<Endpoint>>,
+    /// Gives the exit code, once the process has been reaped.
+    pub exit: oneshot::Receiver<u8>,
+    /// Dropping this tells the process's [`ParentThread`] that the exit has been reported.
+    pub _reported: oneshot::Sender<()>,
+}
+
+impl Child {
+    /// Kills the process, with its process group if it still leads one.
+    pub fn kill(&self) {
+        // Both fail only if the process has just ended by itself.
+        let _ = kill_process_group(self.pid, Signal::KILL)
+            .or_else(|_| kill_process(self.pid, Signal::KILL));
+    }
+
+    /// Registers init's ends of the streams with the runtime: a terminal, or the three pipes in their usual order.
+    fn adopt_streams(&mut self, mut files: Vec<File>, process: &Process) -> io::Result<()> {
+        let register = |file| Endpoint::new(file).map(Arc::new);
+        let first = files.remove(0);
+        if process.terminal.is_some() {
+            let terminal = register(first)?;
+            self.stdin = process.stdin.then(|| terminal.clone());
+            self.outputs.push(terminal.clone());
+            self.terminal = Some(terminal);
+        } else if process.stdin {
+            self.stdin = Some(register(first)?);
+        }
+        for file in files {
+            self.outputs.push(register(file)?);
+        }
+        Ok(())
+    }
 }
 
 /// One end of the socket pair between init and a child that is being set up. The child sends init's ends of its
@@ -76,7 +110,7 @@ impl SetupSocket {
     }
 
     /// Waits until the child has executed its program or failed, and returns its streams or its failure.
-    fn receive(mut self) -> Reply<Vec<Arc<File>>> {
+    fn receive(mut self) -> Reply<Vec<File>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut first = [0];
@@ -91,7 +125,7 @@ impl SetupSocket {
         let mut failure = Vec::new();
         match control.drain().next() {
             Some(RecvAncillaryMessage::ScmRights(passed)) => {
-                streams.extend(passed.map(File::from).map(Arc::new));
+                streams.extend(passed.map(File::from));
             }
             _ if received.bytes == 0 => {
                 return Err(Failure::other("the process was killed while it started"));
@@ -120,45 +154,89 @@ pub fn set_terminal_size(terminal: impl AsFd, size: TerminalSize) -> Reply<()> {
 }
 
 /// Starts a process, and returns once it has executed its program.
-pub fn launch(role: Role) -> Reply<Child> {
-    let has_terminal = role.process().terminal.is_some();
-    let has_stdin = role.process().stdin;
-    let (ours, theirs) = UnixStream::pair()?;
-    let (exit, mut exit_writer) = io::pipe()?;
-    let (forked, fork_result) = mpsc::channel();
-    // A thread that has changed its PID namespace can start no other, so this one only forks and reaps. It reaps at
-    // once whatever happens to the streams, because a namespace cannot end while it has a zombie.
-    thread::Builder::new().spawn(move || {
-        let pid = fork(&role, SetupSocket(theirs));
-        // Neither send can matter if it fails: the receiver has then given up on the process.
-        let _ = forked.send(pid.clone());
-        if let Ok(pid) = pid
-            && let Ok(Some((_, status))) = waitpid(Some(pid), WaitOptions::empty())
-        {
-            let _ = exit_writer.write_all(&[exit_code(status)]);
-        }
-    })?;
-    let pid = fork_result.recv().map_err(Failure::other)??;
-    let mut outputs = SetupSocket(ours).receive()?;
-    // The first stream takes the input. A terminal is the output too.
-    let input = if has_terminal {
-        outputs[0].clone()
-    } else {
-        outputs.remove(0)
+pub async fn launch(role: Role) -> Reply<Child> {
+    let role = Arc::new(role);
+    let (started_sender, started) = oneshot::channel();
+    let (exit_sender, exit) = oneshot::channel();
+    let (reported_sender, reported) = oneshot::channel();
+    let parent = ParentThread {
+        role: role.clone(),
+        started: started_sender,
+        exit: exit_sender,
+        reported,
     };
-    Ok(Child {
+    thread::Builder::new().spawn(|| parent.run())?;
+    let Started { pid, streams } = started.await.map_err(Failure::other)??;
+    let mut child = Child {
         pid,
-        terminal: has_terminal.then(|| input.clone()),
-        stdin: has_stdin.then_some(input),
-        outputs,
+        terminal: None,
+        stdin: None,
+        outputs: Vec::new(),
         exit,
-    })
+        _reported: reported_sender,
+    };
+    if let Err(failure) = child
+        .adopt_streams(streams, role.process())
+        .context("watch the streams")
+    {
+        child.kill();
+        return Err(failure);
+    }
+    Ok(child)
 }
 
-/// Forks the child into the container's PID namespace. The calling thread's later children would be born there too.
-fn fork(role: &Role, socket: SetupSocket) -> Reply<Pid> {
+/// A process that has executed its program, as its [`ParentThread`] hands it over.
+struct Started {
+    pid: Pid,
+    streams: Vec<File>,
+}
+
+/// The thread that forks one process and reaps it.
+///
+/// It can do nothing else, because a thread that has changed its PID namespace can start no other thread. It must live
+/// as long as the process, which may have asked for a signal on its parent's death. It reaps at once whatever happens
+/// to the streams, because a PID namespace cannot end while it has a zombie.
+struct ParentThread {
+    role: Arc<Role>,
+    started: oneshot::Sender<Reply<Started>>,
+    exit: oneshot::Sender<u8>,
+    /// Is closed once the exit has been reported to the host.
+    reported: oneshot::Receiver<()>,
+}
+
+impl ParentThread {
+    /// No send here can matter if it fails: the receiver has then given up on the process.
+    fn run(self) {
+        let (pid, socket) = match fork(&self.role) {
+            Ok(forked) => forked,
+            Err(failure) => {
+                let _ = self.started.send(Err(failure));
+                return;
+            }
+        };
+        let streams = socket.receive();
+        // This keeps the mount namespace alive until the exit is reported. The namespace's last process would
+        // otherwise undo all its mounts before it could be reaped, with the client waiting.
+        let _mount_namespace = matches!(*self.role, Role::Workload(_))
+            .then(|| File::open(format!("/proc/{pid}/ns/mnt")));
+        let _ = self
+            .started
+            .send(streams.map(|streams| Started { pid, streams }));
+        if let Ok(Some((_, status))) = waitpid(Some(pid), WaitOptions::empty()) {
+            let _ = self.exit.send(exit_code(status));
+            // This returns when the sender is dropped, and never with a value.
+            let _ = self.reported.blocking_recv();
+        }
+    }
+}
+
+/// Forks the child into the container's PID namespace, where the calling thread's later children would be born too.
+/// Returns its pid and init's end of its setup socket. For the workload, this first sets the container's limits.
+fn fork(role: &Role) -> Reply<(Pid, SetupSocket)> {
+    let (ours, theirs) = UnixStream::pair()?;
     match role {
-        Role::Workload(_) => {
+        Role::Workload(workload) => {
+            cgroup::set_limits(&workload.limits)?;
             // SAFETY: the descriptor table is not unshared.
             unsafe { unshare_unsafe(UnshareFlags::NEWPID) }.context("make a PID namespace")?
         }
@@ -170,8 +248,9 @@ fn fork(role: &Role, socket: SetupSocket) -> Reply<Pid> {
     let pid = unsafe { libc::fork() };
     check(pid).context("fork")?;
     if let Some(pid) = Pid::from_raw(pid) {
-        return Ok(pid);
+        return Ok((pid, SetupSocket(ours)));
     }
+    let socket = SetupSocket(theirs);
     close_all_but(&socket);
     let Err(failure) = child_setup::run(role, &socket);
     // This fails only if init has stopped listening, and then it has a failure of its own to report.

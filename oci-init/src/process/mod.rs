@@ -2,27 +2,29 @@
 //! [`isolation`] run in the child, and [`streams`] relays its input and output.
 
 mod child_setup;
+mod endpoint;
 mod isolation;
 mod launch;
 mod streams;
 
 use std::collections::BTreeMap;
-use std::fs::File;
+
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bulkhead_protocol::{
-    ExecRequest, Exit, Failure, Limits, ProcessName, Reply, TerminalSize, Workload, frame,
+    ExecRequest, Exit, Failure, Limits, ProcessName, Reply, TerminalSize, Workload,
 };
 use rustix::process::{Pid, WaitStatus};
-use socket2::Socket;
+use tokio_vsock::VsockStream;
 
+use self::endpoint::Endpoint;
 use self::launch::Role;
 use self::streams::Streams;
 use crate::error::{Context, check};
-use crate::{affinity, cgroup, network};
+use crate::{affinity, cgroup, connection, network, runtime};
 
 /// How long the host may take to read what ended processes have left.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -32,7 +34,7 @@ struct Running {
     /// The process may already have been reaped. The guest has four million pids, so this one is not reused while the
     /// entry lingers.
     pid: Pid,
-    terminal: Option<Arc<File>>,
+    terminal: Option<Arc<Endpoint>>,
     streams: Arc<Streams>,
 }
 
@@ -56,37 +58,40 @@ pub fn exit_code(status: WaitStatus) -> u8 {
 }
 
 /// Serves a `Run` request, until the workload has ended.
-pub fn run(host: &Arc<Socket>, workload: Box<Workload>) -> io::Result<()> {
-    let role = cgroup::set_limits(&workload.limits).map(|()| Role::Workload(workload));
-    supervise(host, ProcessName::Workload, role, None)
+pub async fn run(host: VsockStream, workload: Box<Workload>) -> io::Result<()> {
+    supervise(host, ProcessName::Workload, Role::Workload(workload), None).await
 }
 
 /// Serves an `Exec` request, until its process has ended.
-pub fn exec(host: &Arc<Socket>, request: ExecRequest) -> io::Result<()> {
-    let role = workload_pid().map(|workload| Role::Exec {
-        process: request.process,
-        workload,
-    });
-    supervise(host, ProcessName::Exec(request.id), role, request.timeout)
+pub async fn exec(host: VsockStream, request: ExecRequest) -> io::Result<()> {
+    let role = match workload_pid() {
+        Ok(workload) => Role::Exec {
+            process: request.process,
+            workload,
+        },
+        Err(failure) => return refuse(host, failure).await,
+    };
+    supervise(host, ProcessName::Exec(request.id), role, request.timeout).await
 }
 
-/// Starts a process, replies, relays its streams and sends its exit. If `role` is a failure, that is the reply.
-fn supervise(
-    host: &Arc<Socket>,
+async fn refuse(mut host: VsockStream, failure: Failure) -> io::Result<()> {
+    connection::send(&mut host, &Reply::<()>::Err(failure)).await
+}
+
+/// Starts a process, replies, relays its streams and sends its exit.
+async fn supervise(
+    host: VsockStream,
     name: ProcessName,
-    role: Reply<Role>,
+    role: Role,
     timeout: Option<Duration>,
 ) -> io::Result<()> {
     let is_workload = name == ProcessName::Workload;
     let kills_before = is_workload.then(cgroup::out_of_memory_kills);
-    let mut child = match role.and_then(launch::launch) {
+    let mut child = match launch::launch(role).await {
         Ok(child) => child,
-        Err(failure) => return frame::send(&**host, &Reply::<()>::Err(failure)),
+        Err(failure) => return refuse(host, failure).await,
     };
     affinity::unpin();
-    // This keeps the mount namespace alive until the exit is sent. The namespace's last process would otherwise undo
-    // all its mounts before it could be reaped, with the client waiting.
-    let _mount_namespace = is_workload.then(|| File::open(format!("/proc/{}/ns/mnt", child.pid)));
     let streams = Streams::new(host, &mut child, &name);
     let entry = Running {
         pid: child.pid,
@@ -95,29 +100,29 @@ fn supervise(
     };
     running().insert(name.clone(), entry);
     HAS_RUN.fetch_or(is_workload, Ordering::SeqCst);
-    // The process runs on, and must be reaped, even if the host has gone.
-    let _ = frame::send(&**host, &Reply::Ok(()));
+    // The process runs on, and its output must be read, even if the host has gone.
+    let _ = streams.send(&Reply::Ok(())).await;
 
-    let exit = streams::relay(&streams, child, timeout);
+    let exit = streams::relay(&streams, &mut child, timeout).await;
     if is_workload {
-        network::wait_until_sent();
+        network::wait_until_sent().await;
     }
     let out_of_memory = kills_before.is_some_and(|before| cgroup::out_of_memory_kills() > before);
     // The host may answer the exit with the next run, which must find the name free.
     running().remove(&name);
-    let host = streams.host();
-    let sent = exit.and_then(|exit| {
-        frame::send(
-            &*host,
-            &Exit {
-                out_of_memory,
-                ..exit
-            },
-        )
-    });
+    let sent = match exit {
+        Ok(exit) => {
+            streams
+                .send(&Exit {
+                    out_of_memory,
+                    ..exit
+                })
+                .await
+        }
+        Err(error) => Err(error),
+    };
     PROCESS_FINISHED.notify_all();
-    // This ends the thread that waits for input. It fails only if the connection is gone, which ends that thread too.
-    let _ = host.shutdown(std::net::Shutdown::Both);
+    streams.stop_input();
     sent
 }
 
@@ -138,18 +143,21 @@ fn workload_streams() -> Reply<Arc<Streams>> {
 
 /// Freezes the workload, and waits until its output has been sent. Output that a snapshot held would be delivered
 /// twice: by this guest, and by the restored one.
-pub fn prepare_checkpoint() -> Reply<()> {
-    cgroup::set_frozen(true)?;
-    workload_streams().map(|streams| streams.flush())
+pub async fn prepare_checkpoint() -> Reply<()> {
+    runtime::unblock(|| cgroup::set_frozen(true)).await?;
+    workload_streams()?.flush().await;
+    Ok(())
 }
 
 /// Moves a restored workload's streams to the connection `host`, and thaws it.
-pub fn resume(host: &Arc<Socket>, limits: &Limits) -> io::Result<()> {
-    let moved = cgroup::set_limits(limits).and_then(|()| Ok(workload_streams()?.reconnect(host)?));
-    // The reply must come before any output.
-    frame::send(&**host, &moved)?;
-    moved
-        .and_then(|()| cgroup::set_frozen(false))
+pub async fn resume(host: VsockStream, limits: Limits) -> io::Result<()> {
+    let limited = runtime::unblock(move || cgroup::set_limits(&limits)).await;
+    match limited.and_then(|()| workload_streams()) {
+        Ok(streams) => streams.reconnect(host).await?,
+        Err(failure) => return refuse(host, failure).await,
+    }
+    runtime::unblock(|| cgroup::set_frozen(false))
+        .await
         .map_err(io::Error::other)
 }
 
@@ -174,7 +182,7 @@ pub fn resize(name: &ProcessName, size: TerminalSize) -> Reply<()> {
     }
 }
 
-/// Gives execs that died with the workload a moment to deliver their output.
+/// Gives execs that died with the workload a moment to deliver their output. This blocks, so it is not for a task.
 pub fn wait_for_streams() {
     // The VM ends next, whether or not the wait timed out.
     drop(
