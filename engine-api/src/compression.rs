@@ -1,4 +1,6 @@
-//! Undoes a stream's compression, which is told by its first bytes because media types and headers are not reliable.
+//! Decompresses layers, archives and build contexts, with a limit on how far they may expand.
+//!
+//! The format is detected from a stream's first bytes, because media types and headers are not reliable.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -7,26 +9,38 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use tokio::sync::mpsc;
+use tokio::task::{block_in_place, spawn_blocking};
 
-const CHUNK: usize = 64 << 10;
+pub use self::decompress_in_background as chunks; // ALIAS
+
+const CHUNK_SIZE: usize = 64 << 10;
+/// How many chunks a background thread may decompress before they are read.
+const CHUNKS_AHEAD: usize = 8;
 const XZ_MEMORY_LIMIT: u64 = 256 << 20;
-/// Twice what gzip can reach, on a file of zeros.
+/// How many bytes of output each byte of input allows. It is twice what gzip can reach, on a file of zeros.
 const MAX_RATIO: u64 = 2000;
-/// The other formats go far beyond that ratio on zeros, and real images do hold such files.
-const FREE_EXPANSION: u64 = 4 << 30;
+/// How many bytes of output are allowed besides. The other formats go far beyond `MAX_RATIO` on zeros, and real
+/// images do hold such files.
+const BASE_ALLOWANCE: u64 = 4 << 30;
 
-/// The compressed side of a stream. Each byte that is read earns the plain side more.
-struct Earning<R> {
+/// Enough bytes to detect any of the formats.
+const MAGIC_LENGTH: u64 = 10;
+/// gzip's two identification bytes, and the number of its one method, deflate.
+const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 0x08];
+
+/// Reads the compressed input, and adds `MAX_RATIO` to the allowance for each byte.
+struct CountingReader<R> {
     source: R,
     allowance: Rc<Cell<u64>>,
 }
 
-struct Spending<'a> {
-    plain: Box<dyn Read + 'a>,
+/// Reads the decompressed output, and fails once that has used up the allowance.
+struct LimitedReader<'a> {
+    decoder: Box<dyn Read + 'a>,
     allowance: Rc<Cell<u64>>,
 }
 
-impl<R: Read> Read for Earning<R> {
+impl<R: Read> Read for CountingReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
         self.allowance
@@ -35,77 +49,89 @@ impl<R: Read> Read for Earning<R> {
     }
 }
 
-impl Read for Spending<'_> {
+impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.plain.read(buffer)?;
-        let left = self.allowance.get().checked_sub(count as u64).ok_or_else(|| {
-            io::Error::other(format!("it expands over the limit of {FREE_EXPANSION} bytes plus {MAX_RATIO} times its size"))
-        })?;
+        let count = self.decoder.read(buffer)?;
+        let Some(left) = self.allowance.get().checked_sub(count as u64) else {
+            return Err(io::Error::other(format!(
+                "it expands over the limit of {BASE_ALLOWANCE} bytes plus {MAX_RATIO} times its size"
+            )));
+        };
         self.allowance.set(left);
         Ok(count)
     }
 }
 
+/// Returns whether `file` starts as gzip does. Its offset does not move.
 pub fn is_gzip(file: &File) -> bool {
-    let mut magic = [0; 3];
-    file.read_exact_at(&mut magic, 0).is_ok() && magic == [0x1f, 0x8b, 0x08]
+    let mut magic = [0; GZIP_MAGIC.len()];
+    block_in_place(|| file.read_exact_at(&mut magic, 0)).is_ok() && magic == GZIP_MAGIC
 }
 
-/// Fails once the stream has grown out of all proportion.
+/// Wraps a stream in gzip, zstd, xz, bzip2 or no compression. Reading fails once it has expanded over the limit.
 pub fn decompress<'a>(source: impl Read + 'a) -> io::Result<impl Read + 'a> {
-    let allowance = Rc::new(Cell::new(FREE_EXPANSION));
-    let plain = decoder(Earning {
+    let allowance = Rc::new(Cell::new(BASE_ALLOWANCE));
+    let decoder = detect_decoder(CountingReader {
         source,
         allowance: allowance.clone(),
     })?;
-    Ok(Spending { plain, allowance })
+    Ok(LimitedReader { decoder, allowance })
 }
 
-/// Every gzip member, zstd frame and so on is read, not only the first.
-fn decoder<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
+/// Returns a decoder for the format of `source`. It reads every gzip member, zstd frame and so on, not only the first.
+fn detect_decoder<'a>(mut source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
-    (&mut source).take(10).read_to_end(&mut magic)?;
-    let whole = BufReader::with_capacity(CHUNK, Cursor::new(magic.clone()).chain(source));
+    (&mut source).take(MAGIC_LENGTH).read_to_end(&mut magic)?;
+    let input = BufReader::with_capacity(CHUNK_SIZE, Cursor::new(magic.clone()).chain(source));
     Ok(match magic[..] {
-        [0x1f, 0x8b, 0x08, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(whole)),
-        // A frame, or a skippable frame.
+        _ if magic.starts_with(&GZIP_MAGIC) => {
+            Box::new(flate2::bufread::MultiGzDecoder::new(input))
+        }
+        // zstd may start with an ordinary frame or with a skippable one.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(zstd::Decoder::with_buffer(whole)?)
+            Box::new(zstd::Decoder::with_buffer(input)?)
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
             let decoder = liblzma::stream::Stream::new_stream_decoder(
                 XZ_MEMORY_LIMIT,
                 liblzma::stream::CONCATENATED,
             )?;
-            Box::new(liblzma::bufread::XzDecoder::new_stream(whole, decoder))
+            Box::new(liblzma::bufread::XzDecoder::new_stream(input, decoder))
         }
+        // bzip2's signature and block size, and the start of the first block's magic number.
         [b'B', b'Z', b'h', b'1'..=b'9', 0x31, 0x41, 0x59, ..] => {
-            Box::new(bzip2::bufread::MultiBzDecoder::new(whole))
+            Box::new(bzip2::bufread::MultiBzDecoder::new(input))
         }
-        _ => Box::new(whole),
+        _ => Box::new(input),
     })
 }
 
-/// The plain bytes of `source`, in chunks from a thread that stays a little ahead. An error is the last item.
-pub fn chunks(source: impl Read + Send + 'static) -> mpsc::Receiver<io::Result<Vec<u8>>> {
-    let (sender, receiver) = mpsc::channel(8);
-    tokio::task::spawn_blocking(move || {
-        let pump = || {
-            let mut plain = decompress(source)?;
-            loop {
-                let mut chunk = Vec::with_capacity(CHUNK);
-                if (&mut plain).take(CHUNK as u64).read_to_end(&mut chunk)? == 0
-                    || sender.blocking_send(Ok(chunk)).is_err()
-                {
-                    return Ok(());
-                }
-            }
-        };
-        if let Err(error) = pump() {
+/// Decompresses `source` on a blocking thread, and returns the output in chunks. An error is the last item.
+pub fn decompress_in_background(
+    source: impl Read + Send + 'static,
+) -> mpsc::Receiver<io::Result<Vec<u8>>> {
+    let (sender, receiver) = mpsc::channel(CHUNKS_AHEAD);
+    spawn_blocking(move || {
+        if let Err(error) = send_chunks(source, &sender) {
+            // If the receiver has gone, nobody wants the output or the error.
             let _ = sender.blocking_send(Err(error));
         }
     });
     receiver
+}
+
+/// Sends the decompressed bytes until they end or the receiver has gone.
+fn send_chunks(source: impl Read, sender: &mpsc::Sender<io::Result<Vec<u8>>>) -> io::Result<()> {
+    let mut output = decompress(source)?;
+    loop {
+        let mut chunk = Vec::with_capacity(CHUNK_SIZE);
+        (&mut output)
+            .take(CHUNK_SIZE as u64)
+            .read_to_end(&mut chunk)?;
+        if chunk.is_empty() || sender.blocking_send(Ok(chunk)).is_err() {
+            return Ok(());
+        }
+    }
 }
 
 #[cfg(test)]

@@ -8,15 +8,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
-/// 64 lower-case hexadecimal digits.
+/// The number of hexadecimal digits in an id or a digest.
+const ID_LENGTH: usize = 64;
+/// The number of digits that Docker shows of an id.
+const SHORT_ID_LENGTH: usize = 12;
+
+/// The id of a container, a network or the like, or the digits of a digest: 64 lower-case hexadecimal digits.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Id(String);
 
 impl Id {
+    /// Makes a new id from the kernel's random numbers.
     pub fn random() -> Self {
         loop {
-            let id = Self(hex::encode(random_bytes::<32>()));
+            let id = Self(hex::encode(random_bytes::<{ ID_LENGTH / 2 }>()));
             // The short form becomes a host name, which must not look like a number.
             if id.short().parse::<f64>().is_err() {
                 return id;
@@ -28,18 +34,21 @@ impl Id {
         &self.0
     }
 
+    /// Returns the first digits, which is how Docker shows an id.
     pub fn short(&self) -> &str {
-        &self.0[..12]
+        &self.0[..SHORT_ID_LENGTH]
     }
 }
 
+/// Returns bytes that are random enough for a key. `N` must be at most 256, which `getrandom` never cuts short.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
-    // Up to 256 bytes, this fails only if a signal arrives before the kernel's pool is ready.
+    // At that size, the call fails only if a signal arrives before the kernel's pool is ready.
     while rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty()).is_err() {}
     bytes
 }
 
+/// Returns whether `text` is one or more lower-case hexadecimal digits.
 pub fn is_hexadecimal(text: &str) -> bool {
     !text.is_empty()
         && text
@@ -47,11 +56,16 @@ pub fn is_hexadecimal(text: &str) -> bool {
             .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
+/// Returns whether `text` has the form of a whole [`Id`].
+pub fn is_full_id(text: &str) -> bool {
+    text.len() == ID_LENGTH && is_hexadecimal(text)
+}
+
 impl TryFrom<String> for Id {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self, Error> {
-        if text.len() == 64 && is_hexadecimal(&text) {
+        if is_full_id(&text) {
             Ok(Self(text))
         } else {
             Err(Error::Invalid(format!("invalid id {text:?}")))
@@ -65,18 +79,20 @@ impl fmt::Display for Id {
     }
 }
 
+/// A SHA-256 digest, written `sha256:` and its digits. No other algorithm is supported.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Digest(Id);
 
 impl Digest {
+    /// Computes the digest of `bytes`.
     pub fn of(bytes: &[u8]) -> Self {
         let mut hasher = Hasher::default();
         hasher.update(bytes);
         hasher.finish()
     }
 
-    /// Without the algorithm.
+    /// Returns the digits, without the `sha256:` before them.
     pub fn id(&self) -> &Id {
         &self.0
     }
@@ -117,8 +133,10 @@ impl fmt::Display for Digest {
     }
 }
 
+/// Computes a [`Digest`] of bytes that arrive piece by piece.
 pub struct Hasher {
     context: Context,
+    /// How many bytes have been hashed.
     pub length: u64,
 }
 
@@ -143,11 +161,13 @@ impl io::Write for Hasher {
 }
 
 impl Hasher {
+    /// Hashes the next piece.
     pub fn update(&mut self, bytes: &[u8]) {
         self.context.update(bytes);
         self.length += bytes.len() as u64;
     }
 
+    /// Returns the digest of all the pieces.
     pub fn finish(self) -> Digest {
         Digest(Id(hex::encode(self.context.finish())))
     }

@@ -1,4 +1,6 @@
-//! Image names: `[registry/]path[:tag][@digest]`.
+//! Image references, `[registry/]path[:tag][@digest]`, with the grammar, defaults and errors of Docker's.
+//!
+//! oci-client has a parser too. docs/images.md says which names it gets wrong.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,14 +8,20 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use crate::digest::{Digest, is_hexadecimal};
+use crate::digest::{Digest, is_full_id};
 use crate::error::{Error, Result};
 
+/// The registry of a name that gives none.
 pub const DOCKER_HUB: &str = "docker.io";
-const OFFICIAL: &str = "library/";
+/// The namespace on Docker Hub of a name that gives none.
+pub const OFFICIAL_PREFIX: &str = "library/";
+const DEFAULT_TAG: &str = "latest";
+/// The limit on a repository's full name, with its registry.
 const MAX_NAME_LENGTH: usize = 255;
 
+/// A regular expression that is compiled at its first use. One that does not compile matches nothing.
 type Pattern = LazyLock<Option<Regex>>;
+/// A host name or a bracketed IPv6 address, and an optional port.
 static DOMAIN: Pattern = LazyLock::new(|| {
     let label = "[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?";
     Regex::new(&format!(
@@ -21,47 +29,48 @@ static DOMAIN: Pattern = LazyLock::new(|| {
     ))
     .ok()
 });
-static COMPONENT: Pattern =
+static PATH_COMPONENT: Pattern =
     LazyLock::new(|| Regex::new("^[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*$").ok());
 static TAG: Pattern = LazyLock::new(|| Regex::new(r"^\w[\w.-]{0,127}$").ok());
 
-fn fits(pattern: &Pattern, text: &str) -> bool {
+fn is_match(pattern: &Pattern, text: &str) -> bool {
     pattern
         .as_ref()
         .is_some_and(|pattern| pattern.is_match(text))
 }
 
-fn malformed(detail: &str) -> Error {
-    Error::Invalid(format!("invalid reference format{detail}"))
+fn invalid_format(reason: impl fmt::Display) -> Error {
+    Error::Invalid(format!("invalid reference format: {reason}"))
 }
 
-/// The registry that an address such as `https://index.docker.io/v1/` or `lab.example:5000` stands for.
+/// Returns the registry that an address such as `https://index.docker.io/v1/` or `lab.example:5000` stands for.
 pub fn domain_of(address: &str) -> Result<&str> {
-    let rest = ["https://", "http://"]
+    let without_scheme = ["https://", "http://"]
         .iter()
         .find_map(|scheme| address.strip_prefix(scheme))
         .unwrap_or(address);
-    match rest.split('/').next().unwrap_or_default() {
+    match without_scheme.split('/').next().unwrap_or_default() {
         "index.docker.io" | "registry-1.docker.io" => Ok(DOCKER_HUB),
-        domain if fits(&DOMAIN, domain) => Ok(domain),
+        domain if is_match(&DOMAIN, domain) => Ok(domain),
         _ => Err(Error::Invalid(format!(
             "invalid registry address {address:?}"
         ))),
     }
 }
 
-/// The registry that `name` starts with, or Docker Hub, and the rest of it.
+/// Splits `name` into the registry that it starts with, or else Docker Hub, and the rest. Neither is validated.
 pub fn split_domain(name: &str) -> (&str, &str) {
     let is_domain = |first: &str| {
         first.contains(['.', ':']) || first == "localhost" || first.contains(char::is_uppercase)
     };
-    match name.split_once('/').filter(|(first, _)| is_domain(first)) {
+    match name.split_once('/') {
         Some(("index.docker.io", path)) => (DOCKER_HUB, path),
-        other => other.unwrap_or((DOCKER_HUB, name)),
+        Some((first, path)) if is_domain(first) => (first, path),
+        _ => (DOCKER_HUB, name),
     }
 }
 
-/// A registry and a path in it, both in full.
+/// A registry and a path in it, both in full, such as `docker.io/library/busybox`. The path is safe in a URL.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Repository {
     domain: String,
@@ -72,22 +81,23 @@ impl Repository {
     fn parse(name: &str) -> Result<Self> {
         let (domain, path) = split_domain(name);
         let path = if domain == DOCKER_HUB && !path.contains('/') {
-            format!("{OFFICIAL}{path}")
+            format!("{OFFICIAL_PREFIX}{path}")
         } else {
             path.to_owned()
         };
         if path.contains(char::is_uppercase) {
-            return Err(malformed(&format!(
-                ": repository name ({path}) must be lowercase"
+            return Err(invalid_format(format_args!(
+                "repository name ({path}) must be lowercase"
             )));
         }
-        if domain.len() + path.len() >= MAX_NAME_LENGTH {
-            return Err(malformed(&format!(
-                ": repository name must not be more than {MAX_NAME_LENGTH} characters"
+        if domain.len() + "/".len() + path.len() > MAX_NAME_LENGTH {
+            return Err(invalid_format(format_args!(
+                "repository name must not be more than {MAX_NAME_LENGTH} characters"
             )));
         }
-        if !fits(&DOMAIN, domain) || !path.split('/').all(|component| fits(&COMPONENT, component)) {
-            return Err(malformed(""));
+        let is_component = |component| is_match(&PATH_COMPONENT, component);
+        if !is_match(&DOMAIN, domain) || !path.split('/').all(is_component) {
+            return Err(Error::invalid("invalid reference format"));
         }
         Ok(Self {
             domain: domain.to_owned(),
@@ -95,24 +105,25 @@ impl Repository {
         })
     }
 
+    /// Returns the registry's host, with its port if it has one.
     pub fn domain(&self) -> &str {
         &self.domain
     }
 
+    /// Returns the repository's name within its registry, such as `library/busybox`.
     pub fn path(&self) -> &str {
         &self.path
     }
 
-    /// Without the parts that go without saying.
+    /// Returns the short form that Docker shows to users, without `docker.io/` and `library/`.
     pub fn familiar(&self) -> String {
         if self.domain != DOCKER_HUB {
             return self.to_string();
         }
-        self.path
-            .strip_prefix(OFFICIAL)
-            .filter(|name| !name.contains('/'))
-            .unwrap_or(&self.path)
-            .to_owned()
+        match self.path.strip_prefix(OFFICIAL_PREFIX) {
+            Some(name) if !name.contains('/') => name.to_owned(),
+            _ => self.path.clone(),
+        }
     }
 }
 
@@ -122,10 +133,11 @@ impl fmt::Display for Repository {
     }
 }
 
-/// Which of a repository's images.
+/// The part of a reference that picks one of a repository's images.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Version {
     Tag(String),
+    /// The digest of a manifest or an index in the registry, which is not the image's id.
     Digest(Digest),
 }
 
@@ -133,10 +145,12 @@ impl FromStr for Version {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text {
-            _ if text.contains(':') => text.parse().map(Self::Digest),
-            _ if fits(&TAG, text) => Ok(Self::Tag(text.to_owned())),
-            _ => Err(malformed(": invalid tag format")),
+        if text.contains(':') {
+            text.parse().map(Self::Digest)
+        } else if is_match(&TAG, text) {
+            Ok(Self::Tag(text.to_owned()))
+        } else {
+            Err(invalid_format("invalid tag format"))
         }
     }
 }
@@ -150,50 +164,61 @@ impl fmt::Display for Version {
     }
 }
 
+/// The full name of one image. Parsing fills in the defaults, and `Display` writes them out.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Reference {
     pub repository: Repository,
     pub version: Version,
 }
 
-/// The repository that `text` names, and the version if it names one. A digest wins over a tag.
+/// Parses a reference without giving it the default tag. If it has both a tag and a digest, the digest is returned.
 pub fn split(text: &str) -> Result<(Repository, Option<Version>)> {
-    if text.len() == 64 && is_hexadecimal(text) {
-        return Err(malformed(
-            ": a repository name cannot be 64 hexadecimal digits",
+    if is_full_id(text) {
+        return Err(invalid_format(
+            "a repository name cannot be 64 hexadecimal digits",
         ));
     }
-    let (rest, digest) = text
-        .split_once('@')
-        .map_or((text, None), |(rest, digest)| (rest, Some(digest)));
-    let tagged = rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
-    let repository = Repository::parse(tagged.map_or(rest, |(name, _)| name))?;
-    let tag = tagged.map(|(_, tag)| tag.parse()).transpose()?;
-    Ok((
-        repository,
-        digest
-            .map(|digest| digest.parse().map(Version::Digest))
-            .transpose()?
-            .or(tag),
-    ))
+    let (name_and_tag, digest) = match text.split_once('@') {
+        Some((name_and_tag, digest)) => (name_and_tag, Some(digest)),
+        None => (text, None),
+    };
+    let (name, tag) = match name_and_tag.rsplit_once(':') {
+        // A colon before a slash belongs to the registry's address.
+        Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
+        _ => (name_and_tag, None),
+    };
+    let repository = Repository::parse(name)?;
+    let mut version = tag.map(str::parse).transpose()?;
+    if let Some(digest) = digest {
+        version = Some(Version::Digest(digest.parse()?));
+    }
+    Ok((repository, version))
 }
 
 impl Reference {
+    /// Returns whether the reference has a tag, as opposed to a digest.
     pub fn is_tag(&self) -> bool {
         matches!(self.version, Version::Tag(_))
     }
 
-    /// For a name that the user gives to an image. Only a registry's manifest can vouch for a digest.
+    /// Checks a name that the user gives to an image. Only a registry's manifest can vouch for a digest.
     pub fn require_tag(&self) -> Result<()> {
-        self.is_tag()
-            .then_some(())
-            .ok_or_else(|| Error::invalid("refusing to create a tag with a digest reference"))
+        if !self.is_tag() {
+            return Err(Error::invalid(
+                "refusing to create a tag with a digest reference",
+            ));
+        }
+        Ok(())
     }
 
     fn suffix(&self) -> String {
-        format!("{}{}", if self.is_tag() { ':' } else { '@' }, self.version)
+        match &self.version {
+            Version::Tag(tag) => format!(":{tag}"),
+            Version::Digest(digest) => format!("@{digest}"),
+        }
     }
 
+    /// Returns the short form that Docker shows to users, such as `busybox:latest`.
     pub fn familiar(&self) -> String {
         self.repository.familiar() + &self.suffix()
     }
@@ -206,7 +231,7 @@ impl FromStr for Reference {
         let (repository, version) = split(text)?;
         Ok(Self {
             repository,
-            version: version.unwrap_or_else(|| Version::Tag("latest".to_owned())),
+            version: version.unwrap_or_else(|| Version::Tag(DEFAULT_TAG.to_owned())),
         })
     }
 }
@@ -259,6 +284,17 @@ mod tests {
         ] {
             assert!(name.parse::<Reference>().is_err(), "{name:?}");
         }
+    }
+
+    #[test]
+    fn a_first_component_with_a_capital_is_a_registry() {
+        let reference: Reference = "Lab/app".parse().unwrap();
+        assert_eq!(reference.repository.domain(), "Lab");
+    }
+
+    #[test]
+    fn a_tag_is_ascii() {
+        assert!("app:caf\u{e9}".parse::<Reference>().is_err());
     }
 
     proptest! {

@@ -8,10 +8,12 @@ use crate::error::Result;
 
 /// A VM with no network device and no container, which ends when it is dropped.
 pub trait BuilderVm: Send + Sync {
+    /// Returns the client of the VM's runner, through which layers are sent.
     fn runner(&self) -> &Runner;
 }
 
 /// Starts builder VMs.
 pub trait BuilderVms: Send + Sync {
+    /// Boots a new builder VM.
     fn start(&self) -> BoxFuture<'_, Result<Box<dyn BuilderVm>>>;
 }

@@ -1,47 +1,82 @@
-//! Which images there are, what they are called, and which layers are in use besides theirs.
+//! The catalog, in memory: which images there are, what they are called, and which layers are leased.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 
-use super::{Image, Pin, Reference};
-use crate::digest::{Digest, is_hexadecimal};
+use super::Image;
+use super::records::{ImageRecord, ReferenceRecord};
+use crate::digest::{Digest, is_full_id, is_hexadecimal};
 use crate::error::{Error, Result};
+use crate::reference::Reference;
+use crate::store::{Store, Table};
 
+/// A list of diff ids. While any clone of it lives, those layers and the disk built from them are not collected.
+pub type LayerLease = Arc<[Digest]>;
+
+/// The images and references mirror the database. The leases exist only here.
 #[derive(Default)]
 pub struct Catalog {
     pub images: BTreeMap<Digest, Arc<Image>>,
+    /// The id of the image that each tag or digest reference points to.
     pub references: BTreeMap<Reference, Digest>,
-    pins: Vec<Weak<[Digest]>>,
+    leases: Vec<Weak<[Digest]>>,
+}
+
+/// The result of looking up what a user typed.
+pub struct Found {
+    pub image: Arc<Image>,
+    /// The reference that matched, or `None` if the user gave an id.
+    pub reference: Option<Reference>,
 }
 
 impl Catalog {
-    /// The image, and the reference if `name` is one and not an id.
-    pub fn find(&self, name: &str) -> Result<(Arc<Image>, Option<Reference>)> {
+    /// Reads the images and references that the database holds.
+    pub fn load(store: &Store) -> Result<Self> {
+        let mut catalog = Self::default();
+        for (_, record) in store.load::<ImageRecord>(Table::Images)? {
+            let image = Image::from_record(record)?;
+            catalog.images.insert(image.id.clone(), image);
+        }
+        for (name, record) in store.load::<ReferenceRecord>(Table::References)? {
+            catalog.references.insert(name.parse()?, record.image_id);
+        }
+        Ok(catalog)
+    }
+
+    /// Looks `name` up as a reference, and then as an id or the unambiguous start of one.
+    pub fn find(&self, name: &str) -> Result<Found> {
         let reference = name.parse::<Reference>();
-        if let Some(image) = reference
-            .as_ref()
-            .ok()
-            .and_then(|reference| self.images.get(self.references.get(reference)?))
+        if let Ok(reference) = &reference
+            && let Some(id) = self.references.get(reference)
+            && let Some(image) = self.images.get(id)
         {
-            return Ok((image.clone(), reference.ok()));
+            return Ok(Found {
+                image: image.clone(),
+                reference: Some(reference.clone()),
+            });
         }
         let prefix = name.strip_prefix("sha256:").unwrap_or(name);
-        let mut found = self
+        let mut matches = self
             .images
             .values()
             .filter(|image| is_hexadecimal(prefix) && image.id.id().as_str().starts_with(prefix));
-        match (found.next(), found.next()) {
-            (Some(image), None) => Ok((image.clone(), None)),
-            _ if prefix.len() == 64 && is_hexadecimal(prefix) => {
-                Err(Error::NotFound(format!("No such image: sha256:{prefix}")))
-            }
-            _ => Err(Error::NotFound(format!(
-                "No such image: {}",
-                reference?.familiar()
-            ))),
+        if let Some(image) = matches.next()
+            && matches.next().is_none()
+        {
+            return Ok(Found {
+                image: image.clone(),
+                reference: None,
+            });
         }
+        let shown = if is_full_id(prefix) {
+            format!("sha256:{prefix}")
+        } else {
+            reference?.familiar()
+        };
+        Err(Error::NotFound(format!("No such image: {shown}")))
     }
 
+    /// Lists an image's tags and digest references.
     pub fn references_to(&self, id: &Digest) -> Vec<Reference> {
         self.references
             .iter()
@@ -50,20 +85,28 @@ impl Catalog {
             .collect()
     }
 
-    pub fn pin(&mut self, diff_ids: &[Digest]) -> Pin {
-        let pin = Pin::from(diff_ids);
-        if self.pins.len() == self.pins.capacity() {
-            self.pins.retain(|pin| pin.strong_count() > 0);
+    /// Returns the catalog's own copy of `image`, which knows its parent and tag time, or `image` if it is new.
+    pub fn current<'a>(&'a self, image: &'a Arc<Image>) -> &'a Arc<Image> {
+        self.images.get(&image.id).unwrap_or(image)
+    }
+
+    /// Leases these layers, whether or not they are stored yet.
+    pub fn lease(&mut self, diff_ids: &[Digest]) -> LayerLease {
+        let lease = LayerLease::from(diff_ids);
+        // Ended leases are cleared out only when the list would otherwise have to grow.
+        if self.leases.len() == self.leases.capacity() {
+            self.leases.retain(|lease| lease.strong_count() > 0);
         }
-        self.pins.push(Arc::downgrade(&pin));
-        pin
+        self.leases.push(Arc::downgrade(&lease));
+        lease
     }
 
-    pub fn pins(&self) -> Vec<Pin> {
-        self.pins.iter().filter_map(Weak::upgrade).collect()
+    /// Lists the leases that somebody still holds.
+    pub fn leases(&self) -> Vec<LayerLease> {
+        self.leases.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// The images that others were built on.
+    /// Returns the ids of the images that others were built on.
     pub fn parents(&self) -> HashSet<&Digest> {
         self.images
             .values()
@@ -71,7 +114,14 @@ impl Catalog {
             .collect()
     }
 
-    /// The image, its parent, and so on.
+    /// Iterates over the images that were built directly on this one.
+    pub fn children(&self, id: &Digest) -> impl Iterator<Item = &Arc<Image>> {
+        self.images
+            .values()
+            .filter(move |image| image.parent() == Some(id))
+    }
+
+    /// Iterates over the image, its parent, and so on.
     pub fn lineage(&self, id: &Digest) -> impl Iterator<Item = &Arc<Image>> {
         std::iter::successors(self.images.get(id), |image| {
             self.images.get(image.parent()?)

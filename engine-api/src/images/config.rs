@@ -1,21 +1,22 @@
 //! An image's configuration, in the format of the OCI image specification with Docker's additions.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::str::FromStr;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::Platform;
 use crate::digest::Digest;
-use crate::error::{Error, Result};
 use crate::filters::Labels;
 
-/// The values of a map that Go uses as a set.
+/// The JSON value `{}`. Go writes a set as a map whose values are all this.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Present {}
+pub struct EmptyObject {}
 
-/// How to run an image. A container's configuration is one of these too, merged with its image's.
+/// How to run an image: the `config` object of its configuration, and Docker's `Config`.
+///
+/// A container's configuration is one of these too, merged with its image's. Where `None` and an empty list both
+/// exist, they stand for Go's `null` and `[]`, which Docker tells apart.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct RunConfig {
@@ -26,19 +27,19 @@ pub struct RunConfig {
     pub attach_stdout: bool,
     pub attach_stderr: bool,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub exposed_ports: BTreeMap<String, Present>,
+    pub exposed_ports: BTreeMap<String, EmptyObject>,
     pub tty: bool,
     pub open_stdin: bool,
     pub stdin_once: bool,
     pub env: Vec<String>,
-    #[serde(deserialize_with = "word_or_words")]
+    #[serde(deserialize_with = "string_or_list")]
     pub cmd: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub healthcheck: Option<Healthcheck>,
     pub image: String,
-    pub volumes: Option<BTreeMap<String, Present>>,
+    pub volumes: Option<BTreeMap<String, EmptyObject>>,
     pub working_dir: String,
-    #[serde(deserialize_with = "word_or_words")]
+    #[serde(deserialize_with = "string_or_list")]
     pub entrypoint: Option<Vec<String>>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub network_disabled: bool,
@@ -53,7 +54,7 @@ pub struct RunConfig {
 }
 
 impl RunConfig {
-    /// What runs a command that is given as text.
+    /// Returns the program and arguments that run a command in shell form, as `SHELL` sets them.
     pub fn shell(&self) -> Vec<String> {
         if self.shell.is_empty() {
             vec!["/bin/sh".to_owned(), "-c".to_owned()]
@@ -63,7 +64,7 @@ impl RunConfig {
     }
 }
 
-/// Durations are nanoseconds, and zero means the image's value or the default.
+/// A `HEALTHCHECK`. Durations are in nanoseconds, and zero means the image's value or else the default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Healthcheck {
@@ -85,27 +86,27 @@ fn is_zero(number: &i64) -> bool {
     *number == 0
 }
 
-/// A command may be one string, which is then one argument.
-pub fn word_or_words<'de, D: Deserializer<'de>>(
+/// Reads a command that is either a list of arguments or one string, which is then its only argument.
+pub fn string_or_list<'de, D: Deserializer<'de>>(
     deserializer: D,
-) -> std::result::Result<Option<Vec<String>>, D::Error> {
+) -> Result<Option<Vec<String>>, D::Error> {
     #[derive(Deserialize)]
     #[serde(
         untagged,
         expecting = "Cmd and Entrypoint must be a string or an array of strings"
     )]
     enum Command {
-        Word(String),
-        Words(Vec<String>),
+        String(String),
+        List(Vec<String>),
     }
-    Ok(
-        Option::deserialize(deserializer)?.map(|command| match command {
-            Command::Word(word) => vec![word],
-            Command::Words(words) => words,
-        }),
-    )
+    Ok(match Option::deserialize(deserializer)? {
+        Some(Command::String(argument)) => Some(vec![argument]),
+        Some(Command::List(arguments)) => Some(arguments),
+        None => None,
+    })
 }
 
+/// The parts of an image's configuration that the daemon reads. The whole is kept as text, in the image's record.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct ImageConfig {
@@ -118,13 +119,13 @@ pub struct ImageConfig {
     pub docker_version: String,
     pub config: RunConfig,
     pub rootfs: RootFs,
-    pub history: Vec<Step>,
+    pub history: Vec<HistoryStep>,
 }
 
 /// One entry of an image's history.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Step {
+pub struct HistoryStep {
     #[serde(skip_serializing_if = "String::is_empty")]
     pub created: String,
     #[serde(skip_serializing_if = "String::is_empty")]
@@ -133,102 +134,31 @@ pub struct Step {
     pub author: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub comment: String,
+    /// Whether the step added no layer, as `ENV` does not.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub empty_layer: bool,
 }
 
+/// Parses an RFC 3339 time, as in the `created` fields.
 pub fn parse_time(text: &str) -> Option<SystemTime> {
     text.parse::<jiff::Timestamp>().ok()?.try_into().ok()
 }
 
+/// An image's layers.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct RootFs {
+    /// The digests of the layers' uncompressed tars, bottom first.
     pub diff_ids: Vec<Digest>,
 }
 
 impl ImageConfig {
+    /// Returns the platform that the image says it is for.
     pub fn platform(&self) -> Platform {
         Platform {
             os: self.os.clone(),
             architecture: self.architecture.clone(),
             variant: self.variant.clone(),
         }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Platform {
-    pub os: String,
-    pub architecture: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub variant: String,
-}
-
-impl Platform {
-    pub fn host() -> Self {
-        Self {
-            os: "linux".to_owned(),
-            architecture: "amd64".to_owned(),
-            variant: String::new(),
-        }
-    }
-
-    /// The architecture and variant, with aliases and defaults resolved.
-    fn cpu(&self) -> (&str, &str) {
-        match (self.architecture.as_str(), self.variant.as_str()) {
-            ("amd64" | "x86_64" | "x86-64", "" | "v1") => ("amd64", ""),
-            ("arm64" | "aarch64", "" | "v8") => ("arm64", ""),
-            ("i386", _) => ("386", ""),
-            ("arm", "") => ("arm", "v7"),
-            other => other,
-        }
-    }
-
-    /// How well an image for `offered` suits us: lower is better, and `None` is not at all.
-    pub fn distance(&self, offered: &Self) -> Option<u8> {
-        match (self.cpu(), offered.cpu()) {
-            _ if self.os != offered.os => None,
-            (wanted, offered) if wanted == offered => Some(0),
-            (("amd64", wanted), ("amd64", offered)) if offered < wanted => Some(1),
-            (("amd64", _), ("386", _)) => Some(2),
-            _ => None,
-        }
-    }
-}
-
-impl FromStr for Platform {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let lower = text.to_lowercase();
-        let (os, architecture, variant) = match lower.split('/').collect::<Vec<_>>()[..] {
-            [os @ ("linux" | "windows")] => (os, "amd64", ""),
-            [architecture] => ("linux", architecture, ""),
-            [os, architecture] => (os, architecture, ""),
-            [os, architecture, variant] => (os, architecture, variant),
-            _ => {
-                return Err(Error::Invalid(format!(
-                    "{text:?}: cannot parse platform specifier"
-                )));
-            }
-        };
-        Ok(Self {
-            os: os.to_owned(),
-            architecture: architecture.to_owned(),
-            variant: variant.to_owned(),
-        })
-    }
-}
-
-impl fmt::Display for Platform {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let separator = if self.variant.is_empty() { "" } else { "/" };
-        write!(
-            formatter,
-            "{}/{}{separator}{}",
-            self.os, self.architecture, self.variant
-        )
     }
 }

@@ -1,88 +1,151 @@
-//! New images on top of old ones, for builds and commits.
+//! Makes a new image from an old one and one more step, for builds, commits and imports.
 
 use std::sync::Arc;
 
 use bulkhead_vmm::client::FrameReader;
-use serde_json::json;
+use serde::Serialize;
 
-pub use super::roots::Stack;
-use super::{HeldLayer, Image, Images, Platform, RunConfig, Step};
+use super::config::HistoryStep;
+use super::register::LeasedLayer;
+pub use super::roots::DeltaStack;
+pub use super::roots::DeltaStack as Stack; // ALIAS
+use super::{Image, Images, Platform, RunConfig, to_sorted_json};
 use crate::digest::Digest;
 use crate::error::Result;
 
+/// What a new image is made of. The caller holds a lease on all its layers.
 pub struct Derivation<'a> {
-    /// None for `scratch`, or if a container has outlived its image.
+    /// This is `None` for `scratch`, or if a container has outlived its image.
     pub parent: Option<&'a Image>,
+    /// The diff ids of the layers that the step started from.
     pub below: &'a [Digest],
-    /// What the step adds to the layers below. The caller holds them all.
+    /// The diff id of the layer that the step adds, if it changed any files.
     pub layer: Option<&'a Digest>,
     pub platform: Platform,
     pub config: RunConfig,
-    /// Without a time, it is taken now.
-    pub step: Step,
+    /// The new entry of the history. If it has no time, it gets the present one.
+    pub step: HistoryStep,
 }
 
-impl Images {
-    pub fn derive(&self, derivation: Derivation) -> Result<Arc<Image>> {
-        let Derivation {
-            parent,
-            below,
-            layer,
-            platform,
-            config,
-            mut step,
-        } = derivation;
-        step.empty_layer = layer.is_none();
+/// An image's configuration, as this engine writes it.
+#[derive(Serialize)]
+struct ConfigDocument<'a> {
+    #[serde(flatten)]
+    platform: &'a Platform,
+    created: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    author: &'a str,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    comment: &'a str,
+    config: &'a RunConfig,
+    rootfs: RootFsDocument<'a>,
+    history: Vec<HistoryStep>,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "type", rename = "layers")]
+struct RootFsDocument<'a> {
+    diff_ids: Vec<&'a Digest>,
+}
+
+impl Derivation<'_> {
+    /// Returns the history of the layers below, followed by `step`.
+    fn history(&self, step: &HistoryStep) -> Vec<HistoryStep> {
+        let inherited = self.parent.map_or(&[][..], |parent| &parent.config.history);
+        // Readers pair steps with layers by counting, so a layer that has no step gets a blank one.
+        let explained_layers = inherited.iter().filter(|step| !step.empty_layer).count();
+        let created = match self.parent {
+            Some(parent) if !parent.config.created.is_empty() => &parent.config.created,
+            _ => &step.created,
+        };
+        let blank = HistoryStep {
+            created: created.clone(),
+            ..HistoryStep::default()
+        };
+        let mut history = vec![blank; self.below.len().saturating_sub(explained_layers)];
+        history.extend_from_slice(inherited);
+        history.push(step.clone());
+        history
+    }
+
+    /// Encodes the new image's configuration, whose digest will be its id.
+    fn encode(&self) -> Result<String> {
+        let mut step = self.step.clone();
+        step.empty_layer = self.layer.is_none();
         if step.created.is_empty() {
             step.created = jiff::Timestamp::now().to_string();
         }
-        let earlier = parent.map_or(&[][..], |parent| &parent.config.history);
-        // Readers pair steps with layers by counting, so each layer needs one.
-        let unexplained = below
-            .len()
-            .saturating_sub(earlier.iter().filter(|step| !step.empty_layer).count());
-        let created = parent
-            .map(|parent| &parent.config.created)
-            .filter(|time| !time.is_empty())
-            .unwrap_or(&step.created);
-        let blank = Step {
-            created: created.clone(),
-            ..Step::default()
-        };
-        let mut document = json!(platform);
-        document["config"] = json!(config);
-        document["rootfs"] =
-            json!({"type": "layers", "diff_ids": below.iter().chain(layer).collect::<Vec<_>>()});
-        document["history"] = json!(
-            std::iter::repeat_n(&blank, unexplained)
-                .chain(earlier)
-                .chain([&step])
-                .collect::<Vec<_>>()
-        );
-        for (field, text) in [
-            ("created", &step.created),
-            ("author", &step.author),
-            ("comment", &step.comment),
-        ] {
-            if !text.is_empty() {
-                document[field] = json!(text);
-            }
-        }
-        self.register(document.to_string(), parent.map(|parent| &parent.id))
+        to_sorted_json(&ConfigDocument {
+            platform: &self.platform,
+            created: &step.created,
+            author: &step.author,
+            comment: &step.comment,
+            config: &self.config,
+            rootfs: RootFsDocument {
+                diff_ids: self.below.iter().chain(self.layer).collect(),
+            },
+            history: self.history(&step),
+        })
+    }
+}
+
+impl Images {
+    /// Records a new image, without a name.
+    pub fn derive(&self, derivation: Derivation) -> Result<Arc<Image>> {
+        let parent = derivation.parent.map(|parent| &parent.id);
+        self.register(derivation.encode()?, parent)
     }
 
-    /// Stores the layer that a guest sends, or none if it sends nothing. The host only counts and hashes the bytes:
-    /// they are trusted no more than a registry's.
-    pub async fn receive_layer(&self, guest: &mut FrameReader) -> Result<Option<HeldLayer>> {
-        let (mut writer, mut is_empty) = (self.layer_writer()?, true);
+    /// Stores the layer that a guest sends, or returns `None` if it sends nothing.
+    ///
+    /// The host only counts and hashes the bytes: they are trusted no more than a registry's.
+    pub async fn receive_layer(&self, guest: &mut FrameReader) -> Result<Option<LeasedLayer>> {
+        let mut writer = self.layers.writer()?;
         while let Some(chunk) = guest.data().await? {
-            is_empty &= chunk.is_empty();
             writer.append(&chunk)?;
         }
-        (!is_empty).then(|| self.keep_layer(writer)).transpose()
+        if writer.length() == 0 {
+            return Ok(None);
+        }
+        self.add_layer(writer).map(Some)
     }
 
-    pub async fn empty_stack(&self) -> Result<Stack<'_>> {
-        self.roots.stack(&self.layers).await
+    /// Starts an image's disk with no layers, for a caller that adds them one at a time.
+    pub async fn empty_stack(&self) -> Result<DeltaStack<'_>> {
+        self.roots.empty_stack(&self.layers).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_configuration_keeps_the_released_bytes() {
+        let layer = Digest::of(b"");
+        let derivation = Derivation {
+            parent: None,
+            below: std::slice::from_ref(&layer),
+            layer: None,
+            platform: Platform::host(),
+            config: RunConfig::default(),
+            step: HistoryStep {
+                created: "TIME".to_owned(),
+                author: "me".to_owned(),
+                ..HistoryStep::default()
+            },
+        };
+        let expected = concat!(
+            r#"{"architecture":"amd64","author":"me","config":{"AttachStderr":false,"AttachStdin":false,"#,
+            r#""AttachStdout":false,"Cmd":null,"Domainname":"","Entrypoint":null,"Env":[],"Hostname":"","Image":"","#,
+            r#""Labels":{},"OnBuild":null,"OpenStdin":false,"StdinOnce":false,"Tty":false,"User":"","Volumes":null,"#,
+            r#""WorkingDir":""},"created":"TIME","#,
+            r#""history":[{"created":"TIME"},{"author":"me","created":"TIME","empty_layer":true}],"#,
+            r#""os":"linux","rootfs":{"diff_ids":["LAYER"],"type":"layers"}}"#,
+        );
+        assert_eq!(
+            derivation.encode().unwrap(),
+            expected.replace("LAYER", &layer.to_string())
+        );
     }
 }

@@ -1,36 +1,47 @@
-//! `docker history`.
+//! `docker history`: pairs the steps in an image's configuration with its layers and its ancestors.
 
 use std::time::SystemTime;
 
-use super::config::parse_time;
-use super::{Images, Reference, Step};
+use super::Images;
+use super::config::{HistoryStep, parse_time};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::lock;
+use crate::reference::Reference;
 
+/// One row of `docker history`.
 pub struct HistoryEntry {
-    pub step: Step,
+    pub step: HistoryStep,
     pub created: Option<SystemTime>,
+    /// The length of the tar of the layer that the step added, or zero if it added none.
     pub size: u64,
     /// The image that the step made, if this engine has it.
     pub image: Option<Digest>,
+    /// The tags of that image.
     pub tags: Vec<Reference>,
 }
 
 impl Images {
-    /// Newest first.
+    /// Lists the steps that made an image, newest first.
     pub fn history(&self, name: &str) -> Result<Vec<HistoryEntry>> {
         let catalog = lock(&self.catalog);
-        let (image, _) = catalog.find(name)?;
-        let mut diff_ids = image.config.rootfs.diff_ids.iter();
-        let entry = |step: &Step| HistoryEntry {
-            step: step.clone(),
-            created: parse_time(&step.created),
-            size: self.size_of(diff_ids.by_ref().take(usize::from(!step.empty_layer))),
-            image: None,
-            tags: Vec::new(),
-        };
-        let mut entries: Vec<_> = image.config.history.iter().map(entry).collect();
+        let image = catalog.find(name)?.image;
+        let mut diff_ids = image.diff_ids().iter();
+        let mut entries = Vec::new();
+        for step in &image.config.history {
+            let layer = if step.empty_layer {
+                None
+            } else {
+                diff_ids.next()
+            };
+            entries.push(HistoryEntry {
+                step: step.clone(),
+                created: parse_time(&step.created),
+                size: self.size_of(layer),
+                image: None,
+                tags: Vec::new(),
+            });
+        }
         entries.reverse();
         for (entry, ancestor) in entries.iter_mut().zip(catalog.lineage(&image.id)) {
             entry.image = Some(ancestor.id.clone());

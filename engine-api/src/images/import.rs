@@ -3,54 +3,70 @@
 use std::io::Read;
 use std::sync::Arc;
 
+use super::config::HistoryStep;
 use super::derive::Derivation;
-use super::{HeldLayer, Image, Images, Platform, Reference, RunConfig, Step};
+use super::register::LeasedLayer;
+use super::{Image, Images, Platform, RunConfig};
 use crate::compression;
 use crate::error::{Error, Result};
+use crate::reference::Reference;
 
+/// All that an imported image has besides its files.
 pub struct ImportRequest {
+    /// The tag to give it, if any.
     pub name: Option<Reference>,
+    /// The comment of its one history entry.
     pub comment: String,
     pub config: RunConfig,
     pub platform: Platform,
 }
 
 impl Images {
+    /// Imports the tar in `source`, which may be compressed. `source` is read on a thread where it may block.
     pub async fn import(
         &self,
         request: ImportRequest,
         source: impl Read + Send + 'static,
     ) -> Result<Arc<Image>> {
         self.check_arrival(request.name.as_slice())?;
-        let (mut chunks, mut writer) = (compression::chunks(source), self.layer_writer()?);
+        let mut chunks = compression::decompress_in_background(source);
+        let mut writer = self.layers.writer()?;
         while let Some(chunk) = chunks.recv().await {
-            writer.append(
-                &chunk.map_err(|error| Error::Invalid(format!("read the archive: {error}")))?,
-            )?;
+            let chunk =
+                chunk.map_err(|error| Error::Invalid(format!("read the archive: {error}")))?;
+            writer.append(&chunk)?;
         }
-        let imported = self.adopt(request, self.keep_layer(writer)?).await;
-        imported.inspect_err(|_| drop(self.collect_garbage()))
+        let layer = self.add_layer(writer)?;
+        let imported = self.image_from_layer(request, layer).await;
+        if imported.is_err() {
+            self.collect_garbage();
+        }
+        imported
     }
 
-    async fn adopt(&self, request: ImportRequest, layer: HeldLayer) -> Result<Arc<Image>> {
-        // Only a builder can tell whether it is a tar at all.
-        self.root_disk(&self.pin(std::slice::from_ref(&layer.diff_id)))
-            .await?;
+    async fn image_from_layer(
+        &self,
+        request: ImportRequest,
+        layer: LeasedLayer,
+    ) -> Result<Arc<Image>> {
+        // The disk is built first, since only a builder VM can tell whether the layer is a tar at all.
+        let lease = self.lease(std::slice::from_ref(&layer.diff_id));
+        self.root_disk(&lease).await?;
         let image = self.derive(Derivation {
             parent: None,
             below: &[],
             layer: Some(&layer.diff_id),
             platform: request.platform,
             config: request.config,
-            step: Step {
+            step: HistoryStep {
                 comment: request.comment,
-                ..Step::default()
+                ..HistoryStep::default()
             },
         })?;
-        if let Some(name) = &request.name {
-            self.give_name(&image.id.to_string(), name)?;
+        if let Some(tag) = &request.name {
+            self.tag_unchecked(&image.id.to_string(), tag)?;
         }
-        self.announce(&image, "import", &image.id, image.id.to_string());
+        self.publish_event(&image, "import");
         Ok(image)
     }
 }

@@ -1,299 +1,332 @@
-//! Layers, as they arrived or as they were pushed. They are the truth; the root disks are a cache built from them.
+//! The layers' files in `blobs/`, as they arrived or as they were pushed. The disks in `roots.rs` are only a cache
+//! built from these.
+//!
+//! Whoever adds or reads a layer must hold a lease on it, or the garbage collector (`gc.rs`) may delete it.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write as _};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io::{self, Write as _};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use bulkhead_vmm::disk;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use serde::{Deserialize, Serialize};
-use tempfile::{NamedTempFile, TempPath};
-use tokio::sync::mpsc;
+use tokio::task::{block_in_place, spawn_blocking};
 
-use crate::digest::{Digest, Hasher};
+use super::layer_reader::LayerReader;
+use super::layer_writer::{HashedFile, LayerWriter, PartialFile};
+use super::records::LayerRecord;
+use super::reservations::{Reservation, Reservations};
+use super::swept_directory::{self, MarkedFiles, SweptDirectory};
+use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::store::{Store, Table, Write};
 use crate::{compression, lock};
 
-/// No image's disk could hold a larger layer, so whoever sends one is only filling ours.
-pub fn check_size(bytes: u64) -> Result<()> {
-    if bytes > disk::SIZE {
-        return Err(Error::Invalid(format!(
-            "a layer is over the limit of {} bytes",
-            disk::SIZE
-        )));
-    }
-    Ok(())
+/// The stored layers, by diff id: the digest of the uncompressed tar, which the daemon has computed itself.
+pub struct Layers {
+    store: Arc<Store>,
+    blobs: SweptDirectory,
+    /// A copy of the database's table. It is never locked during I/O.
+    records: Mutex<HashMap<Digest, LayerRecord>>,
+    /// The diff ids of the layers whose files or records are being opened, replaced or deleted.
+    in_progress: Reservations<Digest>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Layer {
-    /// The digest of the file, which may be compressed.
-    blob: Digest,
-    /// The length of its tar.
+/// A layer's file in gzip, open for reading, with the digest and length of that file.
+pub struct GzipBlob {
+    pub file: File,
+    pub digest: Digest,
     pub size: u64,
 }
 
-/// Layers by diff id: the digest of the plain tar, which we have computed ourselves.
-pub struct Layers {
-    store: Arc<Store>,
-    directory: PathBuf,
-    known: Mutex<HashMap<Digest, Layer>>,
+/// A layer that the garbage collector has deleted.
+pub struct DeletedLayer {
+    pub diff_id: Digest,
+    /// The length of its uncompressed tar.
+    pub size: u64,
 }
 
-/// A layer's tar, which gives an error in place of its end unless it has the right digest.
-pub struct Tar {
-    chunks: mpsc::Receiver<io::Result<Vec<u8>>>,
-    hasher: Hasher,
-    diff_id: Digest,
-}
-
-/// A file on its way into the store, hashed as it is written. It is deleted if dropped.
-pub struct LayerWriter {
-    file: BufWriter<NamedTempFile>,
-    hasher: Hasher,
-}
-
-impl LayerWriter {
-    pub fn new(directory: &Path) -> Result<Self> {
-        let file = NamedTempFile::new_in(directory).context("create a file for the layer")?;
-        Ok(Self {
-            file: BufWriter::with_capacity(64 << 10, file),
-            hasher: Hasher::default(),
-        })
-    }
-
-    pub fn append(&mut self, chunk: &[u8]) -> Result<()> {
-        check_size(self.hasher.length + chunk.len() as u64)?;
-        self.write_all(chunk).context("write the layer")
-    }
-
-    /// The file, its digest and its length.
-    pub(super) fn finish(self) -> Result<(TempPath, Digest, u64)> {
-        let file = self
-            .file
-            .into_inner()
-            .map_err(io::IntoInnerError::into_error)
-            .context("write the layer")?;
-        let length = self.hasher.length;
-        Ok((file.into_temp_path(), self.hasher.finish(), length))
-    }
-}
-
-impl io::Write for LayerWriter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write(bytes)?;
-        self.hasher.update(&bytes[..written]);
-        Ok(written)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
-}
-
-impl Tar {
-    fn new(file: File, diff_id: &Digest) -> Self {
-        Self {
-            chunks: compression::chunks(file),
-            hasher: Hasher::default(),
-            diff_id: diff_id.clone(),
-        }
-    }
-
-    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
-        if let Some(chunk) = self.chunks.recv().await {
-            let chunk = chunk.context(format_args!("decompress layer {}", self.diff_id))?;
-            self.hasher.update(&chunk);
-            return check_size(self.hasher.length).map(|()| Some(chunk));
-        }
-        let found = std::mem::take(&mut self.hasher).finish();
-        if found == self.diff_id {
-            return Ok(None);
-        }
-        Err(Error::Internal(format!(
-            "layer verification failed: its diff id is {found}, not {}",
-            self.diff_id
-        )))
-    }
-
-    async fn verified_length(mut self) -> Result<u64> {
-        let mut length = 0;
-        while let Some(chunk) = self.next().await? {
-            length += chunk.len() as u64;
-        }
-        Ok(length)
-    }
+/// Layers and files that are about to be deleted. Dropping this without a call to `sweep` spares them.
+pub struct MarkedLayers<'a> {
+    layers: &'a Layers,
+    diff_ids: Reservation<'a, Digest>,
+    files: MarkedFiles<'a>,
 }
 
 impl Layers {
+    /// Reads the layers' records from the database.
     pub fn load(store: Arc<Store>) -> Result<Self> {
-        let known = store
-            .load(Table::Layers)?
-            .into_iter()
-            .map(|(key, layer)| Ok((key.parse()?, layer)))
-            .collect::<Result<_>>()?;
+        let mut records = HashMap::new();
+        for (diff_id, record) in store.load(Table::Layers)? {
+            records.insert(diff_id.parse()?, record);
+        }
         Ok(Self {
-            directory: store.directory("blobs")?,
-            known: Mutex::new(known),
+            blobs: SweptDirectory::new(block_in_place(|| store.directory("blobs"))?),
+            records: Mutex::new(records),
+            in_progress: Reservations::default(),
             store,
         })
     }
 
-    fn path(&self, layer: &Layer) -> PathBuf {
-        self.directory.join(layer.blob.id().as_str())
+    fn record(&self, diff_id: &Digest) -> Option<LayerRecord> {
+        lock(&self.records).get(diff_id).cloned()
     }
 
-    pub fn get(&self, diff_id: &Digest) -> Option<Layer> {
-        lock(&self.known).get(diff_id).cloned()
+    /// Returns the length of a layer's uncompressed tar. It never waits.
+    pub fn size(&self, diff_id: &Digest) -> Option<u64> {
+        Some(lock(&self.records).get(diff_id)?.size)
     }
 
+    /// Returns whether the layer has a record, after waiting for any sweep that has marked it.
+    pub fn is_recorded(&self, diff_id: &Digest) -> bool {
+        let _reservation = self.in_progress.reserve(diff_id.clone());
+        self.record(diff_id).is_some()
+    }
+
+    /// Returns whether the layer has both a record and a file, after waiting for any sweep that has marked it.
     pub fn has(&self, diff_id: &Digest) -> bool {
-        self.get(diff_id)
-            .is_some_and(|layer| self.path(&layer).exists())
+        let _reservation = self.in_progress.reserve(diff_id.clone());
+        self.record(diff_id)
+            .is_some_and(|record| block_in_place(|| self.blobs.file(&record.blob).exists()))
     }
 
+    /// Starts a file that can be added once it is whole.
     pub fn writer(&self) -> Result<LayerWriter> {
-        LayerWriter::new(&self.store.partial()?)
+        block_in_place(|| LayerWriter::new(&self.store.partial()?))
     }
 
-    /// Keeps `file`, whose digest is `blob`, if it holds the layer `diff_id`.
-    pub async fn add(&self, file: TempPath, blob: Digest, diff_id: &Digest) -> Result<()> {
-        let tar = Tar::new(File::open(&file).context("open the layer")?, diff_id);
-        let size = tar.verified_length().await?;
-        self.keep(file, diff_id, Layer { blob, size })
+    /// Stores a file that may be compressed, once it is verified to hold the layer `diff_id`.
+    pub async fn add(&self, blob: HashedFile, diff_id: &Digest) -> Result<()> {
+        let file = blob.file.open().context("open the layer")?;
+        let record = LayerRecord {
+            blob: blob.digest,
+            size: LayerReader::new(file, diff_id).verify().await?,
+        };
+        self.put(diff_id, blob.file, record)
     }
 
-    /// Keeps a tar that we have hashed ourselves, unless we have that layer.
-    pub fn add_plain(&self, file: TempPath, diff_id: &Digest, size: u64) -> Result<()> {
-        if self.has(diff_id) {
+    /// Stores an uncompressed tar, whose digest is therefore its diff id, unless that layer is already here.
+    pub fn add_uncompressed(&self, tar: HashedFile) -> Result<()> {
+        if self.has(&tar.digest) {
             return Ok(());
         }
-        self.keep(
-            file,
-            diff_id,
-            Layer {
-                blob: diff_id.clone(),
-                size,
-            },
-        )
+        let record = LayerRecord {
+            blob: tar.digest.clone(),
+            size: tar.size,
+        };
+        self.put(&tar.digest, tar.file, record)
     }
 
-    fn keep(&self, file: TempPath, diff_id: &Digest, layer: Layer) -> Result<()> {
-        tokio::task::block_in_place(|| File::open(&file)?.sync_all())
-            .context("write the layer to disk")?;
-        let (mut known, path) = (lock(&self.known), self.path(&layer));
-        file.persist(&path).context("store the layer")?;
-        // The record must not outlast a loss of power that the file's name does not.
-        tokio::task::block_in_place(|| File::open(&self.directory)?.sync_all())
-            .context("store the layer")?;
-        self.store
-            .commit([Write::put(Table::Layers, diff_id, &layer)?])?;
-        let replaced = known
-            .insert(diff_id.clone(), layer)
-            .map(|old| self.path(&old));
-        let _ = replaced.filter(|old| *old != path).map(fs::remove_file);
-        Ok(())
+    /// Makes `file` the layer's file, durably, and deletes any other that the layer had.
+    fn put(&self, diff_id: &Digest, file: PartialFile, record: LayerRecord) -> Result<()> {
+        block_in_place(|| {
+            file.open()
+                .and_then(|file| file.sync_all())
+                .context("write the layer to disk")?;
+            let _layer = self.in_progress.reserve(diff_id.clone());
+            // Until the record is there, a sweep would take the file for one that a crash left behind.
+            let _file = self.blobs.reserve(&record.blob);
+            file.persist(&self.blobs.file(&record.blob))
+                .context("store the layer")?;
+            // The record must not survive a loss of power that the file's name does not.
+            File::open(self.blobs.path())
+                .and_then(|directory| directory.sync_all())
+                .context("store the layer")?;
+            self.store
+                .commit([Write::put(Table::Layers, diff_id, &record)?])?;
+            let replaced = lock(&self.records).insert(diff_id.clone(), record.clone());
+            if let Some(replaced) = replaced
+                && replaced.blob != record.blob
+            {
+                self.delete_file(&replaced);
+            }
+            Ok(())
+        })
     }
 
-    /// Under the lock, because the file may be replaced by another with the same tar in it.
-    fn open_blob(&self, diff_id: &Digest) -> Result<(File, Layer)> {
+    fn delete_file(&self, record: &LayerRecord) {
+        let path = self.blobs.file(&record.blob);
+        if let Err(error) = block_in_place(|| swept_directory::delete(&path)) {
+            tracing::warn!("delete {}: {error}", path.display());
+        }
+    }
+
+    fn open_file(&self, diff_id: &Digest) -> Result<(File, LayerRecord)> {
         let missing =
             || Error::Internal(format!("layer {diff_id} is missing; pull the image again"));
-        let known = lock(&self.known);
-        let layer = known.get(diff_id).ok_or_else(missing)?;
-        match File::open(self.path(layer)) {
+        // Otherwise a push could replace the file with its gzip between the lookup and the open.
+        let _reservation = self.in_progress.reserve(diff_id.clone());
+        let record = self.record(diff_id).ok_or_else(missing)?;
+        match block_in_place(|| File::open(self.blobs.file(&record.blob))) {
+            Ok(file) => Ok((file, record)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(missing()),
-            file => Ok((
-                file.context(format_args!("open layer {diff_id}"))?,
-                layer.clone(),
-            )),
+            Err(error) => Err(error).context(format_args!("open layer {diff_id}")),
         }
     }
 
-    pub fn open(&self, diff_id: &Digest) -> Result<Tar> {
-        Ok(Tar::new(self.open_blob(diff_id)?.0, diff_id))
+    /// Opens a layer as an uncompressed tar.
+    pub fn open(&self, diff_id: &Digest) -> Result<LayerReader> {
+        let (file, _) = self.open_file(diff_id)?;
+        Ok(LayerReader::new(file, diff_id))
     }
 
-    /// The layer in gzip, which every registry takes, and that file's digest. It replaces a file in any other form,
-    /// so a layer is compressed once and has the same digest in every push.
-    pub async fn gzipped(&self, diff_id: &Digest) -> Result<(File, Digest)> {
-        let (file, Layer { blob, size }) = self.open_blob(diff_id)?;
+    /// Opens a layer in gzip, which every registry takes.
+    ///
+    /// A file in any other form is replaced by its gzip, so a layer is compressed once and has the same digest in
+    /// every push.
+    pub async fn open_gzip(&self, diff_id: &Digest) -> Result<GzipBlob> {
+        let (file, record) = self.open_file(diff_id)?;
         if compression::is_gzip(&file) {
-            return Ok((file, blob));
+            let metadata = block_in_place(|| file.metadata()).context("measure the layer")?;
+            return Ok(GzipBlob {
+                file,
+                digest: record.blob,
+                size: metadata.len(),
+            });
         }
-        let mut tar = Tar::new(file, diff_id);
+        let gzip = self.compress(LayerReader::new(file, diff_id)).await?;
+        let file = gzip.file.open().context("open the layer")?;
+        let record = LayerRecord {
+            blob: gzip.digest.clone(),
+            size: record.size,
+        };
+        self.put(diff_id, gzip.file, record)?;
+        Ok(GzipBlob {
+            file,
+            digest: gzip.digest,
+            size: gzip.size,
+        })
+    }
+
+    async fn compress(&self, mut tar: LayerReader) -> Result<HashedFile> {
         let mut encoder = GzEncoder::new(self.writer()?, Compression::default());
         while let Some(chunk) = tar.next().await? {
-            let compress = move || encoder.write_all(&chunk).map(|()| encoder);
-            encoder = tokio::task::spawn_blocking(compress)
+            encoder = spawn_blocking(move || encoder.write_all(&chunk).map(|()| encoder))
                 .await
                 .context("compress the layer")?
                 .context("write the layer")?;
         }
-        let (path, blob, _) = encoder.finish().context("write the layer")?.finish()?;
-        let file = File::open(&path).context("open the layer")?;
-        self.keep(
-            path,
-            diff_id,
-            Layer {
-                blob: blob.clone(),
-                size,
-            },
-        )?;
-        Ok((file, blob))
+        encoder.finish().context("write the layer")?.finish()
     }
 
-    /// Reads a layer through. One that has rotted on disk is dropped, so that the next pull fetches it.
-    pub async fn check(&self, diff_id: &Digest) -> Result<()> {
-        self.open(diff_id)?
-            .verified_length()
-            .await
-            .map(drop)
-            .map_err(|error| {
-                let _ = self
-                    .get(diff_id)
-                    .map(|layer| fs::remove_file(self.path(&layer)));
-                error.prefixed(
-                    "a stored layer was corrupt, and has been dropped; pull the image again",
-                )
-            })
+    /// Reads a layer to its end. If it is corrupt, its file is deleted so that the next pull fetches it.
+    pub async fn verify(&self, diff_id: &Digest) -> Result<()> {
+        let Err(error) = self.open(diff_id)?.verify().await else {
+            return Ok(());
+        };
+        if let Some(record) = self.record(diff_id) {
+            self.delete_file(&record);
+        }
+        Err(error
+            .prefixed("a stored layer was corrupt, and has been dropped; pull the image again"))
     }
 
-    /// Deletes all other layers, and returns their diff ids and sizes.
-    pub fn keep_only(&self, wanted: &HashSet<Digest>) -> Result<Vec<(Digest, u64)>> {
-        let mut known = lock(&self.known);
-        let unwanted: Vec<_> = known
-            .iter()
-            .filter(|(diff_id, _)| !wanted.contains(diff_id))
-            .map(|(diff_id, layer)| (diff_id.clone(), layer.size))
-            .collect();
-        self.store.commit(
-            unwanted
-                .iter()
-                .map(|(diff_id, _)| Write::delete(Table::Layers, diff_id)),
-        )?;
-        known.retain(|diff_id, _| wanted.contains(diff_id));
-        sweep(
-            &self.directory,
-            &known.values().map(|layer| self.path(layer)).collect(),
-        )?;
-        Ok(unwanted)
+    /// Lists the files for `mark`, including those that no record mentions.
+    pub fn list_files(&self) -> Result<Vec<PathBuf>> {
+        self.blobs.list()
+    }
+
+    /// Marks the layers that are not `in_use`, and those of `files` that no other layer has. It does no I/O.
+    pub fn mark(&self, mut files: Vec<PathBuf>, in_use: &HashSet<&Digest>) -> MarkedLayers<'_> {
+        let records = lock(&self.records);
+        let unused = records.keys().filter(|diff_id| !in_use.contains(diff_id));
+        let diff_ids = self.in_progress.reserve_available(unused.cloned());
+        let mut files_in_use = HashSet::new();
+        for (diff_id, record) in records.iter() {
+            let file = self.blobs.file(&record.blob);
+            if diff_ids.keys().contains(diff_id) {
+                // It may have been stored since the files were listed.
+                files.push(file);
+            } else {
+                files_in_use.insert(file);
+            }
+        }
+        MarkedLayers {
+            layers: self,
+            diff_ids,
+            files: self.blobs.mark(files, &files_in_use),
+        }
     }
 }
 
-/// Deletes the files in `directory` that are not `wanted`.
-pub fn sweep(directory: &Path, wanted: &HashSet<PathBuf>) -> Result<()> {
-    let sweep = || -> io::Result<()> {
-        for entry in fs::read_dir(directory)? {
-            Some(entry?.path())
-                .filter(|path| !wanted.contains(path))
-                .map_or(Ok(()), fs::remove_file)?;
+impl MarkedLayers<'_> {
+    /// Deletes the records and then the files, so that a crash in between leaves only files for the next sweep.
+    pub fn sweep(self) -> Result<Vec<DeletedLayer>> {
+        let diff_ids = self.diff_ids.keys();
+        if !diff_ids.is_empty() {
+            let delete = |diff_id| Write::delete(Table::Layers, diff_id);
+            self.layers.store.commit(diff_ids.iter().map(delete))?;
         }
-        Ok(())
-    };
-    sweep().context(format_args!("clean {}", directory.display()))
+        let deleted = lock(&self.layers.records)
+            .extract_if(|diff_id, _| diff_ids.contains(diff_id))
+            .map(|(diff_id, record)| DeletedLayer {
+                diff_id,
+                size: record.size,
+            })
+            .collect();
+        self.files.sweep()?;
+        Ok(deleted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use tempfile::TempDir;
+
+    use super::*;
+
+    fn layers() -> (Layers, TempDir) {
+        let root = tempfile::tempdir().unwrap();
+        let store = Arc::new(Store::open(root.path()).unwrap());
+        (Layers::load(store).unwrap(), root)
+    }
+
+    fn add(layers: &Layers, tar: &str) -> Digest {
+        let mut writer = layers.writer().unwrap();
+        writer.append(tar.as_bytes()).unwrap();
+        layers.add_uncompressed(writer.finish().unwrap()).unwrap();
+        Digest::of(tar.as_bytes())
+    }
+
+    fn mark_all(layers: &Layers) -> MarkedLayers<'_> {
+        layers.mark(layers.list_files().unwrap(), &HashSet::new())
+    }
+
+    #[test]
+    fn a_layer_that_arrives_again_during_its_sweep_is_there_afterwards() {
+        let (layers, _root) = layers();
+        let diff_id = add(&layers, "layer");
+        let marked = mark_all(&layers);
+        thread::scope(|scope| {
+            scope.spawn(|| add(&layers, "layer"));
+            assert_eq!(marked.sweep().unwrap().len(), 1);
+        });
+        assert!(layers.has(&diff_id));
+        assert!(Layers::load(layers.store.clone()).unwrap().has(&diff_id));
+    }
+
+    #[test]
+    fn a_sweep_in_progress_holds_up_neither_sizes_nor_other_layers() {
+        let (layers, _root) = layers();
+        let old = add(&layers, "old");
+        let marked = mark_all(&layers);
+        assert_eq!(layers.size(&old), Some(3));
+        let new = add(&layers, "new");
+        marked.sweep().unwrap();
+        assert!(layers.has(&new) && !layers.has(&old));
+    }
+
+    #[test]
+    fn of_two_sweeps_only_one_deletes_a_layer() {
+        let (layers, _root) = layers();
+        add(&layers, "layer");
+        let first = mark_all(&layers);
+        assert!(mark_all(&layers).sweep().unwrap().is_empty());
+        assert_eq!(layers.list_files().unwrap().len(), 1);
+        assert_eq!(first.sweep().unwrap().len(), 1);
+        assert!(layers.list_files().unwrap().is_empty());
+    }
 }

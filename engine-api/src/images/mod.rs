@@ -1,158 +1,104 @@
 //! Images: their names, their layers, and the disks built from them.
+//!
+//! [`Images`] is the entry point. Each Docker command has a file of its own (`pull.rs`, `remove.rs` and so on), which
+//! works on three stores: the catalog of images and names (`catalog.rs`), the layers' files (`layers.rs`), and the
+//! disks that containers boot from (`roots.rs`).
+//!
+//! No mutex here is held during disk I/O, so a lookup never waits for the disk. `catalog_writer.rs` explains how
+//! writers are kept in order, and `gc.rs` how a deletion is kept from racing with a new use.
 
 mod allowed;
 pub mod archive;
 mod builder;
 mod catalog;
+mod catalog_writer;
 mod config;
 pub mod derive;
+mod gc;
 mod history;
 pub mod http_client;
+mod image;
 mod import;
+mod layer_reader;
+mod layer_writer;
 mod layers;
 mod list;
 mod media_types;
+mod platform;
 mod pull;
 mod push;
+mod records;
+mod register;
 mod registry;
 mod remove;
+mod reservations;
 mod roots;
+mod swept_directory;
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use serde::{Deserialize, Serialize};
-
 pub use self::builder::{BuilderVm, BuilderVms};
 use self::catalog::Catalog;
-pub use self::config::{
-    Healthcheck, ImageConfig, Platform, Present, RunConfig, Step, word_or_words,
-};
+pub use self::catalog::LayerLease;
+pub use self::catalog::LayerLease as Pin; // ALIAS
+use self::catalog_writer::CatalogWriter;
+pub use self::config::EmptyObject as Present; // ALIAS
+pub use self::config::HistoryStep as Step; // ALIAS
+pub use self::config::string_or_list as word_or_words; // ALIAS
+pub use self::config::{Healthcheck, RunConfig};
+pub use self::image::Image;
 pub use self::import::ImportRequest;
-pub use self::layers::LayerWriter;
 use self::layers::Layers;
-pub use self::pull::{LayerStep, Progress, PullRequest};
+pub use self::platform::Platform;
+pub use self::pull::PullProgress as Progress; // ALIAS
+pub use self::pull::{LayerStep, PullRequest};
 pub use self::push::{PushProgress, PushRequest, PushStep};
-use self::registry::MAX_DOCUMENT;
-pub use self::registry::{Credentials, Delivery, Keyring, Registries};
-pub use self::remove::{Removal, User};
+pub use self::register::LeasedLayer as HeldLayer; // ALIAS
+pub use self::registry::UploadOutcome as Delivery; // ALIAS
+pub use self::registry::{Credentials, Keyring, Registries};
+pub use self::remove::ImageUser as User; // ALIAS
+pub use self::remove::Removal;
 use self::roots::Roots;
 use crate::digest::Digest;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::events::{Event, Events, Subject};
 use crate::host::Host;
 use crate::keyed_mutex::KeyedMutex;
-pub use crate::reference::{Reference, Repository, Version, split as split_reference};
+use crate::lock;
 use crate::settings::ImagePattern;
-use crate::store::{Store, Table, Write};
-use crate::{go_json, lock};
-
-/// Docker's overlay driver stops just short of this.
-const MAX_LAYERS: usize = 128;
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Record {
-    /// Byte for byte, since the image's id is its digest.
-    config: String,
-    tagged: Option<SystemTime>,
-    /// The image that this one was built or committed from, on this engine.
-    parent: Option<Digest>,
-}
-
-pub struct Image {
-    pub id: Digest,
-    pub config: ImageConfig,
-    record: Record,
-}
-
-impl Image {
-    fn new(record: Record) -> Result<Arc<Self>> {
-        let config = go_json::from_slice(record.config.as_bytes())
-            .context("read the image's configuration")?;
-        Ok(Arc::new(Self {
-            id: Digest::of(record.config.as_bytes()),
-            config,
-            record,
-        }))
-    }
-
-    fn parse(config: String) -> Result<Arc<Self>> {
-        Self::new(Record {
-            config,
-            tagged: None,
-            parent: None,
-        })
-    }
-
-    pub fn raw_config(&self) -> &str {
-        &self.record.config
-    }
-
-    pub fn parent(&self) -> Option<&Digest> {
-        self.record.parent.as_ref()
-    }
-
-    /// Why the image cannot be used, if it cannot. `layers` is how many came with it.
-    fn objection(&self, layers: usize) -> Option<String> {
-        let (platform, diff_ids) = (self.config.platform(), self.config.rootfs.diff_ids.len());
-        if !["", "linux"].contains(&platform.os.as_str()) {
-            Some(format!(
-                "is for {platform}, which cannot be used on this platform"
-            ))
-        } else if self.raw_config().len() > MAX_DOCUMENT {
-            Some(format!(
-                "has a configuration over the limit of {MAX_DOCUMENT} bytes"
-            ))
-        } else if layers != diff_ids {
-            Some(format!(
-                "has {layers} layers in its manifest, and {diff_ids} in its configuration"
-            ))
-        } else {
-            (layers > MAX_LAYERS)
-                .then(|| format!("has {layers} layers, over the limit of {MAX_LAYERS}"))
-        }
-    }
-
-    pub fn created(&self) -> Option<SystemTime> {
-        config::parse_time(&self.config.created)
-    }
-
-    pub fn tagged(&self) -> Option<SystemTime> {
-        self.record.tagged
-    }
-}
+pub use crate::reference::{Reference, Version, split as split_reference}; // ALIAS
+use crate::store::Store;
 
 /// An image, with its names and size at one moment.
 pub struct Description {
     pub image: Arc<Image>,
     pub references: Vec<Reference>,
+    /// The total length of its layers' uncompressed tars.
     pub size: u64,
 }
 
-/// Keeps a list of layers, and the disk built from them, from being collected.
-pub type Pin = Arc<[Digest]>;
-
-/// A stored layer that no image may have yet. It is not collected while this lives.
-pub struct HeldLayer {
-    pub diff_id: Digest,
-    _pin: Pin,
-}
-
+/// All the images of one daemon.
 pub struct Images {
     pub registries: Registries,
+    /// The operator's `allowed-images`. With `None`, every image is allowed.
     allowed: Option<Vec<ImagePattern>>,
     store: Arc<Store>,
     events: Arc<Events>,
-    catalog: Mutex<Catalog>,
+    /// Images and names are read here, and changed only through `catalog_writer`.
+    catalog: Arc<Mutex<Catalog>>,
+    catalog_writer: CatalogWriter,
     layers: Layers,
     roots: Roots,
+    /// Locked by diff id, so that concurrent pulls download a shared layer once.
     downloads: KeyedMutex<Digest>,
-    uploads: KeyedMutex<Digest>,
+    /// Locked by repository and diff id, so that a layer is sent to a repository once.
+    uploads: KeyedMutex<String>,
 }
 
 impl Images {
+    /// Reads the images, names and layers that `store` has recorded.
     pub fn load(
         store: Arc<Store>,
         host: Arc<Host>,
@@ -160,219 +106,119 @@ impl Images {
         registries: Registries,
         builders: Arc<dyn BuilderVms>,
     ) -> Result<Self> {
-        let mut catalog = Catalog::default();
-        for (_, record) in store.load(Table::Images)? {
-            let image = Image::new(record)?;
-            catalog.images.insert(image.id.clone(), image);
-        }
-        for (reference, id) in store.load(Table::References)? {
-            catalog.references.insert(reference.parse()?, id);
-        }
-        let registries = registries.with_settings(&host.settings.registries)?;
-        let allowed = host.settings.allowed_images.clone();
-        let (layers, roots) = (
-            Layers::load(store.clone())?,
-            Roots::new(&store, host, builders)?,
-        );
+        let catalog = Arc::new(Mutex::new(Catalog::load(&store)?));
         Ok(Self {
-            registries,
-            allowed,
-            store,
+            registries: registries.with_settings(&host.settings.registries)?,
+            allowed: host.settings.allowed_images.clone(),
             events,
-            catalog: Mutex::new(catalog),
-            layers,
-            roots,
+            catalog_writer: CatalogWriter::new(catalog.clone(), store.clone()),
+            catalog,
+            layers: Layers::load(store.clone())?,
+            roots: Roots::new(&store, host, builders)?,
+            store,
             downloads: KeyedMutex::default(),
             uploads: KeyedMutex::default(),
         })
     }
 
+    /// Counts all images, including a build's intermediate ones.
     pub fn count(&self) -> usize {
         lock(&self.catalog).images.len()
     }
 
+    /// Resolves a reference, an id or the start of an id.
     pub fn id_of(&self, name: &str) -> Result<Digest> {
-        Ok(lock(&self.catalog).find(name)?.0.id.clone())
+        Ok(lock(&self.catalog).find(name)?.image.id.clone())
     }
 
+    /// Looks an image up by its full id.
     pub fn get(&self, id: &Digest) -> Option<Arc<Image>> {
         lock(&self.catalog).images.get(id).cloned()
     }
 
-    /// Finds an image for a container, which keeps its layers even if the image is removed.
-    pub fn find_and_pin(&self, name: &str) -> Result<(Arc<Image>, Pin)> {
+    /// Finds an image and leases its layers in one step, so that they stay even if the image is then removed.
+    pub fn find_and_lease(&self, name: &str) -> Result<(Arc<Image>, LayerLease)> {
         let mut catalog = lock(&self.catalog);
-        let (image, _) = catalog.find(name)?;
-        let pin = catalog.pin(&image.config.rootfs.diff_ids);
-        Ok((image, pin))
+        let image = catalog.find(name)?.image;
+        let lease = catalog.lease(image.diff_ids());
+        Ok((image, lease))
     }
 
-    pub fn pin(&self, diff_ids: &[Digest]) -> Pin {
-        lock(&self.catalog).pin(diff_ids)
+    /// Keeps these layers from being collected. They need not be stored yet.
+    pub fn lease(&self, diff_ids: &[Digest]) -> LayerLease {
+        lock(&self.catalog).lease(diff_ids)
     }
 
+    // ALIAS
+    pub fn find_and_pin(&self, name: &str) -> Result<(Arc<Image>, LayerLease)> {
+        self.find_and_lease(name)
+    }
+
+    // ALIAS
+    pub fn pin(&self, diff_ids: &[Digest]) -> LayerLease {
+        self.lease(diff_ids)
+    }
+
+    /// Finds an image for `docker image inspect`.
     pub fn describe(&self, name: &str) -> Result<Description> {
         let catalog = lock(&self.catalog);
-        Ok(self.description(&catalog, catalog.find(name)?.0))
+        Ok(self.description(&catalog, catalog.find(name)?.image))
     }
 
     fn description(&self, catalog: &Catalog, image: Arc<Image>) -> Description {
         Description {
             references: catalog.references_to(&image.id),
-            size: self.size_of(&image.config.rootfs.diff_ids),
+            size: self.size_of(image.diff_ids()),
             image,
         }
     }
 
+    /// Adds up the lengths of these layers' uncompressed tars. A layer that is not stored counts as empty.
     pub fn size_of<'a>(&self, diff_ids: impl IntoIterator<Item = &'a Digest>) -> u64 {
         diff_ids
             .into_iter()
-            .filter_map(|diff_id| self.layers.get(diff_id))
-            .map(|layer| layer.size)
+            .filter_map(|diff_id| self.layers.size(diff_id))
             .sum()
     }
 
-    pub fn layer_writer(&self) -> Result<LayerWriter> {
-        self.layers.writer()
-    }
-
-    pub fn keep_layer(&self, writer: LayerWriter) -> Result<HeldLayer> {
-        let (file, diff_id, size) = writer.finish()?;
-        let _pin = self.pin(std::slice::from_ref(&diff_id));
-        self.layers.add_plain(file, &diff_id, size)?;
-        Ok(HeldLayer { diff_id, _pin })
-    }
-
-    /// Records an image without a name. The caller has stored its layers, and holds them.
-    pub fn register(&self, config: String, parent: Option<&Digest>) -> Result<Arc<Image>> {
-        let image = Image::parse(config)?;
-        let diff_ids = &image.config.rootfs.diff_ids;
-        if let Some(objection) = image.objection(diff_ids.len()) {
-            return Err(Error::Invalid(format!("the image {objection}")));
-        }
-        let mut catalog = lock(&self.catalog);
-        if let Some(missing) = diff_ids
-            .iter()
-            .find(|diff_id| self.layers.get(diff_id).is_none())
-        {
-            return Err(Error::Internal(format!("layer {missing} is missing")));
-        }
-        // Taking a descendant for a parent would make a loop.
-        let parent = parent.filter(|parent| {
-            catalog.images.contains_key(parent)
-                && catalog
-                    .lineage(parent)
-                    .all(|ancestor| ancestor.id != image.id)
-        });
-        self.record(&mut catalog, &image, &[], |record| {
-            record.parent = parent.cloned().or(record.parent.take());
-        })
-    }
-
-    pub fn tag(&self, name: &str, reference: &Reference) -> Result<()> {
-        self.check_new_name(name, reference)?;
-        self.give_name(name, reference)
-    }
-
-    fn give_name(&self, name: &str, reference: &Reference) -> Result<()> {
-        reference.require_tag()?;
-        let mut catalog = lock(&self.catalog);
-        let (image, _) = catalog.find(name)?;
-        self.record(
-            &mut catalog,
-            &image,
-            std::slice::from_ref(reference),
-            |record| {
-                record.tagged = Some(SystemTime::now());
-            },
-        )?;
-        self.announce(&image, "tag", &image.id, reference.familiar());
-        Ok(())
-    }
-
-    /// Records an image, or amends its record, and points these names at it. No image gets a name in any other way.
-    fn record(
-        &self,
-        catalog: &mut Catalog,
-        image: &Arc<Image>,
-        names: &[Reference],
-        amend: impl FnOnce(&mut Record),
-    ) -> Result<Arc<Image>> {
-        let mut record = catalog
-            .images
-            .get(&image.id)
-            .unwrap_or(image)
-            .record
-            .clone();
-        amend(&mut record);
-        let image = Image::new(record)?;
-        let writes = names
-            .iter()
-            .map(|name| Write::put(Table::References, name, &image.id));
-        self.store.commit(
-            writes
-                .chain([Write::put(Table::Images, &image.id, &image.record)])
-                .collect::<Result<Vec<_>>>()?,
-        )?;
-        catalog
-            .references
-            .extend(names.iter().map(|name| (name.clone(), image.id.clone())));
-        catalog.images.insert(image.id.clone(), image.clone());
-        Ok(image)
-    }
-
-    fn announce(&self, image: &Image, action: &str, id: impl ToString, name: String) {
-        let mut attributes = image.config.config.labels.clone();
-        attributes.insert("name".to_owned(), name);
-        let (action, id) = (action.to_owned(), id.to_string());
-        self.events.publish(Event {
-            subject: Subject::Image,
-            action,
-            id,
-            attributes,
-            time: SystemTime::now(),
-        });
-    }
-
-    /// The deltas of the disk that holds these layers. What the cache lacks is built first.
-    pub async fn root_disk(&self, layers: &Pin) -> Result<Vec<File>> {
-        let mut stack = self.roots.stack(&self.layers).await?;
+    /// Opens the deltas of the disk that holds these layers, bottom first. Those that the cache lacks are built.
+    pub async fn root_disk(&self, layers: &LayerLease) -> Result<Vec<File>> {
+        let mut stack = self.empty_stack().await?;
         for diff_id in layers.iter() {
             stack.push(diff_id, |_| ()).await?;
         }
         stack.finish().await
     }
 
-    /// For a disk that a guest could not mount. Says whether it was damaged; the next use then builds it again.
-    pub fn drop_damaged_disk(&self, layers: &Pin) -> bool {
-        self.roots.drop_damaged(layers)
+    /// Checks a disk that a guest could not mount, and returns whether it was damaged. If so, it has been deleted and
+    /// its next use builds it again.
+    pub fn drop_damaged_disk(&self, layers: &LayerLease) -> bool {
+        self.roots.delete_damaged(layers)
     }
 
-    /// Deletes the layers and disks that no image has and nobody has pinned. Returns the layers, with their sizes.
-    pub fn collect_garbage(&self) -> Vec<(Digest, u64)> {
-        // Held throughout, so that nothing can be pinned between the marking and the sweep.
-        let catalog = lock(&self.catalog);
-        let pins = catalog.pins();
-        let of_images = catalog
-            .images
-            .values()
-            .map(|image| &image.config.rootfs.diff_ids[..]);
-        let wanted: HashSet<&[Digest]> = of_images.chain(pins.iter().map(|pin| &pin[..])).collect();
-        let collected = self.roots.keep_only(wanted.iter().copied());
-        let collected = collected.and_then(|()| {
-            self.layers
-                .keep_only(&wanted.into_iter().flatten().cloned().collect())
+    /// Publishes an event whose actor is the image's id, as most image events have it.
+    fn publish_event(&self, image: &Image, action: &str) {
+        self.publish_named_event(image, action, image.id.to_string(), image.id.to_string());
+    }
+
+    /// Publishes an event with this actor id and `name` attribute, beside the image's labels.
+    fn publish_named_event(&self, image: &Image, action: &str, id: String, name: String) {
+        let mut attributes = image.config.config.labels.clone();
+        attributes.insert("name".to_owned(), name);
+        self.events.publish(Event {
+            subject: Subject::Image,
+            action: action.to_owned(),
+            id,
+            attributes,
+            time: SystemTime::now(),
         });
-        collected
-            .inspect_err(|error| tracing::warn!("collect unused layers: {error}"))
-            .unwrap_or_default()
     }
+}
 
-    /// Lets go of a container's layers, which may be the last use of a removed image.
-    pub fn release(&self, image: &Digest, pin: Pin) {
-        drop(pin);
-        if !lock(&self.catalog).images.contains_key(image) {
-            self.collect_garbage();
-        }
-    }
+/// Encodes a document compactly, with the keys of every object in alphabetical order.
+///
+/// An image's id is the digest of such a document, so the bytes must not depend on the order of a struct's fields.
+fn to_sorted_json(document: &impl serde::Serialize) -> Result<String> {
+    let sorted = serde_json::to_value(document).context("encode a document")?;
+    Ok(sorted.to_string())
 }

@@ -1,252 +1,285 @@
-//! `docker pull`: resolves a name, fetches the layers that we lack, and has the image's disk built meanwhile.
+//! `docker pull`: resolves a name, downloads the missing layers, and builds the image's disk as they arrive.
 
 use futures_util::future::try_join_all;
-use tempfile::NamedTempFile;
 use tokio::sync::{Semaphore, oneshot};
 
-use super::layers::check_size;
-use super::registry::{Credentials, Descriptor, Manifest, Registry, Transfer};
-use super::{Image, Images, Platform, Reference, Version};
+use super::catalog_writer::Edit;
+use super::layer_writer::check_layer_size;
+use super::registry::{Credentials, Descriptor, RepositoryClient, TransferProgress};
+use super::{Image, Images, Platform};
 use crate::digest::Digest;
-use crate::error::{Context, Error, Result};
-use crate::lock;
-use crate::reference::Repository;
+use crate::error::{Error, Result};
+use crate::reference::{Reference, Repository, Version};
 
+/// How many layers one pull downloads at a time. It is Docker's default.
 const CONCURRENT_DOWNLOADS: usize = 3;
 
+/// What to pull, and as whom.
 pub struct PullRequest {
     pub repository: Repository,
-    /// Without one, every tag is pulled.
+    /// With `None`, every tag is pulled.
     pub version: Option<Version>,
+    /// With `None`, an index yields the host's platform, and an image for any other CPU is accepted too.
     pub platform: Option<Platform>,
     pub credentials: Credentials,
 }
 
-pub enum Progress {
-    /// The name has been resolved.
+/// What a pull reports, in the order of the variants.
+pub enum PullProgress {
+    /// The name has been resolved to a manifest.
     Started(Reference),
-    /// With the digest of the layer's blob.
+    /// The layer whose blob has this digest has reached a step.
     Layer(Digest, LayerStep),
-    /// The digest of the manifest that the name led to.
+    /// The image is recorded. This is the digest of the manifest or index that the name led to.
     Resolved(Digest),
-    Finished {
-        name: String,
-        changed: bool,
-    },
+    /// Every requested tag is done. `changed` says whether any now names another image than before.
+    Finished { name: String, changed: bool },
 }
 
+/// How far one layer of a pull has got. `done` and `total` are bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LayerStep {
+    /// The layer was already stored.
     Present,
     Queued,
-    Downloading { done: u64, total: u64 },
-    Retrying { seconds: u64 },
+    Downloading {
+        done: u64,
+        total: u64,
+    },
+    Retrying {
+        seconds: u64,
+    },
     Verifying,
     Downloaded,
-    Extracting { done: u64, total: u64 },
+    Extracting {
+        done: u64,
+        total: u64,
+    },
     Complete,
 }
 
-type Report<'a> = &'a (dyn Fn(Progress) + Sync);
+type Report<'a> = &'a (dyn Fn(PullProgress) + Sync);
+
+/// A layer that waits for its download before it is added to the image's disk.
+struct PendingLayer<'a, F> {
+    diff_id: &'a Digest,
+    is_new: bool,
+    downloaded: oneshot::Receiver<()>,
+    report_step: F,
+}
+
+impl PullRequest {
+    fn reference(&self, version: Version) -> Reference {
+        Reference {
+            repository: self.repository.clone(),
+            version,
+        }
+    }
+
+    /// Refuses an image that is not for the requested platform, or that cannot be used here.
+    fn check(&self, reference: &Reference, image: &Image, layers: &[Descriptor]) -> Result<()> {
+        let refusal = |reason: String| {
+            let name = reference.familiar();
+            Error::Invalid(format!("image with reference {name} {reason}"))
+        };
+        let actual = image.config.platform();
+        if let Some(wanted) = &self.platform
+            && wanted.distance(&actual).is_none()
+        {
+            return Err(refusal(format!(
+                "was found but does not match the specified platform: wanted {wanted}, actual: {actual}"
+            )));
+        }
+        image.validate(layers.len()).map_err(refusal)?;
+        layers
+            .iter()
+            .try_for_each(|layer| check_layer_size(layer.size))
+    }
+}
 
 impl Images {
-    /// Tries the mirrors and then the registry itself, whose error is the one that counts.
+    /// Pulls from the first mirror that works, or else from the registry itself, whose error is the one returned.
     pub async fn pull(&self, request: &PullRequest, report: Report<'_>) -> Result<()> {
-        // With no version, all of them are pulled.
-        let version = request
-            .version
-            .clone()
-            .unwrap_or_else(|| Version::Tag("*".to_owned()));
-        self.check_arrival(&[Reference {
-            repository: request.repository.clone(),
-            version,
-        }])?;
+        let every_tag = || Version::Tag("*".to_owned());
+        let version = request.version.clone().unwrap_or_else(every_tag);
+        self.check_arrival(&[request.reference(version)])?;
+
         let mut mirror_errors = String::new();
         for endpoint in self.registries.endpoints(request.repository.domain()) {
             let attempt = async {
-                let registry =
-                    Registry::to_pull(&endpoint, &request.repository, &request.credentials).await?;
-                self.pull_from(&registry, request, report).await
+                let client = RepositoryClient::for_pull(
+                    &endpoint,
+                    &request.repository,
+                    &request.credentials,
+                )
+                .await?;
+                self.pull_from(&client, request, report).await
             };
             let Err(error) = attempt.await else { break };
             // The layers that did arrive belong to no image.
             self.collect_garbage();
-            match error {
-                error if endpoint.is_mirror => {
-                    mirror_errors += &format!("the mirror {}: {error}; ", endpoint.url)
-                }
-                Error::Internal(message) => return Err(Error::Internal(mirror_errors + &message)),
-                error => return Err(error),
+            if !endpoint.is_mirror {
+                return Err(match error {
+                    Error::Internal(message) => Error::Internal(mirror_errors + &message),
+                    error => error,
+                });
             }
+            mirror_errors += &format!("the mirror {}: {error}; ", endpoint.url);
         }
         Ok(())
     }
 
     async fn pull_from(
         &self,
-        registry: &Registry<'_>,
+        client: &RepositoryClient<'_>,
         request: &PullRequest,
         report: Report<'_>,
     ) -> Result<()> {
-        let reference = |version| Reference {
-            repository: request.repository.clone(),
-            version,
-        };
-        let (versions, name) = match &request.version {
-            Some(version) => (vec![version.clone()], reference(version.clone()).familiar()),
-            None => (registry.tags().await?, request.repository.familiar()),
+        let versions = match &request.version {
+            Some(version) => vec![version.clone()],
+            None => client.tags().await?,
         };
         let mut changed = false;
         for version in versions {
-            changed |= self
-                .pull_one(
-                    registry,
-                    reference(version),
-                    request.platform.as_ref(),
-                    report,
-                )
-                .await?;
+            changed |= self.pull_version(client, request, version, report).await?;
         }
-        report(Progress::Finished { name, changed });
+        let name = match &request.version {
+            Some(version) => request.reference(version.clone()).familiar(),
+            None => request.repository.familiar(),
+        };
+        report(PullProgress::Finished { name, changed });
         Ok(())
     }
 
-    /// Says whether the name now means another image than before.
-    async fn pull_one(
+    /// Pulls one tag or digest, and returns whether it now names another image than before.
+    async fn pull_version(
         &self,
-        registry: &Registry<'_>,
-        reference: Reference,
-        platform: Option<&Platform>,
+        client: &RepositoryClient<'_>,
+        request: &PullRequest,
+        version: Version,
         report: Report<'_>,
     ) -> Result<bool> {
-        let (digest, Manifest { config, layers }) = registry
-            .resolve(&reference, platform.unwrap_or(&Platform::host()))
-            .await?;
-        report(Progress::Started(reference.clone()));
-        let known = self.get(&config.digest);
+        let reference = request.reference(version);
+        let platform = request.platform.clone().unwrap_or_else(Platform::host);
+        let (digest, manifest) = client.resolve(&reference, &platform).await?;
+        report(PullProgress::Started(reference.clone()));
+        let known = self.get(&manifest.config.digest);
         let image = match &known {
             Some(image) => image.clone(),
-            None => Image::parse(registry.config(&config).await?)?,
+            None => Image::from_config(client.config(&manifest.config).await?)?,
         };
-        let actual = image.config.platform();
-        let mismatch = platform.filter(|wanted| wanted.distance(&actual).is_none()).map(|wanted| {
-            format!("was found but does not match the specified platform: wanted {wanted}, actual: {actual}")
-        });
-        if let Some(objection) = mismatch.or_else(|| image.objection(layers.len())) {
-            return Err(Error::Invalid(format!(
-                "image with reference {} {objection}",
-                reference.familiar()
-            )));
-        }
+        request.check(&reference, &image, &manifest.layers)?;
 
-        layers.iter().try_for_each(|blob| check_size(blob.size))?;
-        let pin = self.pin(&image.config.rootfs.diff_ids);
-        let quiet_if_known = |progress| {
-            if known.is_none() || !matches!(progress, Progress::Layer(_, LayerStep::Present)) {
+        let lease = self.lease(image.diff_ids());
+        // The stored layers of an image that is already here are not listed.
+        let report_layer = |progress| {
+            if known.is_none() || !matches!(progress, PullProgress::Layer(_, LayerStep::Present)) {
                 report(progress);
             }
         };
-        self.fetch_and_build(registry, &layers, &pin, &quiet_if_known)
+        self.download_and_build(client, &manifest.layers, &lease, &report_layer)
             .await?;
 
-        let by_digest = Reference {
-            repository: reference.repository.clone(),
-            version: Version::Digest(digest.clone()),
-        };
-        let mut catalog = lock(&self.catalog);
-        let changed = catalog.references.get(&reference) != Some(&image.id);
-        self.record(
-            &mut catalog,
-            &image,
-            &[reference.clone(), by_digest],
-            |_| (),
-        )?;
-        self.announce(
-            &image,
-            "pull",
-            reference.familiar(),
-            reference.repository.familiar(),
-        );
-        report(Progress::Resolved(digest));
+        let names = [
+            reference.clone(),
+            request.reference(Version::Digest(digest.clone())),
+        ];
+        let mut changed = false;
+        let _change = self.catalog_writer.apply(|catalog| {
+            changed = catalog.references.get(&reference) != Some(&image.id);
+            Ok(Edit::put(catalog.current(&image), &names))
+        })?;
+        let repository = request.repository.familiar();
+        self.publish_named_event(&image, "pull", reference.familiar(), repository);
+        report(PullProgress::Resolved(digest));
         Ok(changed)
     }
 
-    async fn fetch_and_build(
+    /// Downloads layers side by side, while the disk is built from them one by one, bottom first.
+    async fn download_and_build(
         &self,
-        registry: &Registry<'_>,
+        client: &RepositoryClient<'_>,
         blobs: &[Descriptor],
         diff_ids: &[Digest],
         report: Report<'_>,
     ) -> Result<()> {
-        let slots = Semaphore::new(CONCURRENT_DOWNLOADS);
-        let (mut downloads, mut arrivals) = (Vec::new(), Vec::new());
+        let slots = &Semaphore::new(CONCURRENT_DOWNLOADS);
+        let mut downloads = Vec::new();
+        let mut pending = Vec::new();
         for (blob, diff_id) in blobs.iter().zip(diff_ids) {
-            let step = move |step| report(Progress::Layer(blob.digest.clone(), step));
-            let (arrived, arrival) = oneshot::channel();
-            let (is_new, slots) = (!self.layers.has(diff_id), &slots);
-            step(if is_new {
+            let report_step = move |step| report(PullProgress::Layer(blob.digest.clone(), step));
+            let is_new = !self.layers.has(diff_id);
+            report_step(if is_new {
                 LayerStep::Queued
             } else {
                 LayerStep::Present
             });
+            let (signal, downloaded) = oneshot::channel();
             downloads.push(async move {
                 let _slot = slots.acquire().await;
-                self.fetch(registry, blob, diff_id, step)
-                    .await
-                    .map(|()| arrived.send(()))
+                self.download(client, blob, diff_id, report_step).await?;
+                // Nobody listens if the build has failed, and that error ends the pull.
+                let _ = signal.send(());
+                Result::Ok(())
             });
-            arrivals.push((arrival, diff_id, is_new, step));
+            pending.push(PendingLayer {
+                diff_id,
+                is_new,
+                downloaded,
+                report_step,
+            });
         }
-        let build = async {
-            let mut stack = self.roots.stack(&self.layers).await?;
-            for (arrival, diff_id, is_new, step) in arrivals {
-                if arrival.await.is_err() {
-                    // The download has failed, and its error is about to end this.
-                    std::future::pending::<()>().await;
-                }
-                let total = self.size_of([diff_id]);
-                stack
-                    .push(diff_id, |done| step(LayerStep::Extracting { done, total }))
-                    .await?;
-                if is_new {
-                    step(LayerStep::Complete);
-                }
-            }
-            stack.finish().await
-        };
-        tokio::try_join!(try_join_all(downloads), build).map(drop)
+        tokio::try_join!(try_join_all(downloads), self.build_disk(pending))?;
+        Ok(())
     }
 
-    async fn fetch(
+    async fn build_disk(&self, layers: Vec<PendingLayer<'_, impl Fn(LayerStep)>>) -> Result<()> {
+        let mut stack = self.empty_stack().await?;
+        for layer in layers {
+            if layer.downloaded.await.is_err() {
+                // The download has failed. Its error is the one to report, and cancels this future.
+                std::future::pending::<()>().await;
+            }
+            let total = self.size_of([layer.diff_id]);
+            let progress = |done| (layer.report_step)(LayerStep::Extracting { done, total });
+            stack.push(layer.diff_id, progress).await?;
+            if layer.is_new {
+                (layer.report_step)(LayerStep::Complete);
+            }
+        }
+        stack.finish().await?;
+        Ok(())
+    }
+
+    /// Downloads and stores a layer, unless it is stored already or by a concurrent pull.
+    async fn download(
         &self,
-        registry: &Registry<'_>,
+        client: &RepositoryClient<'_>,
         blob: &Descriptor,
         diff_id: &Digest,
-        step: impl Fn(LayerStep),
+        report_step: impl Fn(LayerStep),
     ) -> Result<()> {
-        let _turn = self.downloads.lock(diff_id).await;
+        let _downloading = self.downloads.lock(diff_id).await;
         if self.layers.has(diff_id) {
             return Ok(());
         }
-        let mut file =
-            NamedTempFile::new_in(self.store.partial()?).context("create a file for the layer")?;
-        let progress = |transfer| match transfer {
-            Transfer::Moved(done) => step(LayerStep::Downloading {
-                done,
-                total: blob.size,
-            }),
-            Transfer::Retrying(wait) => step(LayerStep::Retrying {
-                seconds: wait.as_secs().max(1),
-            }),
+        let progress = |progress| {
+            report_step(match progress {
+                TransferProgress::Bytes(done) => LayerStep::Downloading {
+                    done,
+                    total: blob.size,
+                },
+                TransferProgress::Retrying(delay) => LayerStep::Retrying {
+                    seconds: delay.as_secs().max(1),
+                },
+            });
         };
-        registry
-            .download(blob, file.as_file_mut(), progress)
+        let file = client
+            .download(blob, self.layers.writer()?, progress)
             .await?;
-        step(LayerStep::Verifying);
-        self.layers
-            .add(file.into_temp_path(), blob.digest.clone(), diff_id)
-            .await?;
-        step(LayerStep::Downloaded);
+        report_step(LayerStep::Verifying);
+        self.layers.add(file, diff_id).await?;
+        report_step(LayerStep::Downloaded);
         Ok(())
     }
 }

@@ -1,7 +1,11 @@
-//! The disks that hold images' files. A builder VM makes one delta for each layer; the host never unpacks one.
+//! The disks that hold images' files, cached in `roots/`.
+//!
+//! A disk is a stack of deltas: an empty ext4 at the bottom, and then the blocks that each layer wrote. A builder VM
+//! makes each delta, so the host never unpacks a layer. Whoever builds or opens a stack must hold a lease on its
+//! layers, or the garbage collector (`gc.rs`) may delete its deltas.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -9,10 +13,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bulkhead_protocol::Request;
 use bulkhead_vmm::client::Connection;
 use bulkhead_vmm::disk::{BlankDisk, BuildId, Purpose, is_intact, lineage};
-use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
-use super::layers::{Layers, Tar, sweep};
+use super::layer_reader::LayerReader;
+use super::layer_writer::PartialFile;
+use super::layers::Layers;
+use super::swept_directory::{MarkedFiles, SweptDirectory};
 use super::{BuilderVm, BuilderVms};
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
@@ -20,248 +26,286 @@ use crate::host::Host;
 use crate::keyed_mutex::KeyedMutex;
 use crate::store::{self, Store, create_private_directory};
 
-/// A tar with no entries. Applying it makes the root directory, which even an image with no layers needs.
+/// Stands for a tar with no entries. Applying it makes the root directory, which even an image with no layers needs.
 const NO_LAYER: Option<&Digest> = None;
-/// The time of modification of a delta that is known to be whole. Any write changes it, so no start has to read an
-/// untouched image through.
-const UNTOUCHED: SystemTime = UNIX_EPOCH;
+/// The modification time of a delta that is known to be intact. Any write changes it, so a start need not read an
+/// untouched image to its end.
+const VERIFIED_MTIME: SystemTime = UNIX_EPOCH;
 
+/// The cache of deltas. Each file is named by its chain id.
 pub struct Roots {
     host: Arc<Host>,
-    directory: PathBuf,
+    deltas: SweptDirectory,
+    /// Where a delta is written until it is whole.
     partial: PathBuf,
+    /// Locked by chain id, so that requests for the same delta wait for one build.
     building: KeyedMutex<Digest>,
     builders: Arc<dyn BuilderVms>,
 }
 
-/// The name of the empty file system at the bottom of every stack.
-fn bottom() -> Digest {
+/// Returns the chain id of the empty file system at the bottom of every stack.
+fn base_chain_id() -> Digest {
     Digest::of(b"empty ext4")
 }
 
 /// Names a delta by all the layers up to it, so that a hostile layer taints only its descendants.
-fn chain(below: &Digest, diff_id: Option<&Digest>) -> Digest {
-    Digest::of(
-        format!(
-            "{below} {}",
-            diff_id.map(Digest::to_string).unwrap_or_default()
-        )
-        .as_bytes(),
-    )
+fn chain_id(below: &Digest, diff_id: Option<&Digest>) -> Digest {
+    let diff_id = diff_id.map(Digest::to_string).unwrap_or_default();
+    Digest::of(format!("{below} {diff_id}").as_bytes())
 }
 
-/// The names of the deltas that hold these layers, bottom first.
-fn names(diff_ids: &[Digest]) -> impl Iterator<Item = Digest> {
-    let mut layers = diff_ids
-        .iter()
-        .map(Some)
-        .chain(diff_ids.is_empty().then_some(NO_LAYER));
-    std::iter::successors(Some(bottom()), move |below| {
-        Some(chain(below, layers.next()?))
-    })
+/// Returns the chain ids of the deltas that hold these layers, bottom first.
+fn chain_ids(diff_ids: &[Digest]) -> Vec<Digest> {
+    let mut top = base_chain_id();
+    let mut chain = vec![top.clone()];
+    if diff_ids.is_empty() {
+        chain.push(chain_id(&top, NO_LAYER));
+    }
+    for diff_id in diff_ids {
+        top = chain_id(&top, Some(diff_id));
+        chain.push(top.clone());
+    }
+    chain
 }
 
-fn is_whole(delta: &File) -> bool {
-    if delta
-        .metadata()
-        .and_then(|found| found.modified())
-        .is_ok_and(|time| time == UNTOUCHED)
-    {
+/// Returns whether a delta is intact, reading it only if it was modified since it was last verified. It blocks.
+fn verify(delta: &File) -> bool {
+    let mtime = delta.metadata().and_then(|metadata| metadata.modified());
+    if mtime.is_ok_and(|mtime| mtime == VERIFIED_MTIME) {
         return true;
     }
-    let is_whole = block_in_place(|| is_intact(delta));
-    if is_whole {
-        let _ = delta.set_modified(UNTOUCHED);
-    } else {
+    if !is_intact(delta) {
         tracing::warn!("an image's disk is damaged, and will be rebuilt");
+        return false;
     }
-    is_whole
+    mark_verified(delta);
+    true
+}
+
+/// Sets [`VERIFIED_MTIME`]. If that fails, the delta is merely verified again at its next use.
+fn mark_verified(delta: &File) {
+    if let Err(error) = delta.set_modified(VERIFIED_MTIME) {
+        tracing::debug!("mark an image's disk as verified: {error}");
+    }
 }
 
 impl Roots {
     pub fn new(store: &Store, host: Arc<Host>, builders: Arc<dyn BuilderVms>) -> Result<Self> {
         Ok(Self {
             host,
-            directory: store.directory("roots")?,
-            partial: store.partial()?,
+            deltas: SweptDirectory::new(block_in_place(|| store.directory("roots"))?),
+            partial: block_in_place(|| store.partial())?,
             building: KeyedMutex::default(),
             builders,
         })
     }
 
-    fn path(&self, name: &Digest) -> PathBuf {
-        self.directory.join(name.id().as_str())
-    }
-
-    /// A stack with only the empty file system.
-    pub async fn stack<'a>(&'a self, layers: &'a Layers) -> Result<Stack<'a>> {
-        let mut stack = Stack {
+    /// Starts a stack that has only the empty file system.
+    pub async fn empty_stack<'a>(&'a self, layers: &'a Layers) -> Result<DeltaStack<'a>> {
+        let mut stack = DeltaStack {
             roots: self,
             layers,
-            name: bottom(),
-            top: BuildId::default(),
+            chain_id: base_chain_id(),
+            top_build: BuildId::default(),
             deltas: Vec::new(),
             builder: None,
         };
-        let _turn = self.building.lock(&stack.name).await;
-        if !stack.take_cached() {
-            let delta = stack.new_delta()?;
-            let format = || {
-                BlankDisk::format(&self.host.mke2fs, Purpose::Image)?.write_delta(delta.reopen()?)
-            };
+        let _building = self.building.lock(&stack.chain_id).await;
+        if !stack.push_cached() {
+            let (delta, output) = self.create_delta()?;
+            let format =
+                || BlankDisk::format(&self.host.mke2fs, Purpose::Image)?.write_delta(output);
             block_in_place(format).context("make an empty file system")?;
-            stack.keep(delta)?;
+            stack.push_built(delta)?;
         }
         Ok(stack)
     }
 
-    /// Reads the deltas of these layers through, deletes those that have rotted, and says whether there were any.
-    pub fn drop_damaged(&self, diff_ids: &[Digest]) -> bool {
-        let is_damaged = |path: &PathBuf| File::open(path).is_ok_and(|delta| !is_intact(&delta));
-        let damaged = names(diff_ids)
-            .map(|name| self.path(&name))
-            .filter(is_damaged);
-        block_in_place(|| damaged.filter(|path| fs::remove_file(path).is_ok()).count()) > 0
+    /// Creates the file for a new delta, and also returns it open for writing.
+    fn create_delta(&self) -> Result<(PartialFile, File)> {
+        PartialFile::create(&self.partial).context("create a file for the image's disk")
     }
 
-    /// Deletes every delta that none of these layer lists needs.
-    pub fn keep_only<'a>(&self, wanted: impl Iterator<Item = &'a [Digest]>) -> Result<()> {
-        let paths: HashSet<_> = wanted
-            .flat_map(names)
-            .chain([bottom()])
-            .map(|name| self.path(&name))
+    /// Reads the deltas of these layers to their ends, deletes the damaged ones, and returns whether it deleted any.
+    pub fn delete_damaged(&self, diff_ids: &[Digest]) -> bool {
+        block_in_place(|| {
+            let mut has_deleted = false;
+            for chain_id in chain_ids(diff_ids) {
+                let path = self.deltas.file(&chain_id);
+                if File::open(&path).is_ok_and(|delta| !is_intact(&delta)) {
+                    match fs::remove_file(&path) {
+                        Ok(()) => has_deleted = true,
+                        Err(error) => tracing::warn!("delete {}: {error}", path.display()),
+                    }
+                }
+            }
+            has_deleted
+        })
+    }
+
+    /// Lists the files for `mark`.
+    pub fn list_files(&self) -> Result<Vec<PathBuf>> {
+        self.deltas.list()
+    }
+
+    /// Marks those of `files` that none of the lists of layers `in_use` needs. It does no I/O.
+    pub fn mark<'a>(
+        &self,
+        files: Vec<PathBuf>,
+        in_use: impl Iterator<Item = &'a [Digest]>,
+    ) -> MarkedFiles<'_> {
+        let files_in_use = in_use
+            .flat_map(chain_ids)
+            .chain([base_chain_id()])
+            .map(|chain_id| self.deltas.file(&chain_id))
             .collect();
-        create_private_directory(&self.directory).and_then(|()| sweep(&self.directory, &paths))
+        self.deltas.mark(files, &files_in_use)
     }
 }
 
-/// An image's disk, on its way up from the bottom. Its builder serves no other chain, and ends when this is dropped.
-pub struct Stack<'a> {
+/// An image's disk while it is being assembled, layer by layer from the bottom.
+pub struct DeltaStack<'a> {
     roots: &'a Roots,
     layers: &'a Layers,
-    name: Digest,
-    top: BuildId,
+    /// The chain id of the top delta, or of the one that is being added.
+    chain_id: Digest,
+    /// Which build of the top delta this is. Two builds of one layer differ, and a delta fits only on its own.
+    top_build: BuildId,
     deltas: Vec<File>,
+    /// Started when a delta is first missing. It serves no other stack, and ends when this is dropped.
     builder: Option<Box<dyn BuilderVm>>,
 }
 
-impl Stack<'_> {
-    /// Adds the next layer, building its delta unless the cache has it. `progress` hears the bytes unpacked so far.
+impl DeltaStack<'_> {
+    /// Adds the next layer, building its delta unless the cache has it. `progress` gets the bytes unpacked so far.
     pub async fn push(&mut self, diff_id: &Digest, progress: impl FnMut(u64)) -> Result<()> {
-        self.extend(Some(diff_id), progress).await
+        self.push_delta(Some(diff_id), progress).await
     }
 
-    /// The deltas, bottom first and open read-only.
+    /// Ends the builder VM, and returns the deltas, bottom first and open read-only.
     pub async fn finish(mut self) -> Result<Vec<File>> {
-        if self.name == bottom() {
-            self.extend(NO_LAYER, |_| ()).await?;
+        if self.chain_id == base_chain_id() {
+            self.push_delta(NO_LAYER, |_| ()).await?;
         }
-        self.dismiss_builder().await;
+        self.stop_builder().await;
         Ok(self.deltas)
     }
 
-    /// The deltas so far.
+    /// Returns new descriptors for the deltas so far, bottom first.
     pub fn deltas(&self) -> Result<Vec<File>> {
         self.deltas
             .iter()
             .map(File::try_clone)
-            .collect::<std::io::Result<_>>()
+            .collect::<io::Result<_>>()
             .context("open the image's disk")
     }
 
+    /// Returns whether a builder VM is running for this stack.
     pub fn has_builder(&self) -> bool {
         self.builder.is_some()
     }
 
-    async fn extend(&mut self, diff_id: Option<&Digest>, progress: impl FnMut(u64)) -> Result<()> {
-        self.name = chain(&self.name, diff_id);
-        let _turn = self.roots.building.lock(&self.name).await;
-        if self.take_cached() {
+    async fn push_delta(
+        &mut self,
+        diff_id: Option<&Digest>,
+        progress: impl FnMut(u64),
+    ) -> Result<()> {
+        self.chain_id = chain_id(&self.chain_id, diff_id);
+        let _building = self.roots.building.lock(&self.chain_id).await;
+        if self.push_cached() {
             return Ok(());
         }
         let Err(error) = self.build(diff_id, progress).await else {
             return Ok(());
         };
-        self.dismiss_builder().await;
+        self.stop_builder().await;
         let Some(diff_id) = diff_id else {
             return Err(error);
         };
-        // What looked like a bad tar may be a bad disk.
-        self.layers.check(diff_id).await?;
+        // What looked like a bad tar may be a file that the host's disk has corrupted.
+        self.layers.verify(diff_id).await?;
         Err(Error::Internal(format!(
             "failed to register layer {diff_id} in the builder VM: {error}"
         )))
     }
 
-    async fn dismiss_builder(&mut self) {
+    async fn stop_builder(&mut self) {
         if let Some(builder) = self.builder.take() {
             builder.runner().discard().await;
         }
     }
 
+    /// Adds the delta for `chain_id` from the cache, and returns whether it was there.
+    ///
     /// A delta that is damaged, or that was made on another build of its parent, counts as absent.
-    fn take_cached(&mut self) -> bool {
-        let Ok(delta) = File::open(self.roots.path(&self.name)) else {
-            return false;
-        };
-        let Some(found) = lineage(&delta)
-            .ok()
-            .filter(|found| found.parent == self.top && is_whole(&delta))
-        else {
-            return false;
-        };
-        self.top = found.id;
-        self.deltas.push(delta);
-        true
+    fn push_cached(&mut self) -> bool {
+        block_in_place(|| {
+            let _reservation = self.roots.deltas.reserve(&self.chain_id);
+            if let Ok(delta) = File::open(self.roots.deltas.file(&self.chain_id))
+                && let Ok(build) = lineage(&delta)
+                && build.parent == self.top_build
+                && verify(&delta)
+            {
+                self.top_build = build.id;
+                self.deltas.push(delta);
+                return true;
+            }
+            false
+        })
     }
 
-    fn new_delta(&self) -> Result<NamedTempFile> {
-        NamedTempFile::new_in(&self.roots.partial).context("create a file for the image's disk")
-    }
-
-    fn keep(&mut self, delta: NamedTempFile) -> Result<()> {
-        // It is a cache, so the user may have deleted it.
-        create_private_directory(&self.roots.directory)?;
-        let _ = delta.as_file().set_modified(UNTOUCHED);
-        delta
-            .persist(self.roots.path(&self.name))
-            .context("store the image's disk")?;
-        self.take_cached()
-            .then_some(())
-            .ok_or_else(|| Error::Internal("the builder left a damaged disk".to_owned()))
+    /// Moves a new delta into the cache under `chain_id`, and adds it.
+    fn push_built(&mut self, delta: PartialFile) -> Result<()> {
+        let cache = &self.roots.deltas;
+        block_in_place(|| {
+            // It is a cache, so the user may have deleted it.
+            create_private_directory(cache.path())?;
+            mark_verified(&delta.open().context("open the image's disk")?);
+            delta
+                .persist(&cache.file(&self.chain_id))
+                .context("store the image's disk")
+        })?;
+        if !self.push_cached() {
+            return Err(Error::Internal(
+                "the builder left a damaged disk".to_owned(),
+            ));
+        }
+        Ok(())
     }
 
     async fn build(&mut self, diff_id: Option<&Digest>, progress: impl FnMut(u64)) -> Result<()> {
         let tar = diff_id
             .map(|diff_id| self.layers.open(diff_id))
             .transpose()?;
-        let delta = self.new_delta()?;
+        let (delta, output) = self.roots.create_delta()?;
         let below = self.deltas()?;
         let builder = match self.builder.take() {
             Some(builder) => builder,
             None => self.roots.builders.start().await?,
         };
         let runner = self.builder.insert(builder).runner();
-        runner
-            .open_layer(delta.reopen().context("open the image's disk")?, below)
-            .await?;
+        runner.open_layer(output, below).await?;
         let ((), connection) = runner.ask(&Request::ApplyLayer).await?;
-        // The guest knows only that a write failed. Asked now, while the delta still takes its room.
-        apply(connection, tar, progress)
-            .await
-            .map_err(|error| store::blame_full_disk(&self.roots.partial, error))?;
+        if let Err(error) = apply_layer(connection, tar, progress).await {
+            // The guest knows only that a write failed. The free space is checked now, while the delta takes its room.
+            return Err(block_in_place(|| {
+                store::blame_full_disk(&self.roots.partial, error)
+            }));
+        }
         runner.seal_layer().await?;
-        self.keep(delta)
+        self.push_built(delta)
     }
 }
 
-/// The guest may give up early, and then its reply says why. Its word that all went well counts only once the whole
-/// tar has been read and found to have its digest.
-async fn apply(
+/// Sends a layer's tar to the builder's guest, and waits for the guest to have unpacked it.
+///
+/// The guest's report of success counts only once the whole tar has been read and found to have its digest.
+async fn apply_layer(
     mut connection: Connection,
-    mut tar: Option<Tar>,
+    mut tar: Option<LayerReader>,
     mut progress: impl FnMut(u64),
 ) -> Result<()> {
+    // Failed writes are ignored: they mean that the guest has stopped reading, and its reply says why.
     let send = async {
         let mut sent = 0;
         while let Some(tar) = &mut tar
@@ -275,5 +319,6 @@ async fn apply(
         Ok(())
     };
     let reply = async { connection.reader.reply::<()>().await.map_err(Error::from) };
-    tokio::try_join!(send, reply).map(drop)
+    tokio::try_join!(send, reply)?;
+    Ok(())
 }

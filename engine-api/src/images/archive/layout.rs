@@ -1,30 +1,49 @@
-//! The OCI image layout: blobs under their digests, and an index that names some of them.
+//! Reads and writes the OCI image layout in a tar: blobs under their digests, and an index that names some of them.
 
 use std::collections::{BTreeMap, HashSet};
 
 use bulkhead_tar::{Entry, EntryType, padding};
-use serde_json::json;
+use oci_client::annotations::ORG_OPENCONTAINERS_IMAGE_REF_NAME;
+use serde::Serialize;
 
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::go_json;
-use crate::images::registry::Document;
 pub use crate::images::registry::{Descriptor, MAX_DOCUMENT, Manifest};
-use crate::images::{Platform, Reference, Version, media_types};
+use crate::images::registry::{ManifestOrIndex, SCHEMA_VERSION};
+use crate::images::{Platform, media_types, to_sorted_json};
+use crate::reference::{Reference, Version};
 
+/// The path of the layout's top-level index.
 pub(super) const INDEX: &str = "index.json";
+/// containerd's annotation for an image's whole name.
 const FULL_NAME: &str = "io.containerd.image.name";
-/// Some tools put a whole name here, and others only a tag.
-const SHORT_NAME: &str = "org.opencontainers.image.ref.name";
-const ATTESTATION_MARKS: [&str; 2] = [
+/// OCI's annotation for a name. Some tools put a whole name in it, and others only a tag.
+const SHORT_NAME: &str = ORG_OPENCONTAINERS_IMAGE_REF_NAME;
+/// An index entry with either of these annotations is an attestation about an image, and not an image.
+const ATTESTATION_ANNOTATIONS: [&str; 2] = [
     "io.containerd.manifest.subject",
     "vnd.docker.reference.type",
 ];
+/// The rank of an entry that names no platform. It comes after every platform that the host can run.
+const RANK_NO_PLATFORM: u8 = u8::MAX - 1;
+/// The rank of a Linux image for another CPU, which is the last resort.
+const RANK_OTHER_CPU: u8 = u8::MAX;
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct IndexDocument<'a> {
+    schema_version: u8,
+    media_type: &'a str,
+    manifests: &'a [Descriptor],
+}
+
+/// Returns where the layout keeps the blob with this digest.
 pub fn blob_path(digest: &Digest) -> String {
     format!("blobs/sha256/{}", digest.id())
 }
 
+/// Encodes the tar header of a regular file.
 pub fn header(path: &str, size: u64) -> Result<Vec<u8>> {
     Entry {
         size,
@@ -34,40 +53,41 @@ pub fn header(path: &str, size: u64) -> Result<Vec<u8>> {
     .context("write the archive")
 }
 
-/// A whole member of the archive.
+/// Encodes a whole member of a tar: its header, content and padding.
 pub fn member(path: &str, content: &[u8]) -> Result<Vec<u8>> {
     let size = content.len() as u64;
     Ok([&header(path, size)?, content, padding(size)].concat())
 }
 
-/// The members that make a directory of blobs into a layout.
+/// Encodes the two members that make a directory of blobs into a layout: `oci-layout` and `index.json`.
 pub fn index(entries: &[Descriptor]) -> Result<Vec<u8>> {
-    let index =
-        json!({"schemaVersion": 2, "mediaType": media_types::OCI_INDEX, "manifests": entries});
+    let index = to_sorted_json(&IndexDocument {
+        schema_version: SCHEMA_VERSION,
+        media_type: media_types::OCI_INDEX,
+        manifests: entries,
+    })?;
     let version = member("oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
-    Ok([version, member(INDEX, index.to_string().as_bytes())?].concat())
+    Ok([version, member(INDEX, index.as_bytes())?].concat())
 }
 
-/// The index's entries for one image: one for each name, or one without.
+/// Returns the index's entries for the image at `target`: one for each name, or a single one if it has none.
 pub fn entries(target: &Descriptor, names: &[Reference]) -> Vec<Descriptor> {
-    let named = |name: &Reference| {
+    if names.is_empty() {
+        return vec![target.clone()];
+    }
+    let entry_for = |name: &Reference| {
         let mut entry = target.clone();
-        entry
-            .annotations
-            .insert(FULL_NAME.to_owned(), name.to_string());
-        entry.annotations.extend(
-            name.is_tag()
-                .then(|| (SHORT_NAME.to_owned(), name.version.to_string())),
-        );
+        let annotations = &mut entry.annotations;
+        annotations.insert(FULL_NAME.to_owned(), name.to_string());
+        if let Version::Tag(tag) = &name.version {
+            annotations.insert(SHORT_NAME.to_owned(), tag.clone());
+        }
         entry
     };
-    names
-        .iter()
-        .map(named)
-        .chain(names.is_empty().then(|| target.clone()))
-        .collect()
+    names.iter().map(entry_for).collect()
 }
 
+/// Reads the name that an entry gives its image. A bare tag is no name.
 fn name_of(entry: &Descriptor) -> Result<Option<Reference>> {
     let short = entry
         .annotations
@@ -88,35 +108,36 @@ fn name_of(entry: &Descriptor) -> Result<Option<Reference>> {
     }
 }
 
-/// Lower is better. An image for another CPU is a last resort; attestations and other systems' images do not count.
+/// Ranks an entry for this host, lower being better. Attestations and other systems' images get `None`.
 fn rank(entry: &Descriptor) -> Option<u8> {
-    let host = Platform::host();
-    match &entry.platform {
-        _ if ATTESTATION_MARKS
-            .iter()
-            .any(|mark| entry.annotations.contains_key(*mark)) =>
-        {
-            None
-        }
-        None => Some(u8::MAX - 1),
-        Some(platform) => host
-            .distance(platform)
-            .or((platform.os == host.os).then_some(u8::MAX)),
+    let has_annotation = |key: &&str| entry.annotations.contains_key(*key);
+    if ATTESTATION_ANNOTATIONS.iter().any(has_annotation) {
+        return None;
     }
+    let Some(platform) = &entry.platform else {
+        return Some(RANK_NO_PLATFORM);
+    };
+    let host = Platform::host();
+    if platform.os != host.os {
+        return None;
+    }
+    Some(host.distance(platform).unwrap_or(RANK_OTHER_CPU))
 }
 
-fn parse(body: &[u8]) -> Result<Document> {
+fn parse(body: &[u8]) -> Result<ManifestOrIndex> {
     go_json::from_slice(body)
         .map_err(|error| Error::Invalid(format!("invalid manifest or index: {error}")))
 }
 
-/// The manifest under `root` that suits this machine best, of those that `read` has: a store keeps the whole index
-/// of an image, but only the platforms that it pulled.
+/// Finds the manifest under `root` that suits this host best, of those for which `read` returns a body.
+///
+/// Some may be absent, because a store keeps the whole index of an image but only the platforms that it pulled.
 pub fn find_image(
     root: &Descriptor,
     mut read: impl FnMut(&Digest) -> Result<Option<Vec<u8>>>,
 ) -> Result<Option<Manifest>> {
-    let (mut pending, mut seen) = (vec![root.clone()], HashSet::new());
+    let mut pending = vec![root.clone()];
+    let mut seen = HashSet::new();
     while let Some(entry) = pending.pop() {
         if rank(&entry).is_some()
             && seen.insert(entry.digest.clone())
@@ -133,7 +154,7 @@ pub fn find_image(
     Ok(None)
 }
 
-/// The images of `index.json`. Entries that differ only in their platform are one image.
+/// Lists the images of `index.json`, each with its name. Entries that differ only in their platform are one image.
 pub(super) fn images(
     index: &[u8],
     read: impl Fn(&Digest) -> Result<Option<Vec<u8>>>,
@@ -141,25 +162,25 @@ pub(super) fn images(
     let mut entries = parse(index)?.manifests.unwrap_or_default();
     entries.retain(|entry| rank(entry).is_some());
     entries.sort_by_key(rank);
-    let (mut found, mut ranks) = (Vec::new(), BTreeMap::new());
+    let mut found = Vec::new();
+    // For each name, the rank of the best entry whose manifest is in the archive, if any is.
+    let mut best_ranks = BTreeMap::new();
     for entry in &entries {
         let name = name_of(entry)?;
-        let best = ranks.entry(name.clone()).or_insert(None);
+        let best = best_ranks.entry(name.clone()).or_insert(None);
         let is_outranked = entry.platform.is_some() && best.is_some() && *best < rank(entry);
         if !is_outranked && let Some(manifest) = find_image(entry, &read)? {
             *best = best.or(rank(entry));
             found.push((name, manifest));
         }
     }
-    match ranks.into_iter().find(|(_, best)| best.is_none()) {
-        Some((name, _)) => {
-            let name = name.map_or_else(|| "an image".to_owned(), |name| name.familiar());
-            Err(Error::Invalid(format!(
-                "the archive lists {name}, but holds no manifest of it for Linux"
-            )))
-        }
-        None => Ok(found),
+    if let Some((name, _)) = best_ranks.into_iter().find(|(_, best)| best.is_none()) {
+        let name = name.map_or_else(|| "an image".to_owned(), |name| name.familiar());
+        return Err(Error::Invalid(format!(
+            "the archive lists {name}, but holds no manifest of it for Linux"
+        )));
     }
+    Ok(found)
 }
 
 #[cfg(test)]
@@ -167,7 +188,7 @@ mod tests {
     use std::collections::HashMap;
 
     use proptest::prelude::*;
-    use serde_json::Value;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -182,7 +203,7 @@ mod tests {
             descriptor
         }
 
-        /// The size of its configuration tells it from the others.
+        /// Adds a manifest. Its configuration's size is `number`, by which a test tells it from the others.
         fn image(&mut self, platform: &str, number: u64) -> Descriptor {
             let config = Descriptor::new("", Digest::of(b""), number);
             Descriptor {

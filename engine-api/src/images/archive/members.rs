@@ -1,27 +1,33 @@
-//! The files of an archive, set aside because its index may come last. No name in the archive reaches the file system.
+//! The files of an archive that is being loaded. They are spooled to disk because the index may come last.
+//!
+//! No name in the archive reaches the file system.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use bulkhead_tar::{EntryType, Reader, resolve, rooted};
-use tempfile::TempPath;
 
 use super::layout::MAX_DOCUMENT;
 use crate::compression::decompress;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
-use crate::images::LayerWriter;
+use crate::images::layer_writer::{HashedFile, LayerWriter};
 
 const MAX_MEMBERS: usize = 50_000;
-/// How much of a bad archive is read all the same. A client that is cut off while it sends shows no error of ours.
-const COURTESY: u64 = 64 << 20;
+/// How many more bytes of a bad archive are read and discarded. A client that is cut off while it still sends does not
+/// show the daemon's error.
+const DRAIN_LIMIT: u64 = 64 << 20;
+const READ_BUFFER_SIZE: usize = 64 << 10;
 
-/// Files are found by the digest of what they hold, so one that is damaged is not found at all.
+/// The spooled files, which are deleted when this is dropped.
 #[derive(Default)]
 pub struct Members {
-    files: HashMap<Digest, (TempPath, u64)>,
+    /// Files are found by the digest of what they hold, so one that is damaged is not found at all.
+    files: HashMap<Digest, HashedFile>,
+    /// The digest of each regular file, by its path in the archive.
     paths: HashMap<PathBuf, Digest>,
+    /// The target of each hard or symbolic link, by its path in the archive.
     links: HashMap<PathBuf, PathBuf>,
 }
 
@@ -30,17 +36,19 @@ fn unreadable(error: io::Error) -> Error {
 }
 
 impl Members {
-    /// Blocks. The files go in `directory`, and are deleted with this.
+    /// Reads an archive, which may be compressed, into files in `directory`. It blocks.
     pub fn spool(mut source: impl Read, directory: &Path) -> Result<Self> {
         let spooled = decompress(&mut source)
             .map_err(unreadable)
             .and_then(|plain| Self::read(Reader::new(plain), directory));
-        let _ = io::copy(&mut source.take(COURTESY), &mut io::sink());
+        // The outcome is settled by now, and a client that has gone needs no draining.
+        let _ = io::copy(&mut source.take(DRAIN_LIMIT), &mut io::sink());
         spooled
     }
 
     fn read(mut reader: Reader<impl Read>, directory: &Path) -> Result<Self> {
-        let (mut members, mut buffer) = (Self::default(), vec![0; 64 << 10]);
+        let mut members = Self::default();
+        let mut buffer = vec![0; READ_BUFFER_SIZE];
         for _ in 0..=MAX_MEMBERS {
             let Some(entry) = reader.next_entry().map_err(unreadable)? else {
                 return Ok(members);
@@ -52,17 +60,18 @@ impl Members {
                     while let length @ 1.. = reader.read(&mut buffer).map_err(unreadable)? {
                         writer.append(&buffer[..length])?;
                     }
-                    let (file, digest, size) = writer.finish()?;
-                    members.paths.insert(path, digest.clone());
-                    members.files.insert(digest, (file, size));
+                    let file = writer.finish()?;
+                    members.paths.insert(path, file.digest.clone());
+                    members.files.insert(file.digest.clone(), file);
                 }
                 // Docker before 25 saves a layer that recurs as a link.
-                EntryType::Symlink => drop(members.links.insert(path, entry.link_target)),
-                EntryType::Link => drop(
-                    members
-                        .links
-                        .insert(path, Path::new("/").join(entry.link_target)),
-                ),
+                EntryType::Symlink => {
+                    members.links.insert(path, entry.link_target);
+                }
+                EntryType::Link => {
+                    let target = Path::new("/").join(entry.link_target);
+                    members.links.insert(path, target);
+                }
                 _ => {}
             }
         }
@@ -71,31 +80,40 @@ impl Members {
         )))
     }
 
+    /// Returns the digest of the file at `path`, following links within the archive.
     pub fn digest_at(&self, path: &str) -> Option<&Digest> {
-        self.paths
-            .get(&resolve(path.as_ref(), |link| self.links.get(link).cloned()).ok()?)
+        let resolved = resolve(path.as_ref(), |link| self.links.get(link).cloned()).ok()?;
+        self.paths.get(&resolved)
     }
 
-    /// A file that is small enough to hold in memory.
+    /// Reads the file with this digest, which must be small enough to hold in memory. It blocks.
     pub fn document(&self, digest: &Digest) -> Result<Option<Vec<u8>>> {
-        match self.files.get(digest) {
-            Some((_, size)) if *size > MAX_DOCUMENT as u64 => Err(Error::Invalid(format!(
+        let Some(spooled) = self.files.get(digest) else {
+            return Ok(None);
+        };
+        if spooled.size > MAX_DOCUMENT as u64 {
+            return Err(Error::Invalid(format!(
                 "the document {digest} is over the limit of {MAX_DOCUMENT} bytes"
-            ))),
-            found => found
-                .map(|(file, _)| std::fs::read(file))
-                .transpose()
-                .context("read back the archive"),
+            )));
+        }
+        let mut document = Vec::new();
+        let file = spooled.file.open();
+        file.and_then(|mut file| file.read_to_end(&mut document))
+            .context("read back the archive")?;
+        Ok(Some(document))
+    }
+
+    /// Reads the file at `path`, as `document` does.
+    pub fn document_at(&self, path: &str) -> Result<Option<Vec<u8>>> {
+        match self.digest_at(path) {
+            Some(digest) => self.document(digest),
+            None => Ok(None),
         }
     }
 
-    pub fn document_at(&self, path: &str) -> Result<Option<Vec<u8>>> {
-        self.digest_at(path)
-            .map_or(Ok(None), |digest| self.document(digest))
-    }
-
-    pub fn take(&mut self, digest: &Digest) -> Option<TempPath> {
-        self.files.remove(digest).map(|(file, _)| file)
+    /// Hands over the file with this digest, which can then be found no more.
+    pub fn take(&mut self, digest: &Digest) -> Option<HashedFile> {
+        self.files.remove(digest)
     }
 }
 

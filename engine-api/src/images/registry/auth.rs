@@ -1,56 +1,89 @@
-//! Answers a registry's challenge, with a password or with a token from the service that it names.
+//! Credentials, and how they answer a registry's challenge: as they are, or with a token from the service it names.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use http_auth::ChallengeRef;
 use reqwest::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
-use reqwest::{Client, Response};
+use reqwest::{Client, RequestBuilder, Response};
 use serde::Deserialize;
 
-use super::session::STALL;
-use super::setback::{Attempt, Setback, read_document};
-use crate::error::Error;
+use super::response::{check_status, parse, read_document};
+use super::retry::Attempt;
+use super::session::STALL_TIMEOUT;
+use crate::error::{Error, Result};
 use crate::reference::{Repository, domain_of};
 
+/// Docker's `AuthConfig`, as a client sends it in `X-Registry-Auth`. A field that is not given is empty.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Credentials {
     username: String,
     password: String,
-    /// `username:password` in base64.
+    /// `username:password` in base64, which is used if `username` is empty.
     auth: String,
-    /// An OAuth refresh token.
+    /// An OAuth refresh token, which the token service takes in place of a password.
     #[serde(rename = "identitytoken")]
     identity_token: String,
-    /// A token for the registry itself.
+    /// A bearer token that is sent to the registry as it is.
     #[serde(rename = "registrytoken")]
     registry_token: String,
 }
 
-/// Credentials by the address of their registry, as clients keep them.
+/// Credentials by the address of their registry, as clients keep them and send them with a build.
 #[derive(Clone, Default)]
 pub struct Keyring(pub BTreeMap<String, Credentials>);
 
 impl Keyring {
+    /// Returns the credentials for a repository's registry, which are anonymous if there are none.
     pub fn of(&self, repository: &Repository) -> Credentials {
-        let found = self
-            .0
+        self.0
             .iter()
-            .find(|(address, _)| domain_of(address) == Ok(repository.domain()));
-        found
+            .find(|(address, _)| domain_of(address) == Ok(repository.domain()))
             .map(|(_, credentials)| credentials.clone())
             .unwrap_or_default()
     }
 }
 
+/// A `WWW-Authenticate: Bearer` challenge, which says where to get a token.
+struct BearerChallenge {
+    /// The URL of the token service.
+    realm: String,
+    /// The registry's name at that service.
+    service: Option<String>,
+    /// The access that the refused request needs, as scopes separated by spaces.
+    scope: String,
+}
+
+/// The token service's answer. Services use either name for the token, or both.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Grant {
+struct TokenResponse {
     token: String,
     access_token: String,
 }
 
-fn header(scheme: &str, secret: &str) -> Attempt<HeaderValue> {
+impl BearerChallenge {
+    fn find(response: &Response) -> Option<Self> {
+        let headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
+        let challenge: ChallengeRef = headers
+            .filter_map(|value| http_auth::parse_challenges(value.to_str().ok()?).ok())
+            .flatten()
+            .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
+        let parameter = |name: &str| {
+            let mut parameters = challenge.params.iter();
+            let (_, value) = parameters.find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+            Some(value.to_unescaped())
+        };
+        Some(Self {
+            realm: parameter("realm").unwrap_or_default(),
+            service: parameter("service"),
+            scope: parameter("scope").unwrap_or_default(),
+        })
+    }
+}
+
+fn authorization_header(scheme: &str, secret: &str) -> Result<HeaderValue> {
     let mut value = HeaderValue::try_from(format!("{scheme} {secret}")).map_err(|_| {
         Error::Unauthorized("the credentials hold characters that HTTP does not allow".to_owned())
     })?;
@@ -59,6 +92,7 @@ fn header(scheme: &str, secret: &str) -> Attempt<HeaderValue> {
 }
 
 impl Credentials {
+    /// Makes credentials of a user's name and password.
     pub(super) fn password(username: &str, password: &str) -> Self {
         Self {
             username: username.to_owned(),
@@ -71,80 +105,72 @@ impl Credentials {
         *self == Self::default()
     }
 
-    fn basic(&self) -> Attempt<Option<HeaderValue>> {
+    /// Returns the header for HTTP Basic authentication, if these credentials have a password.
+    fn basic_header(&self) -> Result<Option<HeaderValue>> {
         let encoded = if self.username.is_empty() {
             self.auth.clone()
         } else {
             BASE64_STANDARD.encode(format!("{}:{}", self.username, self.password))
         };
-        (!encoded.is_empty())
-            .then(|| header("Basic", &encoded))
-            .transpose()
+        if encoded.is_empty() {
+            return Ok(None);
+        }
+        authorization_header("Basic", &encoded).map(Some)
     }
 
-    /// The `Authorization` header with which to repeat a request that got the 401 `refusal`.
-    pub(super) async fn answer(
+    /// Returns the `Authorization` header with which to repeat a request that got the 401 `refusal`.
+    pub(super) async fn authorize(
         &self,
         client: &Client,
         refusal: &Response,
         scope: Option<&str>,
     ) -> Attempt<HeaderValue> {
-        let headers = refusal.headers().get_all(WWW_AUTHENTICATE).iter();
-        let challenges: Vec<_> = headers
-            .filter_map(|value| http_auth::parse_challenges(value.to_str().ok()?).ok())
-            .flatten()
-            .collect();
-        let Some(bearer) = challenges
-            .iter()
-            .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))
-        else {
-            return self
-                .basic()?
-                .ok_or_else(|| Error::Unauthorized("no basic auth credentials".to_owned()).into());
+        let Some(challenge) = BearerChallenge::find(refusal) else {
+            let missing = || Error::Unauthorized("no basic auth credentials".to_owned());
+            return Ok(self.basic_header()?.ok_or_else(missing)?);
         };
         if !self.registry_token.is_empty() {
-            return header("Bearer", &self.registry_token);
+            return Ok(authorization_header("Bearer", &self.registry_token)?);
         }
-        let parameter = |name: &str| {
-            bearer
-                .params
-                .iter()
-                .find(|(key, _)| key.eq_ignore_ascii_case(name))
-                .map(|(_, value)| value.to_unescaped())
-        };
-        let realm = parameter("realm").unwrap_or_default();
-        // The registry may ask for more than we foresaw, such as the repository that a blob is mounted from.
-        let demanded = parameter("scope").unwrap_or_default();
-        let scopes: BTreeSet<_> = demanded.split_whitespace().chain(scope).collect();
-        let mut fields = Vec::from_iter(parameter("service").map(|service| ("service", service)));
-
-        let request = if self.identity_token.is_empty() {
-            fields.extend(scopes.into_iter().map(|scope| ("scope", scope.to_owned())));
-            client.get(realm).query(&fields).headers(
-                self.basic()?
-                    .map(|basic| (AUTHORIZATION, basic))
-                    .into_iter()
-                    .collect(),
-            )
+        let request = self.token_request(client, &challenge, scope)?;
+        let response = check_status(request.timeout(STALL_TIMEOUT).send().await?).await?;
+        let granted: TokenResponse = parse(&read_document(response).await?, "token")?;
+        let token = if granted.token.is_empty() {
+            granted.access_token
         } else {
-            let refresh = [
+            granted.token
+        };
+        Ok(authorization_header("Bearer", &token)?)
+    }
+
+    /// Builds the request to the token service: OAuth's POST for a refresh token, and otherwise a GET.
+    fn token_request(
+        &self,
+        client: &Client,
+        challenge: &BearerChallenge,
+        scope: Option<&str>,
+    ) -> Result<RequestBuilder> {
+        // The registry may ask for more than the session's scope, such as the repository that a blob is mounted from.
+        let scopes: BTreeSet<_> = challenge.scope.split_whitespace().chain(scope).collect();
+        let mut fields = Vec::new();
+        if let Some(service) = &challenge.service {
+            fields.push(("service", service.as_str()));
+        }
+        if !self.identity_token.is_empty() {
+            let scopes = Vec::from_iter(scopes).join(" ");
+            fields.extend([
                 ("grant_type", "refresh_token"),
                 ("refresh_token", &self.identity_token),
                 ("client_id", "bulkhead"),
-                ("scope", &Vec::from_iter(scopes).join(" ")),
-            ];
-            fields.extend(refresh.map(|(name, value)| (name, value.to_owned())));
-            client.post(realm).form(&fields)
-        };
-        let response = Setback::unless_success(request.timeout(STALL).send().await?).await?;
-        let grant: Grant = super::parse(&read_document(response).await?, "token")?;
-        header(
-            "Bearer",
-            if grant.token.is_empty() {
-                &grant.access_token
-            } else {
-                &grant.token
-            },
-        )
+                ("scope", &scopes),
+            ]);
+            return Ok(client.post(&challenge.realm).form(&fields));
+        }
+        fields.extend(scopes.into_iter().map(|scope| ("scope", scope)));
+        let request = client.get(&challenge.realm).query(&fields);
+        Ok(match self.basic_header()? {
+            Some(basic) => request.header(AUTHORIZATION, basic),
+            None => request,
+        })
     }
 }

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use reqwest::{Certificate, Url};
+use tokio::task::block_in_place;
 
 use super::Credentials;
 use crate::error::{Context, Error, Result};
@@ -13,19 +14,25 @@ use crate::settings::{RegistryAccess, RegistrySettings};
 const HUB_URL: &str = "https://registry-1.docker.io/";
 const HUB_SEARCH_URL: &str = "https://index.docker.io/";
 
+/// All that the operator has configured about registries.
 pub struct Registries {
+    /// The values of `--registry-mirror`, each ending in a slash.
     pub mirrors: Vec<Url>,
+    /// The values of `--insecure-registry`, as `HOST` or `HOST:PORT`.
     pub insecure: Vec<String>,
-    /// By the authority of the registry's URL.
+    /// The `[registries]` sections of the settings, by the authority of the registry's URL.
     access: RegistrySettings,
 }
 
+/// One server to send requests to: a registry or a mirror.
 pub struct Endpoint {
-    /// Ends in a slash.
+    /// The server's URL, which ends in a slash.
     pub url: String,
     /// Whether any certificate will do, and plain HTTP if there is no TLS at all.
     pub insecure: bool,
     pub is_mirror: bool,
+    /// Its section of the settings. The files that it names are read at each use, so they may be renewed while the
+    /// daemon runs.
     access: RegistryAccess,
 }
 
@@ -37,36 +44,43 @@ fn url_of(domain: &str) -> String {
     }
 }
 
-fn read_setting(path: &Path) -> Result<String> {
+/// Reads a file that the settings name.
+fn read_configured_file(path: &Path) -> Result<String> {
     if path.is_relative() {
         return Err(Error::Invalid(format!(
             "{} is not an absolute path",
             path.display()
         )));
     }
-    std::fs::read_to_string(path).context(format_args!("read {}", path.display()))
+    block_in_place(|| std::fs::read_to_string(path))
+        .context(format_args!("read {}", path.display()))
 }
 
-/// The files are read for each use, so they may be renewed while the daemon runs.
 impl Endpoint {
-    pub fn authorities(&self) -> Result<Vec<Certificate>> {
+    /// Reads the certificate authorities that are trusted for this endpoint besides the host's.
+    pub fn certificate_authorities(&self) -> Result<Vec<Certificate>> {
         let Some(path) = &self.access.ca_file else {
             return Ok(Vec::new());
         };
-        Certificate::from_pem_bundle(read_setting(path)?.as_bytes())
-            .ok()
-            .filter(|certificates| !certificates.is_empty())
-            .ok_or_else(|| {
-                Error::Invalid(format!("{} holds no certificate in PEM", path.display()))
-            })
+        match Certificate::from_pem_bundle(read_configured_file(path)?.as_bytes()) {
+            Ok(certificates) if !certificates.is_empty() => Ok(certificates),
+            _ => Err(Error::Invalid(format!(
+                "{} holds no certificate in PEM",
+                path.display()
+            ))),
+        }
     }
 
-    /// The client's credentials come first, except at a mirror that has its own: the client's are for Docker Hub.
+    /// Chooses between the credentials that the API client has `given` and those in the settings.
+    ///
+    /// The client's come first, except at a mirror that has its own, since the client's are meant for Docker Hub.
     pub fn credentials(&self, given: &Credentials) -> Result<Credentials> {
         match (&self.access.username, &self.access.password_file) {
-            (Some(username), Some(path)) if given.is_anonymous() || self.is_mirror => Ok(
-                Credentials::password(username, read_setting(path)?.trim_end_matches(['\r', '\n'])),
-            ),
+            (Some(username), Some(path)) if given.is_anonymous() || self.is_mirror => {
+                let text = read_configured_file(path)?;
+                let password = text.trim_end_matches(['\r', '\n']);
+                Ok(Credentials::password(username, password))
+            }
             (Some(_), None) | (None, Some(_)) => {
                 Err(Error::invalid("username and password-file go together"))
             }
@@ -75,6 +89,7 @@ impl Endpoint {
     }
 }
 
+/// Returns whether the URL's host is `localhost` or a loopback address. Other names are not resolved.
 pub fn is_loopback(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
     host == "localhost"
@@ -83,112 +98,127 @@ pub fn is_loopback(url: &Url) -> bool {
             .is_ok_and(|address| address.is_loopback())
 }
 
+fn parse_mirror(text: &str) -> Result<Url> {
+    if let Ok(url) = Url::parse(&format!("{}/", text.trim_end_matches('/')))
+        && ["http", "https"].contains(&url.scheme())
+        && url.query().is_none()
+        && url.username().is_empty()
+    {
+        return Ok(url);
+    }
+    Err(Error::Invalid(format!(
+        "--registry-mirror {text:?} is not a plain http:// or https:// URL"
+    )))
+}
+
+/// Returns the `HOST` or `HOST:PORT` of an insecure registry, as it would be written in an HTTPS URL.
+fn parse_insecure_registry(text: &str) -> Result<String> {
+    let host = text
+        .trim_start_matches("http://")
+        .trim_start_matches("https://")
+        .trim_end_matches('/');
+    if !host.contains('/')
+        && let Ok(url) = Url::parse(&format!("https://{host}"))
+    {
+        return Ok(url.authority().to_owned());
+    }
+    Err(Error::Invalid(format!(
+        "--insecure-registry {text:?} is not HOST or HOST:PORT"
+    )))
+}
+
 impl Registries {
+    /// Takes the values of `--registry-mirror` and `--insecure-registry`.
     pub fn new(mirrors: &[String], insecure: &[String]) -> Result<Self> {
-        let mirror = |text: &String| {
-            let url = Url::parse(&format!("{}/", text.trim_end_matches('/'))).ok();
-            url.filter(|url| {
-                ["http", "https"].contains(&url.scheme())
-                    && url.query().is_none()
-                    && url.username().is_empty()
-            })
-            .ok_or_else(|| {
-                Error::Invalid(format!(
-                    "--registry-mirror {text:?} is not a plain http:// or https:// URL"
-                ))
-            })
-        };
-        let host = |text: &String| {
-            let host = text
-                .trim_start_matches("http://")
-                .trim_start_matches("https://")
-                .trim_end_matches('/');
-            let url = Url::parse(&format!("https://{host}"))
-                .ok()
-                .filter(|_| !host.contains('/'));
-            url.map(|url| url.authority().to_owned()).ok_or_else(|| {
-                Error::Invalid(format!(
-                    "--insecure-registry {text:?} is not HOST or HOST:PORT"
-                ))
-            })
-        };
+        let mirrors = mirrors.iter().map(|text| parse_mirror(text));
+        let insecure = insecure.iter().map(|text| parse_insecure_registry(text));
         Ok(Self {
-            mirrors: mirrors.iter().map(mirror).collect::<Result<_>>()?,
-            insecure: insecure.iter().map(host).collect::<Result<_>>()?,
+            mirrors: mirrors.collect::<Result<_>>()?,
+            insecure: insecure.collect::<Result<_>>()?,
             access: RegistrySettings::new(),
         })
     }
 
-    /// Takes in the settings, and reads their files once so that a mistake shows when the daemon starts.
+    /// Adds the `[registries]` sections of the settings.
     pub fn with_settings(mut self, settings: &RegistrySettings) -> Result<Self> {
         for (address, access) in settings {
-            let mut add = || {
-                let domain = domain_of(address)?;
-                let url = Url::parse(&url_of(domain)).map_err(Error::invalid)?;
-                if self
-                    .access
-                    .insert(url.authority().to_owned(), access.clone())
-                    .is_some()
-                {
-                    return Err(Error::invalid("another section is for the same registry"));
-                }
-                let endpoint = self.origin(domain);
-                endpoint
-                    .authorities()
-                    .and(endpoint.credentials(&Credentials::default()))
-            };
-            add().map_err(|error| error.prefixed(format_args!("[registries.{address:?}]")))?;
+            self.add_section(address, access)
+                .map_err(|error| error.prefixed(format_args!("[registries.{address:?}]")))?;
         }
         Ok(self)
     }
 
-    /// As on Docker, loopback is always insecure.
-    fn endpoint(&self, url: String, is_mirror: bool) -> Endpoint {
-        let parsed = Url::parse(&url).ok();
-        let is_listed = |url: &Url| self.insecure.iter().any(|host| host == url.authority());
-        Endpoint {
-            insecure: parsed
-                .as_ref()
-                .is_some_and(|url| is_loopback(url) || is_listed(url)),
-            access: parsed
-                .and_then(|url| self.access.get(url.authority()).cloned())
-                .unwrap_or_default(),
+    fn add_section(&mut self, address: &str, access: &RegistryAccess) -> Result<()> {
+        let domain = domain_of(address)?;
+        let url = Url::parse(&url_of(domain)).map_err(Error::invalid)?;
+        if self.access.contains_key(url.authority()) {
+            return Err(Error::invalid("another section is for the same registry"));
+        }
+        self.access
+            .insert(url.authority().to_owned(), access.clone());
+        // The files are read once now, so that a mistake shows when the daemon starts.
+        let endpoint = self.origin(domain);
+        endpoint.certificate_authorities()?;
+        endpoint.credentials(&Credentials::default())?;
+        Ok(())
+    }
+
+    fn endpoint_at(&self, url: String) -> Endpoint {
+        let mut endpoint = Endpoint {
             url,
-            is_mirror,
+            insecure: false,
+            is_mirror: false,
+            access: RegistryAccess::default(),
+        };
+        // A URL that cannot be parsed, as with a port out of range, is reported when a session connects to it.
+        if let Ok(url) = Url::parse(&endpoint.url) {
+            let authority = url.authority();
+            // As on Docker, loopback is always insecure.
+            endpoint.insecure =
+                is_loopback(&url) || self.insecure.iter().any(|host| host == authority);
+            endpoint.access = self.access.get(authority).cloned().unwrap_or_default();
         }
+        endpoint
     }
 
-    /// The registry itself.
+    /// Returns the registry itself, as opposed to a mirror of it.
     pub(in crate::images) fn origin(&self, domain: &str) -> Endpoint {
-        self.endpoint(url_of(domain), false)
+        self.endpoint_at(url_of(domain))
     }
 
+    /// Returns where to search a registry. Docker Hub has another host for that, with the same settings.
     pub(super) fn search_endpoint(&self, domain: &str) -> Endpoint {
-        let origin = self.origin(domain);
+        let mut endpoint = self.origin(domain);
         if domain == DOCKER_HUB {
-            Endpoint {
-                url: HUB_SEARCH_URL.to_owned(),
-                ..origin
-            }
-        } else {
-            origin
+            endpoint.url = HUB_SEARCH_URL.to_owned();
         }
+        endpoint
     }
 
-    /// Where to read from, in the order to try them. As on Docker, mirrors are of Docker Hub only.
+    /// Returns a registry's mirrors. As on Docker, only Docker Hub has any.
+    pub(super) fn mirrors_of(&self, domain: &str) -> Vec<Endpoint> {
+        if domain != DOCKER_HUB {
+            return Vec::new();
+        }
+        let mirror_at = |url: &Url| Endpoint {
+            is_mirror: true,
+            ..self.endpoint_at(url.to_string())
+        };
+        self.mirrors.iter().map(mirror_at).collect()
+    }
+
+    /// Returns where to pull from, in the order to try them: the mirrors, and then the registry itself.
     pub(in crate::images) fn endpoints(&self, domain: &str) -> Vec<Endpoint> {
-        let mirrors = self.mirrors.iter().filter(|_| domain == DOCKER_HUB);
-        mirrors
-            .map(|mirror| self.endpoint(mirror.to_string(), true))
-            .chain([self.origin(domain)])
-            .collect()
+        let mut endpoints = self.mirrors_of(domain);
+        endpoints.push(self.origin(domain));
+        endpoints
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::images::Reference;
+    use crate::reference::Reference;
 
     fn endpoints(name: &str) -> Vec<(String, bool)> {
         let registries = Registries::new(

@@ -1,110 +1,136 @@
-//! A connection to a registry, which proves who we are whenever the registry asks.
+//! An HTTP client for one registry, which authenticates whenever the registry challenges it.
 
+use std::fmt;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use oci_client::RegistryOperation;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
 
 use super::Credentials;
 use super::endpoint::{Endpoint, is_loopback};
-use super::setback::Attempt;
+use super::retry::Attempt;
 use crate::error::{Context, Result};
-use crate::images::{Repository, http_client};
+use crate::images::http_client;
 use crate::lock;
+use crate::reference::Repository;
 
-/// How long a server may stay silent.
-pub const STALL: Duration = Duration::from_secs(30);
+/// How long a server may stay silent before the request fails.
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// The access that a session asks the token service for. It is displayed in that service's syntax.
 #[derive(Clone, Copy)]
-pub enum Intent<'a> {
-    Ask,
-    Pull(&'a Repository),
-    Push(&'a Repository),
+pub struct Scope<'a> {
+    pub repository: &'a Repository,
+    pub operation: RegistryOperation,
 }
 
+impl fmt::Display for Scope<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let actions = match self.operation {
+            RegistryOperation::Pull => "pull",
+            RegistryOperation::Push => "pull,push",
+        };
+        write!(formatter, "repository:{}:{actions}", self.repository.path())
+    }
+}
+
+/// The connections and credentials of one pull, push, login or search.
 pub struct Session {
     client: Client,
-    /// Up to and including `/v2/`.
+    /// The URL of the registry's API, up to and including `/v2/`.
     pub root: Url,
     credentials: Credentials,
     scope: Option<String>,
+    /// The answer to the latest challenge, which is sent with each request until the registry refuses it.
     authorization: Mutex<Option<HeaderValue>>,
 }
 
+fn build_client(endpoint: &Endpoint, root: &Url, scope: Option<Scope>) -> Result<Client> {
+    let mut roots = endpoint.certificate_authorities()?;
+    if !endpoint.insecure {
+        roots.extend(http_client::host_roots());
+    }
+    let mut builder = http_client::builder(roots)
+        .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_TIMEOUT)
+        .tls_danger_accept_invalid_certs(endpoint.insecure);
+    if is_loopback(root) {
+        builder = builder.no_proxy();
+    }
+    // A read timeout would run while a long body is still going out, so a push's requests each set their own.
+    if scope.is_none_or(|scope| scope.operation == RegistryOperation::Pull) {
+        builder = builder.read_timeout(STALL_TIMEOUT);
+    }
+    builder.build().context("set up an HTTP client")
+}
+
 impl Session {
-    /// Finds the scheme that the endpoint speaks, and fails at once if it cannot be reached.
+    /// Finds out whether the endpoint speaks HTTPS or plain HTTP, and fails at once if it cannot be reached.
+    ///
+    /// A login or a search has no `scope`, since it concerns no repository.
     pub async fn connect(
         endpoint: &Endpoint,
-        intent: Intent<'_>,
+        scope: Option<Scope<'_>>,
         credentials: Credentials,
     ) -> Result<Self> {
         let mut root =
             Url::parse(&format!("{}v2/", endpoint.url)).context("read the registry's address")?;
-        let mut roots = endpoint.authorities()?;
-        if !endpoint.insecure {
-            roots.extend(http_client::host_roots());
-        }
-        let builder = http_client::builder(roots)
-            .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(STALL / 2)
-            .tls_danger_accept_invalid_certs(endpoint.insecure);
-        let builder = if is_loopback(&root) {
-            builder.no_proxy()
-        } else {
-            builder
-        };
-        let (builder, scope) = match intent {
-            Intent::Ask => (builder.read_timeout(STALL), None),
-            Intent::Pull(from) => (
-                builder.read_timeout(STALL),
-                Some(format!("repository:{}:pull", from.path())),
-            ),
-            // A read timeout would run while a long body is still going out, so these requests bring their own.
-            Intent::Push(to) => (builder, Some(format!("repository:{}:pull,push", to.path()))),
-        };
-        let client = builder.build().context("set up an HTTP client")?;
-
-        let mut reached = client.get(root.clone()).timeout(STALL).send().await;
+        let client = build_client(endpoint, &root, scope)?;
+        let ping = |root: &Url| client.get(root.clone()).timeout(STALL_TIMEOUT).send();
+        let mut reached = ping(&root).await;
         if reached.is_err()
             && endpoint.insecure
             && root.scheme() == "https"
             && root.set_scheme("http").is_ok()
         {
-            reached = client.get(root.clone()).timeout(STALL).send().await;
+            reached = ping(&root).await;
         }
         reached.context("reach the registry")?;
         Ok(Self {
             client,
             root,
             credentials,
-            scope,
+            scope: scope.map(|scope| scope.to_string()),
             authorization: Mutex::default(),
         })
     }
 
-    /// One request, repeated with fresh credentials if it is challenged: tokens expire during a transfer. Another host,
-    /// to which the registry points or redirects us, has no claim on them.
+    /// Sends the request that `build` makes, and once more with fresh authorization if the registry challenges it.
+    ///
+    /// Any request may be challenged, since tokens expire during a transfer.
     pub async fn send(&self, build: impl Fn(&Client) -> RequestBuilder) -> Attempt<Response> {
-        let is_ours = |url: &Url| url.origin() == self.root.origin();
-        let send = |authorization: Option<HeaderValue>| {
-            let mut request = build(&self.client).build()?;
-            let authorization = authorization.filter(|_| is_ours(request.url()));
-            request
-                .headers_mut()
-                .extend(authorization.map(|value| (AUTHORIZATION, value)));
-            Attempt::Ok(self.client.execute(request))
-        };
         let known = lock(&self.authorization).clone();
-        let response = send(known)?.await?;
-        if response.status() != StatusCode::UNAUTHORIZED || !is_ours(response.url()) {
+        let response = self.execute(build(&self.client), known).await?;
+        if response.status() != StatusCode::UNAUTHORIZED || !self.is_registry(response.url()) {
             return Ok(response);
         }
-        let answer = self
+        let fresh = self
             .credentials
-            .answer(&self.client, &response, self.scope.as_deref())
+            .authorize(&self.client, &response, self.scope.as_deref())
             .await?;
-        *lock(&self.authorization) = Some(answer.clone());
-        Ok(send(Some(answer))?.await?)
+        *lock(&self.authorization) = Some(fresh.clone());
+        self.execute(build(&self.client), Some(fresh)).await
+    }
+
+    async fn execute(
+        &self,
+        request: RequestBuilder,
+        authorization: Option<HeaderValue>,
+    ) -> Attempt<Response> {
+        let mut request = request.build()?;
+        if let Some(authorization) = authorization
+            && self.is_registry(request.url())
+        {
+            request.headers_mut().insert(AUTHORIZATION, authorization);
+        }
+        Ok(self.client.execute(request).await?)
+    }
+
+    /// Tells the registry from any other host that it points or redirects to, which must get no credentials.
+    fn is_registry(&self, url: &Url) -> bool {
+        url.origin() == self.root.origin()
     }
 }

@@ -1,10 +1,10 @@
 //! Puts blobs and manifests in a repository.
 
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, iter};
 
 use bytes::Bytes;
 use futures_util::stream;
@@ -13,144 +13,147 @@ use hyper::body::Frame;
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
 use reqwest::{Body, Client, Response, StatusCode, Url};
 use tokio::sync::watch;
+use tokio::task::block_in_place;
 
-use super::session::STALL;
-use super::setback::{Attempt, Setback, persevere};
-use super::{ATTEMPTS, Descriptor, Registry, Transfer};
+use super::response::{check_status, header_text};
+use super::retry::{Attempt, MAX_ATTEMPTS, RetryError, retry, retry_and_report};
+use super::session::STALL_TIMEOUT;
+use super::{Descriptor, RepositoryClient, TransferProgress};
 use crate::error::{Error, Result};
-use crate::images::{Repository, Version};
+use crate::reference::{Repository, Version};
 
-const CHUNK: usize = 256 << 10;
-/// After a blob's last byte, a registry may be silent for as long as it takes to move it into place.
-const UPLOAD_STALL: Duration = Duration::from_secs(300);
+const CHUNK_SIZE: usize = 256 << 10;
+/// How long an upload may make no progress. After a blob's last byte, a registry may be silent for as long as it takes
+/// to move the blob into place.
+const UPLOAD_STALL_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// How a blob came to be in the repository.
-pub enum Delivery {
+pub enum UploadOutcome {
+    /// The repository already had it.
     Present,
+    /// The registry linked it from this other repository.
     Mounted(Repository),
     Uploaded,
 }
 
-/// `sent` follows the bytes that the connection has taken.
-fn body(file: Arc<File>, sent: watch::Sender<u64>) -> Body {
+/// Streams `file` from its start, and keeps `sent` at the number of bytes that the connection has taken.
+fn file_body(file: Arc<File>, sent: watch::Sender<u64>) -> Body {
     let mut offset = 0;
-    let mut next = move || -> io::Result<_> {
-        let mut chunk = vec![0; CHUNK];
-        let length = file.read_at(&mut chunk, offset)?;
+    let mut next_frame = move || -> io::Result<_> {
+        let mut chunk = vec![0; CHUNK_SIZE];
+        let length = block_in_place(|| file.read_at(&mut chunk, offset))?;
         chunk.truncate(length);
         offset += length as u64;
         sent.send_replace(offset);
         Ok((length > 0).then(|| Frame::data(Bytes::from(chunk))))
     };
-    Body::wrap(StreamBody::new(stream::iter(std::iter::from_fn(
-        move || next().transpose(),
-    ))))
+    let frames = iter::from_fn(move || next_frame().transpose());
+    Body::wrap(StreamBody::new(stream::iter(frames)))
 }
 
-impl Registry<'_> {
-    /// `source` is another repository in this registry that probably has the blob.
+/// Returns where to send the blob, from the response that began an upload.
+fn upload_location(response: &Response) -> Result<Url> {
+    header_text(response, LOCATION)
+        .and_then(|location| response.url().join(location).ok())
+        .ok_or_else(|| Error::Internal("the registry named no place for the upload".to_owned()))
+}
+
+impl RepositoryClient<'_> {
+    /// Makes sure that the repository has a blob, whose content is in `file`. An upload that breaks starts again.
+    ///
+    /// `mount_source` is another repository in this registry that probably has the blob.
     pub async fn upload(
         &self,
         blob: &Descriptor,
         file: File,
-        source: Option<&Repository>,
-        report: impl Fn(Transfer),
-    ) -> Result<Delivery> {
+        mount_source: Option<&Repository>,
+        report: impl Fn(TransferProgress),
+    ) -> Result<UploadOutcome> {
         let file = Arc::new(file);
-        let waiting = |wait| report(Transfer::Retrying(wait));
-        persevere(ATTEMPTS, waiting, || {
-            self.deliver(blob, &file, source, &report)
-        })
-        .await
+        let report_delay = |delay| report(TransferProgress::Retrying(delay));
+        let attempt = || self.try_upload(blob, &file, mount_source, &report);
+        retry_and_report(MAX_ATTEMPTS, report_delay, attempt).await
     }
 
-    async fn deliver(
+    async fn try_upload(
         &self,
         blob: &Descriptor,
         file: &Arc<File>,
-        source: Option<&Repository>,
-        report: &impl Fn(Transfer),
-    ) -> Attempt<Delivery> {
-        let url = self.url(&format!("blobs/{}", blob.digest))?;
-        if self
-            .session
-            .send(|client| client.head(url.clone()).timeout(STALL))
-            .await?
-            .status()
-            .is_success()
-        {
-            return Ok(Delivery::Present);
+        mount_source: Option<&Repository>,
+        report: &impl Fn(TransferProgress),
+    ) -> Attempt<UploadOutcome> {
+        if self.has_blob(blob).await? {
+            return Ok(UploadOutcome::Present);
         }
-        let mut begun = None;
-        if let Some(source) = source {
-            // A registry that will not mount it begins an upload instead, or refuses.
-            begun = self
-                .begin(&[("mount", &blob.digest.to_string()), ("from", source.path())])
+        let digest = blob.digest.to_string();
+        // A registry that will not mount the blob either begins an ordinary upload or refuses the request.
+        let begun = if let Some(source) = mount_source
+            && let Ok(response) = self
+                .begin_upload(&[("mount", &digest), ("from", source.path())])
                 .await
-                .ok();
-            if begun
-                .as_ref()
-                .is_some_and(|answer| answer.status() == StatusCode::CREATED)
-            {
-                return Ok(Delivery::Mounted(source.clone()));
+        {
+            if response.status() == StatusCode::CREATED {
+                return Ok(UploadOutcome::Mounted(source.clone()));
             }
-        }
-        let begun = match begun {
-            Some(begun) => begun,
-            None => self.begin(&[]).await?,
+            response
+        } else {
+            self.begin_upload(&[]).await?
         };
-        let location = begun
-            .headers()
-            .get(LOCATION)
-            .and_then(|location| begun.url().join(location.to_str().ok()?).ok());
-        let location = location.ok_or_else(|| {
-            Error::Internal("the registry named no place for the upload".to_owned())
-        })?;
-        self.put(location, blob, file, report)
-            .await
-            .map(|()| Delivery::Uploaded)
+        self.put_blob(upload_location(&begun)?, blob, file, report)
+            .await?;
+        Ok(UploadOutcome::Uploaded)
     }
 
-    async fn begin(&self, query: &[(&str, &str)]) -> Attempt<Response> {
+    async fn has_blob(&self, blob: &Descriptor) -> Attempt<bool> {
+        let url = self.url(&format!("blobs/{}", blob.digest))?;
+        let request = |client: &Client| client.head(url.clone()).timeout(STALL_TIMEOUT);
+        Ok(self.session.send(request).await?.status().is_success())
+    }
+
+    async fn begin_upload(&self, query: &[(&str, &str)]) -> Attempt<Response> {
         let url = self.url("blobs/uploads/")?;
         let request = |client: &Client| {
             client
                 .post(url.clone())
                 .query(query)
                 .header(CONTENT_LENGTH, 0)
-                .timeout(STALL)
+                .timeout(STALL_TIMEOUT)
         };
-        Setback::unless_success(self.session.send(request).await?).await
+        check_status(self.session.send(request).await?).await
     }
 
-    async fn put(
+    /// Sends the whole blob in one request, which is what the specification calls a monolithic upload.
+    async fn put_blob(
         &self,
-        url: Url,
+        location: Url,
         blob: &Descriptor,
         file: &Arc<File>,
-        report: &impl Fn(Transfer),
+        report: &impl Fn(TransferProgress),
     ) -> Attempt<()> {
         let (sender, mut sent) = watch::channel(0);
         let request = |client: &Client| {
             client
-                .put(url.clone())
+                .put(location.clone())
                 .query(&[("digest", &blob.digest)])
                 .header(CONTENT_TYPE, "application/octet-stream")
                 .header(CONTENT_LENGTH, blob.size)
-                .body(body(file.clone(), sender.clone()))
+                .body(file_body(file.clone(), sender.clone()))
         };
-        let sending = async { Setback::unless_success(self.session.send(request).await?).await };
-        let stalling = async {
-            while let Ok(Ok(())) = tokio::time::timeout(UPLOAD_STALL, sent.changed()).await {
-                report(Transfer::Moved(*sent.borrow()));
+        let send = async { check_status(self.session.send(request).await?).await };
+        let report_until_stalled = async {
+            while let Ok(Ok(())) = tokio::time::timeout(UPLOAD_STALL_TIMEOUT, sent.changed()).await
+            {
+                report(TransferProgress::Bytes(*sent.borrow()));
             }
+            RetryError::transient(Error::Internal("the upload has stalled".to_owned()))
         };
         tokio::select! {
-            answer = sending => answer.map(drop),
-            () = stalling => Err(Setback::Passing(Error::Internal("the upload has stalled".to_owned()), None)),
+            response = send => response.map(|_| ()),
+            error = report_until_stalled => Err(error),
         }
     }
 
+    /// Stores a manifest under a tag. The repository must already have every blob that it names.
     pub async fn put_manifest(
         &self,
         version: &Version,
@@ -163,9 +166,10 @@ impl Registry<'_> {
                 .put(url.clone())
                 .header(CONTENT_TYPE, media_type)
                 .body(manifest.to_vec())
-                .timeout(STALL)
+                .timeout(STALL_TIMEOUT)
         };
-        let attempt = || async { Setback::unless_success(self.session.send(request).await?).await };
-        persevere(ATTEMPTS, drop, attempt).await.map(drop)
+        let attempt = || async { check_status(self.session.send(request).await?).await };
+        retry(MAX_ATTEMPTS, attempt).await?;
+        Ok(())
     }
 }
