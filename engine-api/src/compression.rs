@@ -11,8 +11,6 @@ use std::rc::Rc;
 use tokio::sync::mpsc;
 use tokio::task::{block_in_place, spawn_blocking};
 
-pub use self::decompress_in_background as chunks; // ALIAS
-
 const CHUNK_SIZE: usize = 64 << 10;
 /// How many chunks a background thread may decompress before they are read.
 const CHUNKS_AHEAD: usize = 8;

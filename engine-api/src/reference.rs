@@ -172,7 +172,7 @@ pub struct Reference {
 }
 
 /// Parses a reference without giving it the default tag. If it has both a tag and a digest, the digest is returned.
-pub fn split(text: &str) -> Result<(Repository, Option<Version>)> {
+pub fn split_reference(text: &str) -> Result<(Repository, Option<Version>)> {
     if is_full_id(text) {
         return Err(invalid_format(
             "a repository name cannot be 64 hexadecimal digits",
@@ -228,7 +228,7 @@ impl FromStr for Reference {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (repository, version) = split(text)?;
+        let (repository, version) = split_reference(text)?;
         Ok(Self {
             repository,
             version: version.unwrap_or_else(|| Version::Tag(DEFAULT_TAG.to_owned())),

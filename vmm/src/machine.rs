@@ -10,7 +10,6 @@ use anyhow::Context;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use crate::console::Termination as Ending; // ALIAS
 pub(crate) use crate::console::{Console, Termination, with_console_tail};
 pub use crate::kvm::{Unusable as KvmUnusable, check as check_kvm, processor as kvm_processor};
 pub use crate::qemu::{PROGRAM as QEMU_PROGRAM, Qemu};
@@ -67,7 +66,7 @@ pub(crate) trait Machine: Send + Sync {
         anyhow::bail!("only the KVM engine has templates")
     }
     /// Lets a VM that has been saved or restored run.
-    fn proceed(&self) -> anyhow::Result<()> {
+    fn resume_clone(&self) -> anyhow::Result<()> {
         Ok(())
     }
 }
@@ -83,7 +82,7 @@ pub(crate) struct Parts {
     /// The network device's end of the socket to the gateway, in the format of [`crate::frames`].
     pub network: Option<UnixStream>,
     /// Where the engine reports the VM's end, and writes its console.
-    pub ending: Arc<Termination>,
+    pub termination: Arc<Termination>,
 }
 
 /// The second half of starting a VM, after [`prepare`]. It starts threads, and works inside the jail.
@@ -104,7 +103,7 @@ pub(crate) fn prepare(
         initramfs: initramfs(init).context("make the initramfs")?,
         devices,
         network,
-        ending: termination,
+        termination,
     };
     match &config.engine {
         Engine::Kvm => kvm::prepare(config, parts),

@@ -7,11 +7,6 @@ use std::time::{Duration, SystemTime};
 use bulkhead_protocol::{Process, Workload};
 use serde::{Deserialize, Serialize};
 
-pub use self::HealthStatus as Verdict; // ALIAS
-pub use self::JournalEntry as Change; // ALIAS
-pub use self::ProbeResult as Probe; // ALIAS
-pub use self::StopPolicy as Oversight; // ALIAS
-
 /// The first delay before a restart. As on Docker, it doubles up to [`MAX_BACK_OFF`].
 const MIN_BACK_OFF: Duration = Duration::from_millis(100);
 const MAX_BACK_OFF: Duration = Duration::from_secs(60);
@@ -175,13 +170,6 @@ impl Status {
         self.restart_count = self.restart_count.saturating_add(1);
         self.phase = Phase::Restarting;
     }
-}
-
-#[allow(missing_docs)] // ALIAS: this whole block
-#[rustfmt::skip]
-impl Status {
-    pub fn note_exit(&mut self, code: u8, error: String) { self.set_exited(code, error) } // ALIAS
-    pub fn note_restart(&mut self) { self.set_restarting() } // ALIAS
 }
 
 /// What a health check's probes have found.

@@ -69,7 +69,7 @@ fn replies_keep_their_released_encoding() {
 
 #[test]
 fn journal_entries_keep_their_released_encoding() {
-    assert_round_trips::<task::Change>("journal entry");
+    assert_round_trips::<task::JournalEntry>("journal entry");
 }
 
 #[test]

@@ -7,7 +7,8 @@ use tokio::sync::mpsc;
 use super::stage::FinishedStage;
 use super::{Build, Report};
 use crate::error::Result;
-use crate::images::{Image, Pin, Platform, PullRequest, Reference};
+use crate::images::{Image, LayerLease, Platform, PullRequest};
+use crate::reference::Reference;
 
 /// The name by which a Dockerfile asks to start from nothing.
 const SCRATCH: &str = "scratch";
@@ -18,11 +19,11 @@ pub struct PinnedImage {
     /// `None` for `scratch`.
     pub image: Option<Arc<Image>>,
     /// The diff ids of the image's layers, bottom first.
-    pub layers: Pin,
+    pub layers: LayerLease,
 }
 
 impl PinnedImage {
-    pub fn new(image: Arc<Image>, layers: Pin) -> Self {
+    pub fn new(image: Arc<Image>, layers: LayerLease) -> Self {
         Self {
             image: Some(image),
             layers,
@@ -57,7 +58,7 @@ impl Build {
     /// This is the only way in which an image from outside the Dockerfile gets into a build, so policy is checked here.
     async fn find_or_pull(&self, name: &str, platform: Option<&Platform>) -> Result<PinnedImage> {
         let images = &self.services.images;
-        if let Ok((image, layers)) = images.find_and_pin(name) {
+        if let Ok((image, layers)) = images.find_and_lease(name) {
             let fits_platform =
                 platform.is_none_or(|wanted| wanted.distance(&image.config.platform()).is_some());
             // An id cannot be pulled, so `--pull` does not apply to one.
@@ -69,7 +70,7 @@ impl Build {
             }
         }
         self.pull(name.parse()?, platform).await?;
-        let (image, layers) = images.find_and_pin(name)?;
+        let (image, layers) = images.find_and_lease(name)?;
         Ok(PinnedImage::new(image, layers))
     }
 

@@ -7,7 +7,7 @@ use bulkhead_dockerfile::{Command, ConfigChange, Dockerfile, Expander, Instructi
 
 use crate::containers::{overlay_environment, parse_signal};
 use crate::error::{Error, Result};
-use crate::images::{Healthcheck, Present, RunConfig};
+use crate::images::{EmptyObject, Healthcheck, RunConfig};
 
 const PROTOCOLS: [&str; 3] = ["tcp", "udp", "sctp"];
 /// The most ports that one `EXPOSE` may list, which is enough for every port of each protocol.
@@ -113,7 +113,7 @@ impl ConfigEditor {
             ConfigChange::Volume(words) => {
                 let paths = expand_volumes(words, expander)?;
                 let volumes = config.volumes.get_or_insert_default();
-                volumes.extend(paths.iter().map(|path| (path.clone(), Present {})));
+                volumes.extend(paths.iter().map(|path| (path.clone(), EmptyObject {})));
                 format!("VOLUME [{}]", paths.join(" "))
             }
             ConfigChange::Workdir(path) => {
@@ -189,7 +189,7 @@ fn expose_ports(config: &mut RunConfig, arguments: &str) -> Result<()> {
         }
     }
     for port in ports {
-        config.exposed_ports.insert(port, Present {});
+        config.exposed_ports.insert(port, EmptyObject {});
     }
     Ok(())
 }

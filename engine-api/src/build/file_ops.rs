@@ -18,7 +18,7 @@ use super::stage_disk::StageDisk;
 use super::{Services, on_blocking_thread};
 use crate::digest::Digest;
 use crate::error::{Context, Result};
-use crate::images::{BuilderVm, HeldLayer};
+use crate::images::{BuilderVm, LeasedLayer};
 
 /// How many chunks of the sources may wait for the guest to read them.
 const QUEUED_CHUNKS: usize = 8;
@@ -42,7 +42,7 @@ impl<'a> FileOps<'a> {
         layers: &[Digest],
         placement: Placement,
         sources: Vec<Source>,
-    ) -> Result<Option<HeldLayer>> {
+    ) -> Result<Option<LeasedLayer>> {
         let request = Request::MakeLayer(placement);
         let Connection {
             mut reader,
@@ -91,9 +91,9 @@ impl<'a> FileOps<'a> {
         let runner = self.vm.insert(vm).runner();
         runner.open_layer(scratch, deltas).await?;
         runner
-            .ask::<()>(&Request::SetClock(SystemTime::now()))
+            .call_init::<()>(&Request::SetClock(SystemTime::now()))
             .await?;
-        let ((), connection) = runner.ask(request).await?;
+        let ((), connection) = runner.call_init(request).await?;
         Ok(connection)
     }
 }

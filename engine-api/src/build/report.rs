@@ -5,7 +5,8 @@ use bytes::Bytes;
 
 use crate::digest::{Digest, Id};
 use crate::error::Error;
-use crate::images::{Progress, Reference};
+use crate::images::PullProgress;
+use crate::reference::Reference;
 
 /// One event in a build's progress.
 pub enum Report {
@@ -21,7 +22,7 @@ pub enum Report {
     /// The base image has this many `ONBUILD` instructions, which run next.
     Triggers(usize),
     /// The pull of a base image has made progress.
-    Pull(Progress),
+    Pull(PullProgress),
     /// The step was found in the cache.
     Cached,
     /// The container with this id has been created for a `RUN`.

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::containers::{Caller, Options, Resources};
-use crate::images::{Keyring, Platform, Reference};
+use crate::images::{Keyring, Platform};
 use crate::networks::Attachment;
+use crate::reference::Reference;
 
 /// The options of `docker build`.
 pub struct BuildRequest {

@@ -16,7 +16,7 @@ use crate::containers::{
 };
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
-use crate::images::{Healthcheck, HeldLayer, RunConfig};
+use crate::images::{Healthcheck, LeasedLayer, RunConfig};
 use crate::networks::{Attachment, NONE};
 
 impl Stage<'_> {
@@ -83,7 +83,7 @@ impl Build {
         config: RunConfig,
         run: &Run,
         command: &[String],
-    ) -> BuildResult<Option<HeldLayer>> {
+    ) -> BuildResult<Option<LeasedLayer>> {
         let containers = &self.services.containers;
         let (container, warnings) = containers.create(self.create_request(config, run))?;
         let guard = RemoveOnCancel {
@@ -142,7 +142,7 @@ impl Build {
         container: &Container,
         run: &Run,
         command: &[String],
-    ) -> BuildResult<Option<HeldLayer>> {
+    ) -> BuildResult<Option<LeasedLayer>> {
         if run.is_script
             && let Command::Shell(script) = &run.command
         {

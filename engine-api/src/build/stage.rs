@@ -7,7 +7,7 @@ use bulkhead_dockerfile::{Base, ConfigChange, Dockerfile, Instruction};
 
 use super::args::BuildArgs;
 use super::bases::PinnedImage;
-use super::cache::{CacheHit, CacheKey, HistoryStep, KeyInputs};
+use super::cache::{CacheHit, CacheKey, CachedStep, KeyInputs};
 use super::configure::ConfigEditor;
 use super::file_ops::FileOps;
 use super::stage_disk::StageDisk;
@@ -16,7 +16,7 @@ use crate::containers::{DEFAULT_PATH, variable_name};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::images::derive::Derivation;
-use crate::images::{HeldLayer, Image, Platform, RunConfig, Step};
+use crate::images::{HistoryStep, Image, LeasedLayer, Platform, RunConfig};
 
 /// A stage whose steps have all run. Later stages can start from it, or copy from it.
 pub struct FinishedStage {
@@ -226,7 +226,7 @@ impl<'a> Stage<'a> {
         match self.build.cache.find(&key, parent, &created_by.text()) {
             None => return Ok(false),
             Some(CacheHit::Image(image)) => self.current = image,
-            Some(CacheHit::History(HistoryStep { step, layer })) => {
+            Some(CacheHit::History(CachedStep { step, layer })) => {
                 let image = self.derive_image(step, layer.as_ref())?;
                 self.advance_to(image, &key)?;
             }
@@ -236,18 +236,18 @@ impl<'a> Stage<'a> {
     }
 
     /// Makes the image for a step that has run, with the `layer` of its changes if it made any.
-    pub fn commit(&mut self, created_by: &CreatedBy, layer: Option<HeldLayer>) -> Result<()> {
-        let step = Step {
+    pub fn commit(&mut self, created_by: &CreatedBy, layer: Option<LeasedLayer>) -> Result<()> {
+        let step = HistoryStep {
             created_by: created_by.text(),
             author: self.author.clone(),
-            ..Step::default()
+            ..HistoryStep::default()
         };
         let image = self.derive_image(step, layer.as_ref().map(|layer| &layer.diff_id))?;
         self.advance_to(image, &self.cache_key(created_by))
     }
 
     /// Stores a new image: the current one with the stage's configuration, one more `step`, and perhaps a `layer`.
-    fn derive_image(&self, step: Step, layer: Option<&Digest>) -> Result<Arc<Image>> {
+    fn derive_image(&self, step: HistoryStep, layer: Option<&Digest>) -> Result<Arc<Image>> {
         let config = RunConfig {
             image: self.current_id().map(Digest::to_string).unwrap_or_default(),
             ..self.config.clone()
@@ -269,7 +269,7 @@ impl<'a> Stage<'a> {
             .build
             .services
             .images
-            .pin(&image.config.rootfs.diff_ids);
+            .lease(&image.config.rootfs.diff_ids);
         self.current = PinnedImage::new(image, layers);
         Ok(())
     }

@@ -8,13 +8,13 @@ use std::fs::File;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::images::Images;
-use crate::images::derive::Stack;
+use crate::images::derive::DeltaStack;
 
 /// The disk of a stage, which is brought up to date only when a step needs it.
 pub struct StageDisk<'a> {
     images: &'a Images,
     /// `None` until a step needs the disk.
-    stack: Option<Stack<'a>>,
+    stack: Option<DeltaStack<'a>>,
     /// How many layers `stack` has.
     applied_layers: usize,
 }
@@ -29,7 +29,7 @@ impl<'a> StageDisk<'a> {
     }
 
     /// Applies those of `layers` that the disk does not have yet. They must begin with the layers of the last call.
-    pub async fn update(&mut self, layers: &[Digest]) -> Result<&Stack<'a>> {
+    pub async fn update(&mut self, layers: &[Digest]) -> Result<&DeltaStack<'a>> {
         let stack = match self.stack.take() {
             Some(stack) => stack,
             None => self.images.empty_stack().await?,
@@ -50,7 +50,7 @@ impl<'a> StageDisk<'a> {
     /// Applies the last of `layers` now if the VM for that is running, which saves a boot later. Otherwise they wait
     /// until a container needs the disk.
     pub async fn finish(mut self, layers: &[Digest]) -> Result<()> {
-        if self.stack.as_ref().is_some_and(Stack::has_builder) {
+        if self.stack.as_ref().is_some_and(DeltaStack::has_builder) {
             self.update(layers).await?;
         }
         Ok(())

@@ -21,7 +21,7 @@ pub async fn run(choice: EngineChoice) -> anyhow::Result<()> {
     // The runner ends if its watch is dropped.
     let (runner, _watch) = Runner::spawn(directory.path(), &machine).await?;
     runner
-        .ask::<()>(&Request::SetClock(SystemTime::now()))
+        .call_init::<()>(&Request::SetClock(SystemTime::now()))
         .await?;
     let elapsed = launched.elapsed();
     let smaps = std::fs::read_to_string(format!("/proc/{}/smaps", runner.pid()))?;

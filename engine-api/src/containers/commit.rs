@@ -11,7 +11,8 @@ use super::{Container, create};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::images::derive::Derivation;
-use crate::images::{HeldLayer, Images, Platform, Reference, RunConfig, Step};
+use crate::images::{HistoryStep, Images, LeasedLayer, Platform, RunConfig};
+use crate::reference::Reference;
 
 /// What `docker commit` asks for, besides its `--change` lines.
 pub struct CommitRequest {
@@ -32,7 +33,7 @@ pub struct Changes {
 }
 
 impl Changes {
-    async fn store(&mut self, images: &Images) -> Result<Option<HeldLayer>> {
+    async fn store(&mut self, images: &Images) -> Result<Option<LeasedLayer>> {
         // This tells the guest to begin. If it fails, the VM has gone, and the read below says so.
         let _ = self.connection.writer.end().await;
         images.receive_layer(&mut self.connection.reader).await
@@ -54,7 +55,7 @@ impl Container {
         &self,
         mut changes: Changes,
         images: &Images,
-    ) -> Result<Option<HeldLayer>> {
+    ) -> Result<Option<LeasedLayer>> {
         let before = changes.connection.reader.received();
         let stored = changes.store(images).await;
         // A runner stays only so long after its workload's exit, and a large layer may take longer to send. The guest
@@ -80,7 +81,7 @@ pub async fn commit(
     edit_config: impl FnOnce(&mut RunConfig) -> Result<()>,
 ) -> Result<Digest> {
     let view = container.view();
-    let layers = images.pin(&view.layers);
+    let layers = images.lease(&view.layers);
     // The variables that links and secrets add to a process are not in `config`, and so do not end up in the image.
     let mut config = match request.config {
         Some(given) => RunConfig {
@@ -117,11 +118,11 @@ pub async fn commit(
             .as_ref()
             .map_or_else(Platform::host, |parent| parent.config.platform()),
         config,
-        step: Step {
+        step: HistoryStep {
             created_by,
             author: request.author,
             comment: request.comment.clone(),
-            ..Step::default()
+            ..HistoryStep::default()
         },
     })?;
     if let Some(name) = &request.name {

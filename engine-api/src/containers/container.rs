@@ -215,7 +215,7 @@ impl Container {
     /// Resizes the workload's terminal.
     pub async fn resize(&self, size: TerminalSize) -> Result<()> {
         self.runner()?
-            .ask::<()>(&Request::Resize(ProcessName::Workload, size))
+            .call_init::<()>(&Request::Resize(ProcessName::Workload, size))
             .await?;
         self.emit_event(
             "resize",
@@ -229,13 +229,13 @@ impl Container {
 
     /// What the container has used, for `docker stats`. It is `None` unless the container runs and its guest answers.
     pub async fn usage(&self) -> Option<Usage> {
-        let (usage, _) = self.runner().ok()?.ask(&Request::Usage).await.ok()?;
+        let (usage, _) = self.runner().ok()?.call_init(&Request::Usage).await.ok()?;
         Some(usage)
     }
 
     /// The container's processes, for `docker top`.
     pub async fn processes(&self) -> Result<Vec<ProcessInfo>> {
-        let ((), connection) = self.runner()?.ask(&Request::Processes).await?;
+        let ((), connection) = self.runner()?.call_init(&Request::Processes).await?;
         self.emit_event("top", []);
         read_list(connection.reader).await
     }

@@ -12,7 +12,7 @@ use super::{Caller, Name, Options, Record, Resources, Services, policy, variable
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::images::{Healthcheck, Image, Images, Pin, Platform, RunConfig};
+use crate::images::{Healthcheck, Image, Images, LayerLease, Platform, RunConfig};
 use crate::networks::{Attachment, Networks};
 use crate::policy::{Policy, Quotas};
 
@@ -39,7 +39,7 @@ pub struct NewContainer {
     /// Its name is not reserved yet.
     pub record: Record,
     /// Keeps the image's layers from being deleted.
-    pub layers: Pin,
+    pub layers: LayerLease,
     pub warnings: Vec<String>,
 }
 
@@ -75,7 +75,7 @@ impl RecordFactory {
     }
 
     pub fn make_record(&self, request: CreateRequest) -> Result<NewContainer> {
-        let (image, layers) = self.images.find_and_pin(&request.config.image)?;
+        let (image, layers) = self.images.find_and_lease(&request.config.image)?;
         let warning = check_platform(&request, &image)?;
         check_config(&request.config)?;
         // Only the request's labels set policy, so this comes before the image's are merged in.

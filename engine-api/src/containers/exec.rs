@@ -23,7 +23,7 @@ use super::{Caller, Container, Output, overlay_environment};
 use crate::audit::{Action, Audit};
 use crate::digest::Id;
 use crate::error::{Error, Result};
-use crate::images::word_or_words;
+use crate::images::string_or_list;
 use crate::lock;
 
 /// How long an exec can be inspected after it has ended, as on Docker.
@@ -43,7 +43,7 @@ pub struct ExecConfig {
     pub attach_stdin: bool,
     pub attach_stdout: bool,
     pub attach_stderr: bool,
-    #[serde(deserialize_with = "word_or_words")]
+    #[serde(deserialize_with = "string_or_list")]
     pub cmd: Option<Vec<String>>,
     /// The terminal's rows and columns.
     pub console_size: Option<[u16; 2]>,
@@ -305,7 +305,7 @@ impl Exec {
             .container
             .runner()
             .map_err(Failure::other)?
-            .ask(&request)
+            .call_init(&request)
             .await?;
         self.state.send_replace(ExecState::Running);
         Ok(connection)
@@ -323,7 +323,7 @@ impl Exec {
         match self
             .container
             .runner()?
-            .ask::<()>(&Request::Resize(
+            .call_init::<()>(&Request::Resize(
                 ProcessName::Exec(self.id.to_string()),
                 size,
             ))

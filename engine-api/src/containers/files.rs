@@ -67,14 +67,14 @@ impl Container {
         request: &Request,
     ) -> Result<(T, Connection, FileAccess)> {
         let mut lease = self.lease_sandbox().await?;
-        let mut asked = lease.runner.ask(request).await;
+        let mut asked = lease.runner.call_init(request).await;
         // The workload may have exited just then, and taken its VM with it. The second lease boots another.
         if asked
             .as_ref()
             .is_err_and(|failure| failure.kind == FailureKind::Other)
         {
             lease = self.lease_sandbox().await?;
-            asked = lease.runner.ask(request).await;
+            asked = lease.runner.call_init(request).await;
         }
         // `docker ps --size` asks for the changes, and that must not keep an idle container running.
         let is_use = !matches!(request, Request::Changes);
@@ -163,7 +163,7 @@ impl Container {
             .request_files(&request)
             .await
             .map_err(|error| self.name_missing(path, error))?;
-        let mut chunks = compression::chunks(source);
+        let mut chunks = compression::decompress_in_background(source);
         // A write fails if the guest has given up, and then its reply says why.
         while let Some(chunk) = chunks.recv().await {
             if connection
@@ -175,6 +175,7 @@ impl Container {
                 break;
             }
         }
+        // A write fails only if the guest has stopped reading, and then its reply says why.
         let _ = connection.writer.end().await;
         connection.reader.reply::<()>().await?;
         self.emit_event("extract-to-dir", []);

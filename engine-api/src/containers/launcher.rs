@@ -10,7 +10,7 @@ use super::mounting::Mounter;
 use super::{Record, Resources, Services};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::images::Pin;
+use crate::images::LayerLease;
 use crate::networks::Networks;
 use crate::policy::{Admission, AdmissionPermit, Quota, Quotas};
 use crate::sandboxes::{BootRequest, Checkpoint, Sandbox, SandboxDirectory, Sandboxes};
@@ -71,7 +71,7 @@ impl Launcher {
         &self,
         record: &Record,
         directory: &SandboxDirectory,
-        layers: &Pin,
+        layers: &LayerLease,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Sandbox> {
         let request = BootRequest {

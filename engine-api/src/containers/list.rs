@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use bulkhead_vmm::network::Port;
-use bulkhead_vmm::task::{Phase, Verdict};
+use bulkhead_vmm::task::{HealthStatus, Phase};
 use regex_lite::Regex;
 
 use super::index::Index;
@@ -48,9 +48,9 @@ impl View {
             .health
             .as_ref()
             .map_or("none", |health| match health.verdict {
-                Verdict::Starting => "starting",
-                Verdict::Healthy => "healthy",
-                Verdict::Unhealthy => "unhealthy",
+                HealthStatus::Starting => "starting",
+                HealthStatus::Healthy => "healthy",
+                HealthStatus::Unhealthy => "unhealthy",
             })
     }
 }

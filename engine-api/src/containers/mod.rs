@@ -68,7 +68,7 @@ use crate::error::{Error, Result};
 use crate::events::Events;
 use crate::filters::Filters;
 use crate::host::Host;
-use crate::images::{Images, Pin, User};
+use crate::images::{ImageUser, Images, LayerLease};
 use crate::networks::Networks;
 use crate::policy::Policy;
 use crate::sandboxes::Sandboxes;
@@ -145,7 +145,7 @@ impl Containers {
         let mut recoveries = Vec::new();
         for (record, runner_pid) in self.records.load()? {
             self.mounter.reclaim_volumes(&record);
-            let layers = self.services.images.pin(&record.layers);
+            let layers = self.services.images.lease(&record.layers);
             let (container, mut lifecycle) = Lifecycle::new(self.clone(), record, layers);
             self.index.insert(container);
             recoveries.push(async move {
@@ -208,7 +208,7 @@ impl Containers {
             .inspect_err(|_| self.index.release_name(&record.name))
     }
 
-    fn activate(self: &Arc<Self>, record: Record, layers: Pin) -> Arc<Container> {
+    fn activate(self: &Arc<Self>, record: Record, layers: LayerLease) -> Arc<Container> {
         let (container, lifecycle) = Lifecycle::new(self.clone(), record, layers);
         self.index.insert(container.clone());
         container.emit_event("create", []);
@@ -261,10 +261,10 @@ impl Containers {
     }
 
     /// Which image each container uses, for the removal of images.
-    pub fn image_users(&self) -> Vec<User> {
+    pub fn image_users(&self) -> Vec<ImageUser> {
         let user = |container: &Arc<Container>| {
             let view = container.view();
-            User {
+            ImageUser {
                 container: view.id.clone(),
                 image: view.image.clone(),
                 running: view.status.is_active(),

@@ -72,7 +72,7 @@ impl Container {
     /// Stops the container because the daemon shuts down, and returns when its VM has gone too.
     pub(super) async fn shut_down(&self) {
         let stopped = async {
-            let kill = Stop::default().to_kill(&self.view(), Intent::Suspend)?;
+            let kill = Stop::default().to_kill(&self.view(), Intent::EngineShutdown)?;
             self.signal_and_wait(kill, None).await?;
             self.send(|reply| Command::EndSandbox { reply }).await
         };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bulkhead_protocol::{Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
-use bulkhead_vmm::task::{HealthCheck, Oversight, Task};
+use bulkhead_vmm::task::{HealthCheck, StopPolicy, Task};
 
 use super::options::Ulimit;
 use super::{DEFAULT_PATH, Record, linux, overlay_environment};
@@ -113,7 +113,7 @@ impl Record {
             health_check: self.health_check()?,
             log_limit: options.log_config.limit()?,
             status: self.status.clone(),
-            oversight: Oversight {
+            oversight: StopPolicy {
                 expires: self.policy.expires,
                 stop_unhealthy: self.policy.restart_unhealthy,
                 stop_signal: self.stop_signal()?,

@@ -107,7 +107,7 @@ async fn stop_when_idle(container: Arc<Container>, timeout: Duration) {
     while views.wait_for(|view| view.status.is_active()).await.is_ok() {
         // Traffic does not pass through the daemon, so the runner is asked about that.
         let since_traffic = match &container.view().runner {
-            Some(runner) => runner.quiet_for().await.ok().flatten(),
+            Some(runner) => runner.idle_time().await.ok().flatten(),
             None => None,
         };
         let idle = container

@@ -12,7 +12,8 @@ use super::request::Request;
 use super::response::{self, Answer};
 use super::{format, image_archives, pull};
 use crate::error::{Error, Result};
-use crate::images::{Description, Image, Reference, Removal, RunConfig, Version};
+use crate::images::{Description, Image, Removal, RemoveOptions, RunConfig};
+use crate::reference::{Reference, Version};
 
 /// Docker's value for a number in the list of images that was not worked out.
 const NOT_COMPUTED: i64 = -1;
@@ -187,13 +188,15 @@ fn render_removals(removals: Vec<Removal>) -> Vec<ImageDeleteResponseItem> {
 
 /// Handles `DELETE /images/{name}`.
 pub async fn remove(request: Request) -> Result<Answer> {
-    let force = request.flag("force");
-    let prune_parents = !request.flag("noprune");
+    let options = RemoveOptions {
+        force: request.flag("force"),
+        prune_parents: !request.flag("noprune"),
+    };
     let users = request.engine.containers.image_users();
     let removals = request
         .engine
         .images
-        .remove(&request.name, force, prune_parents, &users)?;
+        .remove_image(&request.name, options, &users)?;
     Ok(response::json(&render_removals(removals)))
 }
 

@@ -8,7 +8,7 @@ use bollard_stubs::models::{
     HealthcheckResult, MountPoint, MountPointTypeEnum,
 };
 use bulkhead_vmm::egress::Rule;
-use bulkhead_vmm::task::{Health, Phase, Probe, Verdict};
+use bulkhead_vmm::task::{Health, HealthStatus, Phase, ProbeResult};
 use serde::Serialize;
 
 use super::format;
@@ -92,7 +92,7 @@ pub async fn sizes(engine: &Engine, container: &Container) -> Sizes {
 }
 
 fn health(health: &Health) -> models::Health {
-    let result = |probe: &Probe| HealthcheckResult {
+    let result = |probe: &ProbeResult| HealthcheckResult {
         start: Some(format::time(Some(probe.start))),
         end: Some(format::time(Some(probe.end))),
         exit_code: Some(probe.exit_code.map_or(-1, i64::from)),
@@ -100,9 +100,9 @@ fn health(health: &Health) -> models::Health {
     };
     models::Health {
         status: Some(match health.verdict {
-            Verdict::Starting => HealthStatusEnum::STARTING,
-            Verdict::Healthy => HealthStatusEnum::HEALTHY,
-            Verdict::Unhealthy => HealthStatusEnum::UNHEALTHY,
+            HealthStatus::Starting => HealthStatusEnum::STARTING,
+            HealthStatus::Healthy => HealthStatusEnum::HEALTHY,
+            HealthStatus::Unhealthy => HealthStatusEnum::UNHEALTHY,
         }),
         failing_streak: Some(health.failing_streak.into()),
         log: Some(health.probes.iter().map(result).collect()),

@@ -7,7 +7,8 @@ use super::progress::{self, Line};
 use super::request::Request;
 use super::response::Answer;
 use crate::error::Result;
-use crate::images::{LayerStep, Progress, PullRequest, split_reference};
+use crate::images::{LayerStep, PullProgress, PullRequest};
+use crate::reference::split_reference;
 
 fn render_step(id: &str, step: LayerStep) -> Line {
     let status = match step {
@@ -24,19 +25,19 @@ fn render_step(id: &str, step: LayerStep) -> Line {
 }
 
 /// Words one report of a pull. A build shows the same lines when it pulls.
-pub fn render(progress: Progress) -> Line {
+pub fn render(progress: PullProgress) -> Line {
     match progress {
-        Progress::Started(name) => Line::Status {
+        PullProgress::Started(name) => Line::Status {
             status: format!("Pulling from {}", name.repository.path()),
             id: Some(name.version.to_string()),
         },
-        Progress::Layer(blob, step) => render_step(blob.id().short(), step),
-        Progress::Resolved(digest) => Line::status(format!("Digest: {digest}")),
-        Progress::Finished {
+        PullProgress::Layer(blob, step) => render_step(blob.id().short(), step),
+        PullProgress::Resolved(digest) => Line::status(format!("Digest: {digest}")),
+        PullProgress::Finished {
             name,
             changed: true,
         } => Line::status(format!("Status: Downloaded newer image for {name}")),
-        Progress::Finished {
+        PullProgress::Finished {
             name,
             changed: false,
         } => Line::status(format!("Status: Image is up to date for {name}")),

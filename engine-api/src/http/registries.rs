@@ -11,7 +11,8 @@ use super::request::{Request, decode};
 use super::response::{self, Answer};
 use crate::error::Result;
 use crate::go_json;
-use crate::images::{Delivery, Platform, PushProgress, PushRequest, PushStep, split_reference};
+use crate::images::{Platform, PushProgress, PushRequest, PushStep, UploadOutcome};
+use crate::reference::split_reference;
 
 /// The answer of `GET /distribution/{name}/json`. Its parts are in the format of the OCI image specification.
 #[derive(Serialize)]
@@ -26,11 +27,11 @@ fn render_step(id: &str, step: PushStep) -> Line {
         PushStep::Uploading { done, total } => return Line::bar(id, "Pushing", done, total),
         PushStep::Retrying { seconds } => return Line::retrying(id, seconds),
         PushStep::Queued => "Preparing",
-        PushStep::Delivered(Delivery::Present) => "Layer already exists",
-        PushStep::Delivered(Delivery::Mounted(source)) => {
+        PushStep::Delivered(UploadOutcome::Present) => "Layer already exists",
+        PushStep::Delivered(UploadOutcome::Mounted(source)) => {
             &format!("Mounted from {}", source.path())
         }
-        PushStep::Delivered(Delivery::Uploaded) => "Pushed",
+        PushStep::Delivered(UploadOutcome::Uploaded) => "Pushed",
     };
     Line::step(id, status)
 }

@@ -3,7 +3,7 @@
 
 use super::request::Request;
 use crate::error::{Error, Result};
-use crate::images::split_reference;
+use crate::reference::split_reference;
 
 /// What a container may do through one route.
 ///

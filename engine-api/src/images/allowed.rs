@@ -51,7 +51,7 @@ impl Images {
     /// A name must not be what makes an image allowed.
     pub(super) fn check_new_name(&self, image: &str, name: &Reference) -> Result<()> {
         if self.is_listed(name) {
-            self.check_allowed(&self.find_and_pin(image)?.0, image)
+            self.check_allowed(&self.find_and_lease(image)?.0, image)
         } else {
             Ok(())
         }

@@ -8,7 +8,6 @@ use serde::Serialize;
 use super::config::HistoryStep;
 use super::register::LeasedLayer;
 pub use super::roots::DeltaStack;
-pub use super::roots::DeltaStack as Stack; // ALIAS
 use super::{Image, Images, Platform, RunConfig, to_sorted_json};
 use crate::digest::Digest;
 use crate::error::Result;

@@ -42,24 +42,17 @@ use std::time::SystemTime;
 pub use self::builder::{BuilderVm, BuilderVms};
 use self::catalog::Catalog;
 pub use self::catalog::LayerLease;
-pub use self::catalog::LayerLease as Pin; // ALIAS
 use self::catalog_writer::CatalogWriter;
-pub use self::config::EmptyObject as Present; // ALIAS
-pub use self::config::HistoryStep as Step; // ALIAS
-pub use self::config::string_or_list as word_or_words; // ALIAS
-pub use self::config::{Healthcheck, RunConfig};
+pub use self::config::{EmptyObject, Healthcheck, HistoryStep, RunConfig, string_or_list};
 pub use self::image::Image;
 pub use self::import::ImportRequest;
 use self::layers::Layers;
 pub use self::platform::Platform;
-pub use self::pull::PullProgress as Progress; // ALIAS
-pub use self::pull::{LayerStep, PullRequest};
+pub use self::pull::{LayerStep, PullProgress, PullRequest};
 pub use self::push::{PushProgress, PushRequest, PushStep};
-pub use self::register::LeasedLayer as HeldLayer; // ALIAS
-pub use self::registry::UploadOutcome as Delivery; // ALIAS
-pub use self::registry::{Credentials, Keyring, Registries};
-pub use self::remove::ImageUser as User; // ALIAS
-pub use self::remove::Removal;
+pub use self::register::LeasedLayer;
+pub use self::registry::{Credentials, Keyring, Registries, UploadOutcome};
+pub use self::remove::{ImageUser, Removal, RemoveOptions};
 use self::roots::Roots;
 use crate::digest::Digest;
 use crate::error::{Context, Result};
@@ -67,8 +60,8 @@ use crate::events::{Event, Events, Subject};
 use crate::host::Host;
 use crate::keyed_mutex::KeyedMutex;
 use crate::lock;
+use crate::reference::Reference;
 use crate::settings::ImagePattern;
-pub use crate::reference::{Reference, Version, split as split_reference}; // ALIAS
 use crate::store::Store;
 
 /// An image, with its names and size at one moment.
@@ -147,16 +140,6 @@ impl Images {
     /// Keeps these layers from being collected. They need not be stored yet.
     pub fn lease(&self, diff_ids: &[Digest]) -> LayerLease {
         lock(&self.catalog).lease(diff_ids)
-    }
-
-    // ALIAS
-    pub fn find_and_pin(&self, name: &str) -> Result<(Arc<Image>, LayerLease)> {
-        self.find_and_lease(name)
-    }
-
-    // ALIAS
-    pub fn pin(&self, diff_ids: &[Digest]) -> LayerLease {
-        self.lease(diff_ids)
     }
 
     /// Finds an image for `docker image inspect`.

@@ -27,7 +27,7 @@ pub struct ImageUser {
 }
 
 /// The options of `docker rmi`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct RemoveOptions {
     /// Whether to go ahead although the image has several names or a stopped container.
     pub force: bool,
@@ -203,21 +203,6 @@ fn plan_prune(catalog: &Catalog, id: &Digest, scope: PruneScope, users: &[ImageU
 }
 
 impl Images {
-    // ALIAS
-    pub fn remove(
-        &self,
-        name: &str,
-        force: bool,
-        prune_parents: bool,
-        users: &[ImageUser],
-    ) -> Result<Vec<Removal>> {
-        let options = RemoveOptions {
-            force,
-            prune_parents,
-        };
-        self.remove_image(name, options, users)
-    }
-
     /// Removes a name, or an image by its id. An image that is left with no name and no use goes with its layers.
     pub fn remove_image(
         &self,

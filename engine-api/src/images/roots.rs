@@ -285,7 +285,7 @@ impl DeltaStack<'_> {
         };
         let runner = self.builder.insert(builder).runner();
         runner.open_layer(output, below).await?;
-        let ((), connection) = runner.ask(&Request::ApplyLayer).await?;
+        let ((), connection) = runner.call_init(&Request::ApplyLayer).await?;
         if let Err(error) = apply_layer(connection, tar, progress).await {
             // The guest knows only that a write failed. The free space is checked now, while the delta takes its room.
             return Err(block_in_place(|| {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use bulkhead_vmm::client::Frozen;
+use bulkhead_vmm::client::FrozenWorkload;
 use bulkhead_vmm::disk::{self, BuildId};
 use bulkhead_vmm::machine::MachineConfig;
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,7 @@ pub struct Checkpoint {
 pub struct PendingCheckpoint {
     pub files: CheckpointFiles,
     /// The workload stays frozen at the moment of the checkpoint until this is thawed.
-    pub frozen: Frozen,
+    pub frozen: FrozenWorkload,
 }
 
 /// The files of a pending checkpoint, which are deleted unless they are kept.

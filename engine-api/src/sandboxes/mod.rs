@@ -31,7 +31,7 @@ use self::source::VmSource;
 pub use self::timing::{Origin, StartPhase, StartTimer};
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::images::{Images, Pin};
+use crate::images::{Images, LayerLease};
 use crate::metrics::Metrics;
 use crate::settings::Size;
 use crate::store::Store;
@@ -58,7 +58,7 @@ pub struct BootRequest<'a> {
     pub directory: &'a SandboxDirectory,
     pub machine: MachineConfig,
     /// The image's layers, which become the read-only part of the root.
-    pub layers: &'a Pin,
+    pub layers: &'a LayerLease,
     /// The size of the writable disk, if it is limited. It matters only at the first boot, which creates the disk.
     pub disk_size: Option<Size>,
     pub etc_files: EtcFiles,
@@ -246,7 +246,7 @@ impl Sandboxes {
         checkpoint::remove(checkpoint, self.scratch.new_directory()?)
     }
 
-    /// Takes a removed container's directory out of the way at once. Ending its sandbox and deleting its files go on
+    /// Takes a removed container's directory out of the way at once. Termination its sandbox and deleting its files go on
     /// in the background, so that no client waits for them.
     pub fn tear_down(&self, directory: &SandboxDirectory, sandbox: Option<Sandbox>) {
         let trash = self.scratch.move_to_trash(directory.path());

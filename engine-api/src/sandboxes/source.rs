@@ -158,6 +158,6 @@ impl VmSource {
     /// the translated code, that a real start needs.
     pub async fn warm_up(&self, runner: &Runner) -> Result<()> {
         let disks = [self.disks.in_memory().await?, self.disks.in_memory().await?];
-        Ok(runner.rehearse(disks).await?)
+        Ok(runner.warm_up(disks).await?)
     }
 }

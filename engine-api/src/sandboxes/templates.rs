@@ -110,7 +110,7 @@ impl Templates {
                 return Ok(None);
             };
             let vm = spawn(directory, &restored_from(machine, &template)).await?;
-            if let Err(failure) = vm.runner.proceed().await {
+            if let Err(failure) = vm.runner.resume_clone().await {
                 vm.runner.discard().await;
                 // The next start makes it anew. Another start may have deleted it already.
                 if let Err(error) = block_in_place(|| fs::remove_file(template)) {
@@ -159,7 +159,7 @@ impl Templates {
 
         // A first clone shows that the template works, and which of its pages a start needs.
         let clone = spawn(scratch.path(), &restored_from(machine, &partial)).await?;
-        clone.runner.proceed().await?;
+        clone.runner.resume_clone().await?;
         source.warm_up(&clone.runner).await?;
         clone.runner.record_working_set(descriptor()?).await?;
         clone.runner.discard().await;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::reference::{Reference, Version, split as split_reference};
+use crate::reference::{Reference, Version, split_reference};
 
 /// An image's name, in which `*` stands for anything.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

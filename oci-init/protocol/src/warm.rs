@@ -27,15 +27,6 @@ pub enum WarmRequest {
     Resume(Limits),
 }
 
-pub use REHEARSAL_PROGRAM as STAND_IN; // ALIAS
-pub use WarmRequest as Warming; // ALIAS
-
-#[allow(missing_docs, non_snake_case, non_upper_case_globals)] // ALIAS
-impl WarmRequest {
-    pub const Suspend: Self = Self::PrepareCheckpoint; // ALIAS
-    pub const Wake: fn(Preparation) -> Self = Self::FinishRestore; // ALIAS
-}
-
 /// The requests of a trial start, with nothing of any user's in them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rehearsal {

@@ -6,7 +6,6 @@ mod paths;
 mod pattern;
 mod reader;
 
-pub use entry::END_OF_ARCHIVE as END; // ALIAS
 pub use entry::{END_OF_ARCHIVE, Entry, padding};
 pub use paths::{check_length, clean, resolve, rooted};
 pub use pattern::{expand, has_wildcard, matches};

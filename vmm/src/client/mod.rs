@@ -282,13 +282,3 @@ impl Runner {
         }
     }
 }
-
-#[allow(missing_docs)] // ALIAS: this whole block
-#[rustfmt::skip]
-impl Runner {
-    pub async fn ask<T: DeserializeOwned>(&self, request: &InitRequest) -> Reply<(T, Connection)> { self.call_init(request).await } // ALIAS
-    pub async fn quiet_for(&self) -> Reply<Option<Duration>> { self.idle_time().await } // ALIAS
-    pub async fn save_and_end(&self) { self.shut_down().await } // ALIAS
-    pub async fn rehearse(&self, disks: [File; 2]) -> Reply<()> { self.warm_up(disks).await } // ALIAS
-    pub async fn proceed(&self) -> Reply<()> { self.resume_clone().await } // ALIAS
-}

@@ -3,13 +3,13 @@
 
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
-mod guise;
 mod handles;
 mod locks;
+pub(crate) mod lookup_attr_cache;
 mod node;
 mod replies;
-pub(crate) mod sequel;
 mod session;
+mod stat_override;
 #[cfg(test)]
 mod tests;
 mod tree;

@@ -11,7 +11,7 @@ use rustix::fs::{
 use rustix::io::{Errno, Result, pread};
 
 use super::Rules;
-use super::guise::{ACCESSPERMS, OVERRIDE_XATTR, StatOverride};
+use super::stat_override::{ACCESSPERMS, OVERRIDE_XATTR, StatOverride};
 use super::wire::Name;
 use crate::descriptor_path;
 

@@ -12,9 +12,9 @@ use rustix::io::Errno;
 use tempfile::TempDir;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::guise::{Owner, StatOverride};
 use super::replies::Replies;
 use super::session::Session;
+use super::stat_override::{Owner, StatOverride};
 use super::wire::*;
 use super::{Rules, Share};
 

@@ -15,8 +15,8 @@ use rustix::io::{Errno, Result};
 use tracing::{debug, warn};
 
 use super::Share;
-use super::guise::{Owner, StatOverride};
 use super::node::{FileId, Node};
+use super::stat_override::{Owner, StatOverride};
 use super::wire::*;
 
 /// The guest's inode numbers have the index of the host's device from this bit up.

@@ -38,7 +38,7 @@ use tracing::{debug, warn};
 use self::event_loop::EventLoop;
 use self::monitor::Monitor;
 use self::packet::FlowKey;
-use crate::machine::Ending;
+use crate::machine::Termination;
 use crate::network::{Peer, Port, Settings};
 
 /// How long slow readers get to take what an exited workload has sent them.
@@ -80,7 +80,7 @@ pub struct Gateway {
 impl Gateway {
     /// Starts the thread on `nic`, the socket that carries the frames of the VM's network card. If the thread fails, it
     /// reports that to `ending`, which ends the VM.
-    pub fn start(nic: UnixStream, ending: Arc<Ending>) -> io::Result<Self> {
+    pub fn start(nic: UnixStream, termination: Arc<Termination>) -> io::Result<Self> {
         let (gateway, mut event_loop) = EventLoop::new(nic)?;
         crate::spawn("gateway", move || {
             let error = loop {
@@ -95,7 +95,7 @@ impl Gateway {
                 | io::ErrorKind::ConnectionReset => {
                     debug!(%error, "the network card's socket has closed")
                 }
-                _ => ending.report(format!("the gateway failed: {error}")),
+                _ => termination.report(format!("the gateway failed: {error}")),
             }
         })?;
         Ok(gateway)

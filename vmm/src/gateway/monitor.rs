@@ -118,7 +118,7 @@ impl Monitor {
 
     /// Returns how long there has been no inbound traffic: zero while a connection is open, and `None` if there has
     /// never been any.
-    pub fn quiet_for(&self) -> Option<Duration> {
+    pub fn idle_time(&self) -> Option<Duration> {
         let inbound = lock(&self.inbound);
         if inbound.open_connections > 0 {
             return Some(Duration::ZERO);

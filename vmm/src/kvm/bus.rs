@@ -16,7 +16,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use super::architecture::{SERIAL_IRQ, SERIAL_PORT, VIRTIO_IRQS, VIRTIO_MMIO_START};
 use crate::lock;
-use crate::machine::{Console, Ending};
+use crate::machine::{Console, Termination};
 use crate::virtio::mmio::{self, Transport};
 use crate::virtio::{Device, DeviceError, Memory};
 
@@ -90,7 +90,7 @@ impl Bus {
         vm: &VmFd,
         memory: &Arc<Memory>,
         devices: Vec<Arc<Mutex<dyn Device>>>,
-        ending: &Arc<Ending>,
+        termination: &Arc<Termination>,
     ) -> io::Result<Self> {
         let mut transports = Vec::new();
         for (device, Slot { address, irq }) in devices.into_iter().zip(slots()) {
@@ -110,14 +110,14 @@ impl Bus {
                 memory.clone(),
                 kicks,
                 irqfd,
-                ending.clone(),
+                termination.clone(),
             )));
         }
         let irqfd = Irqfd(registered_eventfd(|irqfd| {
             vm.register_irqfd(irqfd, SERIAL_IRQ)
         })?);
         Ok(Self {
-            serial: Mutex::new(Serial::new(irqfd, Console(ending.clone()))),
+            serial: Mutex::new(Serial::new(irqfd, Console(termination.clone()))),
             transports,
         })
     }

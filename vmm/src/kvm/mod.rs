@@ -104,7 +104,7 @@ impl Machine for Vm {
         )?)
     }
 
-    fn proceed(&self) -> anyhow::Result<()> {
+    fn resume_clone(&self) -> anyhow::Result<()> {
         self.bus.resume().context("start the devices")?;
         self.vcpus.set_paused(false);
         Ok(())
@@ -144,7 +144,8 @@ fn assemble(kvm: &Kvm, ram: &Ram, parts: &mut Parts) -> anyhow::Result<(VmFd, Ar
         devices.push(Arc::new(Mutex::new(Net::new(gateway)?)));
     }
     devices.push(Arc::new(Mutex::new(Balloon)));
-    let bus = Bus::new(&vm, &ram.memory, devices, &parts.ending).context("connect the devices")?;
+    let bus =
+        Bus::new(&vm, &ram.memory, devices, &parts.termination).context("connect the devices")?;
     Ok((vm, Arc::new(bus)))
 }
 
@@ -163,7 +164,7 @@ fn boot(host: HostFiles, config: &MachineConfig, mut parts: Parts) -> anyhow::Re
     .context("load the kernel")?;
     let vcpus = architecture::create_vcpus(&host.kvm, &vm_fd, config.cpus, entry)
         .context("create the vCPUs")?;
-    let vcpus = Vcpus::start(vcpus, &bus, &parts.ending).context("start the vCPUs")?;
+    let vcpus = Vcpus::start(vcpus, &bus, &parts.termination).context("start the vCPUs")?;
     vcpus.set_paused(false);
     Ok(Vm {
         host,

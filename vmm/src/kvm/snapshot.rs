@@ -105,7 +105,7 @@ pub(super) fn restore(
         .chipset
         .restore(&vm_fd)
         .context("set up the interrupt controller")?;
-    let vcpus = Vcpus::start(vcpus, &bus, &parts.ending).context("start the vCPUs")?;
+    let vcpus = Vcpus::start(vcpus, &bus, &parts.termination).context("start the vCPUs")?;
     Ok(Vm {
         host,
         vcpus,

@@ -10,7 +10,7 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 
 use super::bus::Bus;
 use crate::lock;
-use crate::machine::Ending;
+use crate::machine::Termination;
 
 /// What the vCPUs should be doing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -55,7 +55,11 @@ extern "C" fn handle_kick(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc:
 
 impl Vcpus {
     /// Starts a paused thread for each vCPU. When the guest ends, its thread reports why to `ending`.
-    pub fn start(vcpus: Vec<VcpuFd>, bus: &Arc<Bus>, ending: &Arc<Ending>) -> io::Result<Self> {
+    pub fn start(
+        vcpus: Vec<VcpuFd>,
+        bus: &Arc<Bus>,
+        termination: &Arc<Termination>,
+    ) -> io::Result<Self> {
         register_signal_handler(SIGRTMIN(), handle_kick)?;
         let gate = Arc::new(Gate::default());
         let mut threads = Vec::new();
@@ -67,13 +71,13 @@ impl Vcpus {
             let immediate_exit = unsafe { AtomicU8::from_ptr(flag) };
             let gate = gate.clone();
             let bus = bus.clone();
-            let ending = ending.clone();
+            let termination = termination.clone();
             let handle = crate::spawn("vcpu", move || {
                 while gate.enter(immediate_exit) {
                     let outcome = run(&mut lock(vcpu), &bus);
                     gate.leave();
                     if let Err(reason) = outcome {
-                        return ending.report(reason);
+                        return termination.report(reason);
                     }
                 }
             })?;

@@ -126,7 +126,7 @@ pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyh
 
     let Parts {
         devices,
-        ending: termination,
+        termination,
         ..
     } = parts;
     Ok(Box::new(move || {

@@ -15,7 +15,7 @@ use vm_memory::{GuestAddress, GuestRegionMmap};
 use crate::lock;
 use crate::machine::Termination;
 use crate::virtio::{
-    Activation, Description, Device, EVENT_INDEX, Fault, MAX_QUEUE_SIZE, Memory, Virtqueue,
+    Description, Device, DeviceError, FEATURE_EVENT_IDX, MAX_QUEUE_SIZE, Memory, Virtqueue, Worker,
 };
 
 /// Answers QEMU's vhost-user requests about `device`, and returns when QEMU has gone.
@@ -63,7 +63,7 @@ struct Backend {
     regions: Vec<VhostUserMemoryRegion>,
     rings: Vec<Vring>,
     /// The device's thread, while it runs.
-    activation: Option<Activation>,
+    activation: Option<Worker>,
 }
 
 fn handler_error(error: impl std::error::Error + Send + Sync + 'static) -> Error {
@@ -93,8 +93,7 @@ impl Backend {
                 .into_iter()
                 .collect::<std::result::Result<_, _>>()
                 .map_err(handler_error)?;
-            let activation =
-                Activation::start(self.device.clone(), queues, self.termination.clone());
+            let activation = Worker::start(self.device.clone(), queues, self.termination.clone());
             self.activation = Some(activation.map_err(handler_error)?);
         }
         Ok(outcome)
@@ -111,20 +110,20 @@ impl Backend {
     }
 
     /// Makes the queue of a ring, or returns `None` if the ring still lacks one of its eventfds.
-    fn live_queue(&self, ring: &Vring) -> Option<std::result::Result<Virtqueue, Fault>> {
+    fn live_queue(&self, ring: &Vring) -> Option<std::result::Result<Virtqueue, DeviceError>> {
         let kick = ring.kick.clone()?;
         let call = ring.call.clone()?;
         let state = QueueState {
             max_size: MAX_QUEUE_SIZE,
             // A device completes each chain before it stops, so the two positions agree.
             next_used: ring.state.next_avail,
-            event_idx_enabled: self.features & EVENT_INDEX != 0,
+            event_idx_enabled: self.features & FEATURE_EVENT_IDX != 0,
             ready: true,
             ..ring.state
         };
         // A write to an eventfd fails only if its counter is full, and then an interrupt is pending anyway.
         let interrupt = Arc::new(move || drop((&*call).write(&1_u64.to_ne_bytes())));
-        let queue = Queue::try_from(state).map_err(Fault::from);
+        let queue = Queue::try_from(state).map_err(DeviceError::from);
         Some(queue.and_then(|queue| Virtqueue::new(queue, self.memory.clone(), kick, interrupt)))
     }
 

@@ -17,8 +17,8 @@ use crate::gateway::Gateway;
 use crate::machine::{self, Machine, MachineConfig, Termination};
 use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive};
-use crate::virtio::fs::{Dock, FileSystem};
-use crate::virtio::vsock::{Guard, Switchboard, Vsock};
+use crate::virtio::fs::{FileServerSlot, FileSystem};
+use crate::virtio::vsock::{Guard, Vsock, VsockMuxer};
 use crate::{jail, lock, logging};
 
 /// A VM, with the host's side of each of its devices.
@@ -28,9 +28,9 @@ pub struct Guest {
     /// The drive for the container's own disk, which is the overlay's upper layer.
     pub container_drive: Drive,
     /// Where a file server is attached to the virtio-fs device.
-    pub file_server: Arc<Dock>,
+    pub file_server: Arc<FileServerSlot>,
     /// The host's side of the vsock device.
-    pub vsock: Arc<Switchboard>,
+    pub vsock: Arc<VsockMuxer>,
     /// The other end of the network device, if the VM has one.
     pub gateway: Option<Gateway>,
     /// The CPU engine's handle on the VM.
@@ -84,8 +84,8 @@ impl Guest {
     pub fn boot(config: &MachineConfig, init: &[u8]) -> anyhow::Result<Arc<Self>> {
         let image_drive = Drive::default();
         let container_drive = Drive::default();
-        let vsock = Switchboard::new()?;
-        let file_server = Dock::new()?;
+        let vsock = VsockMuxer::new()?;
+        let file_server = FileServerSlot::new()?;
         let termination = Arc::new(Termination::default());
         let (ready_sender, ready) = mpsc::channel();
         // The receiver is gone only if nothing waits for the boot any longer.
@@ -272,7 +272,7 @@ impl Guest {
     /// Lets a VM that has just been saved or restored run.
     pub fn resume_from_snapshot(&self) -> Reply<()> {
         self.machine
-            .proceed()
+            .resume_clone()
             .map_err(|error| Failure::other(format!("{error:#}")))
     }
 

@@ -278,9 +278,3 @@ pub enum Intent {
     #[serde(rename = "Suspend")]
     EngineShutdown,
 }
-
-#[allow(non_upper_case_globals)] // ALIAS
-impl Intent {
-    #[doc(hidden)]
-    pub const Suspend: Self = Self::EngineShutdown; // ALIAS
-}

@@ -79,7 +79,7 @@ impl Server {
             Request::ConsoleTail => return send_reply(&daemon, &Ok(guest.console_tail())),
             Request::IdleTime => {
                 let gateway = guest.gateway.as_ref();
-                let idle_time = gateway.and_then(|gateway| gateway.monitor.quiet_for());
+                let idle_time = gateway.and_then(|gateway| gateway.monitor.idle_time());
                 return send_reply(&daemon, &Ok(idle_time));
             }
             Request::Shutdown { save: true } => guest.shut_down(Shutdown::SyncDisk),

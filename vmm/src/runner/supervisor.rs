@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, SystemTime};
 
-use bulkhead_protocol::warm::Warming;
+use bulkhead_protocol::warm::WarmRequest;
 use bulkhead_protocol::{Exit, Failure, Limits, Reply, Request};
 
 use super::guest::{Guest, Shutdown};
@@ -306,7 +306,7 @@ impl Supervisor {
             .has_restored_workload
             .swap(false, Ordering::SeqCst)
         {
-            Request::Warm(Warming::Resume(self.task.workload.limits.clone()))
+            Request::Warm(WarmRequest::Resume(self.task.workload.limits.clone()))
         } else {
             Request::Run(Box::new(self.task.workload.clone()))
         };

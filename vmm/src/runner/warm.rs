@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Context;
-use bulkhead_protocol::warm::{Rehearsal, STAND_IN, Warming};
+use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal, WarmRequest};
 use bulkhead_protocol::{
     EtcFiles, Failure, Interface, Interfaces, Process, Reply, Request, Workload,
 };
@@ -66,7 +66,7 @@ impl ContainerSlot {
         for (drive, file) in drives.into_iter().zip(two_files(disks)?) {
             *lock(drive) = Some(Box::new(FlatDisk::new(file)?));
         }
-        let outcome = guest.call(&Request::Warm(Warming::Rehearse(requests)));
+        let outcome = guest.call(&Request::Warm(WarmRequest::Rehearse(requests)));
         for drive in drives {
             *lock(drive) = None;
         }
@@ -80,7 +80,7 @@ impl ContainerSlot {
     /// Writes a snapshot of a VM that has no container to `template`.
     pub fn save_template(&self, guest: &Arc<Guest>, template: &File) -> Reply<()> {
         let _slot = self.lock_empty()?;
-        guest.call(&Request::Warm(Warming::BecomeTemplate))?;
+        guest.call(&Request::Warm(WarmRequest::BecomeTemplate))?;
         guest.save(template, || Ok(()))
     }
 
@@ -99,7 +99,7 @@ impl ContainerSlot {
         let [snapshot, copy] = two_files(files)?;
         let slot = lock(&self.0);
         let ContainerDisks { disk, image } = slot.as_ref().ok_or_else(Failure::not_running)?;
-        guest.call(&Request::Warm(Warming::Suspend))?;
+        guest.call(&Request::Warm(WarmRequest::PrepareCheckpoint))?;
         guest.save(&snapshot, || {
             sparse::copy(disk, &copy).context("copy the disk")
         })?;
@@ -113,7 +113,9 @@ impl ContainerSlot {
 pub fn restore_checkpoint(guest: &Arc<Guest>, files: EtcFiles) -> Reply<()> {
     guest.resume_from_snapshot()?;
     guest.has_restored_workload.store(true, Ordering::SeqCst);
-    guest.call(&Request::Warm(Warming::Wake(guest.preparation(files)?)))
+    guest.call(&Request::Warm(WarmRequest::FinishRestore(
+        guest.preparation(files)?,
+    )))
 }
 
 /// Makes up a start that has one of each thing that a usual start has. Its addresses are from TEST-NET-1, and it sends
@@ -140,7 +142,7 @@ fn warm_up_requests(guest: &Guest) -> Reply<Rehearsal> {
         resolv_conf: line(),
     };
     let process = Process {
-        arguments: texts(&[STAND_IN, "--", "nothing"]),
+        arguments: texts(&[REHEARSAL_PROGRAM, "--", "nothing"]),
         environment: texts(&["PATH=/bin"]),
         working_directory: "/".to_owned(),
         ..Process::default()

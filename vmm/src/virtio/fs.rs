@@ -16,10 +16,9 @@ use tracing::warn;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use self::FileServerSlot as Dock; // ALIAS
 use super::queue::Chain;
 use super::{COMMON_FEATURES, Description, Device, DeviceError, MAX_QUEUE_SIZE, Virtqueue};
-use crate::files::sequel::LookupAttrCache;
+use crate::files::lookup_attr_cache::LookupAttrCache;
 use crate::files::wire::{InHeader, MAX_MESSAGE, OutHeader};
 use crate::frames::{self, Inbox, Outbox};
 use crate::lock;

@@ -18,7 +18,7 @@ use super::{
     Description, Device, DeviceError, FEATURE_EVENT_IDX, Interrupt, Memory, Virtqueue, Worker,
 };
 use crate::lock;
-use crate::machine::Ending;
+use crate::machine::Termination;
 
 const MAGIC_VALUE: u32 = u32::from_le_bytes(*b"virt");
 /// The version of the register layout in 4.2.2. Version 1 is the legacy interface.
@@ -32,7 +32,7 @@ pub struct Transport {
     device: Arc<Mutex<dyn Device>>,
     description: Description,
     memory: Arc<Memory>,
-    ending: Arc<Ending>,
+    termination: Arc<Termination>,
     /// The ioeventfd of each queue that the device serves.
     kicks: Vec<Arc<File>>,
     interrupt: Interrupt,
@@ -100,7 +100,7 @@ impl Transport {
         memory: Arc<Memory>,
         kicks: Vec<Arc<File>>,
         irqfd: Arc<File>,
-        ending: Arc<Ending>,
+        termination: Arc<Termination>,
     ) -> Self {
         let interrupt_status = Arc::new(AtomicU32::new(0));
         let status = interrupt_status.clone();
@@ -116,7 +116,7 @@ impl Transport {
             device,
             description,
             memory,
-            ending,
+            termination,
             kicks,
             interrupt,
             interrupt_status,
@@ -180,7 +180,7 @@ impl Transport {
             }
             VIRTIO_MMIO_STATUS => {
                 if let Err(error) = self.set_status(value) {
-                    self.ending
+                    self.termination
                         .report(format!("a virtio device failed: {error}"));
                 }
             }
@@ -309,7 +309,7 @@ impl Transport {
         self.worker = Some(Worker::start(
             self.device.clone(),
             queues,
-            self.ending.clone(),
+            self.termination.clone(),
         )?);
         Ok(())
     }
@@ -389,7 +389,7 @@ mod tests {
                 (VIRTIO_MMIO_STATUS, 0xf),
             ],
         );
-        assert!(block.ending.wait().contains("outside guest memory"));
+        assert!(block.termination.wait().contains("outside guest memory"));
     }
 
     proptest! {

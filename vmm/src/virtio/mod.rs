@@ -29,10 +29,6 @@ use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRE
 pub use queue::{Interrupt, MAX_QUEUE_SIZE, Virtqueue};
 pub use worker::Worker;
 
-pub use self::DeviceError as Fault; // ALIAS
-pub use self::FEATURE_EVENT_IDX as EVENT_INDEX; // ALIAS
-pub use self::Worker as Activation; // ALIAS
-
 /// The guest's physical memory, mapped into this process.
 pub type Memory = vm_memory::GuestMemoryMmap;
 

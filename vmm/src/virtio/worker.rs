@@ -13,7 +13,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use super::busy_poll::BusyPoll;
 use super::{Device, DeviceError, Virtqueue};
 use crate::lock;
-use crate::machine::Ending;
+use crate::machine::Termination;
 
 /// The epoll token of the pipe that tells the thread to stop.
 const STOP_TOKEN: u64 = 0;
@@ -32,12 +32,12 @@ impl Worker {
     pub fn start(
         device: Arc<Mutex<dyn Device>>,
         mut queues: Vec<Virtqueue>,
-        ending: Arc<Ending>,
+        termination: Arc<Termination>,
     ) -> io::Result<Self> {
         let (stopped, stop) = io::pipe()?;
         let thread = crate::spawn("virtio", move || {
             if let Err(error) = serve(&mut *lock(&device), &mut queues, &stopped) {
-                ending.report(format!("a virtio device failed: {error}"));
+                termination.report(format!("a virtio device failed: {error}"));
             }
             queues
         })?;

@@ -16,7 +16,7 @@ use super::bases::PinnedImage;
 use super::{CacheUse, Services};
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::images::{Image, Images, Pin, Step};
+use crate::images::{HistoryStep, Image, Images, LayerLease};
 use crate::lock;
 use crate::store::Store;
 
@@ -39,7 +39,7 @@ struct State {
 struct CacheFromImage {
     image: Arc<Image>,
     /// Keeps the image's layers on disk until the build ends.
-    _layers: Pin,
+    _layers: LayerLease,
 }
 
 /// A step that need not be run.
@@ -47,12 +47,12 @@ pub enum CacheHit {
     /// An earlier build on this daemon made this image for it.
     Image(PinnedImage),
     /// It is in the history of a `--cache-from` image. The caller has yet to make an image for it.
-    History(HistoryStep),
+    History(CachedStep),
 }
 
 /// An entry of an image's history, with the layer that it added.
-pub struct HistoryStep {
-    pub step: Step,
+pub struct CachedStep {
+    pub step: HistoryStep,
     /// The layer's diff id, or `None` if the step changed no file. The layer stays on disk while the [`Cache`] lives.
     pub layer: Option<Digest>,
 }
@@ -66,7 +66,7 @@ impl Cache {
                 // As on Docker, an image that is not here is skipped: the first run of a pipeline has none yet.
                 let found = names
                     .iter()
-                    .filter_map(|name| services.images.find_and_pin(name).ok())
+                    .filter_map(|name| services.images.find_and_lease(name).ok())
                     .map(|(image, _layers)| CacheFromImage { image, _layers });
                 Some(found.collect())
             }
@@ -105,7 +105,7 @@ impl Cache {
     fn find_by_key(&self, key: &CacheKey) -> Option<PinnedImage> {
         let id = lock(&self.state).records.get(key)?.image.to_string();
         // The image may have been removed since the build began.
-        let (image, layers) = self.images.find_and_pin(&id).ok()?;
+        let (image, layers) = self.images.find_and_lease(&id).ok()?;
         if let Some(sources) = &self.cache_from
             && !sources.iter().any(|source| leads_to(&image, &source.image))
         {
@@ -157,7 +157,7 @@ fn leads_to(image: &Image, descendant: &Image) -> bool {
 }
 
 /// Returns the step of `image` that comes after those of `parent`, if its history and layers begin with `parent`'s.
-fn step_after(parent: Option<&Image>, image: &Image) -> Option<HistoryStep> {
+fn step_after(parent: Option<&Image>, image: &Image) -> Option<CachedStep> {
     let mut later_steps = &image.config.history[..];
     let mut later_layers = &image.config.rootfs.diff_ids[..];
     if let Some(parent) = parent {
@@ -176,5 +176,5 @@ fn step_after(parent: Option<&Image>, image: &Image) -> Option<HistoryStep> {
     } else {
         Some(later_layers.first()?.clone())
     };
-    Some(HistoryStep { step, layer })
+    Some(CachedStep { step, layer })
 }

@@ -11,7 +11,7 @@ use crate::build::Services;
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::filters::Filters;
-use crate::images::{Image, Images, Removal, User};
+use crate::images::{Image, ImageUser, Images, Removal, RemoveOptions};
 
 /// The options of `docker builder prune`.
 pub struct PruneRequest<'a> {
@@ -110,7 +110,7 @@ fn added_layer(image: &Image) -> Option<&Digest> {
 
 /// Removes an image unless it has a name, a container or a child. Returns the digests of the image and the layers
 /// that were deleted.
-fn remove_if_unneeded(images: &Images, id: &Digest, users: &[User]) -> Vec<Digest> {
+fn remove_if_unneeded(images: &Images, id: &Digest, users: &[ImageUser]) -> Vec<Digest> {
     let name = id.to_string();
     let is_unnamed = images
         .describe(&name)
@@ -118,7 +118,7 @@ fn remove_if_unneeded(images: &Images, id: &Digest, users: &[User]) -> Vec<Diges
     if !is_unnamed {
         return Vec::new();
     }
-    let removals = match images.remove(&name, false, false, users) {
+    let removals = match images.remove_image(&name, RemoveOptions::default(), users) {
         Ok(removals) => removals,
         Err(error) => {
             // This is usually a conflict, which means that a container or another image needs it.

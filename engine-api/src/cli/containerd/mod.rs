@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use bulkhead_tar::{END, padding};
+use bulkhead_tar::{END_OF_ARCHIVE, padding};
 use bytes::Bytes;
 use containerd_client::services::v1::Image;
 use futures_util::{StreamExt, stream};
@@ -25,8 +25,8 @@ use super::ContainerdSource;
 use super::client::{self, Body, Client};
 use crate::digest::Digest;
 use crate::error::Error;
-use crate::images::Reference;
 use crate::images::archive::layout::{self, Descriptor};
+use crate::reference::Reference;
 
 /// How many chunks of an archive may wait for the daemon to read them.
 const QUEUED_CHUNKS: usize = 4;
@@ -199,7 +199,7 @@ impl Importer {
             }
             send(padding(*size).to_vec()).await;
         }
-        send([&documents, END].concat()).await;
+        send([&documents, END_OF_ARCHIVE].concat()).await;
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use bulkhead_vmm::client::{Intent, Runner};
 use bulkhead_vmm::records::JournalReader;
-use bulkhead_vmm::task::{Cause, Change, Phase, RestartPolicy, Status, Verdict};
+use bulkhead_vmm::task::{Cause, HealthStatus, JournalEntry, Phase, RestartPolicy, Status};
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 
@@ -22,7 +22,7 @@ use crate::sandboxes::Sandbox;
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Reads the entries that have been written since the last call.
-fn read_new_entries(journal: &mut JournalReader, container: &Id) -> Vec<Change> {
+fn read_new_entries(journal: &mut JournalReader, container: &Id) -> Vec<JournalEntry> {
     let next = || {
         journal.next_change().unwrap_or_else(|error| {
             tracing::warn!("read the journal of container {container}: {error}");
@@ -129,7 +129,7 @@ impl Lifecycle {
 
     /// Applies one entry. Clients rely on the order: all output has been passed on before the new status can be
     /// inspected, and it can be inspected before its event is sent.
-    async fn apply(&mut self, entry: Change) {
+    async fn apply(&mut self, entry: JournalEntry) {
         if let Cause::Exited(output_bytes) = entry.cause {
             self.container.console.drain(output_bytes).await;
         }
@@ -153,9 +153,9 @@ impl Lifecycle {
             Cause::Resumed => emit("unpause"),
             Cause::Probed => match health(&self.record.status) {
                 now if now == health(&before) => {}
-                Some(Verdict::Healthy) => emit("health_status: healthy"),
-                Some(Verdict::Unhealthy) => emit("health_status: unhealthy"),
-                Some(Verdict::Starting) | None => {}
+                Some(HealthStatus::Healthy) => emit("health_status: healthy"),
+                Some(HealthStatus::Unhealthy) => emit("health_status: unhealthy"),
+                Some(HealthStatus::Starting) | None => {}
             },
             Cause::Exited(_) | Cause::MachineLost => self.report_exit(entry.time),
             Cause::Refused => self.report_refused_egress(entry.time, entry.subject),
@@ -234,7 +234,7 @@ impl Lifecycle {
             .close_run(journal, end, "the container's runner ended unexpectedly")
             .await;
         if matches!(end, RunEnd::VmLost) && self.restart_policy().restarts(&self.record.status) {
-            self.record.status.note_restart();
+            self.record.status.set_restarting();
             self.state
                 .schedule_restart(Instant::now() + self.record.status.back_off);
         }
@@ -268,7 +268,7 @@ impl Lifecycle {
         };
         match status.phase {
             Phase::Running | Phase::Paused => {
-                status.note_exit(EXIT_KILLED, error.to_owned());
+                status.set_exited(EXIT_KILLED, error.to_owned());
                 self.publish();
                 self.report_exit(SystemTime::now());
             }

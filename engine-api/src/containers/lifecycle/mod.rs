@@ -26,7 +26,7 @@ use super::{
     timeouts,
 };
 use crate::error::Result;
-use crate::images::Pin;
+use crate::images::LayerLease;
 use crate::networks::Attachment;
 use crate::sandboxes::{Checkpoint, Lease, Sandbox};
 
@@ -110,7 +110,7 @@ pub struct Lifecycle {
     container: Arc<Container>,
     record: Record,
     /// Keeps the image's layers from being deleted.
-    layers: Pin,
+    layers: LayerLease,
     state: StateMachine,
     views: watch::Sender<Arc<View>>,
     commands: mpsc::UnboundedReceiver<Command>,
@@ -131,7 +131,11 @@ fn send_reply<T>(reply: Reply<T>, result: Result<T>) {
 
 impl Lifecycle {
     /// Returns the lifecycle of a container that has no runner, and the handle on it.
-    pub fn new(containers: Arc<Containers>, record: Record, layers: Pin) -> (Arc<Container>, Self) {
+    pub fn new(
+        containers: Arc<Containers>,
+        record: Record,
+        layers: LayerLease,
+    ) -> (Arc<Container>, Self) {
         let views = watch::Sender::new(Arc::new(View {
             record: record.clone(),
             runner: None,

@@ -128,7 +128,7 @@ impl Lifecycle {
             interfaces,
             files: self.record.etc_files(self.networks()),
         });
-        runner.ask::<()>(&request).await?;
+        runner.call_init::<()>(&request).await?;
         Ok(())
     }
 

@@ -69,7 +69,7 @@ impl Lifecycle {
         };
         tracing::warn!("start container {}: {error}", self.record.id.short());
         if let Some(sandbox) = self.state.take_standby() {
-            sandbox.runner.save_and_end().await;
+            sandbox.runner.shut_down().await;
         }
         self.leave_networks();
         let status = &mut self.record.status;

@@ -328,8 +328,8 @@ mod tests {
     #[test]
     fn a_users_stop_outranks_a_shutdown_in_either_order() {
         for intents in [
-            [Intent::Stop, Intent::Suspend],
-            [Intent::Suspend, Intent::Stop],
+            [Intent::Stop, Intent::EngineShutdown],
+            [Intent::EngineShutdown, Intent::Stop],
         ] {
             let mut state = running();
             for intent in intents {

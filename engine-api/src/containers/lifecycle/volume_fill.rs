@@ -65,7 +65,7 @@ async fn copy_into_mounts(sandbox: &Sandbox, targets: Vec<String>) -> Result<()>
     for target in targets {
         sandbox
             .runner
-            .ask::<()>(&Request::FillMount(target))
+            .call_init::<()>(&Request::FillMount(target))
             .await?;
     }
     Ok(())

@@ -133,7 +133,7 @@ impl Mounter {
         if !mounts.is_empty() {
             let user = record.config.user.clone();
             runner
-                .ask::<()>(&Request::Mount(guest::Mounts { mounts, user }))
+                .call_init::<()>(&Request::Mount(guest::Mounts { mounts, user }))
                 .await?;
         }
         Ok(())

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::mirror::{Convert, mirror};
 use crate::containers::options::{LogConfig, Options, Restart, Ulimit};
 use crate::containers::resources::Resources;
-use crate::images::{Healthcheck, Present, RunConfig};
+use crate::images::{EmptyObject, Healthcheck, RunConfig};
 use crate::mounts::spec::{BindOptions, DriverConfig, MountSpec, TmpfsOptions, VolumeOptions};
 use crate::networks::PortBinding;
 
@@ -18,7 +18,7 @@ mirror! {
         attach_stdin: bool,
         attach_stdout: bool,
         attach_stderr: bool,
-        exposed_ports: BTreeMap<String, StoredPresent>,
+        exposed_ports: BTreeMap<String, StoredEmptyObject>,
         tty: bool,
         open_stdin: bool,
         stdin_once: bool,
@@ -26,7 +26,7 @@ mirror! {
         cmd: Option<Vec<String>>,
         healthcheck: Option<StoredHealthcheck>,
         image: String,
-        volumes: Option<BTreeMap<String, StoredPresent>>,
+        volumes: Option<BTreeMap<String, StoredEmptyObject>>,
         working_dir: String,
         entrypoint: Option<Vec<String>>,
         network_disabled: bool,
@@ -46,7 +46,7 @@ mirror! {
         retries: i64,
     }
 
-    struct StoredPresent for Present {}
+    struct StoredEmptyObject for EmptyObject {}
 
     struct StoredOptions for Options {
         annotations: BTreeMap<String, String>,

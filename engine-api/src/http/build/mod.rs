@@ -25,7 +25,7 @@ use crate::build::{
 };
 use crate::error::{Context, Error, Result};
 use crate::filters::Labels;
-use crate::images::Reference;
+use crate::reference::Reference;
 
 /// The query's parameters that only get a warning, as their fields do in a request to create a container.
 const DISCARDED_PARAMS: [&str; 2] = ["cpushares", "cpusetmems"];
@@ -131,7 +131,7 @@ fn check_supported(request: &Request) -> Result<()> {
 }
 
 fn build_request(request: &Request) -> Result<BuildRequest> {
-    let sandbox = run_options(request)?;
+    let run_options = run_options(request)?;
     check_supported(request)?;
     // An argument is null if the user named it without a value, and the client's environment has none.
     let arguments: BTreeMap<String, Option<String>> = json_param(request, "buildargs")?;

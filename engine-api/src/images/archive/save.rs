@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bulkhead_tar::{END, Entry, EntryType, padding};
+use bulkhead_tar::{END_OF_ARCHIVE, Entry, EntryType, padding};
 
 use super::layout::{self, Descriptor, Manifest, blob_path, member};
 use super::{DOCKER_INDEX, DockerIndexEntry};
@@ -49,7 +49,7 @@ struct CurrentLayer {
 
 /// Expands a repository's bare name to all its tags. Any other name stands for itself.
 fn expand(catalog: &Catalog, name: &str) -> Vec<String> {
-    if let Ok((repository, None)) = reference::split(name) {
+    if let Ok((repository, None)) = reference::split_reference(name) {
         let tags: Vec<_> = catalog
             .references
             .keys()
@@ -202,6 +202,6 @@ impl ArchiveStream {
         for selected in self.selection.values() {
             self.images.publish_event(&selected.image, "save");
         }
-        Ok(Some(END.to_vec()))
+        Ok(Some(END_OF_ARCHIVE.to_vec()))
     }
 }

@@ -18,10 +18,10 @@ use tracing::{debug, warn};
 use zerocopy::{Immutable, IntoBytes};
 
 use self::sync_thread::{SyncJob, SyncThread};
-use super::guise::{ACCESSPERMS, Owner};
 use super::handles::{self, Handles};
 use super::locks::Locks;
 use super::replies::Replies;
+use super::stat_override::{ACCESSPERMS, Owner};
 use super::tree::{Location, NewFile, Tree};
 use super::waiters::Waiters;
 use super::wire::*;

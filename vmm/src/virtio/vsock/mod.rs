@@ -16,7 +16,6 @@ use std::sync::Arc;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use zerocopy::{FromBytes, IntoBytes};
 
-pub use self::VsockMuxer as Switchboard; // ALIAS
 pub use self::connection::Guard;
 pub use self::muxer::VsockMuxer;
 use self::packet::{GUEST_CID, Header};
