@@ -10,11 +10,15 @@ use std::os::unix::fs::PermissionsExt;
 use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
 use socket2::{SockRef, Socket};
 use tokio::io::unix::AsyncFd;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest};
+use tokio::io::{AsyncRead, AsyncReadExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_vsock::{VMADDR_CID_HOST, VsockAddr, VsockStream};
 
+use crate::connection;
 use crate::error::{self, Context};
+
+/// How much of a client's data is read at a time.
+const BUFFER_SIZE: usize = 8192;
 
 /// Listens at `path`, and from then on relays each connection to the host's socket with this number.
 pub fn start(path: &str, number: u8) -> io::Result<()> {
@@ -39,18 +43,22 @@ pub fn start(path: &str, number: u8) -> io::Result<()> {
 
 /// Copies in both directions until both have ended, or the client has closed its socket.
 async fn relay(mut client: UnixStream, mut host: VsockStream) -> io::Result<()> {
-    // The halves of a stream can shut down only its sending side, so these duplicates do the rest.
     let client_socket = SockRef::from(&client).try_clone()?;
-    let host_socket = SockRef::from(&host).try_clone()?;
-    let (from_client, to_client) = client.split();
-    let (from_host, to_host) = host.split();
+    let mut to_host = connection::duplicate(&host)?;
+    let (from_client, mut to_client) = client.split();
     let upstream = async {
-        copy(from_client, &client_socket, to_host).await;
+        let copied = copy_to_host(from_client, &mut to_host).await;
+        pass_on_end(copied, &client_socket, &SockRef::from(&to_host));
         // An idle stream, such as that of events, has to learn that its reader has left for good.
         hang_up(client_socket).await
     };
     let downstream = async {
-        copy(from_host, &host_socket, to_client).await;
+        let copied = tokio::io::copy(&mut host, &mut to_client).await.map(drop);
+        pass_on_end(
+            copied,
+            &SockRef::from(&host),
+            &SockRef::from(to_client.as_ref()),
+        );
         // The client may have more to send. Once it has not, both directions are shut down, which is a hang-up too.
         pending().await
     };
@@ -60,14 +68,27 @@ async fn relay(mut client: UnixStream, mut host: VsockStream) -> io::Result<()> 
     }
 }
 
-/// Copies one direction to its end, and passes that end on. If the receiver refuses data, the sender is told through
-/// `source`, the socket that `from` reads.
-async fn copy(mut from: impl AsyncRead + Unpin, source: &Socket, mut to: impl AsyncWrite + Unpin) {
-    // A shutdown fails only if the socket is already disconnected.
-    if tokio::io::copy(&mut from, &mut to).await.is_err() {
-        let _ = source.shutdown(Shutdown::Read);
+/// Copies to the end of the client's data. Unlike `tokio::io::copy`, this notices a reset while it waits for room.
+async fn copy_to_host(
+    mut client: impl AsyncRead + Unpin,
+    host: &mut VsockStream,
+) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_SIZE];
+    loop {
+        match client.read(&mut buffer).await? {
+            0 => return Ok(()),
+            count => connection::write_all(host, &buffer[..count]).await?,
+        }
     }
-    let _ = to.shutdown().await;
+}
+
+/// Passes on the end of one direction. If the receiver refused data, the sender is told.
+fn pass_on_end(copied: io::Result<()>, from: &Socket, to: &Socket) {
+    // A shutdown fails only if the socket is already disconnected.
+    if copied.is_err() {
+        let _ = from.shutdown(Shutdown::Read);
+    }
+    let _ = to.shutdown(Shutdown::Write);
 }
 
 /// Waits until `socket` is shut down in both directions. It must be a duplicate that nothing writes to, since this

@@ -13,23 +13,22 @@ use std::time::Duration;
 use bulkhead_protocol::frame::{self, HEADER_LENGTH, Kind, MAX_DATA};
 use bulkhead_protocol::{Exit, ProcessName, Reply};
 use serde::Serialize;
-use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout_at};
-use tokio_vsock::{OwnedReadHalf, OwnedWriteHalf, VsockStream};
+use tokio_vsock::VsockStream;
 
 use super::DRAIN_TIMEOUT;
 use super::endpoint::Endpoint;
 use super::launch::Child;
 use crate::connection;
+use crate::error::{self, Context};
 
 /// A process's streams and the connection that carries them. A guest that is restored from a checkpoint has lost its
 /// connections, and the host gives the workload a new one.
 pub struct Streams {
-    /// The sending half of the connection. It is locked while output has been read from the process and is not yet
-    /// sent.
-    host: tokio::sync::Mutex<OwnedWriteHalf>,
+    /// The connection. It is locked while output has been read from the process and is not yet sent.
+    host: tokio::sync::Mutex<VsockStream>,
     /// Is notified whenever output has been sent.
     forwarded: Notify,
     /// Where input is written, until it has ended.
@@ -48,16 +47,23 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Streams {
     /// Takes over the streams of `child`, and starts forwarding its input. Output flows once [`relay`] is called.
     pub fn new(host: VsockStream, child: &mut Child, name: &ProcessName) -> Arc<Self> {
-        let (reader, writer) = host.into_split();
+        let reader = child.stdin.is_some().then(|| connection::duplicate(&host));
         let streams = Arc::new(Self {
-            host: writer.into(),
+            host: host.into(),
             forwarded: Notify::new(),
             stdin: Mutex::new(child.stdin.take()),
             input_tasks: Mutex::default(),
             outputs: child.outputs.clone(),
             can_reconnect: *name == ProcessName::Workload,
         });
-        streams.start_input(reader);
+        match reader.transpose().context("forward the input") {
+            Ok(Some(reader)) => streams.start_input(reader),
+            Ok(None) => {}
+            Err(failure) => {
+                error::log(failure);
+                *lock(&streams.stdin) = None;
+            }
+        }
         streams
     }
 
@@ -68,11 +74,11 @@ impl Streams {
 
     /// Moves the streams to a new connection, and replies on it before any output.
     pub async fn reconnect(self: &Arc<Self>, host: VsockStream) -> io::Result<()> {
-        let (reader, writer) = host.into_split();
-        let mut host = self.host.lock().await;
-        *host = writer;
+        let reader = connection::duplicate(&host)?;
+        let mut current = self.host.lock().await;
+        *current = host;
         self.start_input(reader);
-        connection::send(&mut *host, &Reply::Ok(())).await
+        connection::send(&mut current, &Reply::Ok(())).await
     }
 
     /// Returns once all that a frozen process has written has been sent.
@@ -97,7 +103,7 @@ impl Streams {
 
     /// Starts a task that forwards the connection's input. When the input ends, a pipe is closed, but a terminal stays
     /// open, as on Docker.
-    fn start_input(self: &Arc<Self>, host: OwnedReadHalf) {
+    fn start_input(self: &Arc<Self>, host: VsockStream) {
         let Some(stdin) = lock(&self.stdin).clone() else {
             return;
         };
@@ -112,7 +118,7 @@ impl Streams {
 }
 
 /// Writes the host's data frames to `stdin`, up to the end frame. Fails if the connection breaks before that.
-async fn forward_input(mut host: OwnedReadHalf, stdin: &Endpoint) -> io::Result<()> {
+async fn forward_input(mut host: VsockStream, stdin: &Endpoint) -> io::Result<()> {
     loop {
         let frame = connection::read_frame(&mut host).await?;
         if frame.kind != Kind::Data {
@@ -204,7 +210,8 @@ impl Outputs<'_> {
                     self.frame[..HEADER_LENGTH]
                         .copy_from_slice(&frame::encode_header(*kind, count)?);
                     // With no host to hear it, output is discarded and the process runs on.
-                    let _ = host.write_all(&self.frame[..HEADER_LENGTH + count]).await;
+                    let _ = connection::write_all(&mut host, &self.frame[..HEADER_LENGTH + count])
+                        .await;
                 }
                 None => {}
             }
@@ -288,7 +295,7 @@ mod tests {
     async fn write_frame(host: &mut VsockStream, kind: Kind, payload: &[u8]) {
         let mut encoded = Vec::new();
         frame::write(&mut encoded, kind, payload).unwrap();
-        AsyncWriteExt::write_all(host, &encoded).await.unwrap();
+        connection::write_all(host, &encoded).await.unwrap();
     }
 
     fn stdout_frame(payload: &[u8]) -> Frame {
