@@ -86,7 +86,7 @@ def test_long_rate_limit_on_an_upload_is_not_tried_again(docker, new_proxy, loca
 def test_identity_token_is_exchanged_for_an_access_token(api, registry, new_proxy, local):
     def rule(exchange):
         if exchange.method == "POST" and exchange.path == "/token":
-            exchange.answer(200, {"access_token": "granted"})
+            exchange.respond(200, {"access_token": "granted"})
         else:
             proxy.token_auth(anonymous=False)(exchange)
 
