@@ -1,11 +1,13 @@
 //! Image references, `[registry/]path[:tag][@digest]`, with the grammar, defaults and errors of Docker's.
 //!
-//! oci-client has a parser too. docs/images.md says which names it gets wrong.
+//! oci-client parses all that follows the registry. The registry is parsed here, because oci-client refuses an IPv6
+//! address, and takes the `Lab` of `Lab/app` for a namespace on Docker Hub.
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
+use oci_client::ParseError;
 use regex_lite::Regex;
 
 use crate::digest::{Digest, is_full_id};
@@ -16,31 +18,36 @@ pub const DOCKER_HUB: &str = "docker.io";
 /// The namespace on Docker Hub of a name that gives none.
 pub const OFFICIAL_PREFIX: &str = "library/";
 const DEFAULT_TAG: &str = "latest";
+/// Docker's message for a name that does not parse.
+const INVALID_FORMAT: &str = "invalid reference format";
 /// The limit on a repository's full name, with its registry.
 const MAX_NAME_LENGTH: usize = 255;
 
-/// A regular expression that is compiled at its first use. One that does not compile matches nothing.
-type Pattern = LazyLock<Option<Regex>>;
-/// A host name or a bracketed IPv6 address, and an optional port.
-static DOMAIN: Pattern = LazyLock::new(|| {
+/// Matches a host name or a bracketed IPv6 address, and an optional port.
+static DOMAIN: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let label = "[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?";
     Regex::new(&format!(
         r"^({label}(\.{label})*|\[[a-fA-F0-9:]+\])(:[0-9]+)?$"
     ))
     .ok()
 });
-static PATH_COMPONENT: Pattern =
-    LazyLock::new(|| Regex::new("^[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*$").ok());
-static TAG: Pattern = LazyLock::new(|| Regex::new(r"^\w[\w.-]{0,127}$").ok());
 
-fn is_match(pattern: &Pattern, text: &str) -> bool {
-    pattern
-        .as_ref()
-        .is_some_and(|pattern| pattern.is_match(text))
+fn is_valid_domain(text: &str) -> bool {
+    DOMAIN.as_ref().is_some_and(|domain| domain.is_match(text))
+}
+
+/// Parses `path[:tag][@digest]`. The result's registry is a placeholder, under which the path is left as it is.
+fn parse_after_domain(text: &str) -> Result<oci_client::Reference> {
+    match format!("localhost/{text}").parse::<oci_client::Reference>() {
+        // oci-client allows any Unicode letter in a tag, and Docker only ASCII.
+        Ok(parsed) if text.is_ascii() => Ok(parsed),
+        Ok(_) | Err(ParseError::ReferenceInvalidFormat) => Err(Error::invalid(INVALID_FORMAT)),
+        Err(reason) => Err(invalid_format(reason)),
+    }
 }
 
 fn invalid_format(reason: impl fmt::Display) -> Error {
-    Error::Invalid(format!("invalid reference format: {reason}"))
+    Error::Invalid(format!("{INVALID_FORMAT}: {reason}"))
 }
 
 /// Returns the registry that an address such as `https://index.docker.io/v1/` or `lab.example:5000` stands for.
@@ -51,7 +58,7 @@ pub fn domain_of(address: &str) -> Result<&str> {
         .unwrap_or(address);
     match without_scheme.split('/').next().unwrap_or_default() {
         "index.docker.io" | "registry-1.docker.io" => Ok(DOCKER_HUB),
-        domain if is_match(&DOMAIN, domain) => Ok(domain),
+        domain if is_valid_domain(domain) => Ok(domain),
         _ => Err(Error::Invalid(format!(
             "invalid registry address {address:?}"
         ))),
@@ -78,8 +85,8 @@ pub struct Repository {
 }
 
 impl Repository {
-    fn parse(name: &str) -> Result<Self> {
-        let (domain, path) = split_domain(name);
+    /// Completes the name of an official image, and checks what the grammar of a path cannot.
+    fn new(domain: &str, path: &str) -> Result<Self> {
         let path = if domain == DOCKER_HUB && !path.contains('/') {
             format!("{OFFICIAL_PREFIX}{path}")
         } else {
@@ -95,9 +102,8 @@ impl Repository {
                 "repository name must not be more than {MAX_NAME_LENGTH} characters"
             )));
         }
-        let is_component = |component| is_match(&PATH_COMPONENT, component);
-        if !is_match(&DOMAIN, domain) || !path.split('/').all(is_component) {
-            return Err(Error::invalid("invalid reference format"));
+        if !is_valid_domain(domain) {
+            return Err(Error::invalid(INVALID_FORMAT));
         }
         Ok(Self {
             domain: domain.to_owned(),
@@ -146,11 +152,12 @@ impl FromStr for Version {
 
     fn from_str(text: &str) -> Result<Self> {
         if text.contains(':') {
-            text.parse().map(Self::Digest)
-        } else if is_match(&TAG, text) {
-            Ok(Self::Tag(text.to_owned()))
-        } else {
-            Err(invalid_format("invalid tag format"))
+            return text.parse().map(Self::Digest);
+        }
+        // oci-client parses only whole references, so the tag is given a path.
+        match parse_after_domain(&format!("path:{text}")) {
+            Ok(parsed) if parsed.tag() == Some(text) => Ok(Self::Tag(text.to_owned())),
+            _ => Err(invalid_format(ParseError::TagInvalidFormat)),
         }
     }
 }
@@ -178,20 +185,16 @@ pub fn split_reference(text: &str) -> Result<(Repository, Option<Version>)> {
             "a repository name cannot be 64 hexadecimal digits",
         ));
     }
-    let (name_and_tag, digest) = match text.split_once('@') {
-        Some((name_and_tag, digest)) => (name_and_tag, Some(digest)),
-        None => (text, None),
+    let (domain, rest) = split_domain(text);
+    let path = rest.split([':', '@']).next().unwrap_or_default();
+    let repository = Repository::new(domain, path)?;
+    let parsed = parse_after_domain(rest)?;
+    let version = match (parsed.digest(), parsed.tag()) {
+        (Some(digest), _) => Some(Version::Digest(digest.parse()?)),
+        // oci-client gives a bare path the tag `latest`.
+        (None, Some(tag)) if path != rest => Some(Version::Tag(tag.to_owned())),
+        (None, _) => None,
     };
-    let (name, tag) = match name_and_tag.rsplit_once(':') {
-        // A colon before a slash belongs to the registry's address.
-        Some((name, tag)) if !tag.contains('/') => (name, Some(tag)),
-        _ => (name_and_tag, None),
-    };
-    let repository = Repository::parse(name)?;
-    let mut version = tag.map(str::parse).transpose()?;
-    if let Some(digest) = digest {
-        version = Some(Version::Digest(digest.parse()?));
-    }
     Ok((repository, version))
 }
 
