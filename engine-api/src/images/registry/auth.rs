@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_auth::ChallengeRef;
+use oci_client::token_cache::RegistryToken;
 use reqwest::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
 use reqwest::{Client, RequestBuilder, Response};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use super::response::{check_status, parse, read_document};
 use super::retry::Attempt;
 use super::session::STALL_TIMEOUT;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::reference::{Repository, domain_of};
 
 /// Docker's `AuthConfig`, as a client sends it in `X-Registry-Auth`. A field that is not given is empty.
@@ -55,14 +57,6 @@ struct BearerChallenge {
     scope: String,
 }
 
-/// The token service's answer. Services use either name for the token, or both.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct TokenResponse {
-    token: String,
-    access_token: String,
-}
-
 impl BearerChallenge {
     fn find(response: &Response) -> Option<Self> {
         let headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
@@ -81,6 +75,14 @@ impl BearerChallenge {
             scope: parameter("scope").unwrap_or_default(),
         })
     }
+}
+
+/// Parses the token service's answer, which has a `token`, an `access_token` or both.
+fn parse_token(body: &[u8]) -> Result<RegistryToken> {
+    let mut fields: Map<String, Value> = parse(body, "token")?;
+    // oci-client would prefer an empty `token` to a real `access_token`.
+    fields.retain(|_, value| value != "");
+    serde_json::from_value(fields.into()).context("read the registry's token")
 }
 
 fn authorization_header(scheme: &str, secret: &str) -> Result<HeaderValue> {
@@ -134,13 +136,8 @@ impl Credentials {
         }
         let request = self.token_request(client, &challenge, scope)?;
         let response = check_status(request.timeout(STALL_TIMEOUT).send().await?).await?;
-        let granted: TokenResponse = parse(&read_document(response).await?, "token")?;
-        let token = if granted.token.is_empty() {
-            granted.access_token
-        } else {
-            granted.token
-        };
-        Ok(authorization_header("Bearer", &token)?)
+        let granted = parse_token(&read_document(response).await?)?;
+        Ok(authorization_header("Bearer", granted.token())?)
     }
 
     /// Builds the request to the token service: OAuth's POST for a refresh token, and otherwise a GET.
@@ -172,5 +169,22 @@ impl Credentials {
             Some(basic) => request.header(AUTHORIZATION, basic),
             None => request,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_may_have_either_name() {
+        for body in [
+            r#"{"token": "granted", "expires_in": 60}"#,
+            r#"{"access_token": "granted"}"#,
+            r#"{"token": "", "access_token": "granted"}"#,
+            r#"{"token": null, "access_token": "granted"}"#,
+        ] {
+            assert_eq!(parse_token(body.as_bytes()).unwrap().token(), "granted");
+        }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use oci_client::errors::OciEnvelope;
 use reqwest::header::{HeaderName, RETRY_AFTER};
 use reqwest::{Response, StatusCode};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::retry::{Attempt, RetryError};
@@ -16,19 +16,6 @@ use crate::go_json;
 pub const MAX_DOCUMENT: usize = 8 << 20;
 /// How many characters of a registry's error message are passed on.
 const MAX_MESSAGE_CHARS: usize = 500;
-
-/// The body of an error response, as the distribution specification has it.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ErrorBody {
-    errors: Vec<ErrorEntry>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ErrorEntry {
-    message: String,
-}
 
 /// Returns a header's value, unless it is absent or not ASCII.
 pub fn header_text(response: &Response, name: HeaderName) -> Option<&str> {
@@ -64,7 +51,7 @@ pub async fn check_status(response: Response) -> Attempt<Response> {
 /// Reads the first message of an error response, if its body is in the specification's format.
 async fn error_message(response: Response) -> Option<String> {
     let body = read_document(response).await.ok()?;
-    let body: ErrorBody = go_json::from_slice(&body).ok()?;
+    let body: OciEnvelope = go_json::from_slice(&body).ok()?;
     let message = &body.errors.first()?.message;
     Some(message.chars().take(MAX_MESSAGE_CHARS).collect())
 }
