@@ -108,9 +108,26 @@ def test_pushed_manifest_is_laid_out_as_dockers(docker, registry, local):
     assert images.digest_of(json.dumps(manifest, indent=3).encode()) in docker("push", name)
 
 
-def test_host_without_a_certificate_store_pulls_over_plain_http(registry, scratch, local):
+def test_host_without_a_certificate_store_uses_plain_http(registry, scratch, local):
     daemon = Daemon()
     daemon.environment |= {"SSL_CERT_FILE": "/dev/null", "SSL_CERT_DIR": str(scratch)}
     daemon.start()
     with closing(daemon):
-        assert "Downloaded newer image" in daemon.docker("pull", registry.publish(local))
+        name = registry.publish(local)
+        assert "Downloaded newer image" in daemon.docker("pull", "--all-tags", name)
+        assert "latest: digest:" in daemon.docker("push", name)
+
+
+def test_manifest_may_have_null_for_its_layers(docker, registry, new_proxy, local):
+    def rule(exchange):
+        if exchange.fetches("manifests/latest"):
+            # Go writes null for a list to which nothing was added.
+            exchange.respond(200, json.loads(exchange.body) | {"layers": None})
+
+    assert "Digest:" in docker("pull", new_proxy(rule).name_for(registry.publish(local)))
+
+
+def test_registry_may_be_an_ipv6_address(api, local):
+    name = f"[::1]:5000/{settings.unique()}:v1"
+    assert api.post(f"/images/{local.id}/tag", repo=name).status == 201
+    assert name in api.get(f"/images/{local.id}/json").json["RepoTags"]
