@@ -11,11 +11,11 @@ use crate::lock;
 use crate::reference::Reference;
 
 /// How many past events are kept for `--since`, as on Docker.
-const KEPT: usize = 256;
+const MAX_RECENT_EVENTS: usize = 256;
 /// A subscriber that falls this many events behind is cut off, and so knows that it has missed some.
-const BACKLOG: usize = 4096;
+const MAX_SUBSCRIBER_LAG: usize = 4096;
 /// Docker's kinds of object that Bulkhead does not have. A filter on one of them matches nothing.
-const OTHER_SUBJECTS: [&str; 6] = ["config", "daemon", "node", "plugin", "secret", "service"];
+const UNSUPPORTED_SUBJECTS: [&str; 6] = ["config", "daemon", "node", "plugin", "secret", "service"];
 
 /// The kind of object that an event is about, which is the event's `Type` in the API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,7 @@ pub enum Subject {
 }
 
 impl Subject {
+    /// Returns the kind's name in the API.
     pub fn name(self) -> &'static str {
         match self {
             Self::Container => "container",
@@ -37,11 +38,15 @@ impl Subject {
     }
 }
 
+/// One thing that has happened to a container, an image, a network or a volume.
 #[derive(Debug)]
 pub struct Event {
     pub subject: Subject,
+    /// What happened, in Docker's words, such as `die` or `exec_start: sh`.
     pub action: String,
+    /// The object's id or name, which is `Actor.ID` in the API.
     pub id: String,
+    /// Details such as `name`, `image` and `exitCode`, together with the object's labels.
     pub attributes: Labels,
     pub time: SystemTime,
 }
@@ -73,11 +78,12 @@ impl Event {
             && filters.any("network", |wanted| self.subject == Subject::Network && is_named(wanted))
             && filters.any("volume", |wanted| self.subject == Subject::Volume && is_named(wanted))
             && filters.any("scope", |wanted| wanted == "local")
-            && OTHER_SUBJECTS.iter().all(|other| filters.values(other).is_empty())
+            && UNSUPPORTED_SUBJECTS.iter().all(|other| filters.values(other).is_empty())
             && filters.match_labels(&self.attributes)
     }
 }
 
+/// Passes each published event to every subscriber, and keeps the most recent ones for those who subscribe later.
 pub struct Events {
     recent: Mutex<VecDeque<Arc<Event>>>,
     live: broadcast::Sender<Arc<Event>>,
@@ -87,16 +93,17 @@ impl Default for Events {
     fn default() -> Self {
         Self {
             recent: Mutex::default(),
-            live: broadcast::Sender::new(BACKLOG),
+            live: broadcast::Sender::new(MAX_SUBSCRIBER_LAG),
         }
     }
 }
 
 impl Events {
+    /// Sends an event to the subscribers, and adds it to the recent ones. It never waits for a subscriber.
     pub fn publish(&self, event: Event) {
         let event = Arc::new(event);
         let mut recent = lock(&self.recent);
-        if recent.len() == KEPT {
+        if recent.len() == MAX_RECENT_EVENTS {
             recent.pop_front();
         }
         recent.push_back(event.clone());
@@ -111,7 +118,7 @@ impl Events {
     }
 
     /// How many clients are subscribed.
-    pub fn followers(&self) -> usize {
+    pub fn subscriber_count(&self) -> usize {
         self.live.receiver_count()
     }
 }

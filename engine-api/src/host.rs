@@ -14,6 +14,7 @@ const EMULATION_WARNING: &str = "containers run under software emulation: CPU-bo
 
 const BUILDER_MEMORY_MIB: u32 = 1024;
 
+/// The values of `--engine`. The variants' comments are its help text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum EngineChoice {
     /// KVM where it works, otherwise QEMU

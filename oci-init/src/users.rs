@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use bulkhead_protocol::{Failure, FailureKind, Reply};
 
-/// No more than this is read of either file.
+/// The most bytes that are read of `/etc/passwd`, and of `/etc/group`.
 const MAX_DATABASE_SIZE: u64 = 16 << 20;
 
 /// The positions in [`Entry::rest`] of the primary group and the home directory, for a line of `/etc/passwd`.
@@ -48,15 +48,15 @@ pub struct Database {
     group: String,
 }
 
-/// One line of either file: both have a name first and a number third.
+/// One line of `/etc/passwd` or `/etc/group`. Both have a name in the first field, and an id in the third.
 struct Entry<'a> {
     name: &'a str,
     id: u32,
-    /// The fields after the number.
+    /// The fields after the id. For a group, the first of them lists its members.
     rest: Vec<&'a str>,
 }
 
-/// Parses either file, and skips comments and malformed lines.
+/// Parses `/etc/passwd` or `/etc/group`, and skips comments and malformed lines.
 fn entries(text: &str) -> impl Iterator<Item = Entry<'_>> {
     text.lines()
         .map(str::trim)
@@ -71,8 +71,8 @@ fn entries(text: &str) -> impl Iterator<Item = Entry<'_>> {
         })
 }
 
-/// Reads as much of a file as can be read at once. The image decides what the path is, so a pipe must not hang init,
-/// nor a device fill the memory.
+/// Reads a file without blocking, up to [`MAX_DATABASE_SIZE`]. The image could have a pipe at `path`, which must not
+/// hang init, or a device, which must not fill its memory.
 fn read_text(path: &str) -> String {
     let mut bytes = Vec::new();
     if let Ok(file) = OpenOptions::new()
@@ -100,7 +100,8 @@ fn parse_id(text: &str) -> Reply<Option<u32>> {
     }
 }
 
-fn unknown(what: &str, name: &str, file: &str) -> Failure {
+/// Returns Docker's error for a user or group `name` that is not in `file`.
+fn not_found(what: &str, name: &str, file: &str) -> Failure {
     Failure::new(
         FailureKind::Invalid,
         format!("unable to find {what} {name}: no matching entries in {file} file"),
@@ -108,7 +109,7 @@ fn unknown(what: &str, name: &str, file: &str) -> Failure {
 }
 
 impl Database {
-    /// Reads the files under the calling thread's root.
+    /// Reads both files. The calling thread's root directory has to be the container's.
     pub fn load() -> Self {
         Self {
             passwd: read_text("/etc/passwd"),
@@ -130,11 +131,11 @@ impl Database {
         entries(&self.group)
             .find(|entry| entry.name == group)
             .map(|entry| entry.id)
-            .ok_or_else(|| unknown("group", group, "group"))
+            .ok_or_else(|| not_found("group", group, "group"))
     }
 
     /// Looks up `specification`, which is `user[:group]` by name or number, or empty for root. Without a group, the
-    /// user gets its primary group and all that list it as a member.
+    /// user gets its primary group and all that list it as a member. `extra_groups` are those of `--group-add`.
     pub fn resolve(&self, specification: &str, extra_groups: &[String]) -> Reply<Identity> {
         let (user, group) = specification.split_once(':').unwrap_or((specification, ""));
         let number = if user.is_empty() {
@@ -146,7 +147,7 @@ impl Database {
             .find(|entry| number.map_or(entry.name == user, |uid| entry.id == uid));
         let uid = number
             .or(entry.as_ref().map(|entry| entry.id))
-            .ok_or_else(|| unknown("user", user, "passwd"))?;
+            .ok_or_else(|| not_found("user", user, "passwd"))?;
         let field = |index: usize| {
             entry
                 .as_ref()

@@ -7,8 +7,8 @@ use super::request::Request;
 use crate::go_json;
 use crate::images::{Credentials, Keyring};
 
-/// Returns `None` for a header that is missing or malformed, which makes the request anonymous. Clients differ in
-/// base64's alphabet and padding, so any is accepted.
+/// Decodes the header `name`. Returns `None` if it is missing or malformed, which makes the request anonymous. Clients
+/// differ in base64's alphabet and padding, so any is accepted.
 fn decode_header<T: DeserializeOwned>(request: &Request, name: &str) -> Option<T> {
     let text = request.headers.get(name)?.to_str().ok()?;
     let url_safe = text.replace('+', "-").replace('/', "_");
@@ -23,7 +23,8 @@ pub fn credentials(request: &Request) -> Credentials {
     decode_header(request, "x-registry-auth").unwrap_or_default()
 }
 
-/// Reads `X-Registry-Config`, which a build is sent because it may pull from several registries.
+/// Reads `X-Registry-Config`, which has credentials for each registry. Clients send it with a build, since a Dockerfile
+/// may pull from several.
 pub fn credentials_by_registry(request: &Request) -> Keyring {
     decode_header(request, "x-registry-config")
         .map(Keyring)

@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::images::{Description, Image, Removal, RemoveOptions, RunConfig};
 use crate::reference::{Reference, Version};
 
-/// Docker's value for a number in the list of images that was not worked out.
+/// What Docker puts in an image's `SharedSize` and `Containers` when it has not computed them.
 const NOT_COMPUTED: i64 = -1;
 
 /// The answer of `GET /images/{name}/json`.
@@ -24,6 +24,7 @@ const NOT_COMPUTED: i64 = -1;
 struct ImageDetails<'a> {
     #[serde(flatten)]
     model: ImageInspect,
+    /// The defaults for the image's containers, in our own type. The model's `config` is left out.
     config: &'a RunConfig,
 }
 
@@ -57,7 +58,8 @@ fn repo_digests(description: &Description) -> Vec<String> {
         .collect()
 }
 
-fn parent(image: &Image) -> String {
+/// Returns the id of the image that this one was built or committed on, or an empty string if there is none.
+fn parent_id(image: &Image) -> String {
     image.parent().map(ToString::to_string).unwrap_or_default()
 }
 
@@ -66,7 +68,7 @@ pub fn summary(description: &Description) -> ImageSummary {
     let image = &description.image;
     ImageSummary {
         id: image.id.to_string(),
-        parent_id: parent(image),
+        parent_id: parent_id(image),
         repo_tags: repo_tags(description),
         repo_digests: repo_digests(description),
         created: image.created().map_or(0, format::unix_seconds),
@@ -114,7 +116,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
             id: Some(image.id.to_string()),
             repo_tags: Some(repo_tags(&description)),
             repo_digests: Some(repo_digests(&description)),
-            parent: Some(parent(image)),
+            parent: Some(parent_id(image)),
             comment: Some(config.comment.clone()),
             created: Some(format::time(image.created())),
             docker_version: Some(config.docker_version.clone()),

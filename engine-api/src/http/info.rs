@@ -199,7 +199,7 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
         ncpu: Some(engine.host.cpus.into()),
         mem_total: Some(int64(engine.host.memory)),
         system_time: Some(format::time(Some(SystemTime::now()))),
-        n_events_listener: Some(int64(engine.events.followers())),
+        n_events_listener: Some(int64(engine.events.subscriber_count())),
         registry_config: Some(registry_config(&engine.images.registries)),
         warnings: Some(warnings),
         ..constant_info()

@@ -27,6 +27,7 @@ pub struct MountSpec {
     pub tmpfs_options: Option<TmpfsOptions>,
 }
 
+/// The options of a mount of type `bind`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct BindOptions {
@@ -36,6 +37,7 @@ pub struct BindOptions {
     pub read_only_non_recursive: bool,
 }
 
+/// The options of a mount of type `volume`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct VolumeOptions {
@@ -45,6 +47,7 @@ pub struct VolumeOptions {
     pub driver_config: DriverConfig,
 }
 
+/// The driver with which a volume is created if it does not exist.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct DriverConfig {
@@ -52,6 +55,7 @@ pub struct DriverConfig {
     pub options: BTreeMap<String, String>,
 }
 
+/// The options of a mount of type `tmpfs`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct TmpfsOptions {

@@ -18,6 +18,7 @@ const TRIES_FOR_ANY_PORT: usize = 16;
 /// `HostConfig.PortBindings`: where to publish each of the container's ports, such as `80/tcp`.
 pub type PortBindings = BTreeMap<String, Option<Vec<PortBinding>>>;
 
+/// Where on the host a request asks for one of the container's ports to be published.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct PortBinding {

@@ -246,7 +246,7 @@ impl Sandboxes {
         checkpoint::remove(checkpoint, self.scratch.new_directory()?)
     }
 
-    /// Takes a removed container's directory out of the way at once. Termination its sandbox and deleting its files go on
+    /// Takes a removed container's directory out of the way at once. Ending its sandbox and deleting its files go on
     /// in the background, so that no client waits for them.
     pub fn tear_down(&self, directory: &SandboxDirectory, sandbox: Option<Sandbox>) {
         let trash = self.scratch.move_to_trash(directory.path());

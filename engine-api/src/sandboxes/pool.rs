@@ -21,6 +21,7 @@ use crate::lock;
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 
+/// Keeps `size` VMs of the kind `machine` booted, and replaces those that containers claim.
 pub struct Pool {
     machine: MachineConfig,
     size: usize,

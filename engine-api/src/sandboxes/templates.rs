@@ -20,6 +20,7 @@ const DIRECTORY: &str = "templates";
 /// After this many failures in a row, no more templates are made: on this host they cost more than they save.
 const MAX_FAILURES: u32 = 3;
 
+/// Makes and finds the templates in the data root.
 pub struct Templates {
     directory: PathBuf,
     /// Identifies what a template depends on and cannot change under a running daemon: its binary, which holds init and

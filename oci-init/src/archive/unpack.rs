@@ -19,9 +19,10 @@ use rustix::io::Errno;
 use crate::error::Context;
 use crate::users::Owner;
 
-/// In an OCI layer, an entry whose name has this prefix deletes the file that the rest of the name gives.
+/// The prefix of a whiteout, which is how an OCI layer deletes a file: the entry `.wh.NAME` deletes `NAME`.
 pub const WHITEOUT_PREFIX: &str = ".wh.";
-/// After [`WHITEOUT_PREFIX`], this name deletes all that the lower layers have in the entry's directory.
+/// The rest of the name of an opaque whiteout, `.wh..wh..opq`, which deletes all that the lower layers have in its
+/// directory.
 const OPAQUE_MARKER: &[u8] = b".wh..opq";
 
 /// What an archive is unpacked as.
@@ -29,7 +30,7 @@ const OPAQUE_MARKER: &[u8] = b".wh..opq";
 pub enum Mode {
     /// An image layer: whiteouts delete, and any entry replaces what was there.
     Layer,
-    /// Plain files, in which a whiteout's name means nothing.
+    /// Plain files, as for `docker cp`. An entry that is named like a whiteout is an ordinary file.
     Copy {
         /// Whether a directory may replace a file, and a file a directory.
         allow_type_change: bool,
@@ -93,6 +94,7 @@ pub fn unpack_adjusted(
 }
 
 impl<R: Read> Unpacker<R> {
+    /// Creates the file for one entry, or deletes what a whiteout names.
     fn apply(&mut self, entry: &Entry) -> io::Result<()> {
         let relative = clean(&entry.path)?;
         let (Some(parent), Some(name)) = (relative.parent(), relative.file_name()) else {
@@ -240,7 +242,7 @@ impl<R: Read> Unpacker<R> {
         if !is_symlink {
             fs::set_permissions(path, Permissions::from_mode(entry.mode))?;
         }
-        // The overlay would take its own attributes as instructions.
+        // overlayfs reads `trusted.overlay.*` as its own metadata, with which an archive could hide or redirect files.
         for (name, value) in entry
             .xattrs
             .iter()

@@ -1,5 +1,6 @@
-//! Runs the workload and its execs, from the request to the exit code. [`launch`] forks a process, [`child_setup`] and
-//! [`isolation`] run in the child, and [`streams`] relays its input and output.
+//! Runs the workload, which is the container's main process, and the processes of `docker exec`, from the host's
+//! request to the exit code. [`launch`] forks a process, [`child_setup`] and [`isolation`] run in the child, and
+//! [`streams`] relays its input and output.
 
 mod child_setup;
 mod endpoint;
@@ -26,7 +27,7 @@ use self::streams::Streams;
 use crate::error::{Context, check};
 use crate::{affinity, cgroup, connection, network, runtime};
 
-/// How long the host may take to read what ended processes have left.
+/// How long a shutdown waits for the host to read the last output of processes that have ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What other requests need of a process whose exit has not been reported yet.
@@ -38,6 +39,7 @@ struct Running {
     streams: Arc<Streams>,
 }
 
+/// The workload and the execs, from their start until their exit is about to be sent.
 static RUNNING: Mutex<BTreeMap<ProcessName, Running>> = Mutex::new(BTreeMap::new());
 /// Is notified when a process has left [`RUNNING`] and its exit has been sent.
 static PROCESS_FINISHED: Condvar = Condvar::new();
@@ -74,11 +76,13 @@ pub async fn exec(host: VsockStream, request: ExecRequest) -> io::Result<()> {
     supervise(host, ProcessName::Exec(request.id), role, request.timeout).await
 }
 
+/// Answers a request with `failure`, and closes its connection.
 async fn refuse(mut host: VsockStream, failure: Failure) -> io::Result<()> {
     connection::send(&mut host, &Reply::<()>::Err(failure)).await
 }
 
-/// Starts a process, replies, relays its streams and sends its exit.
+/// Starts a process and tells `host` whether that worked. It then relays the process's streams over that connection,
+/// and ends by sending its exit code.
 async fn supervise(
     host: VsockStream,
     name: ProcessName,
@@ -91,6 +95,7 @@ async fn supervise(
         Ok(child) => child,
         Err(failure) => return refuse(host, failure).await,
     };
+    // Init stays on one CPU only to make the start quick, and the start is over.
     affinity::unpin();
     let streams = Streams::new(host, &mut child, &name);
     let entry = Running {
@@ -105,6 +110,7 @@ async fn supervise(
 
     let exit = streams::relay(&streams, &mut child, timeout).await;
     if is_workload {
+        // The host may end the VM once it has the exit, which would lose what closed TCP sockets have yet to send.
         network::wait_until_sent().await;
     }
     let out_of_memory = kills_before.is_some_and(|before| cgroup::out_of_memory_kills() > before);
@@ -149,7 +155,8 @@ pub async fn prepare_checkpoint() -> Reply<()> {
     Ok(())
 }
 
-/// Moves a restored workload's streams to the connection `host`, and thaws it.
+/// Continues a workload that was restored from a checkpoint: applies `limits`, moves its streams to the connection
+/// `host`, and thaws it.
 pub async fn resume(host: VsockStream, limits: Limits) -> io::Result<()> {
     let limited = runtime::unblock(move || cgroup::set_limits(&limits)).await;
     match limited.and_then(|()| workload_streams()) {
@@ -182,7 +189,8 @@ pub fn resize(name: &ProcessName, size: TerminalSize) -> Reply<()> {
     }
 }
 
-/// Gives execs that died with the workload a moment to deliver their output. This blocks, so it is not for a task.
+/// Gives execs that died with the workload a moment to deliver their output. This blocks, so it must not be
+/// called on the async runtime.
 pub fn wait_for_streams() {
     // The VM ends next, whether or not the wait timed out.
     drop(

@@ -1,4 +1,5 @@
-//! A container's own disk, which holds the upper layer of its overlay: one sparse file, byte for byte.
+//! A container's writable disk, which holds the upper layer of its overlay. It is a raw image in one sparse file: an
+//! offset on the disk is the same offset in the file.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};

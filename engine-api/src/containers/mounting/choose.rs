@@ -14,40 +14,40 @@ use crate::host_path::HostPath;
 use crate::mounts::{Mount, MountRequest, RequestedSource, Source};
 use crate::policy::admit_bind;
 
-/// Where clients that know nothing of `DOCKER_HOST` expect the engine.
-const USUAL_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
+/// The default paths of Docker's socket. A bind of one gives the container this daemon's API, whatever the host has there.
+const DOCKER_SOCKET_PATHS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
 
 impl Mounter {
     /// Fills in a new record's mounts, and creates the volumes that do not exist. Where two claim one target, the
     /// request's own mounts come first, then those of `--volumes-from`, then the image's `VOLUME`s.
     ///
-    /// The container becomes a user of each volume in its mounts. After a failure the caller has to
-    /// [`undo`](Self::undo) that.
+    /// The container is registered as a user of each of its volumes, which keeps them from being removed. After
+    /// a failure the caller has to [`undo`](Self::undo) that.
     pub(in crate::containers) fn choose(&self, record: &mut Record, caller: &Caller) -> Result<()> {
         let options = &record.options;
         let binds = options
             .binds
             .iter()
             .map(|text| MountRequest::from_bind(text, &options.volume_driver));
-        let asked = binds
+        let requested = binds
             .chain(options.mounts.iter().map(MountRequest::from_spec))
             .collect::<Result<Vec<_>>>()?;
         // The targets that have a mount so far.
-        let mut taken: BTreeSet<_> = options
+        let mut used_targets: BTreeSet<_> = options
             .tmpfs
             .keys()
             .map(|path| path.trim_end_matches('/').to_owned())
             .collect();
-        if let Some(duplicate) = asked
+        if let Some(duplicate) = requested
             .iter()
-            .find(|request| !taken.insert(request.target.clone()))
+            .find(|request| !used_targets.insert(request.target.clone()))
         {
             return Err(Error::Invalid(format!(
                 "Duplicate mount point: {}",
                 duplicate.target
             )));
         }
-        // A later container's mount replaces an earlier one's.
+        // Of two `--volumes-from` containers with the same target, the later one wins, so they are read in reverse.
         let mut inherited = options
             .volumes_from
             .iter()
@@ -55,7 +55,7 @@ impl Mounter {
             .map(|text| self.mounts_from(text, caller))
             .collect::<Result<Vec<_>>>()?
             .concat();
-        inherited.retain(|mount| taken.insert(mount.target.clone()));
+        inherited.retain(|mount| used_targets.insert(mount.target.clone()));
         let declared = record
             .config
             .volumes
@@ -63,8 +63,8 @@ impl Mounter {
             .flatten()
             .map(|(target, _)| MountRequest::anonymous(target, &options.volume_driver));
         let mut anonymous = declared.collect::<Result<Vec<_>>>()?;
-        anonymous.retain(|request| taken.insert(request.target.clone()));
-        if taken.len() > MAX_SHARES {
+        anonymous.retain(|request| used_targets.insert(request.target.clone()));
+        if used_targets.len() > MAX_SHARES {
             return Err(Error::Invalid(format!(
                 "a container may have {MAX_SHARES} mounts at most"
             )));
@@ -75,7 +75,7 @@ impl Mounter {
             }
             record.mounts.push(mount);
         }
-        for request in asked.into_iter().chain(anonymous) {
+        for request in requested.into_iter().chain(anonymous) {
             record
                 .mounts
                 .push(self.make_mount(request, record, caller)?);
@@ -94,12 +94,14 @@ impl Mounter {
         }
         // A missing container must not give a 404, which the CLI would take for a missing image.
         let view = self.index.find(name).map_err(Error::invalid)?.view();
+        // A request from a container must not gain access to anything through the other container's mounts.
         caller.check_reach(&view)?;
         let inherit = |mount: &Mount| {
             let mut mount = Mount {
                 read_only: mount.read_only || mode == "ro",
                 ..mount.clone()
             };
+            // Only the container that first mounted a volume fills it with its image's files.
             mount.clear_copy();
             mount
         };
@@ -166,7 +168,8 @@ impl Mounter {
         })
     }
 
-    /// Refuses a mount that the caller's scope or the operator's settings forbid, or whose source is missing.
+    /// Refuses a mount that the calling container may not pass on, that the operator's settings forbid, or whose source
+    /// is missing. It also decides whether a volume is to be filled with the image's files at its target.
     fn admit(&self, mount: &mut Mount, caller: &Caller) -> Result<()> {
         caller.admit_mount(mount)?;
         if let Some(allowed) = &self.host.settings.allowed_binds {
@@ -185,7 +188,7 @@ impl Mounter {
             }
             _ => {}
         }
-        // Copying the image's files would write to a host directory that policy may have allowed for reading only.
+        // A path is fixed if policy had to allow it, perhaps for reading only. Filling the volume would write to it.
         let may_not_write = mount.read_only && mount.host_path().is_some_and(|path| path.is_fixed);
         if may_not_write || !self.needs_copy(mount) {
             mount.clear_copy();
@@ -193,14 +196,14 @@ impl Mounter {
         Ok(())
     }
 
-    /// Whether a path is Docker's usual socket, or the very socket that this daemon listens on.
+    /// Whether a path is one of [`DOCKER_SOCKET_PATHS`], or the socket that this daemon listens on.
     fn is_api_socket(&self, path: &HostPath) -> bool {
         let identity = |path: &Path| {
             block_in_place(|| path.metadata())
                 .ok()
                 .map(|found| (found.dev(), found.ino()))
         };
-        USUAL_SOCKETS
+        DOCKER_SOCKET_PATHS
             .iter()
             .any(|usual| path.given == Path::new(usual) || path.resolved == Path::new(usual))
             || identity(&path.resolved)
