@@ -36,7 +36,7 @@ def start_containers(daemon, files_image):
     containers = SimpleNamespace(
         server=server,
         peer=mounts.forwarder(docker, files_image, mounts.ENGINE_SOCKET, relay, "--network=back"),
-        terminal=docker.start("-it", "busybox", "sh"),
+        terminal=docker.start("-it", "busybox", "sh", "-c", "echo ready; exec sh"),
         reader=docker.start("-i", "busybox", "sh", "-c", COUNT_INPUT),
         crashing=docker.start("--restart=on-failure", "busybox", "sh", "-c", EXIT_ON_SIGNAL),
         paused=docker.idle(),
@@ -44,9 +44,8 @@ def start_containers(daemon, files_image):
         to_restart=docker.idle(),
         to_remove=docker.idle("--label=bulkhead.egress=none"),
     )
-    for container in (containers.reader, containers.crashing):
+    for container in (containers.terminal, containers.reader, containers.crashing):
         container.await_log("ready")
-    containers.terminal.await_log("#")
     server.await_health("healthy")
     docker("pause", containers.paused.id)
     return containers
