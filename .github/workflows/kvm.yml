@@ -44,6 +44,7 @@ jobs:
           path: ~/.cache/bulkhead
           key: >-
             bulkhead-${{ steps.tools.outputs.versions }}-${{ hashFiles('scripts/build-kernel', 'scripts/guest-kernel.config',
+            'scripts/guest-kernel/**',
             'compat-tests/prepare', 'compat-tests/requirements.txt', 'compat-tests/harness/debian.py') }}
 
       - run: make test-kvm

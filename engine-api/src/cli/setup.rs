@@ -12,7 +12,7 @@ use anyhow::{Context, ensure};
 use crate::kernel;
 use crate::store::create_private_directory;
 
-/// The script that builds the kernel from the configuration beside it, and prints the path of the result.
+/// The script that builds the kernel from the inputs beside it, and prints the path of the result.
 const BUILD_SCRIPT: &str = include_str!("../../../scripts/build-kernel");
 
 /// Builds a kernel, unless the binary has one that `setup` did not build.
@@ -21,7 +21,12 @@ pub fn run() -> anyhow::Result<()> {
         kernel::setup_path().context("there is no home directory: set XDG_DATA_HOME")?;
     let needs_build = match kernel::find() {
         // The kernel of an earlier `setup` is replaced, since there may be newer source by now.
-        Ok(found) => destination.canonicalize().is_ok_and(|own| own == found),
+        Ok(found) => {
+            let mut own = kernel::earlier_setup_path()
+                .into_iter()
+                .chain([destination.clone()]);
+            own.any(|own| own.canonicalize().is_ok_and(|own| own == found))
+        }
         Err(_) => true,
     };
     if needs_build {
@@ -41,8 +46,12 @@ fn build(destination: &Path) -> anyhow::Result<()> {
     let work = tempfile::tempdir_in(directory).context("create a directory")?;
     let script = work.path().join("build-kernel");
     fs::write(&script, BUILD_SCRIPT).context("write the kernel's recipe")?;
-    fs::write(work.path().join("guest-kernel.config"), kernel::CONFIG)
-        .context("write the kernel's recipe")?;
+    for (path, text) in kernel::INPUTS {
+        let path = work.path().join(path);
+        fs::create_dir_all(path.parent().unwrap_or(work.path()))
+            .and_then(|()| fs::write(&path, text))
+            .context("write the kernel's recipe")?;
+    }
 
     let output = Command::new("bash")
         .arg(script)
