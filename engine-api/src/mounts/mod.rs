@@ -19,8 +19,11 @@ pub struct Mount {
     pub target: String,
     pub source: Source,
     pub read_only: bool,
-    /// The options as the user wrote them. Only inspect uses this.
+    /// The options of `-v` as the user wrote them.
     pub mode: String,
+    /// The `Consistency` of `--mount`, which inspect does not show as part of the mode.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub consistency: String,
     /// Only inspect uses this.
     pub propagation: String,
 }
@@ -73,6 +76,13 @@ fn clean_target(target: &str) -> Result<String> {
 }
 
 impl Mount {
+    /// Whether the user has asked that the guest cache nothing of the mount.
+    pub fn is_consistent(&self) -> bool {
+        self.mode
+            .split(',')
+            .chain([self.consistency.as_str()])
+            .any(|option| option == "consistent")
+    }
     /// The volume's name, if this is a mount of one.
     pub fn volume(&self) -> Option<&VolumeName> {
         if let Source::Volume { name, .. } = &self.source {
@@ -188,6 +198,7 @@ mod tests {
             source: source(path),
             read_only,
             mode: String::new(),
+            consistency: String::new(),
             propagation: String::new(),
         }
     }

@@ -18,6 +18,8 @@ pub struct MountRequest {
     pub read_only: bool,
     /// The options as the user wrote them, which inspect shows.
     pub mode: String,
+    /// The `Consistency` of `--mount`.
+    pub consistency: String,
 }
 
 /// What a request asks to have mounted.
@@ -67,7 +69,7 @@ impl MountRequest {
         for option in mode.split_terminator(',') {
             let group = match option {
                 "ro" | "rw" => "access",
-                // These two groups mean nothing to Docker either, on Linux without SELinux.
+                // These mean nothing to Docker either, on Linux without SELinux.
                 "z" | "Z" => "label",
                 "cached" | "delegated" | "consistent" => "consistency",
                 "nocopy" if !is_bind => "copy",
@@ -103,6 +105,7 @@ impl MountRequest {
             target,
             source,
             read_only: chosen.get("access") == Some(&"ro"),
+            consistency: String::new(),
             mode: mode.to_owned(),
         })
     }
@@ -122,6 +125,7 @@ impl MountRequest {
             },
             read_only: false,
             mode: String::new(),
+            consistency: String::new(),
         })
     }
 
@@ -158,6 +162,7 @@ impl MountRequest {
                 target: clean_target(&spec.target)?,
                 source,
                 read_only: spec.read_only,
+                consistency: spec.consistency.clone(),
                 mode: mode.to_owned(),
             })
         };

@@ -34,8 +34,8 @@ impl Relays {
 impl Runner {
     /// Starts a file server for the guest, which knows the shares by their positions.
     pub async fn share(&self, shares: Vec<Share>) -> Reply<()> {
-        let server = files::spawn(shares, self.directory.open_log().await?)?;
-        self.call(&Request::AttachFiles, &[server]).await
+        let files = files::spawn(shares, self.directory.open_log().await?)?;
+        self.call(&Request::AttachFiles, &files).await
     }
 
     /// Lets the guest connect to this many sockets, in place of those of any earlier call.

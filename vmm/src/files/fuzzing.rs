@@ -11,12 +11,31 @@ use zerocopy::IntoBytes;
 
 use super::replies::Replies;
 use super::session::Session;
-use super::wire::{FUSE_LOOKUP, FUSE_ROOT_ID, FUSE_SYNCFS, InHeader};
+use super::tree::Tree;
+use super::watch::{Group, Watcher};
+use super::wire::{
+    FUSE_HOSTCACHE_CHANGES, FUSE_HOSTCACHE_INIT, FUSE_LOOKUP, FUSE_ROOT_ID, FUSE_TMPFILE,
+    HOSTCACHE_VERSION, InHeader,
+};
 use super::{Rules, Share};
+
+/// So few that most requests have to open their nodes again.
+const MAX_RECENT_NODES: usize = 2;
+
+/// Maps a byte to one of FUSE's opcodes, or to one of the guest cache's.
+fn opcode_of(byte: u8) -> u32 {
+    match u32::from(byte) % (FUSE_TMPFILE + 3) {
+        opcode @ ..=FUSE_TMPFILE => opcode,
+        past_fuse if past_fuse % 2 == 0 => FUSE_HOSTCACHE_INIT,
+        _ => FUSE_HOSTCACHE_CHANGES,
+    }
+}
 
 /// Runs one fuzz input in the empty directory `top`. The input is a series of requests, each after one byte for its
 /// opcode, one for its node id and one for its length. This fails if the guest changed a read-only share, or anything
 /// outside its shares.
+///
+/// The bind is shared twice, so that each change through one share is an event for the other.
 pub fn fuzz_file_server(top: &Path, mut input: &[u8]) -> anyhow::Result<()> {
     let mut shares = Vec::new();
     // The first is left out of the session below.
@@ -27,12 +46,17 @@ pub fn fuzz_file_server(top: &Path, mut input: &[u8]) -> anyhow::Result<()> {
         let rules = Rules {
             read_only: name == "read-only",
             is_volume: name == "volume",
+            is_consistent: false,
         };
         shares.push(Share {
             root: File::open(top.join(name))?,
             rules,
         });
     }
+    shares.push(Share {
+        root: File::open(top.join("bind"))?,
+        rules: shares[2].rules,
+    });
     let protected_state = || {
         let state_of = |path: &str| {
             fs::metadata(top.join(path))
@@ -43,11 +67,15 @@ pub fn fuzz_file_server(top: &Path, mut input: &[u8]) -> anyhow::Result<()> {
     let before = protected_state();
     let (link, _runner) = UnixStream::pair()?;
     link.set_nonblocking(true)?;
-    let mut session = Session::new(
+    // Groups are freed some time after they are closed, so a fast fuzzer can run out. That path is worth a run too.
+    let watcher = Watcher::new(Group::new().map_err(|error| error.to_string()));
+    let tree = Tree::new(
         shares.split_off(1),
+        watcher,
+        MAX_RECENT_NODES,
         rustix::process::geteuid().as_raw(),
-        Replies::new(link),
     )?;
+    let mut session = Session::new(tree, Replies::new(link)?)?;
     let mut send = |opcode, nodeid, body: &[u8]| {
         let header = InHeader {
             opcode,
@@ -56,18 +84,19 @@ pub fn fuzz_file_server(top: &Path, mut input: &[u8]) -> anyhow::Result<()> {
         };
         session.serve(&[header.as_bytes(), body].concat());
         session.retry_locks();
+        session.catch_up()?;
+        session.flush()
     };
-    for share in [b"0\0", b"1\0", b"2\0"] {
-        send(FUSE_LOOKUP, FUSE_ROOT_ID, share);
+    if input.len().is_multiple_of(2) {
+        send(FUSE_HOSTCACHE_INIT, 0, HOSTCACHE_VERSION.as_bytes())?;
+    }
+    for share in [b"0\0", b"1\0", b"2\0", b"3\0"] {
+        send(FUSE_LOOKUP, FUSE_ROOT_ID, share)?;
     }
     while let [opcode, node, length, rest @ ..] = input {
         let body;
         (body, input) = rest.split_at(rest.len().min((*length).into()));
-        send(
-            u32::from(*opcode) % (FUSE_SYNCFS + 1),
-            (node % 12).into(),
-            body,
-        );
+        send(opcode_of(*opcode), (node % 12).into(), body)?;
     }
     ensure!(
         protected_state() == before,

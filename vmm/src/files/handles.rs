@@ -1,35 +1,36 @@
-//! The files and directories that the guest has open, by FUSE file handle (`fh`), and reading, writing and listing
-//! them.
+//! The files and directories that the guest has open, by FUSE file handle (`fh`), and reading and writing them.
 
 use std::collections::HashMap;
 use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use libc::{S_IFDIR, S_IFMT, S_IFREG};
 use rustix::buffer::spare_capacity;
-use rustix::fs::{FileType, OFlags, RawDir, SeekFrom, seek};
+use rustix::fs::OFlags;
 use rustix::io::{Errno, ReadWriteFlags, Result, pread, pwrite, pwritev2};
-use zerocopy::IntoBytes;
 
-use super::node::{FileId, Node, kind_of_entry};
-use super::tree::Tree;
-use super::wire::{
-    Dirent, FUSE_ROOT_ID, FUSE_WRITE_CACHE, FUSE_WRITE_KILL_SUIDGID, MAX_DATA, ReadIn, WriteIn,
-};
+use super::node::Node;
+use super::wire::{FUSE_WRITE_CACHE, FUSE_WRITE_KILL_SUIDGID, MAX_DATA, ReadIn, WriteIn};
 
 /// An open file or directory.
 pub struct Handle {
     pub node: Rc<Node>,
     /// A descriptor of its own, with the access that the guest asked for.
     pub file: OwnedFd,
+    /// What this handle adds to the node's count of writers: one or zero.
+    writers: u32,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.node.guest_writers.update(|count| count - self.writers);
+    }
 }
 
 /// The table of open files. Handles start at 1 and are never reused.
 #[derive(Default)]
 pub struct Handles {
-    open: HashMap<u64, Handle>,
+    open: HashMap<u64, Rc<Handle>>,
     last_fh: u64,
 }
 
@@ -39,15 +40,15 @@ pub fn host_open_flags(flags: u32) -> OFlags {
 }
 
 impl Handles {
-    /// Adds `file`, which was opened from `node`, and returns its handle.
-    pub fn add(&mut self, node: Rc<Node>, file: OwnedFd) -> u64 {
+    /// Adds an open file, and returns its `fh`.
+    pub fn add(&mut self, handle: Handle) -> u64 {
         self.last_fh += 1;
-        self.open.insert(self.last_fh, Handle { node, file });
+        self.open.insert(self.last_fh, Rc::new(handle));
         self.last_fh
     }
 
     /// Returns an open file, or `EBADF`.
-    pub fn get(&self, fh: u64) -> Result<&Handle> {
+    pub fn get(&self, fh: u64) -> Result<&Rc<Handle>> {
         self.open.get(&fh).ok_or(Errno::BADF)
     }
 
@@ -58,6 +59,17 @@ impl Handles {
 }
 
 impl Handle {
+    /// Wraps `file`, which was opened from `node` with `flags`.
+    pub fn new(node: Rc<Node>, file: OwnedFd, flags: OFlags) -> Self {
+        let writers = flags.intersects(OFlags::WRONLY | OFlags::RDWR).into();
+        node.guest_writers.update(|count| count + writers);
+        Self {
+            node,
+            file,
+            writers,
+        }
+    }
+
     /// Serves `FUSE_READ`. It reads until the request is full, because the guest takes a short read for the end of the
     /// file.
     pub fn read(&self, request: &ReadIn) -> Result<Vec<u8>> {
@@ -88,81 +100,5 @@ impl Handle {
             pwrite(&self.file, data, request.offset)?
         };
         written.try_into().map_err(|_| Errno::IO)
-    }
-
-    /// Serves `FUSE_READDIR`. Its offsets are the host's own.
-    pub fn read_directory(&self, tree: &mut Tree, request: &ReadIn) -> Result<Vec<u8>> {
-        seek(&self.file, SeekFrom::Start(request.offset))?;
-        let mut listing = Listing::new(request);
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut entries = RawDir::new(&self.file, &mut buffer);
-        while let Some(entry) = entries.next().transpose()? {
-            let name = entry.file_name().to_bytes();
-            let kind = match entry.file_type() {
-                FileType::Unknown => 0,
-                kind if kind.as_raw_mode() == S_IFREG => kind_of_entry(&self.file, name),
-                kind => kind.as_raw_mode(),
-            };
-            let ino = tree.guest_inode(FileId {
-                inode: entry.ino(),
-                ..self.node.id
-            });
-            if !listing.try_push(name, ino, kind, entry.next_entry_cookie()) {
-                break;
-            }
-        }
-        Ok(listing.bytes)
-    }
-}
-
-/// Serves `FUSE_READDIR` for the root, which has an entry for each share, named by its index.
-pub fn list_shares(tree: &Tree, request: &ReadIn) -> Vec<u8> {
-    let mut listing = Listing::new(request);
-    for (index, share) in (0..).zip(&tree.shares) {
-        if index < request.offset {
-            continue;
-        }
-        let name = index.to_string();
-        // A share that is a single file is listed with an unknown type.
-        let kind = share.host_kind & S_IFDIR;
-        if !listing.try_push(name.as_bytes(), FUSE_ROOT_ID + 1 + index, kind, index + 1) {
-            break;
-        }
-    }
-    listing.bytes
-}
-
-/// The body of a reply to `FUSE_READDIR`, while it is built.
-struct Listing {
-    bytes: Vec<u8>,
-    max_length: usize,
-}
-
-impl Listing {
-    fn new(request: &ReadIn) -> Self {
-        Self {
-            bytes: Vec::new(),
-            max_length: request.size.min(MAX_DATA) as usize,
-        }
-    }
-
-    /// Appends an entry, and returns false if it does not fit. `kind` is one of `S_IF*`, or zero if it is unknown.
-    fn try_push(&mut self, name: &[u8], ino: u64, kind: u32, next_offset: u64) -> bool {
-        let end = (self.bytes.len() + size_of::<Dirent>() + name.len())
-            .next_multiple_of(size_of::<u64>());
-        if end > self.max_length {
-            return false;
-        }
-        let dirent = Dirent {
-            ino,
-            off: next_offset,
-            namelen: name.len().try_into().unwrap_or(0),
-            // Each `DT_*` is its `S_IF*`, shifted down.
-            type_: kind >> S_IFMT.trailing_zeros(),
-        };
-        self.bytes.extend(dirent.as_bytes());
-        self.bytes.extend(name);
-        self.bytes.resize(end, 0);
-        true
     }
 }

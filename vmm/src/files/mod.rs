@@ -1,48 +1,53 @@
 //! The file server: a process for each VM that has mounts, confined to them. The runner forwards the guest's FUSE
 //! messages to it, so it never sees guest memory. Every message is treated as hostile.
 
+mod event_loop;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod handles;
+mod link_owners;
 mod locks;
-pub(crate) mod lookup_attr_cache;
 mod node;
 mod replies;
 mod session;
 mod stat_override;
+mod table;
 #[cfg(test)]
 mod tests;
 mod tree;
 mod waiters;
+pub(crate) mod watch;
 pub(crate) mod wire;
 mod xattrs;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::fs::{self, File};
+use std::io::{self, BufReader};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use anyhow::Context;
+use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
+use self::event_loop::EventLoop;
 use self::replies::Replies;
 use self::session::Session;
-use crate::{descriptors, jail, logging, subprocess};
+use self::tree::Tree;
+use self::watch::barrier::BarrierServer;
+use self::watch::{Group, MountTable, Watcher};
+use crate::{descriptor_path, descriptors, jail, logging, subprocess};
 
 /// The name of the subcommand that must lead to [`main`].
 pub const SUBCOMMAND: &str = "file-server";
 /// The most shares that one server can be given.
 pub const MAX_SHARES: usize = descriptors::MAX_FILES;
-/// How often a lock that the guest waits for is tried again. The host has no event for a lock's release, and a thread
-/// that blocked on one could not be interrupted.
-const LOCK_RETRY_INTERVAL: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 10_000_000,
-};
+/// The most descriptors that are kept open only because they were used recently.
+const MAX_RECENT_NODES: u16 = 4096;
+/// Those take at most this fraction of the process's limit, which leaves the rest for the files that the guest opens.
+const RECENT_NODES_DIVISOR: u64 = 4;
 
 /// How a share is served.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -51,6 +56,16 @@ pub struct Rules {
     pub read_only: bool,
     /// Whether the files are there for containers alone. Otherwise they are the user's, and must make sense to the host.
     pub is_volume: bool,
+    /// Whether the guest must cache nothing, as Docker's `consistent` option asks.
+    pub is_consistent: bool,
+}
+
+/// What a new server is told, besides the files that it is sent.
+#[derive(Serialize, Deserialize)]
+struct Config {
+    rules: Vec<Rules>,
+    /// Why the server gets no fanotify group, if it does not.
+    group_error: Option<String>,
 }
 
 /// A file or directory to serve.
@@ -70,17 +85,46 @@ pub fn link_target(file: &File, rules: Rules) -> io::Result<Option<PathBuf>> {
     Ok(target.map(|target| OsString::from_vec(target).into()))
 }
 
-/// Starts a server that logs to `log`, and returns the socket to it. The server ends when that is closed.
-pub(crate) fn spawn(shares: Vec<Share>, log: File) -> io::Result<File> {
+/// Starts a server that logs to `log`, and returns the files of `Request::AttachFiles`. The server ends when the first
+/// of them is closed.
+pub(crate) fn spawn(shares: Vec<Share>, log: File) -> io::Result<Vec<File>> {
+    let as_file = |socket: UnixStream| File::from(OwnedFd::from(socket));
     let (runner_end, server_end) = UnixStream::pair()?;
     let (roots, rules): (Vec<_>, Vec<_>) = shares
         .into_iter()
         .map(|share| (share.root, share.rules))
         .unzip();
     descriptors::send(&runner_end, 0, &roots)?;
-    let child = subprocess::spawn(SUBCOMMAND, &rules, server_end.into(), log)?;
+    let mut for_runner = vec![as_file(runner_end)];
+    let group_error = match Group::new() {
+        Ok(Group { events, unapplied }) => {
+            let (runner_tickets, server_tickets) = UnixStream::pair()?;
+            let for_server = [
+                events.try_clone()?,
+                unapplied.try_clone()?,
+                as_file(server_tickets),
+            ];
+            descriptors::send(&for_runner[0], 0, &for_server)?;
+            for_runner.extend([events, unapplied, as_file(runner_tickets)]);
+            None
+        }
+        Err(error) => Some(error.to_string()),
+    };
+    let child = subprocess::spawn(
+        SUBCOMMAND,
+        &Config { rules, group_error },
+        server_end.into(),
+        log,
+    )?;
     subprocess::reap(SUBCOMMAND, child);
-    Ok(OwnedFd::from(runner_end).into())
+    Ok(for_runner)
+}
+
+/// Takes apart the three files that [`spawn`] gives the runner and the server for watching the shares: a fanotify group
+/// and the socket for the barrier's tickets.
+pub(crate) fn split_watch_files(files: Vec<File>) -> Option<(Group, UnixStream)> {
+    let [events, unapplied, tickets] = files.try_into().ok()?;
+    Some((Group { events, unapplied }, OwnedFd::from(tickets).into()))
 }
 
 /// Turns this process into a file server. `argument` is what followed the subcommand, and standard input is the
@@ -98,7 +142,7 @@ pub fn main(argument: &str) -> ! {
 }
 
 fn run(argument: &str) -> anyhow::Result<()> {
-    let rules: Vec<Rules> = subprocess::init(argument)?;
+    let Config { rules, group_error } = subprocess::init(argument)?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (_, roots) = descriptors::receive(&socket).context("receive the shares")?;
     let shares: Vec<_> = roots
@@ -106,39 +150,48 @@ fn run(argument: &str) -> anyhow::Result<()> {
         .zip(rules)
         .map(|(root, rules)| Share { root, rules })
         .collect();
+    let (group, tickets) = match group_error {
+        Some(error) => (Err(error), None),
+        None => {
+            let (_, files) = descriptors::receive(&socket).context("receive the fanotify group")?;
+            let (group, tickets) =
+                split_watch_files(files).context("receive the fanotify group")?;
+            (Ok(group), Some(tickets))
+        }
+    };
+    let watcher = Watcher::new(group);
+    let paths: Vec<_> = shares
+        .iter()
+        .filter_map(|share| fs::read_link(descriptor_path(&share.root)).ok())
+        .collect();
+    let mounts = MountTable::open(&paths).context("read the mount table")?;
+    let max_recent = reserve_descriptors(&socket).context("reserve descriptors")?;
+    // SAFETY: no handler is installed. The signal comes if someone opens a file while the server has a lease on it.
+    unsafe { libc::signal(libc::SIGIO, libc::SIG_IGN) };
     rustix::process::setsid()?;
     rustix::process::umask(rustix::fs::Mode::empty());
     rustix::thread::set_name(c"bulkhead-files")?;
     let host_user = rustix::process::geteuid().as_raw();
     jail::confine_file_server(&shares).context("confine the file server")?;
     tracing::info!(shares = shares.len(), "the file server started");
-    let session = Session::new(shares, host_user, Replies::new(socket.try_clone()?))?;
-    serve(session, socket)
+    let tree = Tree::new(shares, watcher, max_recent.into(), host_user)?;
+    let event_loop = EventLoop {
+        session: Session::new(tree, Replies::new(socket.try_clone()?)?)?,
+        requests: BufReader::new(socket),
+        barrier: BarrierServer::new(tickets),
+        mounts,
+    };
+    event_loop.run()
 }
 
-/// Serves requests, each of which follows its big-endian 32-bit length, until the runner closes the socket.
-fn serve(mut session: Session, socket: UnixStream) -> anyhow::Result<()> {
-    let mut requests = BufReader::new(socket);
-    let mut message = vec![0; wire::MAX_MESSAGE];
-    loop {
-        // A blocked read would also be woken each time that the runner takes a reply, which a poll is not.
-        loop {
-            let timeout = session.retry_locks().then_some(&LOCK_RETRY_INTERVAL);
-            let readable = PollFd::new(requests.get_ref(), PollFlags::IN);
-            if !requests.buffer().is_empty() || poll(&mut [readable], timeout) == Ok(1) {
-                break;
-            }
-        }
-        let mut length = [0; 4];
-        match requests.read_exact(&mut length) {
-            Err(error) if crate::is_disconnect(&error) => return Ok(()),
-            outcome => outcome.context("read a request")?,
-        }
-        let length = u32::from_be_bytes(length) as usize;
-        ensure!(length <= message.len(), "a request is too long");
-        requests
-            .read_exact(&mut message[..length])
-            .context("read a request")?;
-        session.serve(&message[..length]);
-    }
+/// Returns how many recent nodes may be kept open, and grows the table of descriptors to hold them. Once the process has
+/// a second thread, each growth takes the kernel milliseconds.
+fn reserve_descriptors(any_file: impl AsFd) -> io::Result<u16> {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let count = (limit / RECENT_NODES_DIVISOR)
+        .try_into()
+        .unwrap_or(u16::MAX)
+        .min(MAX_RECENT_NODES);
+    drop(rustix::io::fcntl_dupfd_cloexec(any_file, count.into())?);
+    Ok(count)
 }

@@ -1,12 +1,17 @@
 //! One file of the host's in a share. It is held by a descriptor and never by a path, and no symbolic link is followed,
 //! so neither the guest nor a rename on the host can lead the server out of the share.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::cell::Cell;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
 use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG, S_ISGID, S_ISUID, S_ISVTX};
 use rustix::fs::{
-    CWD, Mode, OFlags, Stat, XattrFlags, fchmod, fremovexattr, fsetxattr, fstat, getxattr,
-    lgetxattr, openat, readlinkat,
+    AtFlags, CWD, Mode, OFlags, Stat, Timespec, Timestamps, XattrFlags, fchmod, fremovexattr,
+    fsetxattr, fstat, getxattr, lgetxattr, openat, readlinkat, utimensat,
 };
 use rustix::io::{Errno, Result, pread};
 
@@ -36,6 +41,8 @@ pub struct Node {
     /// The file's type on the host, as one of `S_IF*`.
     pub host_kind: u32,
     pub id: FileId,
+    /// How many of the guest's handles to the file are open for writing.
+    pub guest_writers: Cell<u32>,
 }
 
 /// Parses the attribute that `read` fetches. One that is missing or malformed counts as no override.
@@ -64,6 +71,7 @@ impl Node {
                 device: stat.st_dev,
                 inode: stat.st_ino,
             },
+            guest_writers: Cell::new(0),
         })
     }
 
@@ -77,6 +85,16 @@ impl Node {
     /// Returns the descriptor's path under `/proc`, for the system calls that take no `O_PATH` descriptor.
     pub fn proc_path(&self) -> String {
         descriptor_path(&self.file)
+    }
+
+    /// Returns where the file is on the host now.
+    pub fn path(&self) -> Result<PathBuf> {
+        Ok(OsString::from_vec(readlinkat(CWD, self.proc_path(), Vec::new())?.into_bytes()).into())
+    }
+
+    /// Returns whether this is a directory.
+    pub fn is_directory(&self) -> bool {
+        self.host_kind == S_IFDIR
     }
 
     /// Returns whether this is a regular file or a directory on the host.
@@ -104,6 +122,25 @@ impl Node {
         }
     }
 
+    /// Returns whether any process has this regular file open for writing. Linux tells that only by refusing a read
+    /// lease, and only to the file's owner; for anyone else's file the answer is no.
+    pub fn is_open_for_writing(&self) -> bool {
+        self.open(OFlags::RDONLY).is_ok_and(|file| {
+            // SAFETY: the command takes an integer. A lease that is granted ends at once, when the file is closed.
+            let result = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK) };
+            result == -1 && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
+        })
+    }
+
+    /// Fails with `EROFS` in a read-only share.
+    pub fn check_writable(&self) -> Result<()> {
+        if self.rules.read_only {
+            Err(Errno::ROFS)
+        } else {
+            Ok(())
+        }
+    }
+
     /// Runs `change`, which modifies this file or directory. Every change to a share goes through here, so this is
     /// where read-only shares are enforced.
     ///
@@ -111,9 +148,7 @@ impl Node {
     /// if the host refuses, and the host's user owns the file, `change` is run again with the owner's write bit set for
     /// that moment.
     pub fn with_write_access<T>(&self, change: impl Fn() -> Result<T>) -> Result<T> {
-        if self.rules.read_only {
-            return Err(Errno::ROFS);
-        }
+        self.check_writable()?;
         match change() {
             Err(Errno::ACCESS) => {}
             outcome => return outcome,
@@ -167,10 +202,6 @@ impl Node {
     /// Makes the guest see `wanted`. The host's mode follows as far as it may, and the attribute is stored only if that
     /// is not enough.
     pub fn set_override(&self, wanted: StatOverride) -> Result<()> {
-        if self.host_kind == S_IFLNK {
-            // A real symbolic link has no mode and nowhere to keep an owner, so only a read-only share makes this fail.
-            return self.with_write_access(|| Ok(()));
-        }
         let file = self.open(OFlags::RDONLY)?;
         let old_mode = fstat(&self.file)?.st_mode;
         // A directory keeps a setgid bit that it already has on the host, but never gains one.
@@ -194,6 +225,36 @@ impl Node {
             fchmod(&file, Mode::from_raw_mode(host_mode))?;
         }
         Ok(())
+    }
+
+    /// Sets the file's times of access and modification.
+    pub fn set_times(&self, times: &Timestamps) -> Result<()> {
+        self.with_write_access(|| utimensat(CWD, self.proc_path(), times, AtFlags::empty()))
+    }
+
+    /// Dates a change of attributes that leaves the host's `stat` as it is, by setting one of them again. A file that
+    /// the server may not do that to keeps its date.
+    pub fn touch_ctime(&self, stat: &Stat) -> Result<()> {
+        self.check_writable()?;
+        let time = |tv_sec, nanoseconds: u64| Timespec {
+            tv_sec,
+            tv_nsec: nanoseconds.cast_signed(),
+        };
+        let outcome = if self.host_kind == S_IFLNK {
+            self.set_times(&Timestamps {
+                last_access: time(stat.st_atime, stat.st_atime_nsec),
+                last_modification: time(stat.st_mtime, stat.st_mtime_nsec),
+            })
+        } else if stat.st_mode & (S_ISUID | S_ISGID) == 0 {
+            self.open(OFlags::RDONLY)
+                .and_then(|file| fchmod(file, Mode::from_raw_mode(stat.st_mode)))
+        } else {
+            Ok(())
+        };
+        match outcome {
+            Err(Errno::PERM | Errno::ACCESS) => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// Clears the setuid and setgid bits that the guest sees, as `FUSE_HANDLE_KILLPRIV_V2` leaves to the server.

@@ -1,13 +1,13 @@
 //! Sends the file server's replies to the runner, whose virtio-fs device hands them to the guest.
 
-use std::io::Write;
+use std::io::{self, IoSlice, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use rustix::io::Result;
 use zerocopy::IntoBytes;
 
-use super::wire::OutHeader;
+use super::wire::{MAX_MESSAGE, OutHeader};
 use crate::lock;
 
 /// The writing side of the socket to the runner. The session shares it with the thread that serves fsyncs.
@@ -16,8 +16,9 @@ pub struct Replies(Arc<Mutex<UnixStream>>);
 
 impl Replies {
     /// Wraps the socket, on which each message follows its length.
-    pub fn new(socket: UnixStream) -> Self {
-        Self(Arc::new(Mutex::new(socket)))
+    pub fn new(socket: UnixStream) -> io::Result<Self> {
+        rustix::net::sockopt::set_socket_send_buffer_size(&socket, MAX_MESSAGE)?;
+        Ok(Self(Arc::new(Mutex::new(socket))))
     }
 
     /// Sends the reply to the request `unique`: its body, or an error.
@@ -26,10 +27,23 @@ impl Replies {
             Ok(body) => (OutHeader::success(unique, body), body),
             Err(error) => (OutHeader::error(unique, error), &[][..]),
         };
-        let message = [&header.len.to_be_bytes(), header.as_bytes(), body].concat();
+        let length = header.len.to_be_bytes();
         // If the runner has gone, the next read of a request fails too, and that ends the server.
-        if let Err(error) = lock(&self.0).write_all(&message) {
+        if let Err(error) =
+            self.write_all(&mut [&length[..], header.as_bytes(), body].map(IoSlice::new))
+        {
             tracing::debug!(%error, "could not send a reply to the runner");
         }
+    }
+
+    fn write_all(&self, mut parts: &mut [IoSlice]) -> io::Result<()> {
+        let mut socket = lock(&self.0);
+        while !parts.is_empty() {
+            match socket.write_vectored(parts) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                written => IoSlice::advance_slices(&mut parts, written?),
+            }
+        }
+        Ok(())
     }
 }

@@ -39,6 +39,12 @@ impl Owner {
     }
 }
 
+impl fmt::Display for Owner {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} {}", self.uid, self.gid)
+    }
+}
+
 /// The fields of a file's `stat` that the guest may see differently from the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StatOverride {
@@ -84,8 +90,8 @@ impl StatOverride {
 impl fmt::Display for StatOverride {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{:o} {}", self.mode, self.device)?;
-        if let Some(Owner { uid, gid }) = self.owner {
-            write!(formatter, " {uid} {gid}")?;
+        if let Some(owner) = self.owner {
+            write!(formatter, " {owner}")?;
         }
         Ok(())
     }

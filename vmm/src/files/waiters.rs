@@ -78,18 +78,23 @@ impl Waiters {
         }
     }
 
-    /// Calls `try_lock` with each request and its node id, and answers those that no longer get `EAGAIN`. Returns
-    /// whether any still waits.
-    pub fn retry(&mut self, mut try_lock: impl FnMut(u64, &LkIn) -> Result<()>) -> bool {
+    /// Returns whether no request waits.
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Calls `try_lock` with each request and its node id. Answers those that fail with anything but `EAGAIN`, and
+    /// returns the ids of those that succeed, for the caller to answer.
+    pub fn retry(&mut self, mut try_lock: impl FnMut(u64, &LkIn) -> Result<()>) -> Vec<u64> {
+        let mut granted = Vec::new();
         self.waiting.retain(|waiter| {
-            let outcome = try_lock(waiter.header.nodeid, &waiter.request);
-            let must_wait = outcome == Err(Errno::AGAIN);
-            if !must_wait {
-                self.replies
-                    .send(waiter.header.unique, outcome.map(|()| &[][..]));
+            match try_lock(waiter.header.nodeid, &waiter.request) {
+                Err(Errno::AGAIN) => return true,
+                Err(error) => self.replies.send(waiter.header.unique, Err(error)),
+                Ok(()) => granted.push(waiter.header.unique),
             }
-            must_wait
+            false
         });
-        !self.waiting.is_empty()
+        granted
     }
 }

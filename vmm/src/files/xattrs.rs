@@ -69,6 +69,17 @@ pub fn list(node: &Node) -> Result<Vec<u8>> {
     Ok(visible.flatten().copied().collect())
 }
 
+/// Returns whether the guest would see no attribute on a file. A long list is taken to have some, unread.
+pub fn has_none(node: &Node) -> bool {
+    let mut names = [0; 256];
+    match listxattr(node.proc_path(), &mut names[..]) {
+        Ok(length) => names[..length]
+            .split(|byte| *byte == 0)
+            .all(|name| guest_name(name).is_none()),
+        Err(error) => error == Errno::NOTSUP,
+    }
+}
+
 /// Sets an attribute, with the flags of setxattr(2).
 pub fn set(node: &Node, name: &[u8], value: &[u8], flags: u32) -> Result<()> {
     let name = host_name(node, name)?;

@@ -13,6 +13,7 @@ use mio::{Events, Poll, Token, Waker};
 use super::router::Router;
 use super::sources::{Source, Sources, watch};
 use super::{Gateway, Message};
+use crate::files::watch::barrier::ChangeBarrier;
 use crate::frames::{self, Inbox};
 
 const WAKER_TOKEN: Token = Token(0);
@@ -37,7 +38,7 @@ pub struct EventLoop {
 
 impl EventLoop {
     /// Creates a loop on the network card's socket, and a handle to it. It has no networks until it is sent settings.
-    pub fn new(nic: UnixStream) -> io::Result<(Gateway, Self)> {
+    pub fn new(nic: UnixStream, barrier: Arc<ChangeBarrier>) -> io::Result<(Gateway, Self)> {
         let poll = Poll::new()?;
         let (inbox, outbox) = frames::split(nic)?;
         watch(poll.registry(), inbox.socket.as_raw_fd(), NIC_TOKEN)?;
@@ -55,7 +56,7 @@ impl EventLoop {
             inbox,
             has_more_frames: false,
             finishing: None,
-            router: Router::new(gateway.clone(), outbox, sources),
+            router: Router::new(gateway.clone(), outbox, barrier, sources),
         };
         Ok((gateway, event_loop))
     }

@@ -88,7 +88,7 @@ fn frame(kind: u8, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
 pub fn fuzz_gateway(mut input: &[u8]) -> anyhow::Result<()> {
     let (nic, mut guest) = UnixStream::pair()?;
     let (ours, peer) = link()?;
-    let (gateway, mut event_loop) = EventLoop::new(nic)?;
+    let (gateway, mut event_loop) = EventLoop::new(nic, Default::default())?;
     let peer_settings = Peer {
         vlan: 1,
         address: PEER,

@@ -38,6 +38,7 @@ use tracing::{debug, warn};
 use self::event_loop::EventLoop;
 use self::monitor::Monitor;
 use self::packet::FlowKey;
+use crate::files::watch::barrier::ChangeBarrier;
 use crate::machine::Termination;
 use crate::network::{Peer, Port, Settings};
 
@@ -80,8 +81,12 @@ pub struct Gateway {
 impl Gateway {
     /// Starts the thread on `nic`, the socket that carries the frames of the VM's network card. If the thread fails, it
     /// reports that to `ending`, which ends the VM.
-    pub fn start(nic: UnixStream, termination: Arc<Termination>) -> io::Result<Self> {
-        let (gateway, mut event_loop) = EventLoop::new(nic)?;
+    pub fn start(
+        nic: UnixStream,
+        barrier: Arc<ChangeBarrier>,
+        termination: Arc<Termination>,
+    ) -> io::Result<Self> {
+        let (gateway, mut event_loop) = EventLoop::new(nic, barrier)?;
         crate::spawn("gateway", move || {
             let error = loop {
                 if let Err(error) = event_loop.run_once(None) {

@@ -22,6 +22,7 @@ use super::published::UdpClients;
 use super::sources::{MAX_TCP_FLOWS, Next, Source, Sources};
 use super::tcp::{LargeBufferBudget, Origin, TcpFlow};
 use super::{Change, Gateway, Message, nat};
+use crate::files::watch::barrier::ChangeBarrier;
 use crate::frames::{MAX_FRAME, Outbox};
 use crate::network::{Peer, Settings, mac_for};
 
@@ -34,6 +35,8 @@ pub struct Router {
     pub gateway: Gateway,
     /// The frames to the guest.
     pub nic: Outbox,
+    /// What those frames must pass before the guest gets them.
+    barrier: Arc<ChangeBarrier>,
     pub settings: Arc<Settings>,
     pub sources: Sources,
     pub udp_clients: UdpClients,
@@ -63,8 +66,14 @@ fn dial(protocol: Protocol, address: SocketAddrV4) -> io::Result<Socket> {
 
 impl Router {
     /// Creates a router with no networks, which drops every frame.
-    pub fn new(gateway: Gateway, nic: Outbox, sources: Sources) -> Self {
+    pub fn new(
+        gateway: Gateway,
+        nic: Outbox,
+        barrier: Arc<ChangeBarrier>,
+        sources: Sources,
+    ) -> Self {
         Self {
+            barrier,
             gateway,
             nic,
             settings: Arc::default(),
@@ -142,7 +151,7 @@ impl Router {
     /// Serves each ready source once. While the guest is not taking our frames, the host's sockets are left unread, so
     /// that the backlog stays in the host's kernel.
     pub fn serve_ready(&mut self) -> io::Result<()> {
-        self.nic.flush()?;
+        self.flush_nic()?;
         for token in std::mem::take(&mut self.sources.ready) {
             let next = match self.sources.get_mut(token) {
                 // A TCP flow is served all the same, since it also has data for the host.
@@ -167,6 +176,13 @@ impl Router {
                 None => Next::Close,
             };
             self.sources.schedule(token, next);
+        }
+        self.flush_nic()
+    }
+
+    fn flush_nic(&mut self) -> io::Result<()> {
+        if !self.nic.is_empty() {
+            self.barrier.wait();
         }
         self.nic.flush()
     }

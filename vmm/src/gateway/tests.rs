@@ -76,7 +76,7 @@ impl Harness {
     fn new() -> Self {
         let (nic, guest) = UnixStream::pair().unwrap();
         let (ours, theirs) = link().unwrap();
-        let (gateway, mut event_loop) = EventLoop::new(nic).unwrap();
+        let (gateway, mut event_loop) = EventLoop::new(nic, Default::default()).unwrap();
         let mut settings = settings();
         settings.endpoints[0].interface.internal = true;
         for change in [Change::Settings(settings), Change::Link(peer(), ours)] {

@@ -62,7 +62,7 @@ const EMULATOR: &[c_long] = &[
 const FILE_SERVER: &[c_long] = &[
     SYS_fstatfs, SYS_getdents64, SYS_readlinkat, SYS_getxattr, SYS_lgetxattr, SYS_listxattr, SYS_fsetxattr,
     SYS_fremovexattr, SYS_utimensat, SYS_ftruncate, SYS_pwritev2, SYS_fsync, SYS_fdatasync, SYS_syncfs, SYS_flock,
-    SYS_mkdirat, SYS_symlinkat, SYS_linkat, SYS_renameat2, SYS_unlinkat,
+    SYS_mkdirat, SYS_symlinkat, SYS_linkat, SYS_renameat2, SYS_unlinkat, SYS_name_to_handle_at, SYS_fanotify_mark,
 ];
 
 /// A call that is allowed only if one of its arguments passes a test. A call with several of these needs to pass one.
@@ -132,6 +132,7 @@ pub fn for_file_server() -> Result<BpfProgram, BackendError> {
         unless_set(SYS_fchmod, 1, S_ISUID.cast_signed()),
         if_equal(SYS_fcntl, 1, F_OFD_GETLK),
         if_equal(SYS_fcntl, 1, F_OFD_SETLK),
+        if_equal(SYS_fcntl, 1, F_SETLEASE),
     ];
     compile(FILE_SERVER, conditional)
 }

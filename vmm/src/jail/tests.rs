@@ -149,6 +149,7 @@ fn a_file_server_writes_only_in_its_writable_shares_and_sets_no_setuid_bit() {
         Share {
             root: File::open(top.path().join(name)).unwrap(),
             rules: crate::files::Rules {
+                is_consistent: false,
                 read_only,
                 is_volume: false,
             },

@@ -13,6 +13,7 @@ use bulkhead_protocol::{
 };
 
 use super::GUEST_TIMEOUT;
+use crate::files::watch::barrier::ChangeBarrier;
 use crate::gateway::Gateway;
 use crate::machine::{self, Machine, MachineConfig, Termination};
 use crate::virtio::Device;
@@ -29,6 +30,8 @@ pub struct Guest {
     pub container_drive: Drive,
     /// Where a file server is attached to the virtio-fs device.
     pub file_server: Arc<FileServerSlot>,
+    /// Holds back the guest's input until it has seen the changes to its mounts.
+    pub barrier: Arc<ChangeBarrier>,
     /// The host's side of the vsock device.
     pub vsock: Arc<VsockMuxer>,
     /// The other end of the network device, if the VM has one.
@@ -86,6 +89,7 @@ impl Guest {
         let container_drive = Drive::default();
         let vsock = VsockMuxer::new()?;
         let file_server = FileServerSlot::new()?;
+        let barrier = Arc::new(ChangeBarrier::default());
         let termination = Arc::new(Termination::default());
         let (ready_sender, ready) = mpsc::channel();
         // The receiver is gone only if nothing waits for the boot any longer.
@@ -93,7 +97,7 @@ impl Guest {
         let devices: Vec<Arc<Mutex<dyn Device>>> = vec![
             Arc::new(Mutex::new(Block::new(image_drive.clone()))),
             Arc::new(Mutex::new(Block::new(container_drive.clone()))),
-            Arc::new(Mutex::new(Vsock::new(vsock.clone()))),
+            Arc::new(Mutex::new(Vsock::new(vsock.clone(), barrier.clone()))),
             Arc::new(Mutex::new(FileSystem::new(file_server.clone()))),
         ];
         let network_sockets = config.network.then(UnixStream::pair).transpose()?;
@@ -107,13 +111,14 @@ impl Guest {
         };
         jail::confine_runner(network).context("confine the runner")?;
         let gateway = gateway_end
-            .map(|socket| Gateway::start(socket, termination.clone()))
+            .map(|socket| Gateway::start(socket, barrier.clone(), termination.clone()))
             .transpose()
             .context("start the gateway")?;
         let guest = Arc::new(Self {
             image_drive,
             container_drive,
             file_server,
+            barrier,
             vsock,
             gateway,
             machine: launch()?,
@@ -194,8 +199,9 @@ impl Guest {
     fn update_pause(&self, update: impl FnOnce(&mut PauseState)) {
         let mut pause = lock(&self.pause);
         update(&mut pause);
-        self.machine
-            .set_paused(pause.is_paused && pause.connections == 0);
+        let is_halted = pause.is_paused && pause.connections == 0;
+        self.barrier.set_halted(is_halted);
+        self.machine.set_paused(is_halted);
     }
 
     /// Freezes the workload in the guest, and then stops the CPUs in case the guest has lied; or undoes both.

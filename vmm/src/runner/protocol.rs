@@ -49,7 +49,8 @@ pub enum Request {
     Checkpoint,
     /// Takes the place of `Create` in a VM that was restored from a checkpoint. `Start` then resumes its workload.
     Restore(EtcFiles),
-    /// Connects the guest's virtio-fs device to a file server. File: the socket to that server.
+    /// Connects the guest's virtio-fs device to a file server. Files: the socket to that server and, if it
+    /// watches the shares, its fanotify group, that group's eventfd and the socket for the barrier's tickets.
     AttachFiles,
     /// Lets the guest connect to this many of the host's sockets. After the reply, the runner sends each such
     /// connection as a file, with the socket's number as the byte that carries it.

@@ -170,6 +170,9 @@ impl Server {
 
     fn attach_file_server(&self, mut files: Vec<File>) -> Reply<()> {
         let socket = OwnedFd::from(take_first(&mut files)?);
+        if let Some((group, tickets)) = crate::files::split_watch_files(files) {
+            self.guest.barrier.connect(group, tickets)?;
+        }
         Ok(self.guest.file_server.attach(socket.into())?)
     }
 

@@ -18,7 +18,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::queue::Chain;
 use super::{COMMON_FEATURES, Description, Device, DeviceError, MAX_QUEUE_SIZE, Virtqueue};
-use crate::files::lookup_attr_cache::LookupAttrCache;
+
 use crate::files::wire::{InHeader, MAX_MESSAGE, OutHeader};
 use crate::frames::{self, Inbox, Outbox};
 use crate::lock;
@@ -105,8 +105,6 @@ pub struct FileSystem {
     slot: Arc<FileServerSlot>,
     /// The requests that await a reply, by their FUSE `unique` id. There are at most `MAX_QUEUE_SIZE`.
     pending: HashMap<u64, PendingRequest>,
-    /// The result of the latest reply, if that was to a lookup.
-    last_lookup: Option<LookupAttrCache>,
     /// When the `hiprio` queue may next be served.
     forgets_due: Instant,
     /// Whether the latest round skipped the `hiprio` queue, so that another is needed at `forgets_due`.
@@ -137,7 +135,7 @@ impl FileSystem {
         Self {
             slot,
             pending: HashMap::new(),
-            last_lookup: None,
+
             forgets_due: Instant::now(),
             has_deferred_forgets: false,
         }
@@ -158,13 +156,6 @@ impl FileSystem {
             let mut input = chain.clone().reader(chain.memory())?;
             let length = input.available_bytes();
             let header = InHeader::read_from_io(&mut input)?;
-            if queue_index != HIPRIO_QUEUE
-                && let Some(lookup) = self.last_lookup.take()
-                && let Some(reply) = lookup.reply_to(&header)
-            {
-                send_reply(queue, &chain, &reply)?;
-                continue;
-            }
             let server = match server {
                 Some(server) if length <= MAX_MESSAGE => server,
                 _ => {
@@ -221,7 +212,6 @@ impl FileSystem {
             let (header, _) = OutHeader::read_from_prefix(reply)
                 .map_err(|_| DeviceError::Protocol("a file reply is too short"))?;
             if let Some(request) = self.pending.remove(&header.unique) {
-                self.last_lookup = LookupAttrCache::from_reply(&request.header, reply);
                 let queue = &mut queues[request.queue_index];
                 send_reply(queue, &request.chain, reply)?;
                 queue.notify()?;

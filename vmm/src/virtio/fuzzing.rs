@@ -55,7 +55,7 @@ fn device(choice: u8, host: UnixStream) -> anyhow::Result<Arc<Mutex<dyn Device>>
             let muxer = VsockMuxer::new()?;
             muxer.listen(0, drop);
             muxer.dial(0, host, None)?;
-            Arc::new(Mutex::new(Vsock::new(muxer)))
+            Arc::new(Mutex::new(Vsock::new(muxer, Default::default())))
         }
         3 => {
             let slot = FileServerSlot::new()?;

@@ -344,7 +344,10 @@ mod tests {
     fn transport(which: u8) -> Transport {
         let device: Arc<Mutex<dyn Device>> = match which {
             0 => Arc::new(Mutex::new(Block::new(Arc::default()))),
-            1 => Arc::new(Mutex::new(Vsock::new(VsockMuxer::new().unwrap()))),
+            1 => Arc::new(Mutex::new(Vsock::new(
+                VsockMuxer::new().unwrap(),
+                Default::default(),
+            ))),
             _ => Arc::new(Mutex::new(Balloon)),
         };
         let kicks = (0..lock(&device).describe().queues)

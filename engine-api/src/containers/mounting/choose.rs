@@ -116,6 +116,7 @@ impl Mounter {
             source,
             read_only,
             mode,
+            consistency,
         }: MountRequest,
         record: &Record,
         caller: &Caller,
@@ -164,6 +165,7 @@ impl Mounter {
             source,
             read_only,
             mode,
+            consistency,
             propagation,
         })
     }

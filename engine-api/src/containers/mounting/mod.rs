@@ -71,6 +71,7 @@ impl Mounter {
         let rules = Rules {
             read_only: mount.read_only,
             is_volume: mount.host_path().is_none(),
+            is_consistent: mount.is_consistent(),
         };
         let root = match &mount.source {
             Source::Bind { path, create: true } => {

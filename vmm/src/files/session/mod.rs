@@ -1,34 +1,36 @@
 //! The file server's FUSE session: it decodes each request, calls the part of the server that implements it, and
 //! encodes the reply.
 //!
-//! Requests are served one at a time. The two kinds that can take long, waiting for a lock and syncing to disk, are set
-//! aside and answered later.
+//! Requests are served one at a time. Those that can take long are set aside and answered later: waiting for a lock or
+//! for the host's changes, and syncing to disk.
 
+mod cache;
+mod open_files;
 mod sync_thread;
 
+use std::collections::VecDeque;
 use std::io;
 
 use bulkhead_protocol::mounts::{USER_ATTRIBUTE, WAITERS_ATTRIBUTE};
-use libc::{S_IFDIR, S_IFLNK, S_IFMT, S_IFREG};
-use rustix::fs::{
-    AtFlags, FallocateFlags, OFlags, SeekFrom, fallocate, fdatasync, fsync, seek, syncfs,
-};
-use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
+use libc::{S_IFDIR, S_IFLNK, S_IFMT};
+use rustix::fs::{AtFlags, OFlags};
+use rustix::io::{Errno, Result};
 use tracing::{debug, warn};
 use zerocopy::{Immutable, IntoBytes};
 
-use self::sync_thread::{SyncJob, SyncThread};
-use super::handles::{self, Handles};
+use self::sync_thread::SyncThread;
+use super::handles::Handles;
 use super::locks::Locks;
 use super::replies::Replies;
 use super::stat_override::{ACCESSPERMS, Owner};
-use super::tree::{Location, NewFile, Tree};
+use super::tree::{ListingKind, Location, NewFile, Tree};
 use super::waiters::Waiters;
+use super::watch::{ChangeQueue, Translator};
 use super::wire::*;
-use super::{Share, xattrs};
+use super::xattrs;
 
 /// The features that the server accepts if the guest offers them. `FUSE_WRITEBACK_CACHE` is not one, so a write has
-/// reached the host when it returns.
+/// reached the host when it returns. They suit a guest that caches nothing; one that does changes some for itself.
 const FEATURES: u32 = FUSE_ASYNC_READ
     | FUSE_POSIX_LOCKS
     | FUSE_ATOMIC_O_TRUNC
@@ -43,7 +45,7 @@ const FEATURES: u32 = FUSE_ASYNC_READ
 enum Reply {
     /// With this body, now.
     Body(Vec<u8>),
-    /// By the list of lock waiters or the sync thread, which now has the request.
+    /// By the part of the session that now has the request.
     Later,
     /// Not at all, as the protocol says of a forget.
     None,
@@ -65,6 +67,12 @@ pub struct Session {
     replies: Replies,
     waiters: Waiters,
     sync_thread: SyncThread,
+    translator: Translator,
+    changes: ChangeQueue,
+    /// The ids of the requests whose locks have been granted since the last flush.
+    granted_locks: Vec<u64>,
+    /// Those granted earlier, each after the position that the guest must reach in `changes` before it gets the reply.
+    held_locks: VecDeque<(u64, u64)>,
 }
 
 /// Takes a name from `arguments`, as an entry of the directory `parent`.
@@ -75,21 +83,20 @@ fn take_location<'a>(parent: u64, arguments: &mut Arguments<'a>) -> Result<Locat
     })
 }
 
-/// Takes the name of a file to create from `arguments`. The file belongs to the caller.
-fn take_new_file<'a>(
-    header: &InHeader,
-    arguments: &mut Arguments<'a>,
-    mode: u32,
-) -> Result<NewFile<'a>> {
-    Ok(NewFile {
-        location: take_location(header.nodeid, arguments)?,
+fn caller(header: &InHeader) -> Owner {
+    Owner {
+        uid: header.uid,
+        gid: header.gid,
+    }
+}
+
+/// Describes a file that belongs to the caller.
+fn new_file(header: &InHeader, mode: u32) -> NewFile {
+    NewFile {
         mode,
         device: 0,
-        owner: Owner {
-            uid: header.uid,
-            gid: header.gid,
-        },
-    })
+        owner: caller(header),
+    }
 }
 
 /// Replies with an attribute's value or a list of names. A request of size zero asks only how large that is.
@@ -113,19 +120,23 @@ fn negotiate(offer: InitIn) -> InitOut {
         flags: offer.flags & FEATURES,
         max_background: 64,
         congestion_threshold: 48,
-        max_write: MAX_DATA,
+        max_write: u32::from(INITIAL_MAX_PAGES) * PAGE_SIZE,
         // Times are kept to the nanosecond.
         time_gran: 1,
-        max_pages: MAX_PAGES,
+        max_pages: INITIAL_MAX_PAGES,
         ..InitOut::default()
     }
 }
 
 impl Session {
-    /// Creates a session that serves `shares` as the user `host_user`, and starts its sync thread.
-    pub fn new(shares: Vec<Share>, host_user: u32, replies: Replies) -> io::Result<Self> {
+    /// Creates a session that serves `tree`, and starts its sync thread.
+    pub fn new(tree: Tree, replies: Replies) -> io::Result<Self> {
         Ok(Self {
-            tree: Tree::new(shares, host_user)?,
+            tree,
+            translator: Translator::default(),
+            changes: ChangeQueue::new(replies.clone()),
+            granted_locks: Vec::new(),
+            held_locks: VecDeque::new(),
             handles: Handles::default(),
             locks: Locks::default(),
             waiters: Waiters::new(replies.clone()),
@@ -140,6 +151,8 @@ impl Session {
         let Ok(header) = arguments.take::<InHeader>() else {
             return;
         };
+        self.translator.requested_share =
+            self.tree.table.get(header.nodeid).map(|known| known.share);
         match self.dispatch(&header, &mut arguments) {
             Ok(Reply::Body(body)) => self.replies.send(header.unique, Ok(&body)),
             Ok(Reply::Later | Reply::None) => {}
@@ -161,27 +174,17 @@ impl Session {
         }
     }
 
-    /// Retries the requests that wait for a lock, and returns whether any still does.
-    pub fn retry_locks(&mut self) -> bool {
-        self.waiters.retry(|nodeid, request| {
-            self.locks
-                .set(nodeid, self.handles.get(request.fh)?, request)
-        })
-    }
-
     fn dispatch(&mut self, header: &InHeader, arguments: &mut Arguments) -> Result<Reply> {
         let nodeid = header.nodeid;
         let is_root = nodeid == FUSE_ROOT_ID;
         match header.opcode {
             FUSE_INIT => Ok(Reply::of(negotiate(arguments.take()?))),
             FUSE_DESTROY => Ok(Reply::EMPTY),
+            FUSE_HOSTCACHE_INIT => self.start_caching(arguments.take()?),
+            FUSE_HOSTCACHE_CHANGES => self.changes.request(header.unique).map(|()| Reply::Later),
 
             // The root is virtual. It needs no handle, and its attributes are init's way to talk to the server.
             FUSE_OPENDIR if is_root => Ok(Reply::of(OpenOut::default())),
-            FUSE_READDIR if is_root => Ok(Reply::Body(handles::list_shares(
-                &self.tree,
-                &arguments.take()?,
-            ))),
             FUSE_GETXATTR if is_root => self.get_root_xattr(header, arguments),
             FUSE_SETXATTR if is_root => self.set_root_xattr(arguments),
 
@@ -192,30 +195,33 @@ impl Session {
                 .map(Reply::of),
             FUSE_FORGET => {
                 let nlookup = arguments.take()?;
-                self.tree.forget(nodeid, nlookup);
+                self.tree.table.forget(nodeid, nlookup);
                 Ok(Reply::None)
             }
             FUSE_BATCH_FORGET => self.batch_forget(arguments),
-            FUSE_GETATTR => Ok(Reply::of(AttrOut::uncached(self.tree.getattr(nodeid)?))),
-            FUSE_SETATTR => {
-                let attr = self.tree.setattr(nodeid, &arguments.take()?)?;
-                Ok(Reply::of(AttrOut::uncached(attr)))
-            }
+            FUSE_GETATTR => self.tree.getattr(nodeid).map(Reply::of),
+            FUSE_SETATTR => self
+                .tree
+                .setattr(nodeid, caller(header), &arguments.take()?)
+                .map(Reply::of),
             FUSE_STATFS => self.tree.statfs(nodeid).map(Reply::of),
-            FUSE_READLINK => self.tree.node(nodeid)?.link_target().map(Reply::Body),
+            FUSE_READLINK => self.tree.table.open(nodeid)?.link_target().map(Reply::Body),
 
             // Names.
             FUSE_SYMLINK => {
-                let new = take_new_file(header, arguments, S_IFLNK | ACCESSPERMS)?;
+                let location = take_location(nodeid, arguments)?;
+                let new = new_file(header, S_IFLNK | ACCESSPERMS);
                 self.tree
-                    .symlink(&new, arguments.take_string()?)
+                    .symlink(location, new, arguments.take_string()?)
                     .map(Reply::of)
             }
             FUSE_MKNOD => self.mknod(header, arguments),
             FUSE_MKDIR => {
                 let request: MkdirIn = arguments.take()?;
-                let new = take_new_file(header, arguments, S_IFDIR | request.mode & !S_IFMT)?;
-                self.tree.mkdir(&new).map(Reply::of)
+                let new = new_file(header, S_IFDIR | request.mode & !S_IFMT);
+                self.tree
+                    .mkdir(take_location(nodeid, arguments)?, new)
+                    .map(Reply::of)
             }
             FUSE_UNLINK => self.unlink(nodeid, arguments, AtFlags::empty()),
             FUSE_RMDIR => self.unlink(nodeid, arguments, AtFlags::REMOVEDIR),
@@ -224,9 +230,9 @@ impl Session {
                     newdir: arguments.take()?,
                     ..Rename2In::default()
                 };
-                self.rename(nodeid, request, arguments)
+                self.rename(header, request, arguments)
             }
-            FUSE_RENAME2 => self.rename(nodeid, arguments.take()?, arguments),
+            FUSE_RENAME2 => self.rename(header, arguments.take()?, arguments),
             FUSE_LINK => {
                 let oldnodeid = arguments.take()?;
                 self.tree
@@ -237,23 +243,13 @@ impl Session {
             // Open files.
             FUSE_OPEN | FUSE_OPENDIR => self.open(nodeid, arguments.take()?).map(Reply::of),
             FUSE_CREATE => self.create(header, arguments),
-            FUSE_READ => {
-                let request: ReadIn = arguments.take()?;
-                self.handles
-                    .get(request.fh)?
-                    .read(&request)
-                    .map(Reply::Body)
-            }
-            FUSE_READDIR => {
-                let request: ReadIn = arguments.take()?;
-                let handle = self.handles.get(request.fh)?;
-                handle
-                    .read_directory(&mut self.tree, &request)
-                    .map(Reply::Body)
-            }
+            FUSE_TMPFILE => self.tmpfile(header, arguments.take()?),
+            FUSE_READ => self.read(nodeid, arguments.take()?),
+            FUSE_READDIR => self.list(nodeid, arguments.take()?, ListingKind::Names),
+            FUSE_READDIRPLUS => self.list(nodeid, arguments.take()?, ListingKind::NamesAndEntries),
             FUSE_WRITE => self.write(arguments),
             FUSE_FALLOCATE => self.fallocate(arguments.take()?),
-            FUSE_LSEEK => self.lseek(arguments.take()?),
+            FUSE_LSEEK => self.lseek(nodeid, arguments.take()?),
             FUSE_FSYNC | FUSE_FSYNCDIR => self.fsync(header, arguments.take()?),
             FUSE_SYNCFS => self.syncfs(header),
             FUSE_FLUSH => {
@@ -279,7 +275,7 @@ impl Session {
 
             // Extended attributes.
             FUSE_GETXATTR => {
-                let node = self.tree.node(nodeid)?;
+                let node = self.tree.table.open(nodeid)?;
                 let request = arguments.take()?;
                 xattr_reply(
                     xattrs::get(&node, arguments.take_string()?.to_bytes())?,
@@ -287,13 +283,13 @@ impl Session {
                 )
             }
             FUSE_LISTXATTR => {
-                let node = self.tree.node(nodeid)?;
+                let node = self.tree.table.open(nodeid)?;
                 let request = arguments.take()?;
                 xattr_reply(xattrs::list(&node)?, request)
             }
             FUSE_SETXATTR => self.set_xattr(nodeid, arguments),
             FUSE_REMOVEXATTR => {
-                let node = self.tree.node(nodeid)?;
+                let node = self.tree.table.open(nodeid)?;
                 xattrs::remove(&node, arguments.take_string()?.to_bytes())?;
                 Ok(Reply::EMPTY)
             }
@@ -310,7 +306,7 @@ impl Session {
         let _: BatchForgetIn = arguments.take()?;
         for _ in 0..arguments.0.len() / size_of::<ForgetOne>() {
             let forget: ForgetOne = arguments.take()?;
-            self.tree.forget(forget.nodeid, forget.nlookup);
+            self.tree.table.forget(forget.nodeid, forget.nlookup);
         }
         Ok(Reply::None)
     }
@@ -319,161 +315,32 @@ impl Session {
         let request: MknodIn = arguments.take()?;
         let new = NewFile {
             device: request.rdev,
-            ..take_new_file(header, arguments, request.mode)?
+            ..new_file(header, request.mode)
         };
-        let (entry, _file) = self.tree.create_file(&new, OFlags::RDONLY, &[])?;
+        let location = take_location(header.nodeid, arguments)?;
+        let (entry, _file) = self.tree.create_file(location, new, OFlags::RDONLY, &[])?;
         Ok(Reply::of(entry))
     }
 
-    fn unlink(&self, parent: u64, arguments: &mut Arguments, flags: AtFlags) -> Result<Reply> {
+    fn unlink(&mut self, parent: u64, arguments: &mut Arguments, flags: AtFlags) -> Result<Reply> {
         self.tree.unlink(take_location(parent, arguments)?, flags)?;
         Ok(Reply::EMPTY)
     }
 
-    fn rename(&self, parent: u64, request: Rename2In, arguments: &mut Arguments) -> Result<Reply> {
-        let old = take_location(parent, arguments)?;
-        let new = take_location(request.newdir, arguments)?;
-        self.tree.rename(old, new, request.flags)?;
-        Ok(Reply::EMPTY)
-    }
-
-    fn open(&mut self, nodeid: u64, request: OpenIn) -> Result<OpenOut> {
-        let node = self.tree.node(nodeid)?;
-        let file = node.open(handles::host_open_flags(request.flags))?;
-        if request.open_flags & FUSE_OPEN_KILL_SUIDGID != 0 {
-            node.kill_suidgid()?;
-        }
-        Ok(OpenOut {
-            fh: self.handles.add(node, file),
-            ..OpenOut::default()
-        })
-    }
-
-    fn create(&mut self, header: &InHeader, arguments: &mut Arguments) -> Result<Reply> {
-        let CreateIn {
-            flags,
-            mode,
-            open_flags,
-            ..
-        } = arguments.take()?;
-        let new = take_new_file(header, arguments, S_IFREG | mode & !S_IFMT)?;
-        let (entry, opened) =
-            match self
-                .tree
-                .create_file(&new, handles::host_open_flags(flags), &[])
-            {
-                Ok((entry, file)) => {
-                    let fh = self.handles.add(self.tree.node(entry.nodeid)?, file);
-                    (
-                        entry,
-                        OpenOut {
-                            fh,
-                            ..OpenOut::default()
-                        },
-                    )
-                }
-                // Someone else has created the file since the guest looked for it, which matters only with `O_EXCL`.
-                Err(Errno::EXIST) if flags & OFlags::EXCL.bits() == 0 => {
-                    self.open_existing(new.location, OpenIn { flags, open_flags })?
-                }
-                Err(error) => return Err(error),
-            };
-        Ok(Reply::Body([entry.as_bytes(), opened.as_bytes()].concat()))
-    }
-
-    /// Looks up and opens a regular file, in place of creating it.
-    fn open_existing(
+    fn rename(
         &mut self,
-        location: Location,
-        request: OpenIn,
-    ) -> Result<(EntryOut, OpenOut)> {
-        let entry = self.tree.lookup(location)?;
-        let opened = if entry.attr.mode & S_IFMT == S_IFREG {
-            self.open(entry.nodeid, request)
-        } else {
-            Err(Errno::EXIST)
-        };
-        if opened.is_err() {
-            // The guest never gets the entry, so it will never forget it.
-            self.tree.forget(entry.nodeid, 1);
-        }
-        Ok((entry, opened?))
-    }
-
-    fn write(&self, arguments: &mut Arguments) -> Result<Reply> {
-        let request: WriteIn = arguments.take()?;
-        let size = self
-            .handles
-            .get(request.fh)?
-            .write(&request, arguments.data(request.size)?)?;
-        Ok(Reply::of(WriteOut { size, padding: 0 }))
-    }
-
-    fn fallocate(&self, request: FallocateIn) -> Result<Reply> {
-        let file = &self.handles.get(request.fh)?.file;
-        let mode = FallocateFlags::from_bits_retain(request.mode);
-        fallocate(file, mode, request.offset, request.length)?;
+        header: &InHeader,
+        request: Rename2In,
+        arguments: &mut Arguments,
+    ) -> Result<Reply> {
+        let old = take_location(header.nodeid, arguments)?;
+        let new = take_location(request.newdir, arguments)?;
+        self.tree.rename(old, new, request.flags, caller(header))?;
         Ok(Reply::EMPTY)
     }
 
-    fn lseek(&self, request: LseekIn) -> Result<Reply> {
-        let position = match request.whence {
-            libc::SEEK_HOLE => SeekFrom::Hole(request.offset),
-            _ => SeekFrom::Data(request.offset),
-        };
-        seek(&self.handles.get(request.fh)?.file, position).map(Reply::of)
-    }
-
-    fn fsync(&self, header: &InHeader, request: FsyncIn) -> Result<Reply> {
-        // The thread gets a descriptor of its own, since the handle may be closed meanwhile.
-        let file = fcntl_dupfd_cloexec(&self.handles.get(request.fh)?.file, 0)?;
-        let is_data_only = request.fsync_flags & FUSE_FSYNC_FDATASYNC != 0;
-        self.sync_thread.submit(SyncJob {
-            unique: header.unique,
-            sync: if is_data_only { fdatasync } else { fsync },
-            files: vec![file],
-        })?;
-        Ok(Reply::Later)
-    }
-
-    /// Syncs the host's file system under each writable share.
-    fn syncfs(&self, header: &InHeader) -> Result<Reply> {
-        let mut files = Vec::new();
-        for share in self
-            .tree
-            .shares
-            .iter()
-            .filter(|share| !share.rules.read_only)
-        {
-            match share.open(OFlags::RDONLY) {
-                Ok(file) => files.push(file),
-                Err(error) => {
-                    debug!(share = share.share, %error, "could not open a share to sync it")
-                }
-            }
-        }
-        self.sync_thread.submit(SyncJob {
-            unique: header.unique,
-            sync: syncfs,
-            files,
-        })?;
-        Ok(Reply::Later)
-    }
-
-    fn set_lock(&mut self, header: &InHeader, request: LkIn) -> Result<Reply> {
-        let handle = self.handles.get(request.fh)?;
-        match self.locks.set(header.nodeid, handle, &request) {
-            Ok(()) => Ok(Reply::EMPTY),
-            Err(Errno::AGAIN) if header.opcode == FUSE_SETLKW => {
-                self.waiters.add(*header, request)?;
-                Ok(Reply::Later)
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    fn set_xattr(&self, nodeid: u64, arguments: &mut Arguments) -> Result<Reply> {
-        let node = self.tree.node(nodeid)?;
+    fn set_xattr(&mut self, nodeid: u64, arguments: &mut Arguments) -> Result<Reply> {
+        let node = self.tree.table.open(nodeid)?;
         let request: SetxattrIn = arguments.take()?;
         let name = arguments.take_string()?.to_bytes();
         xattrs::set(&node, name, arguments.data(request.size)?, request.flags)?;
@@ -498,7 +365,8 @@ impl Session {
         let value = || str::from_utf8(arguments.data(request.size)?).map_err(|_| Errno::INVAL);
         match name.to_str() {
             Ok(USER_ATTRIBUTE) => {
-                self.tree.container_user = Owner::parse(value()?).ok_or(Errno::INVAL)?
+                self.tree.container_user = Owner::parse(value()?).ok_or(Errno::INVAL)?;
+                self.announce_owners();
             }
             Ok(WAITERS_ATTRIBUTE) => {
                 let thread = value()?.parse().map_err(|_| Errno::INVAL)?;

@@ -18,8 +18,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 pub use self::connection::Guard;
 pub use self::muxer::VsockMuxer;
-use self::packet::{GUEST_CID, Header};
+use self::packet::{GUEST_CID, Header, VIRTIO_VSOCK_OP_CREDIT_UPDATE};
 use super::{COMMON_FEATURES, Description, Device, DeviceError, Virtqueue};
+use crate::files::watch::barrier::ChangeBarrier;
 
 /// The queue of packets to the guest (5.10.2).
 const RX_QUEUE: usize = 0;
@@ -31,14 +32,16 @@ const VIRTIO_VSOCK_MAX_PKT_BUF_SIZE: usize = 64 << 10;
 /// The vsock device.
 pub struct Vsock {
     muxer: Arc<VsockMuxer>,
+    barrier: Arc<ChangeBarrier>,
     /// Holds the data of one packet on its way in either direction.
     buffer: Vec<u8>,
 }
 
 impl Vsock {
-    /// Creates a device that carries the connections of `muxer`.
-    pub fn new(muxer: Arc<VsockMuxer>) -> Self {
+    /// Creates a device that carries the connections of `muxer`, and passes `barrier` before it gives the guest input.
+    pub fn new(muxer: Arc<VsockMuxer>, barrier: Arc<ChangeBarrier>) -> Self {
         Self {
+            barrier,
             muxer,
             buffer: vec![0; VIRTIO_VSOCK_MAX_PKT_BUF_SIZE],
         }
@@ -74,6 +77,9 @@ impl Vsock {
                 queue.undo_pop();
                 break;
             };
+            if header.op != VIRTIO_VSOCK_OP_CREDIT_UPDATE {
+                self.barrier.wait();
+            }
             packet.write_all(header.as_bytes())?;
             packet.write_all(&self.buffer[..header.len.get() as usize])?;
             queue.complete(&chain, packet.bytes_written())?;

@@ -33,7 +33,7 @@ impl Guest {
         muxer.dial(PORTS.guest, theirs, None).unwrap();
         let mut guest = Self {
             driver: Driver::new(2),
-            device: Vsock::new(muxer),
+            device: Vsock::new(muxer, Default::default()),
             host,
             buf_alloc,
         };

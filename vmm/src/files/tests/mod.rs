@@ -1,5 +1,7 @@
 //! Tests of the file server against a guest that sends requests which no real kernel would.
 
+mod cache;
+
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
@@ -15,6 +17,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::replies::Replies;
 use super::session::Session;
 use super::stat_override::{Owner, StatOverride};
+use super::tree::Tree;
+use super::watch::{Group, Watcher};
 use super::wire::*;
 use super::{Rules, Share};
 
@@ -43,6 +47,7 @@ impl Guest {
         let bind = Rules {
             read_only: false,
             is_volume: false,
+            is_consistent: false,
         };
         let shares = [
             share("work", bind),
@@ -62,12 +67,15 @@ impl Guest {
             ),
         ];
         let (ours, replies) = UnixStream::pair().unwrap();
-        let session = Session::new(
+        let watcher = Watcher::new(Ok(Group::new().unwrap()));
+        let tree = Tree::new(
             shares.into(),
+            watcher,
+            2,
             rustix::process::geteuid().as_raw(),
-            Replies::new(ours),
         )
         .unwrap();
+        let session = Session::new(tree, Replies::new(ours).unwrap()).unwrap();
         Self {
             session,
             replies,
@@ -82,12 +90,19 @@ impl Guest {
             nodeid,
             ..InHeader::default()
         };
+        self.session.catch_up().unwrap();
         self.session.serve(&[header.as_bytes(), body].concat());
+        self.session.flush().unwrap();
     }
 
     /// Sends a request, and returns the body of its reply.
     fn ask(&mut self, opcode: u32, node: u64, body: &[u8]) -> Result<Vec<u8>, Errno> {
         self.send(opcode, node, body);
+        self.reply()
+    }
+
+    /// Reads one reply, and returns its body.
+    fn reply(&mut self) -> Result<Vec<u8>, Errno> {
         self.replies.read_exact(&mut [0; 4]).unwrap();
         let header = OutHeader::read_from_io(&self.replies).unwrap();
         let mut body = vec![0; header.len as usize - size_of_val(&header)];
@@ -241,8 +256,8 @@ proptest! {
     #![proptest_config(crate::seeded(60))]
 
     #[test]
-    fn no_requests_change_what_is_not_writable_or_make_a_special_file(requests in vec((0..47_u32, 0..14_u64, any_body()), 100)) {
-        let mut guest = Guest::new();
+    fn no_requests_change_what_is_not_writable_or_make_a_special_file(is_caching: bool, requests in vec((0..=FUSE_TMPFILE, 0..14_u64, any_body()), 100)) {
+        let mut guest = if is_caching { Guest::caching() } else { Guest::new() };
         let top = guest.top.path().to_owned();
         let guarded = || ["outside", "fixed"].map(|name| survey(&top.join(name)));
         let before = guarded();
@@ -251,8 +266,8 @@ proptest! {
                 guest.find(&format!("{share} {name}")).unwrap();
             }
         }
-        // A fallocate could fill the disk, and the reply to a read the socket, which nothing reads meanwhile.
-        for (opcode, node, body) in requests.into_iter().filter(|(opcode, ..)| ![FUSE_FALLOCATE, FUSE_READ].contains(opcode)) {
+        // A fallocate could fill the disk, and the reply to a read the socket, which nothing reads meanwhile. A syncfs is slow.
+        for (opcode, node, body) in requests.into_iter().filter(|(opcode, ..)| ![FUSE_FALLOCATE, FUSE_READ, FUSE_SYNCFS].contains(opcode)) {
             guest.send(opcode, node, &body);
             // This discards the reply, and fails if the request has none.
             let _ = rustix::net::recv(&guest.replies, &mut vec![0; 1 << 20][..], rustix::net::RecvFlags::DONTWAIT);

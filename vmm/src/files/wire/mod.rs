@@ -4,21 +4,25 @@
 //! [`InHeader`] and then the opcode's arguments; a reply is an [`OutHeader`] and then its body. Host and guest are both
 //! little-endian.
 
-use std::ffi::CStr;
+mod arguments;
+mod hostcache;
 
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub use self::arguments::{Arguments, Name};
+pub use self::hostcache::*;
 
 pub const FUSE_KERNEL_VERSION: u32 = 7;
 pub const FUSE_KERNEL_MINOR_VERSION: u32 = 38;
 /// The node id of the file system's root. Here that is a virtual directory, whose entries are the shares.
 pub const FUSE_ROOT_ID: u64 = 1;
 
-const PAGE_SIZE: u32 = 4096;
-/// The most pages of data in one read or write.
-pub const MAX_PAGES: u16 = 64;
-/// The most bytes of data in one read or write.
-pub const MAX_DATA: u32 = MAX_PAGES as u32 * PAGE_SIZE;
+pub const PAGE_SIZE: u32 = 4096;
+/// The most pages of data in one read or write that `FUSE_INIT` allows. The runner of an earlier release takes no more.
+pub const INITIAL_MAX_PAGES: u16 = 64;
+/// The most bytes of data in one read or write, once the guest has turned on its cache.
+pub const MAX_DATA: u32 = 256 * PAGE_SIZE;
 /// The longest request or reply: the data, and a page for its headers.
 pub const MAX_MESSAGE: usize = (MAX_DATA + PAGE_SIZE) as usize;
 
@@ -58,9 +62,11 @@ pub const FUSE_CREATE: u32 = 35;
 pub const FUSE_DESTROY: u32 = 38;
 pub const FUSE_BATCH_FORGET: u32 = 42;
 pub const FUSE_FALLOCATE: u32 = 43;
+pub const FUSE_READDIRPLUS: u32 = 44;
 pub const FUSE_RENAME2: u32 = 45;
 pub const FUSE_LSEEK: u32 = 46;
 pub const FUSE_SYNCFS: u32 = 50;
+pub const FUSE_TMPFILE: u32 = 51;
 
 // The features in the `flags` of `InitIn` and `InitOut`.
 pub const FUSE_ASYNC_READ: u32 = 1;
@@ -86,6 +92,8 @@ pub const FATTR_KILL_SUIDGID: u32 = 1 << 11;
 
 /// In `open_flags`: the open truncates the file, and must clear its setuid and setgid bits.
 pub const FUSE_OPEN_KILL_SUIDGID: u32 = 1;
+/// In the reply's `open_flags`: the guest keeps the data that it has cached.
+pub const FOPEN_KEEP_CACHE: u32 = 1 << 1;
 /// In `write_flags`: the data comes from the guest's page cache, as after a write to a mapping.
 pub const FUSE_WRITE_CACHE: u32 = 1;
 /// In `write_flags`: the write must clear the file's setuid and setgid bits.
@@ -205,18 +213,8 @@ pub struct AttrOut {
     pub attr: Attr,
 }
 
-impl AttrOut {
-    /// Returns a reply that the guest may not cache.
-    pub fn uncached(attr: Attr) -> Self {
-        Self {
-            attr,
-            ..Self::default()
-        }
-    }
-}
-
-/// The reply to a request that finds or creates a name. The server leaves its timeouts (`*_valid`) at zero, so the
-/// guest asks again each time, and sees what others have changed.
+/// The reply to a request that finds or creates a name. Its timeouts (`*_valid`) say for how many seconds the guest may
+/// keep the name and the attributes.
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct EntryOut {
@@ -311,7 +309,7 @@ pub struct OpenIn {
     pub open_flags: u32,
 }
 
-/// The arguments of `FUSE_CREATE`, before the name. Its flags are those of [`OpenIn`].
+/// The arguments of `FUSE_CREATE` and `FUSE_TMPFILE`, before the name. Its flags are those of [`OpenIn`].
 #[repr(C)]
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 pub struct CreateIn {
@@ -488,59 +486,4 @@ pub struct Kstatfs {
     pub frsize: u32,
     pub padding: u32,
     pub spare: [u32; 6],
-}
-
-/// A cursor over the unread part of a request. Each method fails with `EINVAL` if the request is malformed.
-pub struct Arguments<'a>(pub &'a [u8]);
-
-/// One component of a path: not empty, not `.` or `..`, and without a slash. The server opens files only by these, so
-/// no name leads out of a share.
-#[derive(Clone, Copy)]
-pub struct Name<'a>(&'a CStr);
-
-impl<'a> Name<'a> {
-    /// Returns the name, for a system call.
-    pub fn as_c_str(self) -> &'a CStr {
-        self.0
-    }
-}
-
-fn malformed(reason: &str) -> Errno {
-    tracing::warn!("the guest sent a malformed file request: {reason}");
-    Errno::INVAL
-}
-
-impl<'a> Arguments<'a> {
-    /// Takes a value of fixed size.
-    pub fn take<T: FromBytes>(&mut self) -> Result<T> {
-        let (value, rest) =
-            T::read_from_prefix(self.0).map_err(|_| malformed("it is too short"))?;
-        self.0 = rest;
-        Ok(value)
-    }
-
-    /// Takes a string that ends with a NUL.
-    pub fn take_string(&mut self) -> Result<&'a CStr> {
-        let string =
-            CStr::from_bytes_until_nul(self.0).map_err(|_| malformed("a string has no end"))?;
-        self.0 = &self.0[string.count_bytes() + 1..];
-        Ok(string)
-    }
-
-    /// Takes a string that must be one component of a path.
-    pub fn take_name(&mut self) -> Result<Name<'a>> {
-        let string = self.take_string()?;
-        let bytes = string.to_bytes();
-        if matches!(bytes, b"" | b"." | b"..") || bytes.contains(&b'/') {
-            return Err(malformed("a name is not one component of a path"));
-        }
-        Ok(Name(string))
-    }
-
-    /// Returns the `length` bytes of data that end the request.
-    pub fn data(&self, length: u32) -> Result<&'a [u8]> {
-        self.0
-            .get(..length as usize)
-            .ok_or_else(|| malformed("its data is too short"))
-    }
 }
