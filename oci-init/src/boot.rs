@@ -1,14 +1,12 @@
-//! Sets up what the guest's kernel needs before any container: file systems, settings, the clock and entropy.
+//! Sets up what the guest's kernel needs before any container: file systems, settings and entropy.
 
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
-use std::time::{SystemTime, UNIX_EPOCH};
 
-use bulkhead_protocol::{Failure, Reply};
+use bulkhead_protocol::Reply;
 use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
-use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::error::{Context, check};
 use crate::{affinity, cgroup, network};
@@ -77,16 +75,6 @@ pub fn mount(
 pub fn set_sysctl(name: &str, value: &str) -> Reply<()> {
     fs::write(format!("/proc/sys/{}", name.replace('.', "/")), value)
         .context(format_args!("set sysctl {name}"))
-}
-
-/// Sets the guest's wall clock.
-pub fn set_clock(time: SystemTime) -> Reply<()> {
-    let since_epoch = time.duration_since(UNIX_EPOCH).map_err(Failure::other)?;
-    clock_settime(
-        ClockId::Realtime,
-        Timespec::try_from(since_epoch).map_err(Failure::other)?,
-    )
-    .context("set the clock")
 }
 
 /// Credits `seed` to the kernel's pool, and makes the generator use it at once.

@@ -9,6 +9,7 @@ mod balloon;
 mod boot;
 mod cgroup;
 mod changes;
+mod clock;
 mod connection;
 mod copy;
 mod disks;

@@ -18,8 +18,8 @@ use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockListener, VsockStream};
 
 use crate::error::{self, Context};
 use crate::{
-    archive, balloon, boot, cgroup, changes, connection, copy, disks, file_ops, mounts, network,
-    process, root, runtime, top, warm,
+    archive, balloon, boot, cgroup, changes, clock, connection, copy, disks, file_ops, mounts,
+    network, process, root, runtime, top, warm,
 };
 
 /// Each copy holds this for reading and `Finish` takes it for writing, so that a copy which is under way outlasts the
@@ -97,11 +97,12 @@ async fn handle(mut host: VsockStream) -> io::Result<()> {
         Request::SetLimits(limits) => reply_on_thread(host, move || cgroup::set_limits(&limits)),
         Request::SetFrozen(frozen) => reply_on_thread(host, move || cgroup::set_frozen(frozen)),
         Request::SetNetwork(wanted) => reply_on_thread(host, || network::configure(wanted)),
-        Request::SetClock(time) => reply_on_thread(host, move || {
-            let set = boot::set_clock(time);
+        Request::SetClock(time) => reply_on_thread(host, move || clock::set(time)),
+        Request::SyncClock => on_thread(host, |host| {
+            let served = clock::synchronize(host);
             // This is the one request that comes regularly, so it serves as the balloon's timer.
             balloon::attach_if_worthwhile();
-            set
+            served
         }),
         Request::Usage => reply_on_thread(host, cgroup::usage),
         Request::StatPath(path) => reply_on_thread(host, move || stat_path(&path)),
@@ -142,7 +143,7 @@ fn reply_on_thread<T: Serialize>(
 /// Gives the guest the time and entropy, and mounts the container's root.
 pub fn prepare(preparation: &Preparation) -> Reply<()> {
     process::HAS_RUN.store(false, Ordering::SeqCst);
-    boot::set_clock(preparation.time)?;
+    clock::set(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
     root::mount(&preparation.files)
 }

@@ -18,11 +18,11 @@ use tokio_vsock::VsockStream;
 
 use crate::disks::{self, IMAGE_DRIVE, IMAGE_TREE, SCRATCH_DRIVE};
 use crate::error::{Context, check};
-use crate::{boot, cgroup, network, process, root, runtime, server};
+use crate::{boot, cgroup, clock, network, process, root, runtime, server};
 
 /// Replaces what a restored guest has kept from the time of its checkpoint.
 pub fn finish_restore(preparation: &Preparation) -> Reply<()> {
-    boot::set_clock(preparation.time)?;
+    clock::advance_to(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
     root::write_etc_files(&preparation.files)
 }

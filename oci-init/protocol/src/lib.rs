@@ -6,6 +6,7 @@
 //!
 //! The *workload* is the container's main process, and an *exec* is a process that is started beside it.
 
+pub mod clock;
 mod failure;
 mod files;
 pub mod frame;
@@ -58,8 +59,11 @@ pub enum Request {
     SetFrozen(bool),
     /// Replaces the container's network interfaces and its files in `/etc`.
     SetNetwork(Interfaces),
-    /// Sets the wall clock.
+    /// Sets the wall clock, which can take it back. It is for a guest with no workload, and for an init that is older
+    /// than `SyncClock`.
     SetClock(SystemTime),
+    /// Has init compare its wall clock with the host's, and correct it. The frames of [`clock`] follow the reply.
+    SyncClock,
     /// Replies with [`Usage`].
     Usage,
     /// Lists the container's processes. After the reply comes a [`ProcessInfo`] for each, and then a second reply.

@@ -168,6 +168,11 @@ impl Runner {
         self.call(&Request::Create(files), &image).await
     }
 
+    /// Puts the guest's clock just ahead of the host's.
+    pub async fn sync_clock(&self) -> Reply<()> {
+        self.call(&Request::SyncClock, &[]).await
+    }
+
     /// Starts the task. It returns once the program has been executed, and that is in the journal.
     pub async fn start(&self, task: Task, journal: File, log: File) -> Reply<()> {
         self.call(&Request::Start(Box::new(task)), &[journal, log])

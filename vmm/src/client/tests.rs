@@ -91,7 +91,7 @@ async fn a_released_runner_is_version_1_with_the_released_abilities() {
     let Adopted { runner, .. } = &adopt(released_runner).await;
     assert_eq!(runner.version().await, Ok(1));
     for ability in Hello::current().abilities {
-        let is_new = matches!(ability, Ability::Handshake | Ability::ConsoleTail);
+        let is_new = !Ability::VERSION_1.contains(&ability);
         assert_eq!(runner.require(ability).await.is_err(), is_new, "{ability}");
     }
     assert_eq!(runner.set_paused(true).await, Ok(()));

@@ -3,6 +3,7 @@
 //! `server` takes the requests of [`protocol`], `guest` is the VM and the way to its init, and `supervisor` owns the
 //! state of the workload once there is one.
 
+mod clock;
 mod guest;
 pub(crate) mod handshake;
 mod health;

@@ -19,7 +19,7 @@ use crate::task::{RestartPolicy, Task};
 /// The first byte of every connection. Runners of version 1 read it as the protocol's version, so it stays 1.
 pub const OPENING_BYTE: u8 = 1;
 /// The version of the protocol that this binary speaks. It is for people to read: code tests for an [`Ability`].
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 /// The first message of a connection. The runner answers each with a `Reply`, of `()` unless the variant says otherwise.
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,6 +55,8 @@ pub enum Request {
     /// Lets the guest connect to this many of the host's sockets. After the reply, the runner sends each such
     /// connection as a file, with the socket's number as the byte that carries it.
     Relay(u8),
+    /// Corrects the guest's clock now. Otherwise that first happens some seconds after `Start`.
+    SyncClock,
     /// Runs the task, and supervises it from then on. Files: the journal, then the log.
     Start(Box<Task>),
     /// Replies with the number of bytes that the workload has written so far. Frames of its further output follow.
@@ -130,6 +132,7 @@ impl Request {
             | Self::Publish(_)
             | Self::IdleTime => Ability::Networks,
             Self::ConsoleTail => Ability::ConsoleTail,
+            Self::SyncClock => Ability::SyncClock,
             Self::OpenLayer | Self::SealLayer => Ability::Layers,
         }
     }
@@ -159,6 +162,8 @@ pub enum Ability {
     Handshake,
     /// Answering [`Request::ConsoleTail`]. Since version 2.
     ConsoleTail,
+    /// Answering [`Request::SyncClock`], and init's request of that name. Since version 3.
+    SyncClock,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -178,7 +183,7 @@ impl Ability {
     ];
 
     /// Returns the ability that a runner needs for its guest's init to serve `request`. A runner brings its own init,
-    /// so the two are always of the same age.
+    /// so the two are of the same age, unless the guest was restored from a checkpoint.
     pub fn for_init(request: &InitRequest) -> Self {
         match request {
             InitRequest::Prepare(_)
@@ -189,6 +194,7 @@ impl Ability {
             | InitRequest::SetFrozen(_)
             | InitRequest::SetClock(_)
             | InitRequest::Finish => Self::Lifecycle,
+            InitRequest::SyncClock => Self::SyncClock,
             InitRequest::Exec(_) => Self::Exec,
             InitRequest::Changes
             | InitRequest::Export
@@ -221,6 +227,7 @@ impl fmt::Display for Ability {
             Self::Snapshots => "checkpoints and templates",
             Self::Handshake => "reporting its version",
             Self::ConsoleTail => "reading the guest's console",
+            Self::SyncClock => "synchronizing the guest's clock",
             Self::Unknown => "an unknown feature",
         })
     }
@@ -238,7 +245,7 @@ pub struct Hello {
 impl Hello {
     /// Describes this binary.
     pub fn current() -> Self {
-        let since_version_1 = [Ability::Handshake, Ability::ConsoleTail];
+        let since_version_1 = [Ability::Handshake, Ability::ConsoleTail, Ability::SyncClock];
         Self {
             version: PROTOCOL_VERSION,
             abilities: Ability::VERSION_1

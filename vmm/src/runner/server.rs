@@ -12,6 +12,7 @@ use bulkhead_protocol::{
 };
 use serde::Serialize;
 
+use super::clock::GuestClock;
 use super::guest::{Guest, Shutdown};
 use super::handshake;
 use super::protocol::{Intent, Kill, Request};
@@ -27,6 +28,7 @@ use crate::{descriptors, lock};
 /// What the threads that serve requests share.
 pub struct Server {
     guest: Arc<Guest>,
+    clock: Arc<GuestClock>,
     streams: Arc<Streams>,
     /// It is set by `Start`, which a runner accepts only once.
     supervisor: OnceLock<SupervisorHandle>,
@@ -56,6 +58,7 @@ impl Server {
     /// Makes the server of a VM that has no container yet.
     pub fn new(guest: Arc<Guest>) -> Self {
         Self {
+            clock: Arc::new(GuestClock::new(guest.clone())),
             guest,
             streams: Arc::default(),
             supervisor: OnceLock::new(),
@@ -95,6 +98,7 @@ impl Server {
                 .and_then(|template| self.container.record_working_set(guest, &template)),
             Request::ResumeClone => guest.resume_from_snapshot(),
             Request::Checkpoint => self.checkpoint(&daemon, files),
+            Request::SyncClock => self.clock.synchronize(),
             Request::Kill(kill) => self.kill(kill),
             Request::Pause => self.pause(),
             Request::Resume => self.resume(),
@@ -200,7 +204,8 @@ impl Server {
     fn start_supervisor(&self, task: Task, mut files: Vec<File>) -> Reply<()> {
         let journal = take_first(&mut files)?;
         let log = take_first(&mut files)?;
-        let (supervisor, handle) = Supervisor::new(&self.guest, &self.streams, task, journal, log)?;
+        let (supervisor, handle) =
+            Supervisor::new(&self.guest, &self.clock, &self.streams, task, journal, log)?;
         self.supervisor
             .set(handle)
             .map_err(|_| Failure::other("this runner already has a task"))?;
@@ -238,6 +243,8 @@ impl Server {
     }
 
     fn resume(&self) -> Reply<()> {
+        // Nothing has corrected the clock during the pause, and the workload must not find it behind.
+        self.clock.synchronize_or_log();
         self.guest.set_paused(false)?;
         // This fails only if the workload has exited, and then there is no resumption to record.
         let _ = self.send_command(Command::RecordResume);

@@ -12,6 +12,7 @@ use std::time::{Duration, SystemTime};
 use bulkhead_protocol::warm::WarmRequest;
 use bulkhead_protocol::{Exit, Failure, Limits, Reply, Request};
 
+use super::clock::GuestClock;
 use super::guest::{Guest, Shutdown};
 use super::health;
 use super::protocol::{Intent, Kill};
@@ -25,8 +26,8 @@ use crate::task::{
 
 /// How long after SIGKILL a guest has to report the exit, before its VM is ended.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
-/// How often the guest's clock is set. It stands still while the host sleeps, and misses the host's corrections.
-const SET_CLOCK_INTERVAL: Duration = Duration::from_secs(15);
+/// How often the guest's clock is corrected. It drifts, stands still while the host sleeps, and misses the host's corrections.
+const SYNC_CLOCK_INTERVAL: Duration = Duration::from_secs(15);
 /// The exit code of a workload whose VM was ended on purpose: 128 plus SIGKILL, as a shell reports it.
 const EXIT_CODE_KILLED: u8 = 137;
 /// The exit code of a workload whose VM ended by itself.
@@ -98,6 +99,7 @@ struct RunState {
 /// Runs one task until its last exit.
 pub struct Supervisor {
     guest: Arc<Guest>,
+    clock: Arc<GuestClock>,
     streams: Arc<Streams>,
     task: Task,
     status: Status,
@@ -114,6 +116,7 @@ impl Supervisor {
     /// Makes a supervisor that does nothing until [`start`](Self::start). Commands sent before that wait.
     pub fn new(
         guest: &Arc<Guest>,
+        clock: &Arc<GuestClock>,
         streams: &Arc<Streams>,
         task: Task,
         journal: File,
@@ -132,6 +135,7 @@ impl Supervisor {
         }
         let supervisor = Self {
             guest: guest.clone(),
+            clock: clock.clone(),
             streams: streams.clone(),
             status: task.status.clone(),
             task,
@@ -209,7 +213,7 @@ impl Supervisor {
                 self.status.phase = Phase::Running;
                 self.record(Cause::Resumed);
                 self.schedule_probe();
-                self.timers.set(Timer::SetClock, Duration::ZERO);
+                self.timers.set(Timer::SyncClock, Duration::ZERO);
             }
             Command::Update { limits, restart } => {
                 self.task.workload.limits = limits;
@@ -243,16 +247,13 @@ impl Supervisor {
                 self.send_signal(self.task.oversight.stop_signal);
             }
             // Resuming sets this timer again.
-            Timer::SetClock if self.status.phase == Phase::Paused => {}
-            Timer::SetClock => {
+            Timer::SyncClock if self.status.phase == Phase::Paused => {}
+            Timer::SyncClock => {
                 // The host may have slept, which the timers do not count.
                 self.schedule_expiry();
-                self.in_background(|guest| {
-                    if let Err(failure) = guest.call(&Request::SetClock(SystemTime::now())) {
-                        tracing::debug!("set the guest's clock: {failure}");
-                    }
-                });
-                self.timers.set(Timer::SetClock, SET_CLOCK_INTERVAL);
+                let clock = self.clock.clone();
+                self.in_background(move |_| clock.synchronize_or_log());
+                self.timers.set(Timer::SyncClock, SYNC_CLOCK_INTERVAL);
             }
         }
     }
@@ -337,7 +338,7 @@ impl Supervisor {
         tracing::info!("the workload started");
         self.schedule_expiry();
         self.schedule_probe();
-        self.timers.set(Timer::SetClock, SET_CLOCK_INTERVAL);
+        self.timers.set(Timer::SyncClock, SYNC_CLOCK_INTERVAL);
         Ok(())
     }
 
@@ -355,7 +356,7 @@ impl Supervisor {
 
     fn handle_run_end(&mut self, end: RunEnd) {
         self.timers
-            .cancel_all_except(&[Timer::SetClock, Timer::Expire]);
+            .cancel_all_except(&[Timer::SyncClock, Timer::Expire]);
         match end.exit {
             Ok(exit) => self.handle_exit(&exit, end.output_bytes),
             Err(error) => self.handle_lost_guest(&error, end.output_bytes),

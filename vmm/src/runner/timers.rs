@@ -14,8 +14,8 @@ pub enum Timer {
     EndVm,
     /// Run the health check's next probe.
     Probe,
-    /// Set the guest's clock.
-    SetClock,
+    /// Correct the guest's clock.
+    SyncClock,
     /// Stop a workload whose lifetime is over.
     Expire,
 }

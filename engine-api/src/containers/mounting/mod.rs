@@ -129,6 +129,8 @@ impl Mounter {
         }
         if !shares.is_empty() {
             runner.share(shares).await?;
+            // Shared files get the host's time, which must not be in the guest's future.
+            runner.sync_clock().await?;
         }
         self.start_relays(runner, record).await?;
         if !mounts.is_empty() {
