@@ -1,4 +1,4 @@
-"""Compiles the harness's C programs, probe.c and fileprobe.c."""
+"""Compiles the harness's C programs, such as probe.c."""
 
 import subprocess
 from functools import cache
