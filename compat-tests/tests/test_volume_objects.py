@@ -184,7 +184,7 @@ def test_bad_mount_is_refused_at_create(api, docker, request_, complaint):
     [
         (["--driver=cloud"], "cloud"),
         (["-otype=nfs", "-odevice=:/export"], "nfs"),
-        (["-otype=tmpfs", "-odevice=tmpfs"], "tmpfs"),
+        (["-otype=tmpfs"], "device"),
         (["-ocolour=red"], "colour"),
     ],
 )

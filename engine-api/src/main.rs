@@ -34,7 +34,7 @@ mod xdg;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bulkhead_vmm::{files, runner};
+use bulkhead_vmm::{files, runner, tmpfs};
 
 static OCI_INIT: &[u8] = include_bytes!(env!("OCI_INIT"));
 
@@ -44,6 +44,7 @@ fn main() -> ExitCode {
         match subcommand.to_str() {
             Some(runner::SUBCOMMAND) => runner::main(&argument.to_string_lossy(), OCI_INIT),
             Some(files::SUBCOMMAND) => files::main(&argument.to_string_lossy()),
+            Some(tmpfs::SUBCOMMAND) => tmpfs::main(&argument.to_string_lossy()),
             _ => {}
         }
     }

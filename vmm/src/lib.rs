@@ -2,7 +2,8 @@
 //!
 //! [`runner`] is that process, and [`client`] is how the daemon starts it and speaks to it. A runner has a CPU engine
 //! (`kvm` or `qemu`, behind [`machine`]), the devices in `virtio`, and a `gateway` for its network. It runs a [`task`],
-//! writes [`records`] of it, and is confined by [`jail`]. [`files`] is a second process, which serves the mounts.
+//! writes [`records`] of it, and is confined by [`jail`]. [`files`] is a second process, which serves the mounts,
+//! and [`tmpfs`] makes those that live in the host's memory.
 
 pub mod client;
 mod console;
@@ -23,6 +24,7 @@ pub mod runner;
 pub mod sparse;
 mod subprocess;
 pub mod task;
+pub mod tmpfs;
 mod virtio;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

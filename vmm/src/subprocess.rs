@@ -1,4 +1,5 @@
-//! Starts a runner or a file server. Each is the daemon's own binary, run with a subcommand and one argument.
+//! Starts a runner, a file server or the maker of a tmpfs. Each is the daemon's own binary, run with a subcommand and
+//! one argument.
 
 use std::fs::File;
 use std::io;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::machine::MachineConfig;
 
 use super::index::Index;
@@ -63,6 +64,7 @@ impl Launcher {
                 .collect()
         };
         let memory = record.resources.limits().memory.unwrap_or(0);
+        let memory = memory.saturating_add(self.mounter.unmounted_tmpfs_size(record)?);
         self.admission.admit(&record.id, memory, running)
     }
 
@@ -82,10 +84,14 @@ impl Launcher {
             etc_files: record.etc_files(&self.networks),
             checkpoint,
         };
-        self.sandboxes
-            .boot(&request, |runner| async move {
-                self.mounter.attach(&runner, record).await
-            })
-            .await
+        let tmpfs = self.mounter.lease_tmpfs(record).await?;
+        let leases = &tmpfs;
+        let attach = |runner: Arc<Runner>| async move {
+            Mounter::give_tmpfs(&runner, leases).await?;
+            self.mounter.attach(&runner, record).await
+        };
+        let mut sandbox = self.sandboxes.boot(&request, attach).await?;
+        sandbox.tmpfs = tmpfs;
+        Ok(sandbox)
     }
 }

@@ -15,6 +15,7 @@ use super::scratch::ScratchDirectory;
 use super::source::BlankVm;
 use super::{SandboxDirectory, StartTimer};
 use crate::error::{Context, Result};
+use crate::volumes::TmpfsLease;
 
 /// How long a sandbox that was booted for a copy is kept for the next copy, or for the start that often follows.
 const LINGER: Duration = Duration::from_secs(3);
@@ -27,6 +28,8 @@ pub struct Sandbox {
     pub machine: MachineConfig,
     /// Has the phases of the boot, and goes on with those of the workload's start.
     pub timer: StartTimer,
+    /// Keeps the tmpfs volumes that the guest uses mounted. It is emptied when the workload has ended for good.
+    pub tmpfs: Vec<TmpfsLease>,
     leases: watch::Sender<Leases>,
     /// After a restore, this holds the copy of the checkpoint's disk that the VM runs on, until that copy replaces
     /// the container's disk.
@@ -65,6 +68,7 @@ impl Sandbox {
                 count: 0,
                 last_returned: Instant::now(),
             }),
+            tmpfs: Vec::new(),
             restored_disk: None,
         }
     }

@@ -1,7 +1,10 @@
-//! Volumes: directories of the data root, which any number of containers may have mounted.
+//! Volumes: directories of the data root, which any number of containers may have mounted. Options can make a volume
+//! stand for another directory of the host, or for a [`tmpfs`].
 
 mod directory;
 mod name;
+mod tmpfs;
+mod tmpfs_options;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,11 +13,15 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
+use bulkhead_vmm::tmpfs::Options as TmpfsOptions;
 use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
 pub use self::name::VolumeName;
+pub use self::tmpfs::TmpfsLease;
+use self::tmpfs::TmpfsMounts;
+pub use self::tmpfs_options::counted_size;
 use crate::digest::Id;
 use crate::error::{Context, Error, Result};
 use crate::events::{Event, Events, Subject};
@@ -70,6 +77,37 @@ pub struct Volumes {
     changing: KeyedMutex<String>,
     /// Held for a volume while a container copies its image's files into it.
     pub filling: KeyedMutex<VolumeName>,
+    /// The tmpfs volumes that containers use now.
+    pub tmpfs: TmpfsMounts,
+}
+
+impl Volume {
+    /// The options of the tmpfs that this volume stands for, if it does.
+    pub fn tmpfs_options(&self) -> Result<Option<TmpfsOptions>> {
+        read_tmpfs_options(&self.options)
+    }
+}
+
+/// Whether the driver's options ask for a tmpfs. With the flag `bind`, Linux ignores the type.
+fn is_tmpfs(options: &BTreeMap<String, String>) -> bool {
+    let mut flags = options
+        .get("o")
+        .into_iter()
+        .flat_map(|flags| flags.split(','));
+    options.get("type").is_some_and(|kind| kind == "tmpfs")
+        && !flags.any(|flag| ["bind", "rbind"].contains(&flag))
+}
+
+/// Parses the driver's options, if they ask for a tmpfs. Its `device` is required, as on Docker, and means nothing.
+fn read_tmpfs_options(options: &BTreeMap<String, String>) -> Result<Option<TmpfsOptions>> {
+    if !is_tmpfs(options) {
+        return Ok(None);
+    }
+    if !options.contains_key("device") {
+        return Err(Error::invalid("missing required option: \"device\""));
+    }
+    let text = options.get("o").map_or("", String::as_str);
+    tmpfs_options::parse(text, rustix::system::sysinfo().totalram).map(Some)
 }
 
 impl Entry {
@@ -101,6 +139,9 @@ impl VolumeRequest {
         {
             return Err(Error::Invalid(format!("invalid option: {key:?}")));
         }
+        if read_tmpfs_options(&self.driver_opts)?.is_some() {
+            return Ok(None);
+        }
         let option = |key| self.driver_opts.get(key).map_or("", String::as_str);
         let flags: Vec<_> = option("o")
             .split(',')
@@ -110,7 +151,7 @@ impl VolumeRequest {
             _ if self.driver_opts.is_empty() => Ok(None),
             ["bind" | "rbind"] => HostPath::new(option("device")).map(Some),
             _ => Err(Error::Invalid(format!(
-                "Bulkhead does not support volume options type={},o={}: mounting needs root. It has type=none,o=bind,device=PATH",
+                "Bulkhead does not support volume options type={},o={}: mounting needs root. It has type=none,o=bind,device=PATH and type=tmpfs,device=tmpfs",
                 option("type"),
                 option("o")
             ))),
@@ -135,12 +176,27 @@ impl Volumes {
             entries: Mutex::new(entries),
             changing: KeyedMutex::default(),
             filling: KeyedMutex::default(),
+            tmpfs: TmpfsMounts::default(),
         })
     }
 
     /// The directory that holds a volume's files.
     pub fn path(&self, name: &VolumeName) -> PathBuf {
         self.directory.join(name.as_str()).join(DATA)
+    }
+
+    /// Opens the top directory of a volume that has no `device`. It fails for a tmpfs that is not mounted. This blocks.
+    pub fn open(&self, name: &VolumeName) -> std::io::Result<fs::File> {
+        match self.tmpfs.find(name) {
+            Some(tmpfs) => tmpfs.open(),
+            None if self
+                .find(name.as_str())
+                .is_ok_and(|volume| is_tmpfs(&volume.options)) =>
+            {
+                Err(std::io::Error::other("its tmpfs is not mounted"))
+            }
+            None => fs::File::open(self.path(name)),
+        }
     }
 
     pub fn find(&self, name: &str) -> Result<Arc<Volume>> {
@@ -167,7 +223,7 @@ impl Volumes {
         };
         let _changing = self.changing.blocking_lock(&name.to_string());
         if self.find(name.as_str()).is_err() {
-            block_in_place(|| self.make_directory(&name))
+            block_in_place(|| self.make_directory(&name, request))
                 .context(format_args!("create volume {name}"))?;
             let volume = Arc::new(Volume {
                 name: name.clone(),
@@ -188,7 +244,12 @@ impl Volumes {
     }
 
     /// The directories above the volume's are synced, since what a guest syncs in it is durable only if they are.
-    fn make_directory(&self, name: &VolumeName) -> std::io::Result<()> {
+    fn make_directory(&self, name: &VolumeName, request: &VolumeRequest) -> std::io::Result<()> {
+        // A release from before tmpfs volumes would keep this one's files in `_data`, on disk. Without that directory
+        // it refuses to start the container.
+        if is_tmpfs(&request.driver_opts) {
+            return fs::create_dir_all(self.directory.join(name.as_str()));
+        }
         let path = self.path(name);
         fs::create_dir_all(&path)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;

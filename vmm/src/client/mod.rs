@@ -6,6 +6,7 @@ mod handshake;
 mod mounts;
 #[cfg(test)]
 mod tests;
+mod tmpfs;
 mod warm;
 
 use std::fs::File;

@@ -55,6 +55,10 @@ pub enum Request {
     /// Lets the guest connect to this many of the host's sockets. After the reply, the runner sends each such
     /// connection as a file, with the socket's number as the byte that carries it.
     Relay(u8),
+    /// Has the runner hold the container's tmpfs volumes, for a later daemon. Files: the root of each.
+    HoldTmpfs,
+    /// Asks for the files of `HoldTmpfs`. There is no reply; the runner sends one byte, which carries them.
+    HeldTmpfs,
     /// Corrects the guest's clock now. Otherwise that first happens some seconds after `Start`.
     SyncClock,
     /// Runs the task, and supervises it from then on. Files: the journal, then the log.
@@ -133,6 +137,7 @@ impl Request {
             | Self::IdleTime => Ability::Networks,
             Self::ConsoleTail => Ability::ConsoleTail,
             Self::SyncClock => Ability::SyncClock,
+            Self::HoldTmpfs | Self::HeldTmpfs => Ability::TmpfsVolumes,
             Self::OpenLayer | Self::SealLayer => Ability::Layers,
         }
     }
@@ -164,6 +169,8 @@ pub enum Ability {
     ConsoleTail,
     /// Answering [`Request::SyncClock`], and init's request of that name. Since version 3.
     SyncClock,
+    /// Holding tmpfs volumes and handing them back. Since version 3.
+    TmpfsVolumes,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -228,6 +235,7 @@ impl fmt::Display for Ability {
             Self::Handshake => "reporting its version",
             Self::ConsoleTail => "reading the guest's console",
             Self::SyncClock => "synchronizing the guest's clock",
+            Self::TmpfsVolumes => "tmpfs volumes",
             Self::Unknown => "an unknown feature",
         })
     }
@@ -245,7 +253,12 @@ pub struct Hello {
 impl Hello {
     /// Describes this binary.
     pub fn current() -> Self {
-        let since_version_1 = [Ability::Handshake, Ability::ConsoleTail, Ability::SyncClock];
+        let since_version_1 = [
+            Ability::Handshake,
+            Ability::ConsoleTail,
+            Ability::SyncClock,
+            Ability::TmpfsVolumes,
+        ];
         Self {
             version: PROTOCOL_VERSION,
             abilities: Ability::VERSION_1

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
 use bulkhead_protocol::{
@@ -33,6 +33,8 @@ pub struct Server {
     /// It is set by `Start`, which a runner accepts only once.
     supervisor: OnceLock<SupervisorHandle>,
     container: ContainerSlot,
+    /// The roots of the container's tmpfs volumes. The runner only holds them: its jail lets it open nothing in them.
+    tmpfs: Mutex<Vec<File>>,
 }
 
 /// Removes the first of a request's files.
@@ -63,6 +65,7 @@ impl Server {
             streams: Arc::default(),
             supervisor: OnceLock::new(),
             container: ContainerSlot::default(),
+            tmpfs: Mutex::default(),
         }
     }
 
@@ -80,6 +83,7 @@ impl Server {
             Request::Relay(sockets) => return self.relay(sockets, daemon),
             Request::Start(task) => return self.start(&daemon, *task, files),
             Request::ConsoleTail => return send_reply(&daemon, &Ok(guest.console_tail())),
+            Request::HeldTmpfs => return descriptors::send(&daemon, 0, &lock(&self.tmpfs)),
             Request::IdleTime => {
                 let gateway = guest.gateway.as_ref();
                 let idle_time = gateway.and_then(|gateway| gateway.monitor.idle_time());
@@ -98,6 +102,10 @@ impl Server {
                 .and_then(|template| self.container.record_working_set(guest, &template)),
             Request::ResumeClone => guest.resume_from_snapshot(),
             Request::Checkpoint => self.checkpoint(&daemon, files),
+            Request::HoldTmpfs => {
+                *lock(&self.tmpfs) = files;
+                Ok(())
+            }
             Request::SyncClock => self.clock.synchronize(),
             Request::Kill(kill) => self.kill(kill),
             Request::Pause => self.pause(),

@@ -66,8 +66,21 @@ impl Lifecycle {
         self.publish();
     }
 
-    async fn resume_run(&mut self, run: Run) {
+    async fn resume_run(&mut self, mut run: Run) {
         let runner = run.sandbox.runner.clone();
+        // This comes before the journal, whose record of an exit releases the volumes again.
+        match self
+            .containers
+            .mounter
+            .adopt_tmpfs(&runner, &self.record)
+            .await
+        {
+            Ok(leases) => run.sandbox.tmpfs = leases,
+            Err(error) => tracing::warn!(
+                "take over the tmpfs volumes of container {}: {error}",
+                self.record.id
+            ),
+        }
         self.state.begin_run(run);
         self.follow_journal().await;
         self.rejoin_networks(&runner);
@@ -136,6 +149,10 @@ impl Lifecycle {
         let before = std::mem::replace(&mut self.record.status, entry.status);
         if !self.record.status.is_active() {
             self.leave_networks();
+            // Whoever hears of the exit and starts another container must not find this one's files.
+            if let Some(run) = self.state.run_mut() {
+                run.sandbox.tmpfs.clear();
+            }
         }
         self.publish();
 
@@ -222,7 +239,8 @@ impl Lifecycle {
 
     /// Waits for the runner's process to end, and then closes its run.
     pub(super) async fn finish_run(&mut self) {
-        if let Some((run, end)) = self.state.take_run() {
+        if let Some((mut run, end)) = self.state.take_run() {
+            run.sandbox.tmpfs.clear();
             run.sandbox.runner.ended().await;
             self.handle_end_of_run(run.journal, end).await;
         }

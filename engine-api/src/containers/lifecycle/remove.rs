@@ -69,6 +69,9 @@ impl Lifecycle {
 
     /// Closes any run, and returns the sandbox for the caller to dispose of.
     async fn abandon_sandbox(&mut self) -> Option<Sandbox> {
+        if let Some(sandbox) = self.state.sandbox_mut() {
+            sandbox.tmpfs.clear();
+        }
         let Some((run, end)) = self.state.take_run() else {
             if self.record.status.phase == Phase::Restarting {
                 self.record.status.phase = Phase::Exited;

@@ -80,6 +80,7 @@ impl Mounter {
                 .mounts
                 .push(self.make_mount(request, record, caller)?);
         }
+        self.admit_tmpfs(record)?;
         record
             .mounts
             .iter_mut()

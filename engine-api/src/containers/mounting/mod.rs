@@ -4,6 +4,7 @@
 
 mod choose;
 mod relay;
+mod tmpfs;
 
 use std::fs::{self, File};
 use std::sync::Arc;
@@ -90,7 +91,7 @@ impl Mounter {
                 let path = self.volumes.path(name);
                 let volume = match device {
                     Some(device) => Ok(self.open_host_path(device, IfMissing::Fail)?),
-                    None => File::open(&path),
+                    None => self.volumes.open(name),
                 };
                 volume
                     .and_then(|volume| host_path::open_within(volume, subpath.as_ref(), rules))
@@ -107,7 +108,7 @@ impl Mounter {
     }
 
     /// Attaches a container's volumes, binds and sockets to a guest that has mounted its root. A tmpfs is not among
-    /// them: it is part of the workload.
+    /// them: it is part of the workload. The caller holds leases on the volumes with `type=tmpfs`.
     pub(super) async fn attach(&self, runner: &Runner, record: &Record) -> Result<()> {
         let mut shares = Vec::new();
         let mut mounts = Vec::new();
@@ -150,7 +151,8 @@ impl Mounter {
                     .is_ok_and(|mut entries| entries.next().is_none())
             })
         };
-        // A volume that cannot be opened fails the start later, with the reason.
+        // A volume that cannot be opened fails the start later, with the reason. A tmpfs volume that nothing has mounted
+        // gets no copy: Docker makes one, and loses it at once by unmounting the volume.
         mount.awaits_copy() && self.open_share(mount).ok().flatten().is_some_and(is_empty)
     }
 
