@@ -87,6 +87,8 @@ def test_clock_that_is_a_little_ahead_is_slewed_back(docker, image):
         return any(SECOND // 2 < sample.age < SECOND for sample in samples(container)[-10:])
 
     until(has_lost_time, "the clock to lose its lead")
+    await_more(container, 20)
+    assert samples(container)[-1].age > SECOND // 2
     assert steps_back(samples(container)) == []
 
 
