@@ -68,7 +68,10 @@ bench: prepare build
 	scripts/bench-kvm $(ARGS)
 	scripts/bench-network $(ARGS)
 	scripts/bench-layers
-	scripts/bench-files $(ARGS)
+	compat-tests/prepare --bench
+	scripts/bench-files $(ARGS:%=--rounds %)
+	scripts/bench-files --scale
+	scripts/bench-files --engine kvm --rounds 1 --large 128
 
 prepare: packages-test
 	compat-tests/prepare

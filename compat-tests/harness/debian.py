@@ -9,6 +9,7 @@ from hashlib import sha256
 from io import BufferedIOBase
 from pathlib import Path
 
+from harness import settings
 from harness.images import Blob, Layer
 
 # There is one layer for each prefix. A file goes to the last layer whose prefix it has.
@@ -51,6 +52,11 @@ def layers(directory: Path) -> list[Layer]:
         Layer(Blob(directory / name, digest, (directory / name).stat().st_size), diff_id)
         for name, digest, diff_id in index
     ]
+
+
+def python_layer(image: str) -> Path:
+    """Returns the gzipped tar of an image's /usr/lib/python3*."""
+    return settings.CACHE / f"{image}-layers" / f"{len(PREFIXES) - 1}.tar.gz"
 
 
 if __name__ == "__main__":

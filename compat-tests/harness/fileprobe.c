@@ -9,6 +9,7 @@
  *   fileprobe xattrs FILE                            prints each NAME=VALUE
  *   fileprobe socket PATH                            makes a unix socket, and connects to it
  *   fileprobe forward PORT PATH                      forwards TCP connections to a unix socket, half-close included
+ *   fileprobe time PROGRAM [ARGUMENT...]             runs the program, and then prints the seconds that it took
  */
 #define _GNU_SOURCE
 #include <err.h>
@@ -22,7 +23,9 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/un.h>
+#include <sys/wait.h>
 #include <sys/xattr.h>
+#include <time.h>
 #include <unistd.h>
 
 static char buffer[1 << 16];
@@ -107,6 +110,24 @@ static _Noreturn void forward(int port, const char *path) {
     }
 }
 
+static double now(void) {
+    struct timespec time;
+    check(clock_gettime(CLOCK_MONOTONIC, &time), "clock_gettime");
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static void time_program(char **words) {
+    int status;
+    double start = now();
+    if (check(fork(), "fork") == 0) {
+        execvp(words[0], words);
+        _exit(127);
+    }
+    check(wait(&status), "wait");
+    if (status) errx(1, "%s ended with wait status %#x", words[0], status);
+    printf("%.6f\n", now() - start);
+}
+
 int main(int count, char **words) {
     setlinebuf(stdout);
     if (count < 3) errx(2, "too few arguments");
@@ -128,6 +149,8 @@ int main(int count, char **words) {
         connect_to(words[2]);
     } else if (!strcmp(verb, "forward") && count == 4) {
         forward(atoi(words[2]), words[3]);
+    } else if (!strcmp(verb, "time")) {
+        time_program(words + 2);
     } else {
         errx(2, "unknown request: %s", verb);
     }

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness import network, settings
+from harness import network, processes, settings
 from harness.client import Container, Docker
+from harness.daemon import Daemon
 from harness.waiting import read_until
 
 # The uid and gid of the engine's user on the host.
@@ -54,6 +55,13 @@ def snapshot(root: Path) -> dict[str, Any]:
 def mounts_of(container: Container) -> dict[str, Any]:
     """Returns the Mounts of the container's inspection, by destination."""
     return {mount["Destination"]: mount for mount in container.inspect()["Mounts"]}
+
+
+def file_server(daemon: Daemon, container: Container) -> int:
+    """Returns the pid of the process that serves a running container's mounts."""
+    holders = processes.with_open_files_in(daemon.data / "containers" / container.id)
+    (server,) = (pid for pid in holders if processes.name(pid) == "bulkhead-files")
+    return server
 
 
 def socket_path(docker: Docker) -> str:
