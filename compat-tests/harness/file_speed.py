@@ -105,9 +105,8 @@ class Bench:
     def _archives(self) -> str:
         """The guest's directory that has tree.tar, and sample.tar with a small part of the tree."""
         script = """mkdir /archives; cd /usr/lib; tar -cf /archives/tree.tar python3*
-            tar -cf /archives/sample.tar python3.*/email
-            echo "$(find python3* -type f | wc -l) files, $(du -m /archives/tree.tar | cut -f1)" """
-        print(f"The tree has {run(self._container, '/', Step(script))[1]} MiB")
+            tar -cf /archives/sample.tar python3.*/email"""
+        run(self._container, "/", Step(script))
         return "/archives"
 
     def _unpack_script(self, archive: str, directory: str) -> str:
