@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from harness import images, mounts, programs
+from harness import debian, images, mounts, programs, settings
 from harness.client import Docker
 from harness.registry import Registry
 
@@ -14,6 +14,15 @@ from harness.registry import Registry
 def files_image(registry: Registry) -> str:
     """The name of a busybox image that also has the program of fileprobe.c."""
     return registry.publish(images.busybox(programs.layer("fileprobe")))
+
+
+@pytest.fixture(scope="session")
+def watchers_image(host: str, registry: Registry) -> str:
+    """The name of a pulled image with Python and watchdog, Node and chokidar, and inotifywait."""
+    packages = debian.layers(settings.CACHE / "watchers-layers")
+    name = registry.publish(images.Image([*packages, images.busybox_layer()]))
+    Docker(host)("pull", name, timeout_factor=8)
+    return name
 
 
 @pytest.fixture
