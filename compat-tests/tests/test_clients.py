@@ -18,13 +18,11 @@ from harness.waiting import until
 SOURCES = Path(__file__).parent.parent / "clients"
 PREPARED = settings.CACHE / "clients"
 REDIS = ["redis-server", "--protected-mode", "no"]
-# A short form of the official image's entrypoint. With DRAFT set, initdb works in that directory,
-# and the result is copied to the volume.
+# A short form of the official image's entrypoint.
 POSTGRES = """set -e
 PATH=$(echo /usr/lib/postgresql/*/bin):$PATH
 if [ ! -s "$PGDATA/PG_VERSION" ]; then
-  initdb --no-locale --no-sync --auth=trust "${DRAFT:-$PGDATA}"
-  [ -z "$DRAFT" ] || cp -r "$DRAFT"/* "$PGDATA"
+  initdb --no-locale --no-sync --auth=trust "$PGDATA"
   echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"
 fi
 exec postgres -c 'listen_addresses=*' -c unix_socket_directories=/tmp -c jit=off
@@ -62,9 +60,6 @@ def postgres_image(registry, tools_image):
     )
     config = {"User": "alice", "Volumes": {"/data": {}}, "StopSignal": "SIGINT"}
     environment = ["PGDATA=/data", "PGDATABASE=postgres", "TZ=UTC"]
-    if settings.ENGINE == "qemu":
-        # initdb takes minutes on a volume where each request to the file server is emulated.
-        environment.append("DRAFT=/tmp/draft")
     return publish_tools(registry, own, Cmd=["sh", "/start"], Env=environment, **config)
 
 
