@@ -12,7 +12,7 @@ from harness.daemon import Daemon
 pytest_plugins = ["harness.fixtures", "harness.mount_fixtures", "harness.network_fixtures"]
 
 # A test with one of these markers runs only when the -m expression names the marker.
-OPT_IN_MARKERS = {"soak", "upgrade"}
+OPT_IN_MARKERS = {"mounts", "soak", "upgrade"}
 
 
 def pytest_configure() -> None:
@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     config.hook.pytest_deselected(items=deselected)
     items[:] = [item for item in items if item not in deselected]
     for item in items:
-        timeout_factor = 120 if item.get_closest_marker("soak") else 10
+        timeout_factor = 120 if any(map(item.get_closest_marker, ("mounts", "soak"))) else 10
         item.add_marker(pytest.mark.timeout(settings.TIMEOUT * timeout_factor))
 
 
