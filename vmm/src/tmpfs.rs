@@ -19,6 +19,7 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use serde::{Deserialize, Serialize};
 
+use crate::files::stat_override::{OVERRIDE_XATTR, Owner, StatOverride};
 use crate::{descriptors, subprocess};
 
 /// The name of the subcommand that must lead to [`main`].
@@ -26,8 +27,7 @@ pub const SUBCOMMAND: &str = "make-tmpfs";
 
 /// The extended attribute of the root that holds the tmpfs's name. Neither a guest nor a runner can change it.
 const NAME_XATTR: &str = "user.bulkhead.tmpfs";
-/// The extended attribute from which a file server takes the mode and owner that its guest sees.
-const OVERRIDE_XATTR: &str = "user.bulkhead.stat";
+
 /// The longest name of a tmpfs, in bytes.
 const MAX_NAME_LENGTH: usize = 255;
 
@@ -131,7 +131,12 @@ fn mount(context: &OwnedFd, options: Options) -> rustix::io::Result<OwnedFd> {
 /// Gives the root its name, and the mode and owner that guests are to see.
 fn mark(root: &OwnedFd, name: &str, options: Options) -> rustix::io::Result<()> {
     let Options { mode, uid, gid, .. } = options;
-    let visible = format!("{:o} 0 {uid} {gid}", libc::S_IFDIR | mode);
+    let visible = StatOverride {
+        mode: libc::S_IFDIR | mode,
+        device: 0,
+        owner: Some(Owner { uid, gid }),
+    }
+    .to_string();
     let path = descriptors::path(root);
     setxattr(&path, NAME_XATTR, name.as_bytes(), XattrFlags::empty())?;
     setxattr(

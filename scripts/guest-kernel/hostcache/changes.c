@@ -7,6 +7,7 @@
 #include <linux/fsnotify.h>
 #include <linux/iversion.h>
 #include <linux/kthread.h>
+#include <linux/namei.h>
 #include <linux/pagemap.h>
 
 #include "../../notify/fsnotify.h"
@@ -86,6 +87,9 @@ static void expire_contents(struct inode *inode)
 /*
  * The entry is only marked for a new lookup. To drop it would detach the mounts
  * below it, even if the name still leads to the same directory.
+ *
+ * A directory's unused entries go, so that it can go too. If the host has moved
+ * it, the old dentry would fail a rename that looks up the new name.
  */
 static void expire_entry(struct inode *dir, struct qstr *name)
 {
@@ -97,6 +101,8 @@ static void expire_entry(struct inode *dir, struct qstr *name)
 	entry = d_hash_and_lookup(parent, name);
 	if (!IS_ERR_OR_NULL(entry)) {
 		fuse_invalidate_entry_cache(entry);
+		if (d_is_dir(entry))
+			shrink_dcache_parent(entry);
 		dput(entry);
 	}
 	dput(parent);
@@ -195,6 +201,33 @@ static void mark_deleted(struct inode *inode)
 	}
 }
 
+/*
+ * A lookup of a directory's new name moves its dentry there, with the mounts and
+ * the working directories that are in it.
+ */
+static void follow_move(struct inode *dir, const char *path, size_t length)
+{
+	struct dentry *entry, *parent;
+
+	if (hlist_empty(&dir->i_dentry))
+		return;
+	entry = dget(dir->i_sb->s_root);
+	while (length && d_is_dir(entry)) {
+		size_t name_length = strnchrnul(path, length, '/') - path;
+		size_t step = min(name_length + 1, length);
+
+		parent = entry;
+		entry = lookup_one_len_unlocked(path, parent, name_length);
+		dput(parent);
+		/* It has moved on, and another report follows. */
+		if (IS_ERR(entry))
+			return;
+		path += step;
+		length -= step;
+	}
+	dput(entry);
+}
+
 /* One move's two events come in turn, and get a cookie of the guest's. */
 static u32 guest_cookie(u32 host_cookie)
 {
@@ -231,6 +264,9 @@ static void apply_to_inode(struct inode *inode, struct hostcache_change *change)
 	case HOSTCACHE_DELETED:
 		mark_deleted(inode);
 		break;
+	case HOSTCACHE_MOVED:
+		follow_move(inode, (char *)(change + 1), change->payload_size);
+		break;
 	}
 }
 
@@ -243,6 +279,7 @@ static void apply(struct super_block *sb, struct hostcache_change *change)
 		hostcache_set_owners((struct hostcache_owners *)(change + 1));
 		break;
 	case HOSTCACHE_ALL:
+		shrink_dcache_sb(sb);
 		for_each_inode(sb, expire_inode);
 		if (change->mask & FS_Q_OVERFLOW)
 			for_each_inode(sb, report_overflow);

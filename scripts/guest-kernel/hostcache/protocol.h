@@ -45,6 +45,8 @@ enum hostcache_change_kind {
 	HOSTCACHE_ALL = 6,
 	/* The payload is a struct hostcache_owners. */
 	HOSTCACHE_OWNERS = 7,
+	/* The node is a directory, and the payload is its new path from the root. */
+	HOSTCACHE_MOVED = 8,
 };
 
 /* The payload follows, padded to a multiple of eight bytes. */

@@ -3,6 +3,7 @@
 use std::io::{BufReader, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -15,10 +16,10 @@ use super::wire::MAX_MESSAGE;
 
 /// How often a lock that the guest waits for is tried again. The host has no event for a lock's release, and a thread
 /// that blocked on one could not be interrupted.
-const LOCK_RETRY_INTERVAL: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 10_000_000,
-};
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(10);
+/// How long the host's events are left unread while the guest only writes. Each write raises one, which takes several system
+/// calls to read and drop, and the kernel merges those that wait.
+const WRITE_EVENT_DELAY: Duration = Duration::from_millis(2);
 
 /// A file server that is ready to run.
 pub struct EventLoop {
@@ -41,12 +42,26 @@ impl EventLoop {
     /// Serves the guest until the runner closes the socket.
     pub fn run(mut self) -> anyhow::Result<()> {
         let mut message = vec![0; MAX_MESSAGE];
+        // When the events must be read, if they are being left unread.
+        let mut events_due: Option<Instant> = None;
         loop {
-            let ready = self.wait().context("wait for work")?;
+            let ready = self.wait(events_due).context("wait for work")?;
             if ready.mounts && self.mounts.reread().context("read the mount table")? {
                 self.session.mounts_changed();
             }
-            if ready.changes {
+            let mut request = None;
+            if ready.request {
+                request = self.read_request(&mut message)?;
+                if request.is_none() {
+                    return Ok(());
+                }
+            }
+            let can_defer = request.is_some_and(|request| self.session.can_defer_events(request));
+            if ready.changes
+                || events_due
+                    .take_if(|due| !can_defer || *due <= Instant::now())
+                    .is_some()
+            {
                 self.session.catch_up().context("read the host's changes")?;
             }
             if ready.ticket {
@@ -54,11 +69,11 @@ impl EventLoop {
                     .take_ticket(|| self.session.catch_up())
                     .context("read the host's changes")?;
             }
-            if ready.request {
-                let Some(request) = self.read_request(&mut message)? else {
-                    return Ok(());
-                };
+            if let Some(request) = request {
                 self.session.serve(request);
+            }
+            if can_defer {
+                events_due.get_or_insert_with(|| Instant::now() + WRITE_EVENT_DELAY);
             }
             self.session.retry_locks();
             self.session.flush().context("pass on the host's changes")?;
@@ -66,19 +81,25 @@ impl EventLoop {
         }
     }
 
-    fn wait(&self) -> rustix::io::Result<Ready> {
+    fn wait(&self, events_due: Option<Instant>) -> rustix::io::Result<Ready> {
         let has_request = !self.requests.buffer().is_empty();
-        let timeout = match has_request {
-            true => Some(Timespec::default()),
-            false => self
-                .session
+        let timeouts = [
+            has_request.then_some(Duration::ZERO),
+            events_due.map(|due| due.saturating_duration_since(Instant::now())),
+            self.session
                 .has_lock_waiters()
                 .then_some(LOCK_RETRY_INTERVAL),
-        };
+        ];
+        let timeout = timeouts
+            .into_iter()
+            .flatten()
+            .min()
+            .and_then(|timeout| Timespec::try_from(timeout).ok());
         let requests = self.requests.get_ref().as_fd();
         let if_present =
             |source: Option<BorrowedFd<'_>>| source.map_or(PollFlags::empty(), |_| PollFlags::IN);
-        let (changes, tickets) = (self.session.host_events(), self.barrier.events());
+        let changes = self.session.host_events().filter(|_| events_due.is_none());
+        let tickets = self.barrier.events();
         // A source that is absent keeps its place, with another descriptor and no interest.
         let mut sources = [
             PollFd::from_borrowed_fd(self.mounts.events(), PollFlags::PRI),

@@ -10,7 +10,7 @@ mod locks;
 mod node;
 mod replies;
 mod session;
-mod stat_override;
+pub(crate) mod stat_override;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::{Errno, Result};
+use zerocopy::FromBytes;
 
 use super::{Reply, Session};
 use crate::files::watch::{Change, ChangeQueue};
@@ -38,6 +39,14 @@ impl Session {
     /// Returns a descriptor that is readable while [`Self::catch_up`] has something to take.
     pub fn host_events(&self) -> Option<BorrowedFd<'_>> {
         self.tree.table.watcher.events()
+    }
+
+    /// Returns whether the host's events can be left unread while `request` is served. That holds for a write, which
+    /// names no file that could have moved, unless its own event has to be told to another share.
+    pub fn can_defer_events(&self, request: &[u8]) -> bool {
+        let is_write = InHeader::read_from_prefix(request)
+            .is_ok_and(|(header, _)| header.opcode == FUSE_WRITE);
+        is_write && !self.tree.table.has_aliases()
     }
 
     /// Returns the changes for the guest.

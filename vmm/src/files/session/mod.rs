@@ -200,10 +200,7 @@ impl Session {
             }
             FUSE_BATCH_FORGET => self.batch_forget(arguments),
             FUSE_GETATTR => self.tree.getattr(nodeid).map(Reply::of),
-            FUSE_SETATTR => self
-                .tree
-                .setattr(nodeid, caller(header), &arguments.take()?)
-                .map(Reply::of),
+            FUSE_SETATTR => self.setattr(header, &arguments.take()?),
             FUSE_STATFS => self.tree.statfs(nodeid).map(Reply::of),
             FUSE_READLINK => self.tree.table.open(nodeid)?.link_target().map(Reply::Body),
 
@@ -309,6 +306,18 @@ impl Session {
             self.tree.table.forget(forget.nodeid, forget.nlookup);
         }
         Ok(Reply::None)
+    }
+
+    fn setattr(&mut self, header: &InHeader, request: &SetattrIn) -> Result<Reply> {
+        let handle = self
+            .handles
+            .get(request.fh)
+            .ok()
+            .filter(|_| request.has(FATTR_FH));
+        let file = handle.map(|handle| &handle.file);
+        self.tree
+            .setattr(header.nodeid, caller(header), request, file)
+            .map(Reply::of)
     }
 
     fn mknod(&mut self, header: &InHeader, arguments: &mut Arguments) -> Result<Reply> {

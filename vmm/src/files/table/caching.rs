@@ -127,6 +127,13 @@ impl NodeTable {
         }
     }
 
+    /// Goes on watching a node that has been moved to a directory that is not watched, if the node is still open.
+    pub fn mark_if_open(&mut self, nodeid: u64) {
+        if let Ok(node) = self.open(nodeid) {
+            self.mark(nodeid, &node);
+        }
+    }
+
     /// Records a file's link count. Returns whether the file has been marked for it, and must be looked at again.
     pub fn note_link_count(&mut self, nodeid: u64, node: &Node, count: u64) -> bool {
         let Some(state) = self.state_mut(nodeid).filter(|_| !node.is_directory()) else {

@@ -8,6 +8,7 @@ mod caching;
 
 use std::collections::HashMap;
 use std::ffi::CStr;
+use std::path::PathBuf;
 use std::rc::{Rc, Weak};
 
 use hashlink::LruCache;
@@ -77,8 +78,8 @@ pub struct NodeTable {
     has_aliases: bool,
     /// The nodes that were used last, which are kept open.
     recent: LruCache<u64, Rc<Node>>,
-    /// The device of each share's root.
-    share_devices: Vec<u64>,
+    /// The root of each share.
+    shares: Vec<Rc<Node>>,
     uncached: UncachedTrees,
 }
 
@@ -94,7 +95,7 @@ impl NodeTable {
             last_nodeid: FUSE_ROOT_ID,
             has_aliases: false,
             recent: LruCache::new(max_recent),
-            share_devices: shares.iter().map(|root| root.id.device).collect(),
+            shares: shares.to_vec(),
             uncached: UncachedTrees::new(shares),
         }
     }
@@ -303,7 +304,7 @@ impl NodeTable {
             known.open = Rc::downgrade(node);
         }
         // A descriptor on a file system that is mounted below the share would keep the host from unmounting it.
-        if self.share_devices.get(node.share) == Some(&node.id.device) {
+        if self.shares[node.share].id.device == node.id.device {
             self.recent.insert(nodeid, node.clone());
         }
     }
@@ -328,6 +329,13 @@ impl NodeTable {
             }
         }
         outcome
+    }
+
+    /// Returns where a node is now, from the root of its share, if it can be opened and is still in there.
+    pub fn path_in_share(&mut self, nodeid: u64) -> Option<PathBuf> {
+        let node = self.open(nodeid).ok()?;
+        let root = self.shares[node.share].path().ok()?;
+        Some(node.path().ok()?.strip_prefix(root).ok()?.to_owned())
     }
 
     /// Opens a directory from the nearest one above it that is open.

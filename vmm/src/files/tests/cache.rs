@@ -18,13 +18,20 @@ impl Guest {
     /// Returns a guest that has turned its cache on, and has applied all changes so far.
     pub(super) fn caching() -> Self {
         let mut guest = Self::new();
-        guest.ask(FUSE_HOSTCACHE_INIT, 0, HOSTCACHE_VERSION.as_bytes()).unwrap();
+        guest
+            .ask(FUSE_HOSTCACHE_INIT, 0, HOSTCACHE_VERSION.as_bytes())
+            .unwrap();
         assert_eq!(guest.changes()[0].0.kind, HOSTCACHE_OWNERS);
         guest
     }
 
     fn has_reply(&self) -> bool {
-        recv(&self.replies, &mut [0][..], RecvFlags::DONTWAIT | RecvFlags::PEEK).is_ok()
+        recv(
+            &self.replies,
+            &mut [0][..],
+            RecvFlags::DONTWAIT | RecvFlags::PEEK,
+        )
+        .is_ok()
     }
 
     /// Fetches all changes, and leaves a request for more waiting.
@@ -32,7 +39,12 @@ impl Guest {
         let mut changes = Vec::new();
         self.session.catch_up().unwrap();
         self.session.flush().unwrap();
-        if !self.has_reply() && !self.session.changes().is_applied(self.session.changes().position()) {
+        if !self.has_reply()
+            && !self
+                .session
+                .changes()
+                .is_applied(self.session.changes().position())
+        {
             self.send(FUSE_HOSTCACHE_CHANGES, 0, &[]);
         }
         while self.has_reply() {
@@ -49,7 +61,10 @@ impl Guest {
     }
 
     fn open(&mut self, nodeid: u64, flags: i32) -> OpenOut {
-        let request = OpenIn { flags: flags.cast_unsigned(), open_flags: 0 };
+        let request = OpenIn {
+            flags: flags.cast_unsigned(),
+            open_flags: 0,
+        };
         OpenOut::read_from_bytes(&self.ask(FUSE_OPEN, nodeid, request.as_bytes()).unwrap()).unwrap()
     }
 
@@ -62,19 +77,32 @@ impl Guest {
 }
 
 fn position(changes: &[Received], kind: u32, nodeid: u64) -> Option<usize> {
-    changes.iter().position(|(header, _)| header.kind == kind && header.nodeid == nodeid)
+    changes
+        .iter()
+        .position(|(header, _)| header.kind == kind && header.nodeid == nodeid)
 }
 
 /// Returns the mask and the name of each event on a node.
 fn events(changes: &[Received], nodeid: u64) -> Vec<(u32, &str)> {
-    let on_node = changes.iter().filter(|(header, _)| header.kind == HOSTCACHE_EVENT && header.nodeid == nodeid);
-    on_node.map(|(header, name)| (header.mask, name.as_str())).collect()
+    let on_node = changes
+        .iter()
+        .filter(|(header, _)| header.kind == HOSTCACHE_EVENT && header.nodeid == nodeid);
+    on_node
+        .map(|(header, name)| (header.mask, name.as_str()))
+        .collect()
 }
 
 /// Runs a shell command in the bind. The server would take what the test's own process does for its own work.
 fn on_host(guest: &Guest, script: &str) {
     let mut shell = std::process::Command::new("sh");
-    assert!(shell.args(["-ec", script]).current_dir(guest.top.path().join("work")).status().unwrap().success());
+    assert!(
+        shell
+            .args(["-ec", script])
+            .current_dir(guest.top.path().join("work"))
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 #[test]
@@ -93,8 +121,18 @@ fn a_missing_name_is_kept_until_it_is_created() {
     assert_eq!((missing.nodeid, missing.entry_valid), (0, FOREVER));
     on_host(&guest, "echo text >new");
     let changes = guest.changes();
-    assert_eq!((changes[0].0.kind, changes[0].1.as_str()), (HOSTCACHE_ENTRY, "new"));
-    assert_eq!(events(&changes, work), [(IN_CREATE, "new"), (IN_MODIFY, "new"), (IN_CLOSE_WRITE, "new")]);
+    assert_eq!(
+        (changes[0].0.kind, changes[0].1.as_str()),
+        (HOSTCACHE_ENTRY, "new")
+    );
+    assert_eq!(
+        events(&changes, work),
+        [
+            (IN_CREATE, "new"),
+            (IN_MODIFY, "new"),
+            (IN_CLOSE_WRITE, "new")
+        ]
+    );
 }
 
 #[test]
@@ -103,7 +141,10 @@ fn data_is_outdated_before_the_event_that_tells_of_it() {
     let [work, file] = ["0", "0 file"].map(|path| guest.find(path).unwrap().nodeid);
     on_host(&guest, "echo more >>file");
     let changes = guest.changes();
-    assert!(position(&changes, HOSTCACHE_CONTENTS, file).unwrap() < position(&changes, HOSTCACHE_EVENT, work).unwrap());
+    assert!(
+        position(&changes, HOSTCACHE_CONTENTS, file).unwrap()
+            < position(&changes, HOSTCACHE_EVENT, work).unwrap()
+    );
 }
 
 #[test]
@@ -122,7 +163,10 @@ fn a_closed_node_is_found_again_after_the_host_has_moved_its_directory() {
     guest.push_out_recent();
     on_host(&guest, "mv directory moved");
     let changes = guest.changes();
-    let moves = [(IN_MOVED_FROM | libc::IN_ISDIR, "directory"), (IN_MOVED_TO | libc::IN_ISDIR, "moved")];
+    let moves = [
+        (IN_MOVED_FROM | libc::IN_ISDIR, "directory"),
+        (IN_MOVED_TO | libc::IN_ISDIR, "moved"),
+    ];
     assert_eq!(events(&changes, work), moves);
     let found = AttrOut::read_from_bytes(&guest.ask(FUSE_GETATTR, inner, &[]).unwrap()).unwrap();
     assert_eq!(found.attr.size, 5);
@@ -143,7 +187,10 @@ fn a_node_never_leads_to_a_later_file_with_its_name_or_inode() {
 fn a_file_is_not_cached_while_someone_else_has_it_open_for_writing() {
     let mut guest = Guest::caching();
     let file = guest.find("0 file").unwrap().nodeid;
-    let mut writer = File::options().append(true).open(guest.top.path().join("work/file")).unwrap();
+    let mut writer = File::options()
+        .append(true)
+        .open(guest.top.path().join("work/file"))
+        .unwrap();
     writer.write_all(b"more").unwrap();
     assert_eq!(guest.open(file, libc::O_RDONLY).open_flags, 0);
     assert_eq!(guest.find("0 file").unwrap().attr_valid, 0);
@@ -154,8 +201,15 @@ fn data_is_kept_from_the_second_open_on_and_watched_through_any_link() {
     let mut guest = Guest::caching();
     let file = guest.find("0 file").unwrap().nodeid;
     assert_eq!(guest.open(file, libc::O_RDONLY).open_flags, FOPEN_WATCHED);
-    assert_eq!(guest.open(file, libc::O_RDONLY).open_flags, FOPEN_WATCHED | FOPEN_KEEP_CACHE);
-    fs::hard_link(guest.top.path().join("work/file"), guest.top.path().join("outside/link")).unwrap();
+    assert_eq!(
+        guest.open(file, libc::O_RDONLY).open_flags,
+        FOPEN_WATCHED | FOPEN_KEEP_CACHE
+    );
+    fs::hard_link(
+        guest.top.path().join("work/file"),
+        guest.top.path().join("outside/link"),
+    )
+    .unwrap();
     on_host(&guest, "echo more >>../outside/link");
     assert!(position(&guest.changes(), HOSTCACHE_CONTENTS, file).is_some());
 }
@@ -166,8 +220,16 @@ fn a_lock_is_granted_only_when_the_guest_has_applied_what_came_before() {
     let file = guest.find("0 file").unwrap().nodeid;
     let fh = guest.open(file, libc::O_RDONLY).fh;
     on_host(&guest, "touch new");
-    let lk = FileLock { type_: libc::F_WRLCK, ..FileLock::default() };
-    let request = LkIn { fh, lk, lk_flags: FUSE_LK_FLOCK, ..LkIn::default() };
+    let lk = FileLock {
+        type_: libc::F_WRLCK,
+        ..FileLock::default()
+    };
+    let request = LkIn {
+        fh,
+        lk,
+        lk_flags: FUSE_LK_FLOCK,
+        ..LkIn::default()
+    };
     let batch = guest.ask(FUSE_SETLK, file, request.as_bytes()).unwrap();
     assert!(!batch.is_empty() && !guest.has_reply());
     assert_eq!(guest.ask(FUSE_HOSTCACHE_CHANGES, 0, &[]), Ok(Vec::new()));

@@ -1,5 +1,7 @@
 //! Reads and changes the attributes of nodes, and decides whom the guest sees as their owner.
 
+use std::os::fd::OwnedFd;
+
 use libc::{S_IFDIR, S_IFLNK, S_IFMT};
 use rustix::fs::{OFlags, Stat, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, fstatvfs, ftruncate};
 use rustix::io::{Errno, Result};
@@ -133,14 +135,25 @@ impl Tree {
         self.describe(nodeid, &node)
     }
 
-    /// Serves `FUSE_SETATTR`, and returns the attributes after the change.
-    pub fn setattr(&mut self, nodeid: u64, caller: Owner, request: &SetattrIn) -> Result<AttrOut> {
+    /// Serves `FUSE_SETATTR`, and returns the attributes after the change. `file` is the open file that the request
+    /// names, if it names one.
+    pub fn setattr(
+        &mut self,
+        nodeid: u64,
+        caller: Owner,
+        request: &SetattrIn,
+        file: Option<&OwnedFd>,
+    ) -> Result<AttrOut> {
         let node = self.table.open(nodeid)?;
         if request.has(FATTR_MODE | FATTR_UID | FATTR_GID | FATTR_KILL_SUIDGID) {
             self.set_mode_and_owner(nodeid, &node, caller, request)?;
         }
         if request.has(FATTR_SIZE) {
-            ftruncate(node.open(OFlags::WRONLY)?, request.size)?;
+            match file {
+                Some(file) => ftruncate(file, request.size)?,
+                // The jail allows no truncate(2), which Landlock governs only from Linux 6.2 on.
+                None => ftruncate(node.open(OFlags::WRONLY)?, request.size)?,
+            }
         }
         if request.has(FATTR_ATIME | FATTR_MTIME) {
             node.set_times(&requested_times(request))?;

@@ -5,6 +5,8 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::CStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use libc::IN_Q_OVERFLOW;
 use rustix::io::{Errno, Result};
@@ -63,6 +65,13 @@ impl Change {
     /// A node has lost its last name.
     pub fn deleted(nodeid: u64) -> Self {
         Self::new(HOSTCACHE_DELETED, nodeid, &[])
+    }
+
+    /// A directory is now at `path` in its share. Returns `None` if that is too long for a batch.
+    pub fn moved(nodeid: u64, share: usize, path: &Path) -> Option<Self> {
+        let path = Path::new(&share.to_string()).join(path);
+        let change = Self::new(HOSTCACHE_MOVED, nodeid, path.as_os_str().as_bytes());
+        (change.encoded_size() <= MAX_CHANGES_SIZE).then_some(change)
     }
 
     /// Everything is out of date.

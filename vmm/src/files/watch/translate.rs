@@ -126,6 +126,7 @@ impl<'a> Translation<'a> {
             self.notify_entry(new_entry, IN_MOVED_TO, cookie);
             self.arrive(new_entry);
             self.leave(entry);
+            self.follow_move(share, new_entry);
             self.notify_file(IN_MOVE_SELF);
         }
     }
@@ -175,6 +176,20 @@ impl<'a> Translation<'a> {
             && self.table.child(directory, name) == self.file
         {
             self.table.unlink(directory, name);
+        }
+    }
+
+    /// Keeps a moved file watched, and has the guest find a moved directory, in which a process may be working.
+    fn follow_move(&mut self, share: usize, new_entry: Option<KnownEntry>) {
+        let Some(file) = self.file else { return };
+        if new_entry.is_none() {
+            self.table.mark_if_open(file);
+        }
+        if self.event.has(FAN_ONDIR)
+            && let Some(path) = self.table.path_in_share(file)
+            && let Some(change) = Change::moved(file, share, &path)
+        {
+            self.changes.push(change);
         }
     }
 

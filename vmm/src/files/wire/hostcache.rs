@@ -17,6 +17,7 @@ pub const HOSTCACHE_EVENT: u32 = 4;
 pub const HOSTCACHE_DELETED: u32 = 5;
 pub const HOSTCACHE_ALL: u32 = 6;
 pub const HOSTCACHE_OWNERS: u32 = 7;
+pub const HOSTCACHE_MOVED: u32 = 8;
 
 /// The longest reply to `FUSE_HOSTCACHE_CHANGES`: the guest's `BATCH_SIZE`.
 pub const MAX_CHANGES_SIZE: usize = 4000;
@@ -29,7 +30,7 @@ pub const FOREVER: u64 = u32::MAX as u64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 pub struct ChangeHeader {
     pub nodeid: u64,
-    /// One of `HOSTCACHE_ENTRY` to `HOSTCACHE_OWNERS`.
+    /// One of `HOSTCACHE_ENTRY` to `HOSTCACHE_MOVED`.
     pub kind: u32,
     /// The `IN_*` bits of an event, which the kernel's `FS_*` bits equal.
     pub mask: u32,
