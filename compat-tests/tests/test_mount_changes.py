@@ -32,6 +32,20 @@ CHANGES = {
     "change the time": [("set_time", "file", 1_500_000_000)],
     "change an extended attribute": [("set_attribute", "file", "user.colour", "red")],
 }
+# The quick run tries every change with a line of input, and only these with the other causes.
+QUICK_CHANGES = (
+    "rewrite with the same size and time",
+    "rename over a file",
+    "swap a directory",
+    "make a missing file",
+)
+each_change = pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(one, marks=[] if one in QUICK_CHANGES else pytest.mark.mounts)
+        for one in CHANGES
+    ],
+)
 # These files change just before the change under test, so that the guest has a backlog to work
 # through. A cause that does not wait for the guest then overtakes that change.
 BACKLOG = [f"/bind/backlog/{number}" for number in range(30)]
@@ -42,7 +56,7 @@ PUBLISHED_PORT, PEER_PORT = 7000, 7001
 @pytest.fixture(scope="module")
 def top():
     backlog = {path.removeprefix("/"): "" for path in BACKLOG}
-    files = {"bind/nested/": "", "outside/": "", "single": "v1", "consistent/": "", "other/": ""}
+    files = {"double/nested/": "", "outside/": "", "single": "v1", "consistent/": "", "other/": ""}
     return mounts.tree({**files, **backlog})
 
 
@@ -50,8 +64,10 @@ def top():
 def sharers(module_docker, module_volume, watchers_image, top):
     options = (
         *(f"-p{PUBLISHED_PORT}/{protocol}" for protocol in ("tcp", "udp")),
-        f"-v{top}/bind:/twice",
-        f"-v{top}/bind/nested:/nested",
+        # Mounts that overlap may go uncached, so these share nothing with /bind.
+        f"-v{top}/double:/once",
+        f"-v{top}/double:/twice",
+        f"-v{top}/double/nested:/nested",
         f"-v{top}/single:/single",
         f"-v{top}/consistent:/consistent:consistent",
         f"--mount=type=bind,src={top}/other,dst=/other,consistency=consistent",
@@ -157,7 +173,7 @@ def test_hosts_change_is_seen_after_a_line_of_input(sharers, change):
     assert sharers.guest.observe(PATHS) == sharers.host.observe(PATHS) != before
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@each_change
 @pytest.mark.parametrize(
     "cause", ["exec", "signal", "published tcp", "published udp", "packet from a peer"]
 )
@@ -165,13 +181,13 @@ def test_hosts_change_is_seen_after_a_cause(sharers, lasting_causes, cause, chan
     check_seen_after(lasting_causes[cause], sharers, sharers.host, change)
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@each_change
 @pytest.mark.parametrize("kind", ["flock", "fcntl"])
 def test_hosts_change_is_seen_once_its_lock_is_granted(sharers, kind, change):
     check_seen_after(by_lock(sharers, sharers.host, kind), sharers, sharers.host, change)
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@each_change
 def test_peers_change_to_a_volume_is_seen_after_its_packet(sharers, lasting_causes, change):
     cause = lasting_causes["packet from a peer"]
     check_seen_after(cause, sharers, sharers.peer, change, "volume")
@@ -184,7 +200,7 @@ def test_peers_change_to_a_volume_is_seen_once_its_lock_is_granted(sharers, kind
     check_seen_after(cause, sharers, sharers.peer, change, "volume")
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@each_change
 def test_hosts_change_is_in_a_copy(sharers, change):
     cache(sharers)
     container = sharers.guest.container
@@ -206,7 +222,7 @@ def summary(archive):
     return found
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@each_change
 def test_hosts_change_is_seen_with_no_cause(sharers, change):
     before = cache(sharers)
     assert sharers.guest.follow(("observe", PATHS)) == before
@@ -279,11 +295,13 @@ def test_change_through_the_hosts_open_mapping_is_seen(sharers, mapped):
         assert sharers.guest.get("file") == text
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_own_change_is_seen_through_a_second_mount_of_the_directory(sharers, change):
-    guest = sharers.guest
-    cache(sharers)
-    twins = [f"{guest.getcwd().replace('/bind/', '/twice/')}/{path}" for path in PATHS]
+@each_change
+def test_own_change_is_seen_through_a_second_mount_of_the_directory(sharers, top, change):
+    host, guest, name = sharers.host, sharers.guest, settings.unique()
+    host.mkdir(top / "double" / name)
+    host.batch(("chdir", top / "double" / name), ("make", FILES), ("symlink", "file", "link"))
+    guest.chdir(f"/once/{name}")
+    twins = [f"/twice/{name}/{path}" for path in PATHS]
     # In one batch, so that no input comes between the change and the look.
     before, *_, after = guest.batch(("observe", twins), *CHANGES[change], ("observe", twins))
     assert list(after.values()) == list(sharers.host.observe(PATHS).values())
@@ -291,15 +309,15 @@ def test_own_change_is_seen_through_a_second_mount_of_the_directory(sharers, cha
 
 
 def test_directory_that_is_mounted_and_also_below_a_mount_agrees_with_itself(sharers, top):
-    views = ["/nested/file", "/bind/nested/file", "/twice/nested/file"]
+    views = ["/nested/file", "/once/nested/file", "/twice/nested/file"]
     reads = [("get", view) for view in views]
     assert set(sharers.guest.observe(views).values()) == {"ENOENT"}
-    sharers.host.put(top / "bind/nested/file", "h0")
+    sharers.host.put(top / "double/nested/file", "h0")
     assert sharers.guest.batch(*reads) == ["h0"] * 3
     for number, view in enumerate(views):
         seen = sharers.guest.batch(("rewrite", view, f"g{number}"), *reads)
         assert seen[1:] == [f"g{number}"] * 3
-    sharers.host.rewrite(top / "bind/nested/file", "h1")
+    sharers.host.rewrite(top / "double/nested/file", "h1")
     assert sharers.guest.batch(*reads) == ["h1"] * 3
 
 

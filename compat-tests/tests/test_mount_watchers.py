@@ -57,14 +57,15 @@ PROGRAMS = {
 @pytest.fixture(scope="module")
 def top():
     return mounts.tree(
-        {"bind/": "", "single": "old", "beside": "", "consistent/": "", "other/": ""}
+        {"bind/": "", "double/": "", "single": "old", "beside": "", "consistent/": "", "other/": ""}
     )
 
 
 @pytest.fixture(scope="module")
 def sharers(module_docker, module_volume, watchers_image, top):
     options = (
-        f"-v{top}/bind:/twice",
+        f"-v{top}/double:/once",
+        f"-v{top}/double:/twice",
         f"-v{top}/single:/single",
         f"-v{top}/consistent:/consistent:consistent",
         f"--mount=type=bind,src={top}/other,dst=/other,consistency=consistent",
@@ -224,11 +225,11 @@ def test_bound_file_raises_events_and_its_neighbour_none(sharers, watcher, top):
 
 
 @pytest.mark.parametrize("changer", ["host", "guest"])
-def test_second_mount_of_a_directory_gets_each_event_once(sharers, watcher, changer):
-    twin = f"/twice/{sharers.enter('bind')}"
-    watcher.watch(twin)
-    getattr(sharers, changer).batch(("mkdir", "new"), ("rmdir", "new"))
-    assert watcher.events() == [f"CREATE,ISDIR {twin}/new", f"DELETE,ISDIR {twin}/new"]
+def test_second_mount_of_a_directory_gets_each_event_once(sharers, watcher, top, changer):
+    path = {"host": top / "double/new", "guest": "/once/new"}[changer]
+    watcher.watch("/twice")
+    getattr(sharers, changer).batch(("mkdir", path), ("rmdir", path))
+    assert watcher.events() == ["CREATE,ISDIR /twice/new", "DELETE,ISDIR /twice/new"]
 
 
 @pytest.mark.parametrize("mount", ["consistent", "other"], ids=["-v", "--mount"])
