@@ -124,8 +124,8 @@ def test_volume_outlives_the_daemon_and_nothing_of_it_is_on_disk_or_left_over(ne
 
 @pytest.mark.ours
 def test_policy_bounds_the_volumes_memory_also_through_the_socket(new_daemon, files_image):
-    limits = '[resources]\nmax-memory = "128m"\n[admission]\nmin-free-memory = "1m"'
-    docker = new_daemon(config=limits).docker
+    docker = new_daemon(config='[resources]\nmax-memory = "128m"').docker
+    docker("pull", "busybox")
     job = forwarder(docker, files_image, ENGINE_SOCKET, f"-v{ENGINE_SOCKET}:{ENGINE_SOCKET}")
     for client in (docker, client_inside(job)):
 
