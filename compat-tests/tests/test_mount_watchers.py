@@ -28,6 +28,12 @@ CHANGES = {
     "move in": (("rename", "unwatched/in", "new"), ["MOVED_TO new"]),
     "move out": (("rename", "file", "unwatched/new"), ["MOVED_FROM file"]),
 }
+# What follows those events on Bulkhead when another container makes the change, because its file
+# server has to open a file for it. docs/storage.md lists this as a difference.
+EXTRA_EVENTS_OF_A_PEER = {
+    "truncate": ["CLOSE_WRITE file"],
+    "symlink": ["MODIFY new", "ATTRIB new", "CLOSE_WRITE new"],
+}
 # Each prints "ready", and then a line with the kind and the path of each change below its argument.
 CHOKIDAR = """
 const options = {usePolling: false, ignoreInitial: true};
@@ -115,6 +121,8 @@ def test_change_raises_the_events_of_a_local_one_exactly_once(
     sharers, watcher, changer, mount, change
 ):
     request, expected = CHANGES[change]
+    if changer == "peer" and settings.IS_BULKHEAD:
+        expected = expected + EXTRA_EVENTS_OF_A_PEER.get(change, [])
     sharers.enter(mount, FILES)
     watcher.watch(".", "dir")
     getattr(sharers, changer).call(*request)
