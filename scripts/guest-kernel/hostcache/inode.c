@@ -42,10 +42,26 @@ static struct dentry *lookup(struct inode *dir, struct dentry *entry,
 	return hostcache_ordered(fuse_dir->lookup(dir, entry, flags));
 }
 
+/*
+ * For an exclusive creation, the server's answer tells whether the name exists,
+ * so it is not looked up first. The directory is locked, which keeps anyone else
+ * from adding a dentry of that name while ours is unhashed.
+ */
 static int atomic_open(struct inode *dir, struct dentry *entry,
 		       struct file *file, unsigned int flags, umode_t mode)
 {
-	return hostcache_ordered(fuse_dir->atomic_open(dir, entry, file, flags, mode));
+	bool skips_lookup = d_in_lookup(entry) && (flags & O_CREAT) &&
+			    (flags & O_EXCL);
+	unsigned int epoch = hostcache_begin_request();
+	int err;
+
+	if (skips_lookup)
+		d_lookup_done(entry);
+	err = fuse_dir->atomic_open(dir, entry, file, flags, mode);
+	if (skips_lookup && d_really_is_positive(entry))
+		d_rehash(entry);
+	hostcache_end_request(epoch);
+	return err;
 }
 
 static int create(struct mnt_idmap *idmap, struct inode *dir,
