@@ -1,10 +1,11 @@
 //! Sends the file server's replies to the runner, whose virtio-fs device hands them to the guest.
 
-use std::io::{self, IoSlice, Write};
+use std::io::{self, IoSlice};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
-use rustix::io::Result;
+use rustix::io::{Result, retry_on_intr};
+use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 use zerocopy::IntoBytes;
 
 use super::wire::{MAX_MESSAGE, OutHeader};
@@ -36,13 +37,19 @@ impl Replies {
         }
     }
 
-    fn write_all(&self, mut parts: &mut [IoSlice]) -> io::Result<()> {
-        let mut socket = lock(&self.0);
+    fn write_all(&self, mut parts: &mut [IoSlice]) -> Result<()> {
+        let socket = lock(&self.0);
         while !parts.is_empty() {
-            match socket.write_vectored(parts) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                written => IoSlice::advance_slices(&mut parts, written?),
-            }
+            let send = || {
+                sendmsg(
+                    &*socket,
+                    parts,
+                    &mut SendAncillaryBuffer::default(),
+                    SendFlags::NOSIGNAL,
+                )
+            };
+            let sent = retry_on_intr(send)?;
+            IoSlice::advance_slices(&mut parts, sent);
         }
         Ok(())
     }

@@ -43,12 +43,13 @@ unsafe impl GlobalAlloc for CountingAllocator {
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-/// Runs `work`, and fails the test if it allocates 2 MiB or more in total.
+/// Runs `work`, and fails the test if it allocates 4 MiB or more in total. The most that a device needs is for the
+/// longest file request, of 1 MiB, in a buffer that has doubled once.
 pub fn with_bounded_allocation(work: impl FnOnce()) {
     let before = ALLOCATED.get();
     work();
     let allocated = ALLOCATED.get().wrapping_sub(before);
-    assert!(allocated < 2 << 20, "{allocated} bytes were allocated");
+    assert!(allocated < 4 << 20, "{allocated} bytes were allocated");
 }
 
 /// Returns zeroed guest memory.

@@ -292,6 +292,11 @@ impl NodeTable {
             .is_some_and(|known| known.fid.is_some() && self.has_watched_name(known))
     }
 
+    /// Returns whether the table holds a node open, because it could not find the file again.
+    pub fn is_pinned(&self, nodeid: u64) -> bool {
+        self.get(nodeid).is_some_and(|known| known.pinned.is_some())
+    }
+
     fn update_pin(&mut self, nodeid: u64) {
         let can_reopen = self.can_reopen(nodeid);
         if let Some(known) = self.nodes.get_mut(&nodeid) {

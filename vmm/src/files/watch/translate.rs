@@ -116,6 +116,11 @@ impl<'a> Translation<'a> {
                 self.notify_file_and_parent(entry, guest_bit);
             }
         }
+        // This is all that tells of the deletion of a file that has left the watched directories.
+        if event.has(FAN_ATTRIB) {
+            self.unlinked
+                .extend(self.file.filter(|file| self.table.is_pinned(*file)));
+        }
         if event.has(FAN_DELETE) {
             self.leave(entry);
             self.note_unlinked(self.file);
