@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 
+use bulkhead_protocol::mounts::USER_ATTRIBUTE;
 use libc::{IN_CLOSE_WRITE, IN_CREATE, IN_MODIFY, IN_MOVED_FROM, IN_MOVED_TO};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
@@ -212,6 +213,43 @@ fn data_is_kept_from_the_second_open_on_and_watched_through_any_link() {
     .unwrap();
     on_host(&guest, "echo more >>../outside/link");
     assert!(position(&guest.changes(), HOSTCACHE_CONTENTS, file).is_some());
+}
+
+#[test]
+fn a_setuid_bit_from_the_host_users_uid_does_not_lend_the_containers_user() {
+    let mut guest = Guest::caching();
+    let entry = guest.find("0 file").unwrap();
+    assert_eq!(entry.attr.uid, HOSTCACHE_HOST_USER_ID);
+    let user = SetxattrIn { size: 11, flags: 0 };
+    let command = [
+        user.as_bytes(),
+        USER_ATTRIBUTE.as_bytes(),
+        b"\0",
+        b"54321 54321",
+    ]
+    .concat();
+    guest.ask(FUSE_SETXATTR, FUSE_ROOT_ID, &command).unwrap();
+    guest.changes();
+
+    let uid = rustix::process::geteuid().as_raw();
+    let header = InHeader {
+        opcode: FUSE_SETATTR,
+        nodeid: entry.nodeid,
+        uid,
+        ..InHeader::default()
+    };
+    let change = SetattrIn {
+        valid: FATTR_MODE,
+        mode: 0o4755,
+        ..SetattrIn::default()
+    };
+    guest
+        .session
+        .serve(&[header.as_bytes(), change.as_bytes()].concat());
+    let changed = AttrOut::read_from_bytes(&guest.reply().unwrap())
+        .unwrap()
+        .attr;
+    assert_eq!((changed.mode & 0o7777, changed.uid), (0o4755, uid));
 }
 
 #[test]

@@ -176,12 +176,14 @@ impl Tree {
         if request.has(FATTR_MODE) {
             wanted.mode = wanted.kind() | request.mode & !S_IFMT;
         }
-        if request.has(FATTR_UID | FATTR_GID) {
-            let default_owner = self.default_owner(node, &stat);
+        let default_owner = self.default_owner(node, &stat);
+        let is_callers = self.is_host_users_in_bind(node, &stat)
+            && caller.uid == self.host_user
+            && caller.uid != default_owner.uid;
+        // A setuid bit is for the owner that the caller sees, and must not lend it the container's user.
+        let sets_id_bit = request.has(FATTR_MODE) && wanted != wanted.without_suidgid();
+        if request.has(FATTR_UID | FATTR_GID) || (is_callers && sets_id_bit) {
             // The half of the owner that is not given stays as the caller sees it.
-            let is_callers = self.is_host_users_in_bind(node, &stat)
-                && caller.uid == self.host_user
-                && caller.uid != default_owner.uid;
             let mut owner = wanted
                 .owner
                 .unwrap_or(if is_callers { caller } else { default_owner });
