@@ -28,12 +28,9 @@ const TAG_LENGTH: usize = 36;
 const NUM_REQUEST_QUEUES: u32 = 1;
 /// The index of the `hiprio` queue (5.11.2), on which Linux sends only `FUSE_FORGET`. The request queue follows it.
 const HIPRIO_QUEUE: usize = 0;
-/// How often the `hiprio` queue is served at most. A `FUSE_FORGET` follows nearly every lookup and nothing waits for
-/// it, so taking them in batches saves the guest a kick and an interrupt for each.
+/// How often the `hiprio` queue is served at most. A `FUSE_FORGET` follows every deletion and every uncached lookup, and
+/// nothing waits for it, so taking them in batches saves the guest a kick and an interrupt for each.
 const FORGET_INTERVAL: Duration = Duration::from_millis(10);
-/// How long the worker busy-polls. Each system call on a file is several requests in turn, and an emulated guest leaves
-/// about a third of this time between them.
-const BUSY_POLL_WINDOW: Duration = Duration::from_millis(1);
 
 /// The slot for the device's connection to its file server. The runner fills it after boot, if the container has
 /// mounts. Until then every request fails with `EIO`.
@@ -246,10 +243,6 @@ impl Device for FileSystem {
     fn timeout(&self) -> Option<Duration> {
         self.has_deferred_forgets
             .then(|| self.forgets_due.saturating_duration_since(Instant::now()))
-    }
-
-    fn busy_poll_window(&self) -> Duration {
-        BUSY_POLL_WINDOW
     }
 
     fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {

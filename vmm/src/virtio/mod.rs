@@ -8,7 +8,6 @@
 
 pub mod balloon;
 pub mod block;
-mod busy_poll;
 pub mod fs;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -91,11 +90,6 @@ pub trait Device: Send {
     /// Returns how soon [`Self::process`] must be called again even if no event arrives.
     fn timeout(&self) -> Option<Duration> {
         None
-    }
-
-    /// Returns how long the worker may busy-poll for the next event before it sleeps.
-    fn busy_poll_window(&self) -> Duration {
-        Duration::ZERO
     }
 
     /// Does all the work that is possible without waiting for the driver. The worker calls it after every event, and

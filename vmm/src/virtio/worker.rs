@@ -10,7 +10,6 @@ use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use super::busy_poll::BusyPoll;
 use super::{Device, DeviceError, Virtqueue};
 use crate::lock;
 use crate::machine::Termination;
@@ -59,22 +58,20 @@ fn serve(
 ) -> Result<(), DeviceError> {
     let epoll_fd = watch(device, queues, stopped)?;
     let mut ready = Vec::with_capacity(queues.len() + 2);
-    let mut busy_poll = BusyPoll::new(device.busy_poll_window());
     loop {
         device.process(queues)?;
         for queue in queues.iter_mut() {
             queue.notify()?;
         }
 
-        busy_poll.wait(device.timeout(), |timeout| {
-            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-            ready.clear();
-            rustix::io::retry_on_intr(|| {
-                epoll::wait(&epoll_fd, spare_capacity(&mut ready), timeout.as_ref())
-            })
-            .map(|count| count > 0)
-            .map_err(io::Error::from)
-        })?;
+        let timeout = device
+            .timeout()
+            .and_then(|timeout| Timespec::try_from(timeout).ok());
+        ready.clear();
+        rustix::io::retry_on_intr(|| {
+            epoll::wait(&epoll_fd, spare_capacity(&mut ready), timeout.as_ref())
+        })
+        .map_err(io::Error::from)?;
         if ready.iter().any(|event| event.data.u64() == STOP_TOKEN) {
             return Ok(());
         }
