@@ -8,7 +8,7 @@
  */
 #include <linux/sched/clock.h>
 
-#define POLL_NS		(400 * NSEC_PER_USEC)
+#define POLL_NS		NSEC_PER_MSEC
 #define MAX_POLL_BACKOFF	255
 
 /* These only steer a guess, so the CPUs share them with no lock. */
