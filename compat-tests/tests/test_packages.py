@@ -77,7 +77,8 @@ def test_binary_alone_gets_its_kernel_from_setup(scratch):
     # With the kernel in its cache, `bulkhead setup` has nothing to compile.
     cached = Path(subprocess.check_output([TOP / "scripts/build-kernel"], text=True).strip())
     execute(["mkdir", "-p", f"{home}/.cache/bulkhead/kernel"], dict(os.environ))
-    shutil.copy(cached, home / ".cache/bulkhead/kernel")
+    for kernel in (cached, f"{cached}-rig"):
+        shutil.copy(kernel, home / ".cache/bulkhead/kernel")
     bulkhead = in_home(binary, home)
     assert "`bulkhead setup` builds one" in bulkhead("serve").err
     assert bulkhead("setup").code == 0

@@ -17,6 +17,8 @@ macro_rules! scripts {
 /// The guest kernel's configuration and our changes to its source, from which `bulkhead setup` builds it.
 pub const INPUTS: &[(&str, &str)] = scripts![
     "guest-kernel.config",
+    "guest-kernel/clones/device_id.c",
+    "guest-kernel/clones/page_array.c",
     "guest-kernel/hooks.patch",
     "guest-kernel/hostcache/Makefile",
     "guest-kernel/hostcache/changes.c",
