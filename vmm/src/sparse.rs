@@ -1,26 +1,54 @@
-//! Copies a sparse file, such as a container's disk for a checkpoint, without filling its holes.
+//! Copies sparse files, such as a container's disk or a guest's memory, without filling their holes.
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
+/// The size of a page, on the host and in the guest.
+pub(crate) const PAGE_SIZE: usize = 4096;
+
+/// Returns the ranges of `file` that are not holes, in order. It moves the file's offset.
+pub(crate) fn data_ranges(file: &File) -> impl Iterator<Item = io::Result<Range<u64>>> {
+    let mut end = 0;
+    let mut next = move || {
+        let start = match seek(file, SeekFrom::Data(end)) {
+            // There is no more data after `end`.
+            Err(Errno::NXIO) => return Ok(None),
+            found => found?,
+        };
+        end = seek(file, SeekFrom::Hole(start))?;
+        Ok(Some(start..end))
+    };
+    std::iter::from_fn(move || next().transpose())
+}
+
+/// Returns each run of pages in `bytes` that are not all zeros, after its offset.
+pub(crate) fn nonzero_pages(bytes: &[u8]) -> impl Iterator<Item = (u64, &[u8])> {
+    let is_zero = |page: &[u8; PAGE_SIZE]| *page == [0; PAGE_SIZE];
+    let mut end = 0;
+    let (pages, _) = bytes.as_chunks();
+    pages
+        .chunk_by(move |one, next| is_zero(one) == is_zero(next))
+        .filter_map(move |run| {
+            let start = end;
+            end += size_of_val(run) as u64;
+            (!is_zero(&run[0])).then_some((start, run.as_flattened()))
+        })
+}
+
 /// Copies the data of `source` into `target`, which must be all holes and of the same length. A file system that can
 /// share blocks between files does so.
 pub fn copy(source: &File, mut target: &File) -> io::Result<()> {
-    let mut end = 0;
-    loop {
-        let start = match seek(source, SeekFrom::Data(end)) {
-            // There is no more data after `end`.
-            Err(Errno::NXIO) => return Ok(()),
-            found => found?,
-        };
-        end = seek(source, SeekFrom::Hole(start))?;
+    for range in data_ranges(source) {
+        let Range { start, end } = range?;
         seek(source, SeekFrom::Start(start))?;
         seek(target, SeekFrom::Start(start))?;
         io::copy(&mut source.take(end - start), &mut target)?;
     }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -90,9 +90,9 @@ impl BlankDisk {
 
     /// Copies the file system into the empty `file`, as the sealed delta at the bottom of every image's stack.
     pub fn write_delta(&self, file: File) -> io::Result<()> {
-        let mut disk = LayeredDisk::new(Vec::new(), Some(file))?;
-        for (offset, block) in &self.blocks {
-            disk.write(*offset, block)?;
+        let disk = LayeredDisk::new(Vec::new(), Some(file))?;
+        for &(offset, mut block) in &self.blocks {
+            disk.write(offset, &block.as_mut_slice().into())?;
         }
         disk.seal()
     }

@@ -3,11 +3,10 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{Disk, range_within};
+use super::{Buffers, Disk, Wait, range_within};
 
 /// A raw disk image. The guest cannot make the file longer.
 pub struct FlatDisk {
@@ -26,20 +25,20 @@ impl FlatDisk {
 }
 
 impl Disk for FlatDisk {
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        self.file.read_exact_at(buffer, offset)
+    fn read(&self, offset: u64, buffers: &Buffers, wait: Wait) -> io::Result<()> {
+        buffers.read_from(&self.file, offset, wait)
     }
 
-    fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
-        range_within(offset, data.len() as u64, self.size)?;
-        self.file.write_all_at(data, offset)
+    fn write(&self, offset: u64, buffers: &Buffers) -> io::Result<()> {
+        range_within(offset, buffers.len() as u64, self.size)?;
+        buffers.write_to(&self.file, offset)
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    fn flush(&self) -> io::Result<()> {
         self.file.sync_data()
     }
 
-    fn discard(&mut self, offset: u64, length: u64) -> io::Result<()> {
+    fn discard(&self, offset: u64, length: u64) -> io::Result<()> {
         range_within(offset, length, self.size)?;
         Ok(fallocate(
             &self.file,

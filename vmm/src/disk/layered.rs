@@ -8,12 +8,14 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
 
 use rangemap::RangeMap;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Disk, SIZE, range_within};
+use super::{Buffers, Disk, SIZE, WRITEBACK_STEP, Wait, range_within, start_writeback};
+use crate::lock;
 
 const MAGIC: [u8; 8] = *b"BLKHDLT2";
 /// The most extents in a disk. It bounds the memory that a hostile builder can make us use by scattering its writes.
@@ -67,10 +69,15 @@ struct Location {
 pub struct LayeredDisk {
     /// The deltas, bottom first. An open one is the last.
     files: Vec<File>,
-    /// The topmost location of each range of the disk that was ever written. The rest reads as zeros.
-    map: RangeMap<u64, Location>,
     /// The id of the topmost sealed delta, which is the parent of the open one.
     top_id: BuildId,
+    /// It is not locked while data is read or written.
+    index: Mutex<Index>,
+}
+
+struct Index {
+    /// The topmost location of each range of the disk that was ever written. The rest reads as zeros.
+    map: RangeMap<u64, Location>,
     /// The length of the open delta, or `None` if the disk is read-only.
     open_length: Option<u64>,
 }
@@ -174,10 +181,33 @@ impl LayeredDisk {
         let open_length = open.as_ref().map(|_| 0);
         Ok(Self {
             files: sealed.into_iter().chain(open).collect(),
-            map,
             top_id,
-            open_length,
+            index: Mutex::new(Index { map, open_length }),
         })
+    }
+}
+
+impl Index {
+    /// Returns where the open delta, which is the file `top`, has each piece of `whole`. A piece that it does not have
+    /// yet gets room at its end.
+    fn allocate(&mut self, whole: &Range<u64>, top: usize) -> io::Result<Vec<(Range<u64>, u64)>> {
+        let mut length = self.open_length.ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
+        let mut places = Vec::new();
+        for (range, location) in self.pieces(whole) {
+            if let Some(Location { shift, .. }) = location.filter(|location| location.file == top) {
+                places.push((range.clone(), range.start.wrapping_add(shift)));
+            } else if self.map.len() < MAX_EXTENTS {
+                let shift = length.wrapping_sub(range.start);
+                self.map
+                    .insert(range.clone(), Location { file: top, shift });
+                places.push((range.clone(), length));
+                length += range.end - range.start;
+                self.open_length = Some(length);
+            } else {
+                return Err(io::Error::other("the image's disk is too fragmented"));
+            }
+        }
+        Ok(places)
     }
 
     /// Splits `whole` into ascending pieces that each have one location, or none if they were never written.
@@ -196,65 +226,50 @@ impl LayeredDisk {
     }
 }
 
+/// A flush does nothing: an unsealed delta is thrown away after a crash, so only sealing needs to sync.
 impl Disk for LayeredDisk {
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
-        let whole = range_within(offset, buffer.len() as u64, SIZE)?;
-        for (range, location) in self.pieces(&whole) {
-            let part = &mut buffer[buffer_range(&whole, &range)];
+    fn read(&self, offset: u64, buffers: &Buffers, wait: Wait) -> io::Result<()> {
+        let whole = range_within(offset, buffers.len() as u64, SIZE)?;
+        let pieces = lock(&self.index).pieces(&whole);
+        for (range, location) in pieces {
+            let part = buffers.part(buffer_range(&whole, &range));
             match location {
                 Some(Location { file, shift }) => {
-                    self.files[file].read_exact_at(part, range.start.wrapping_add(shift))?
+                    part.read_from(&self.files[file], range.start.wrapping_add(shift), wait)?
                 }
-                None => part.fill(0),
+                None => part.fill_with_zeros(),
             }
         }
         Ok(())
     }
 
-    fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
-        let mut length = self.open_length.ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
-        let top = self.files.len() - 1;
-        let whole = range_within(offset, data.len() as u64, SIZE)?;
-        // A piece that the open delta already has is overwritten there, and any other is appended to it.
-        for (range, location) in self.pieces(&whole) {
-            let part = &data[buffer_range(&whole, &range)];
-            if let Some(Location { shift, .. }) = location.filter(|location| location.file == top) {
-                self.files[top].write_all_at(part, range.start.wrapping_add(shift))?;
-            } else if self.map.len() < MAX_EXTENTS {
-                self.files[top].write_all_at(part, length)?;
-                self.map.insert(
-                    range.clone(),
-                    Location {
-                        file: top,
-                        shift: length.wrapping_sub(range.start),
-                    },
-                );
-                length += part.len() as u64;
-                self.open_length = Some(length);
-            } else {
-                return Err(io::Error::other("the image's disk is too fragmented"));
+    fn write(&self, offset: u64, buffers: &Buffers) -> io::Result<()> {
+        let top = self.files.len().saturating_sub(1);
+        let whole = range_within(offset, buffers.len() as u64, SIZE)?;
+        let places = lock(&self.index).allocate(&whole, top)?;
+        for (range, file_offset) in places {
+            let part = buffers.part(buffer_range(&whole, &range));
+            part.write_to(&self.files[top], file_offset)?;
+            if file_offset % WRITEBACK_STEP + part.len() as u64 >= WRITEBACK_STEP {
+                start_writeback(&self.files[top]);
             }
         }
         Ok(())
     }
 
-    /// Does nothing: an unsealed delta is thrown away after a crash, so only sealing needs to sync.
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn discard(&mut self, _offset: u64, _length: u64) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn seal(&mut self) -> io::Result<()> {
-        let table_offset = self
+    fn seal(&self) -> io::Result<()> {
+        let mut index = lock(&self.index);
+        let table_offset = index
             .open_length
             .take()
             .ok_or(io::ErrorKind::ReadOnlyFilesystem)?;
         let top = self.files.len() - 1;
         let mut tail = Vec::new();
-        for (range, location) in self.map.iter().filter(|(_, location)| location.file == top) {
+        for (range, location) in index
+            .map
+            .iter()
+            .filter(|(_, location)| location.file == top)
+        {
             let extent = Extent {
                 disk_offset: range.start.into(),
                 length: (range.end - range.start).into(),
@@ -295,12 +310,14 @@ mod tests {
     /// Returns a sealed delta on top of `below` that holds `writes`, each an offset and its data.
     fn build(below: &[File], writes: &[(u16, Vec<u8>)]) -> File {
         let file = tempfile::tempfile().unwrap();
-        let mut disk = LayeredDisk::new(copies(below), Some(file.try_clone().unwrap())).unwrap();
+        let disk = LayeredDisk::new(copies(below), Some(file.try_clone().unwrap())).unwrap();
+        let write =
+            |offset: u16, data: &[u8]| disk.write(offset.into(), &(&mut data.to_vec()[..]).into());
         for (offset, data) in writes {
-            disk.write((*offset).into(), data).unwrap();
+            write(*offset, data).unwrap();
         }
         disk.seal().unwrap();
-        assert!(disk.write(0, b"late").is_err());
+        assert!(write(0, b"late").is_err());
         file
     }
 
@@ -350,7 +367,9 @@ mod tests {
                 }
             }
             let mut seen = vec![0xff; 380 - from];
-            LayeredDisk::new(stack, None).unwrap().read(from as u64, &mut seen).unwrap();
+            let (first, second) = seen.split_at_mut((380 - from) / 3);
+            let buffers = Buffers(vec![first.into(), second.into()]);
+            LayeredDisk::new(stack, None).unwrap().read(from as u64, &buffers, Wait::Allowed).unwrap();
             prop_assert_eq!(&seen[..], &model[from..]);
         }
     }

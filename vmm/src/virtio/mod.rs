@@ -31,11 +31,9 @@ pub use worker::Worker;
 /// The guest's physical memory, mapped into this process.
 pub type Memory = vm_memory::GuestMemoryMmap;
 
-/// The mask of `VIRTIO_RING_F_EVENT_IDX`, with which each side says when it next wants a notification (2.7.7, 2.7.10).
-pub const FEATURE_EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
 /// The feature bits that every device offers (6).
 pub const COMMON_FEATURES: u64 =
-    1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | FEATURE_EVENT_IDX;
+    1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | 1 << VIRTIO_RING_F_EVENT_IDX;
 
 /// An error that a device cannot recover from. It ends the VM.
 #[derive(Debug, thiserror::Error)]
@@ -43,6 +41,9 @@ pub enum DeviceError {
     /// A queue's rings or descriptors are malformed.
     #[error("bad queue: {0}")]
     Queue(#[from] virtio_queue::Error),
+    /// A ring lies outside the guest's memory.
+    #[error("bad queue: {0}")]
+    Memory(#[from] vm_memory::GuestMemoryError),
     /// The driver, the file server or a snapshot broke the device's protocol.
     #[error("{0}")]
     Protocol(&'static str),
@@ -95,6 +96,11 @@ pub trait Device: Send {
     /// Does all the work that is possible without waiting for the driver. The worker calls it after every event, and
     /// then notifies the driver. `queues` has [`Description::queues`] elements.
     fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError>;
+
+    /// Completes the requests that other threads are working on. The worker calls it before it stops.
+    fn drain(&mut self, _queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
+        Ok(())
+    }
 
     /// Returns the state that a snapshot must hold besides the queues. Checkpoints store it, so its format is fixed.
     fn save(&self) -> serde_json::Value {

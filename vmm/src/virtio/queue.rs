@@ -2,10 +2,19 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{DescriptorChain, Queue, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress};
 
 use super::{DeviceError, Memory};
+
+/// The offsets of `idx` and `ring` in both the available ring (2.7.6) and the used ring (2.7.8).
+pub(super) const IDX_OFFSET: u64 = 2;
+pub(super) const RING_OFFSET: u64 = 4;
+const AVAILABLE_ELEMENT_SIZE: u64 = 2;
+const USED_ELEMENT_SIZE: u64 = 8;
 
 /// The largest queue that a device must handle. QEMU's virtio-mmio offers this size for every queue, and Linux takes
 /// what is offered.
@@ -23,14 +32,18 @@ pub struct Virtqueue {
     pub(super) kick: Arc<File>,
     memory: Arc<Memory>,
     interrupt: Interrupt,
-    /// Whether chains have been completed since the last call of [`Self::notify`].
-    has_new_used: bool,
+    /// The feature bits that the driver has accepted.
+    features: u64,
+    /// The index in the used ring at the last call of [`Self::notify`].
+    notified_until: u16,
 }
 
 impl Virtqueue {
-    /// Wraps `ring`, and fails unless it is ready and lies within guest memory.
+    /// Wraps `ring`, and fails unless it is ready and lies within guest memory. Its used ring goes on from where the
+    /// guest's memory says.
     pub fn new(
-        ring: Queue,
+        mut ring: Queue,
+        features: u64,
         memory: Arc<Memory>,
         kick: Arc<File>,
         interrupt: Interrupt,
@@ -38,13 +51,26 @@ impl Virtqueue {
         if !ring.is_valid(&*memory) {
             return Err(DeviceError::Protocol("a queue lies outside guest memory"));
         }
+        ring.set_event_idx(features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
+        ring.set_next_used(ring.used_idx(&*memory, Ordering::Acquire)?.0);
         Ok(Self {
+            notified_until: ring.next_used(),
             ring,
             kick,
             memory,
             interrupt,
-            has_new_used: false,
+            features,
         })
+    }
+
+    /// Returns whether the driver has accepted the feature with this bit number.
+    pub fn has_feature(&self, bit: u32) -> bool {
+        self.features & 1 << bit != 0
+    }
+
+    /// Returns how many chains the queue can hold.
+    pub fn size(&self) -> u16 {
+        self.ring.size()
     }
 
     /// Returns the index in the available ring at which a stopped device must resume.
@@ -69,18 +95,49 @@ impl Virtqueue {
 
     /// Puts a chain in the used ring, with the number of bytes that were written to it.
     pub fn complete(&mut self, chain: &Chain, written: usize) -> Result<(), DeviceError> {
-        self.has_new_used = true;
-        let written = written.try_into().unwrap_or(u32::MAX);
+        self.complete_together(&[(chain, written)])
+    }
+
+    /// Completes several chains, so that the driver sees all of them or none. `Queue` can only add one at a time.
+    pub fn complete_together(&mut self, chains: &[(&Chain, usize)]) -> Result<(), DeviceError> {
+        // `new` has checked that the whole ring is in memory, so these sums cannot overflow.
+        let used_ring = self.ring.used_ring();
+        let mut index = self.ring.next_used();
+        for (chain, written) in chains {
+            let element = [
+                chain.head_index().into(),
+                u32::try_from(*written).unwrap_or(u32::MAX),
+            ];
+            let offset = RING_OFFSET + USED_ELEMENT_SIZE * u64::from(index % self.size());
+            self.memory
+                .write_obj(element.map(u32::to_le), GuestAddress(used_ring + offset))?;
+            index = index.wrapping_add(1);
+        }
+        self.ring.set_next_used(index);
+        let address = GuestAddress(used_ring + IDX_OFFSET);
         Ok(self
-            .ring
-            .add_used(&*self.memory, chain.head_index(), written)?)
+            .memory
+            .store(index.to_le(), address, Ordering::Release)?)
     }
 
     /// Interrupts the driver if chains were completed and it has not suppressed notifications (2.7.7).
     pub fn notify(&mut self) -> Result<(), DeviceError> {
-        if std::mem::take(&mut self.has_new_used) && self.ring.needs_notification(&*self.memory)? {
-            (self.interrupt)();
+        let new = self.ring.next_used();
+        let old = std::mem::replace(&mut self.notified_until, new);
+        if new == old {
+            return Ok(());
         }
+        if self.ring.event_idx_enabled() {
+            // The driver must be able to see the new index before we read which one it waits for.
+            fence(Ordering::SeqCst);
+            let offset = RING_OFFSET + AVAILABLE_ELEMENT_SIZE * u64::from(self.size());
+            let address = GuestAddress(self.ring.avail_ring() + offset);
+            let used_event = u16::from_le(self.memory.load(address, Ordering::Relaxed)?);
+            if used_event.wrapping_sub(old) >= new.wrapping_sub(old) {
+                return Ok(());
+            }
+        }
+        (self.interrupt)();
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ use virtio_queue::desc::split::Descriptor;
 use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
+use super::queue::{IDX_OFFSET, RING_OFFSET};
 use super::{Device, DeviceError, Memory, Virtqueue};
 
 pub const MEMORY_SIZE: usize = 4 << 20;
@@ -132,10 +133,6 @@ struct QueueLayout {
     used: u64,
 }
 
-/// The offsets of `idx` and `ring` in both the available ring (2.7.6) and the used ring (2.7.8).
-const IDX_OFFSET: u64 = 2;
-const RING_OFFSET: u64 = 4;
-
 impl QueueLayout {
     fn of(queue: usize) -> Self {
         let table = 0x4000 * queue as u64;
@@ -154,6 +151,11 @@ impl QueueLayout {
 impl Driver {
     /// Creates `count` empty queues.
     pub fn new(count: usize) -> Self {
+        Self::with_features(count, 0)
+    }
+
+    /// Creates `count` empty queues, of a driver that has accepted these features.
+    pub fn with_features(count: usize, features: u64) -> Self {
         let memory = memory();
         let queue = |index| {
             let layout = QueueLayout::of(index);
@@ -165,7 +167,7 @@ impl Driver {
             ring.try_set_used_ring_address(GuestAddress(layout.used))
                 .unwrap();
             ring.set_ready(true);
-            Virtqueue::new(ring, memory.clone(), event(), Arc::new(|| ())).unwrap()
+            Virtqueue::new(ring, features, memory.clone(), event(), Arc::new(|| ())).unwrap()
         };
         let queues = (0..count).map(queue).collect();
         Self {
@@ -227,6 +229,11 @@ impl Driver {
     /// Lets the device process the queues once.
     pub fn run(&mut self, device: &mut dyn Device) -> Result<(), DeviceError> {
         device.process(&mut self.queues)
+    }
+
+    /// Waits for the device to complete the requests that it has in flight.
+    pub fn drain(&mut self, device: &mut dyn Device) {
+        device.drain(&mut self.queues).unwrap();
     }
 
     /// Returns what the device wrote to the next chain that it completed, which [`Self::offer`] must have made.

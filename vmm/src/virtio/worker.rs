@@ -73,7 +73,8 @@ fn serve(
         })
         .map_err(io::Error::from)?;
         if ready.iter().any(|event| event.data.u64() == STOP_TOKEN) {
-            return Ok(());
+            device.drain(queues)?;
+            return queues.iter_mut().try_for_each(Virtqueue::notify);
         }
     }
 }

@@ -1,0 +1,118 @@
+//! The slot for a block device's disk, which the runner fills, and what the runner learns of that disk's troubles.
+
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::disk::Disk;
+use crate::lock;
+
+/// How much room is set aside for when the host's disk is full. It is enough for a container that writes little to
+/// complete its syncs.
+const RESERVE_BYTES: u64 = 1 << 20;
+
+/// Whether the host's disk takes the guest's writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HostDisk {
+    #[default]
+    HasRoom,
+    /// The device holds writes back, and tries them again.
+    Full,
+}
+
+/// A handle on the slot. An empty drive reads as zeros.
+#[derive(Clone, Default)]
+pub struct Drive(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    disk: Option<Arc<dyn Disk>>,
+    host_disk: HostDisk,
+    listener: Option<Box<dyn Fn(HostDisk) + Send>>,
+    reserve: Option<File>,
+    is_reserve_filled: bool,
+    first_failure: Option<String>,
+}
+
+impl Drive {
+    /// Makes `disk` the one that later requests go to.
+    pub fn insert(&self, disk: impl Disk + 'static) {
+        lock(&self.0).disk = Some(Arc::new(disk));
+    }
+
+    /// Empties the drive, and returns what it had.
+    pub fn eject(&self) -> Option<Arc<dyn Disk>> {
+        lock(&self.0).disk.take()
+    }
+
+    pub fn disk(&self) -> Option<Arc<dyn Disk>> {
+        lock(&self.0).disk.clone()
+    }
+
+    /// Has writes held while the host's disk is full, and `listener` told of each change. It is told at once if the
+    /// disk is full now. A drive with no listener fails such writes, after which the guest's file system is unusable.
+    pub fn hold_writes_when_full(&self, listener: impl Fn(HostDisk) + Send + 'static) {
+        let mut state = lock(&self.0);
+        if state.host_disk == HostDisk::Full {
+            listener(HostDisk::Full);
+        }
+        state.listener = Some(Box::new(listener));
+    }
+
+    pub fn host_disk(&self) -> HostDisk {
+        lock(&self.0).host_disk
+    }
+
+    /// Returns the error of the first write or flush that failed.
+    pub fn first_failure(&self) -> Option<String> {
+        lock(&self.0).first_failure.clone()
+    }
+
+    /// Takes an empty file beside the disk, in which [`refill_reserve`](Self::refill_reserve) sets room aside.
+    pub fn set_reserve(&self, file: File) {
+        lock(&self.0).reserve = Some(file);
+    }
+
+    /// Sets room aside, if it has been used up and the host has some again.
+    pub fn refill_reserve(&self) {
+        let mut state = lock(&self.0);
+        if let Some(file) = &state.reserve
+            && !state.is_reserve_filled
+            && state.host_disk == HostDisk::HasRoom
+        {
+            state.is_reserve_filled =
+                fallocate(file, FallocateFlags::empty(), 0, RESERVE_BYTES).is_ok();
+        }
+    }
+
+    /// Gives the reserve back to the host, and returns whether there was any.
+    pub(super) fn release_reserve(&self) -> bool {
+        let mut state = lock(&self.0);
+        std::mem::take(&mut state.is_reserve_filled)
+            && state
+                .reserve
+                .as_ref()
+                .is_some_and(|file| file.set_len(0).is_ok())
+    }
+
+    pub(super) fn holds_writes(&self) -> bool {
+        lock(&self.0).listener.is_some()
+    }
+
+    pub(super) fn set_host_disk(&self, now: HostDisk) {
+        let mut state = lock(&self.0);
+        if std::mem::replace(&mut state.host_disk, now) != now
+            && let Some(listener) = &state.listener
+        {
+            listener(now);
+        }
+    }
+
+    pub(super) fn record_failure(&self, error: &io::Error) {
+        lock(&self.0)
+            .first_failure
+            .get_or_insert_with(|| error.to_string());
+    }
+}
