@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use crate::network::MTU;
 
 /// The length of an Ethernet header with a VLAN tag, under its name in Linux.
-const VLAN_ETH_HLEN: usize = 18;
+pub const VLAN_ETH_HLEN: usize = 18;
 /// The length of the longest Ethernet frame.
 pub const MAX_FRAME: usize = MTU as usize + VLAN_ETH_HLEN;
 const PREFIX_LENGTH: usize = size_of::<u32>();
@@ -61,6 +61,20 @@ impl Inbox {
 
     /// Returns the next frame, if all of it has arrived.
     pub fn receive(&mut self) -> io::Result<Option<&[u8]>> {
+        let Some(frame) = self.next_frame()? else {
+            return Ok(None);
+        };
+        self.unread.start = frame.end;
+        Ok(Some(&self.buffer[frame]))
+    }
+
+    /// Does as [`receive`](Self::receive), but leaves the frame to be returned again.
+    pub fn peek(&mut self) -> io::Result<Option<&[u8]>> {
+        Ok(self.next_frame()?.map(|frame| &self.buffer[frame]))
+    }
+
+    /// Reads until the buffer has a whole frame or the socket is empty, and returns where that frame is.
+    fn next_frame(&mut self) -> io::Result<Option<Range<usize>>> {
         loop {
             if let Some((prefix, rest)) = self.buffer[self.unread.clone()].split_first_chunk() {
                 let length = u32::from_be_bytes(*prefix) as usize;
@@ -71,10 +85,8 @@ impl Inbox {
                     ));
                 }
                 if length <= rest.len() {
-                    self.unread.start += PREFIX_LENGTH + length;
-                    return Ok(Some(
-                        &self.buffer[self.unread.start - length..self.unread.start],
-                    ));
+                    let start = self.unread.start + PREFIX_LENGTH;
+                    return Ok(Some(start..start + length));
                 }
             }
             self.buffer.copy_within(self.unread.clone(), 0);

@@ -12,7 +12,7 @@ use virtio_queue::{Queue, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
 use super::balloon::Balloon;
-use super::block::Block;
+use super::block::{Block, Drive};
 use super::fs::{FileServerSlot, FileSystem};
 use super::mmio::Transport;
 use super::net::Net;
@@ -35,10 +35,10 @@ fn event() -> anyhow::Result<Arc<File>> {
     Ok(Arc::new(eventfd(0, EventfdFlags::NONBLOCK)?.into()))
 }
 
-fn block(disk: impl Disk + 'static) -> Arc<Mutex<dyn Device>> {
-    Arc::new(Mutex::new(Block::new(Arc::new(Mutex::new(Some(
-        Box::new(disk),
-    ))))))
+fn block(disk: impl Disk + 'static) -> anyhow::Result<Arc<Mutex<dyn Device>>> {
+    let drive = Drive::default();
+    drive.insert(disk);
+    Ok(Arc::new(Mutex::new(Block::new(drive)?)))
 }
 
 /// Creates the device that `choice` selects. If it has a socket on the host's side, that is `host`.
@@ -48,9 +48,9 @@ fn device(choice: u8, host: UnixStream) -> anyhow::Result<Arc<Mutex<dyn Device>>
         0 => {
             let file = file()?;
             file.set_len(1 << 20)?;
-            block(FlatDisk::new(file)?)
+            block(FlatDisk::new(file)?)?
         }
-        1 => block(LayeredDisk::new(Vec::new(), Some(file()?))?),
+        1 => block(LayeredDisk::new(Vec::new(), Some(file()?))?)?,
         2 => {
             let muxer = VsockMuxer::new()?;
             muxer.listen(0, drop);
@@ -68,7 +68,7 @@ fn device(choice: u8, host: UnixStream) -> anyhow::Result<Arc<Mutex<dyn Device>>
 }
 
 /// Creates a queue of four descriptors, in its own part of the start of memory.
-fn queue(index: usize, memory: &Arc<Memory>) -> anyhow::Result<Virtqueue> {
+fn queue(index: usize, features: u64, memory: &Arc<Memory>) -> anyhow::Result<Virtqueue> {
     let mut ring = Queue::new(4)?;
     let at = |offset| GuestAddress(QUEUE_STRIDE * index as u64 + offset);
     ring.try_set_desc_table_address(at(0))?;
@@ -77,6 +77,7 @@ fn queue(index: usize, memory: &Arc<Memory>) -> anyhow::Result<Virtqueue> {
     ring.set_ready(true);
     Ok(Virtqueue::new(
         ring,
+        features,
         memory.clone(),
         event()?,
         Arc::new(|| ()),
@@ -127,14 +128,16 @@ fn fuzz_queues(
     mut host: UnixStream,
     input: &[u8],
 ) -> anyhow::Result<()> {
-    let mut queues = (0..device.describe().queues)
-        .map(|index| queue(index, memory))
+    let description = device.describe();
+    let mut queues = (0..description.queues)
+        .map(|index| queue(index, description.features, memory))
         .collect::<Result<Vec<_>, _>>()?;
     for round in input.chunks(ROUND_SIZE).take(MAX_ROUNDS) {
         memory.write_slice(round, GuestAddress(0))?;
         // This fails for a device without a socket, which has dropped the other end.
         let _ = host.write_all(round.get(ROUND_SIZE - HOST_BYTES..).unwrap_or_default());
         if device.process(&mut queues).is_err()
+            || device.drain(&mut queues).is_err()
             || queues.iter_mut().try_for_each(Virtqueue::notify).is_err()
         {
             break;

@@ -14,9 +14,7 @@ use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_
 use virtio_bindings::virtio_mmio::*;
 use virtio_queue::{Queue, QueueState, QueueT};
 
-use super::{
-    Description, Device, DeviceError, FEATURE_EVENT_IDX, Interrupt, Memory, Virtqueue, Worker,
-};
+use super::{Description, Device, DeviceError, Interrupt, Memory, Virtqueue, Worker};
 use crate::lock;
 use crate::machine::Termination;
 
@@ -147,6 +145,11 @@ impl Transport {
             VIRTIO_MMIO_QUEUE_READY => queue.is_some_and(Queue::ready).into(),
             VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status.load(Ordering::SeqCst),
             VIRTIO_MMIO_STATUS => self.registers.status,
+            // No device has a shared memory region, and one that does not exist reads as all ones.
+            VIRTIO_MMIO_SHM_LEN_LOW
+            | VIRTIO_MMIO_SHM_LEN_HIGH
+            | VIRTIO_MMIO_SHM_BASE_LOW
+            | VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             _ => 0,
         };
         data.fill(0);
@@ -290,10 +293,9 @@ impl Transport {
     /// Starts the worker. It gets copies of the queues, so later writes to their registers cannot move them.
     fn activate(&mut self) -> Result<(), DeviceError> {
         let live = |(queue, kick): (&Queue, &Arc<File>)| {
-            let mut ring = Queue::try_from(queue.state())?;
-            ring.set_event_idx(self.registers.driver_features & FEATURE_EVENT_IDX != 0);
             Virtqueue::new(
-                ring,
+                Queue::try_from(queue.state())?,
+                self.registers.driver_features,
                 self.memory.clone(),
                 kick.clone(),
                 self.interrupt.clone(),
@@ -343,7 +345,7 @@ mod tests {
 
     fn transport(which: u8) -> Transport {
         let device: Arc<Mutex<dyn Device>> = match which {
-            0 => Arc::new(Mutex::new(Block::new(Arc::default()))),
+            0 => Arc::new(Mutex::new(Block::new(Default::default()).unwrap())),
             1 => Arc::new(Mutex::new(Vsock::new(
                 VsockMuxer::new().unwrap(),
                 Default::default(),
@@ -366,6 +368,13 @@ mod tests {
         let mut data = [0; 4];
         transport.read(offset, &mut data);
         u32::from_le_bytes(data)
+    }
+
+    #[test]
+    fn an_absent_shared_memory_region_has_a_length_of_all_ones() {
+        let block = transport(0);
+        let halves = [VIRTIO_MMIO_SHM_LEN_LOW, VIRTIO_MMIO_SHM_LEN_HIGH];
+        assert_eq!(halves.map(|half| get(&block, half)), [u32::MAX; 2]);
     }
 
     #[test]
