@@ -12,14 +12,15 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap};
-use vm_memory::{GuestAddress, GuestMemory, GuestMemoryRegion, VolatileSlice};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use vm_memory::{
+    GuestAddress, GuestMemory, GuestMemoryRegion, GuestRegionMmap, MmapRegion, VolatileSlice,
+};
 
 use super::architecture;
+use crate::sparse::{self, PAGE_SIZE};
 use crate::virtio::Memory;
 
-/// The size of a page, on the host and in the guest.
-pub const PAGE_SIZE: usize = 4096;
 /// The unit in which a snapshot holds memory, which is one huge page. Every region is a whole number of chunks.
 const CHUNK_SIZE: usize = 2 << 20;
 /// Where memory starts in a snapshot file. The machine's state and the working set come before it.
@@ -54,18 +55,13 @@ fn offset_of(chunk: usize) -> u64 {
 impl Ram {
     /// Maps anonymous memory, which takes room on the host only once it is touched.
     pub fn new(mebibytes: u32) -> anyhow::Result<Self> {
-        let memory = Memory::from_ranges(&architecture::memory_ranges((mebibytes as usize) << 20))?;
-        for region in memory.iter() {
-            // Huge pages save most of the faults of a boot, but the VM works without them.
-            // SAFETY: this advice changes no content.
-            let advised =
-                unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxHugepage) };
-            if let Err(error) = advised {
-                tracing::debug!(%error, "the guest's memory gets no transparent huge pages");
-            }
+        let mut regions = Vec::new();
+        for (address, size) in architecture::memory_ranges((mebibytes as usize) << 20) {
+            let region = GuestRegionMmap::new(map_aligned(size)?, address);
+            regions.push(region.context("the memory is too large")?);
         }
         Ok(Self {
-            memory: Arc::new(memory),
+            memory: Arc::new(Memory::from_regions(regions)?),
             snapshot_chunks: Chunks::new(),
         })
     }
@@ -156,7 +152,8 @@ impl Ram {
                 || page_states(pagemap, &chunk)? != [PageState::Untouched; CHUNK_SIZE / PAGE_SIZE]
             {
                 chunk.copy_to(&mut bytes[..]);
-                if write_sparsely(file, &bytes, offset_of(number))? {
+                for (offset, pages) in sparse::nonzero_pages(&bytes) {
+                    file.write_all_at(pages, offset_of(number) + offset)?;
                     saved.insert(number);
                 }
             }
@@ -192,22 +189,27 @@ fn page_states(
     }))
 }
 
-/// Writes `bytes` at `offset`, with holes for pages of zeros, and returns whether any page had data.
-fn write_sparsely(file: &File, bytes: &[u8], mut offset: u64) -> io::Result<bool> {
-    let is_zero = |page: &[u8; PAGE_SIZE]| *page == [0; PAGE_SIZE];
-    let mut has_data = false;
-    for run in bytes
-        .as_chunks()
-        .0
-        .chunk_by(|one, next| is_zero(one) == is_zero(next))
-    {
-        if !is_zero(&run[0]) {
-            file.write_all_at(run.as_flattened(), offset)?;
-            has_data = true;
-        }
-        offset += size_of_val(run) as u64;
+/// Maps `size` bytes of anonymous memory at a multiple of the huge page size. KVM can give the guest a huge page only
+/// where its address and ours are aligned alike, and Linux aligns a mapping by itself only since 6.7. The mapping lasts
+/// as long as the process.
+fn map_aligned(size: usize) -> anyhow::Result<MmapRegion> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+    // SAFETY: a new mapping at an address of the kernel's choice replaces nothing.
+    let start = unsafe { mmap_anonymous(std::ptr::null_mut(), size + CHUNK_SIZE, access, flags) }?;
+    let aligned = start.map_addr(|address| address.next_multiple_of(CHUNK_SIZE));
+    // Huge pages save most of the faults of a boot, but the VM works without them.
+    // SAFETY: this advice changes no content.
+    if let Err(error) = unsafe { madvise(aligned, size, Advice::LinuxHugepage) } {
+        tracing::debug!(%error, "the guest's memory gets no transparent huge pages");
     }
-    Ok(has_data)
+    let (access, flags) = (access.bits().cast_signed(), flags.bits().cast_signed());
+    // SAFETY: the range lies within the mapping, which is never unmapped.
+    Ok(
+        unsafe {
+            MmapRegion::build_raw(aligned.cast(), size, access, flags | libc::MAP_ANONYMOUS)
+        }?,
+    )
 }
 
 #[cfg(test)]
@@ -273,6 +275,16 @@ mod tests {
         assert!(pages.contains(&(ABOVE_THE_GAP.0 & !0xfff, PageState::Shared)));
         pages.retain(|(_, page)| *page == PageState::Private);
         assert!(pages == [(0x1000, PageState::Private)]);
+    }
+
+    #[test]
+    fn each_region_is_aligned_for_huge_pages() {
+        for mebibytes in [258, MEBIBYTES] {
+            for region in Ram::new(mebibytes).unwrap().memory.iter() {
+                assert_eq!(region.as_ptr().addr() % CHUNK_SIZE, 0);
+                assert_eq!(region.start_addr().0 % CHUNK_SIZE as u64, 0);
+            }
+        }
     }
 
     #[test]

@@ -44,9 +44,21 @@ pub fn check() -> Result<(), Unusable> {
         return Err(Unusable::NoHardware);
     }
     let kvm = Kvm::new().map_err(|error| Unusable::Device(error.into()))?;
-    kvm.create_vm()
+    retry_if_interrupted(|| kvm.create_vm())
         .map(drop)
         .map_err(|error| Unusable::Refused(error.into()))
+}
+
+/// `KVM_CREATE_VM` locks all of the process's mappings, and gives up with `EINTR` if a signal is pending meanwhile.
+fn retry_if_interrupted<T>(
+    mut call: impl FnMut() -> Result<T, kvm_ioctls::Error>,
+) -> Result<T, kvm_ioctls::Error> {
+    loop {
+        match call() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            outcome => return outcome,
+        }
+    }
 }
 
 /// Returns a string that identifies the host's CPU model and the features that KVM offers of it. The daemon keys its
@@ -63,6 +75,7 @@ struct HostFiles {
     kvm: Kvm,
     /// `/proc/self/pagemap`. Only snapshots need it, so a failure to open it is reported when one is made.
     pagemap: io::Result<File>,
+    tsc: architecture::HostTsc,
 }
 
 impl HostFiles {
@@ -112,15 +125,13 @@ impl Machine for Vm {
 }
 
 /// Opens what the jail will forbid, and returns the function that boots or restores the VM inside the jail.
-pub(crate) fn prepare(config: &MachineConfig, parts: Parts) -> anyhow::Result<Launch> {
+pub(crate) fn prepare(config: &MachineConfig, mut parts: Parts) -> anyhow::Result<Launch> {
     let host = HostFiles {
         kvm: Kvm::new().context("open /dev/kvm")?,
         pagemap: File::open("/proc/self/pagemap"),
+        tsc: architecture::HostTsc::find(),
     };
-    let snapshot = match &config.snapshot {
-        Some(path) => Some(File::open(path).with_context(|| format!("open {}", path.display()))?),
-        None => None,
-    };
+    let snapshot = parts.snapshot.take().map(|snapshot| snapshot.file);
     let config = config.clone();
     Ok(Box::new(move || {
         let vm = match snapshot {
@@ -136,7 +147,7 @@ pub(crate) fn prepare(config: &MachineConfig, parts: Parts) -> anyhow::Result<La
 /// Creates a VM with its memory, interrupt controller and devices, but no vCPUs. A device's slot is its position in the
 /// list, and a snapshot can be restored only into the same list.
 fn assemble(kvm: &Kvm, ram: &Ram, parts: &mut Parts) -> anyhow::Result<(VmFd, Arc<Bus>)> {
-    let vm = kvm.create_vm().context("create a VM")?;
+    let vm = retry_if_interrupted(|| kvm.create_vm()).context("create a VM")?;
     ram.register_with(&vm).context("give the VM its memory")?;
     architecture::add_interrupt_controller(&vm).context("create the interrupt controller")?;
     let mut devices = std::mem::take(&mut parts.devices);
@@ -162,7 +173,7 @@ fn boot(host: HostFiles, config: &MachineConfig, mut parts: Parts) -> anyhow::Re
         config.cpus,
     )
     .context("load the kernel")?;
-    let vcpus = architecture::create_vcpus(&host.kvm, &vm_fd, config.cpus, entry)
+    let vcpus = architecture::create_vcpus(&host.kvm, &vm_fd, config.cpus, host.tsc, entry)
         .context("create the vCPUs")?;
     let vcpus = Vcpus::start(vcpus, &bus, &parts.termination).context("start the vCPUs")?;
     vcpus.set_paused(false);
@@ -173,4 +184,17 @@ fn boot(host: HostFiles, config: &MachineConfig, mut parts: Parts) -> anyhow::Re
         vm_fd,
         ram,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_interrupted_call_is_made_again() {
+        let mut errors = [libc::EINTR, libc::EINTR, libc::EBUSY, 0].into_iter();
+        let outcome =
+            retry_if_interrupted::<()>(|| Err(kvm_ioctls::Error::new(errors.next().unwrap())));
+        assert_eq!(outcome.unwrap_err().errno(), libc::EBUSY);
+    }
 }

@@ -20,7 +20,7 @@ use super::architecture::{Chipset, Processor, VcpuState};
 use super::memory::{Chunks, Ram};
 use super::vcpu::Vcpus;
 use super::{HostFiles, Vm, assemble, bus, working_set};
-use crate::machine::{MachineConfig, Parts};
+use crate::machine::{MachineConfig, Parts, check_saved_size};
 
 /// The version of the format. Any change to what is saved, or to what it means, must raise it.
 const FORMAT: u32 = 1;
@@ -69,7 +69,7 @@ pub(super) fn restore(
     mut parts: Parts,
     file: &File,
 ) -> anyhow::Result<Vm> {
-    let format: u32 = frame::receive(file).context("it is damaged")?;
+    let format: u32 = frame::receive(file).context("it is damaged, or was not made under KVM")?;
     ensure!(
         format == FORMAT,
         "it has format {format}, and this release reads {FORMAT}"
@@ -79,27 +79,21 @@ pub(super) fn restore(
         Processor::of_host(&host.kvm)?.can_replace(&state.processor),
         "it was made on another kind of CPU"
     );
-    ensure!(
-        state.memory_mib >= config.memory_mib && state.vcpus.len() >= config.cpus.into(),
-        "its VM has {} MiB and {} CPUs, and {} MiB and {} are needed now",
-        state.memory_mib,
-        state.vcpus.len(),
-        config.memory_mib,
-        config.cpus
-    );
+    check_saved_size(config, state.memory_mib, state.vcpus.len())?;
 
     let ram = Ram::from_snapshot(state.memory_mib, file, state.chunks).context("map its memory")?;
     let (vm_fd, bus) = assemble(&host.kvm, &ram, &mut parts)?;
     bus.restore(state.devices)?;
     // Creating a vCPU sets its TSC, so all are created before any is restored: KVM then keeps their TSCs in step.
-    let vcpus = (0..state.vcpus.len() as u64)
+    let mut vcpus = (0..state.vcpus.len() as u64)
         .map(|id| vm_fd.create_vcpu(id))
         .collect::<Result<Vec<_>, _>>()?;
-    if let Some(vcpu) = vcpus.first() {
-        working_set::prefault(&ram, vcpu, file);
-    }
     for (vcpu, saved) in vcpus.iter().zip(&state.vcpus) {
-        saved.restore(vcpu).context("set up a vCPU")?;
+        saved.restore_cpuid(vcpu).context("set up a vCPU")?;
+    }
+    working_set::prefault(&ram, &mut vcpus, file);
+    for (index, (vcpu, saved)) in vcpus.iter().zip(&state.vcpus).enumerate() {
+        saved.restore(vcpu, index).context("set up a vCPU")?;
     }
     state
         .chipset

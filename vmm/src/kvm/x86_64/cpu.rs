@@ -29,9 +29,11 @@ pub fn create_vcpus(
     kvm: &Kvm,
     vm: &VmFd,
     count: u8,
+    tsc: cpuid::HostTsc,
     entry: GuestAddress,
 ) -> anyhow::Result<Vec<VcpuFd>> {
-    let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+    let mut supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+    cpuid::remove_unusable(supported.as_mut_slice(), tsc);
     let msr = |index, data| kvm_msr_entry {
         index,
         data,

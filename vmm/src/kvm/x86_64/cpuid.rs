@@ -15,6 +15,7 @@ const LEAF_EXTENDED_TOPOLOGY: u32 = 0xb;
 pub const LEAF_XSAVE: u32 = 0xd;
 const LEAF_EXTENDED_TOPOLOGY_V2: u32 = 0x1f;
 pub const LEAF_EXTENDED_FEATURES: u32 = 0x8000_0001;
+const LEAF_POWER_MANAGEMENT: u32 = 0x8000_0007;
 const LEAF_AMD_SIZE_IDENTIFIERS: u32 = 0x8000_0008;
 const LEAF_AMD_CACHE_TOPOLOGY: u32 = 0x8000_001d;
 const LEAF_AMD_PROCESSOR_TOPOLOGY: u32 = 0x8000_001e;
@@ -28,6 +29,12 @@ const CPUID_HTT: u32 = 1 << 28;
 /// The bit of ECX in `LEAF_EXTENDED_FEATURES` for AMD-V.
 const CPUID_SVM: u32 = 1 << 2;
 
+/// The bit of EDX in `LEAF_POWER_MANAGEMENT` for a TSC that runs at one rate whatever the CPU does.
+const CPUID_INVARIANT_TSC: u32 = 1 << 8;
+// The two state components of AMX, as bits of EAX in the first subleaf of `LEAF_XSAVE`.
+const XFEATURE_XTILE_CFG: u32 = 1 << 17;
+const XFEATURE_XTILE_DATA: u32 = 1 << 18;
+
 // The level types of `LEAF_EXTENDED_TOPOLOGY`.
 const LEVEL_TYPE_SMT: u32 = 1;
 const LEVEL_TYPE_CORE: u32 = 2;
@@ -36,6 +43,47 @@ const LEVEL_TYPE_CORE: u32 = 2;
 pub fn has_hardware_virtualization() -> bool {
     __cpuid(LEAF_FEATURES).ecx & CPUID_VMX != 0
         || __cpuid(LEAF_EXTENDED_FEATURES).ecx & CPUID_SVM != 0
+}
+
+/// Whether the host's kernel trusts its TSC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostTsc {
+    Stable,
+    Unstable,
+}
+
+impl HostTsc {
+    /// Linux stops offering the TSC as a clock source once it has found it unstable.
+    pub fn find() -> Self {
+        let sources = "/sys/devices/system/clocksource/clocksource0/available_clocksource";
+        Self::among(&std::fs::read_to_string(sources).unwrap_or_default())
+    }
+
+    fn among(clock_sources: &str) -> Self {
+        if clock_sources.split_whitespace().any(|name| name == "tsc") {
+            Self::Stable
+        } else {
+            Self::Unstable
+        }
+    }
+}
+
+/// Takes out of KVM's supported leaves what a guest could not in fact use.
+pub fn remove_unusable(supported: &mut [kvm_cpuid_entry2], tsc: HostTsc) {
+    for leaf in supported {
+        match (leaf.function, leaf.index) {
+            // Linux 5.17 to 6.3 offer the first without the second, which needs a permission. A guest that enables
+            // only one gets a fault.
+            (LEAF_XSAVE, 0) if leaf.eax & XFEATURE_XTILE_DATA == 0 => {
+                leaf.eax &= !XFEATURE_XTILE_CFG
+            }
+            // KVM passes on what the CPU claims. With this bit the guest would prefer the TSC to kvmclock.
+            (LEAF_POWER_MANAGEMENT, _) if tsc == HostTsc::Unstable => {
+                leaf.edx &= !CPUID_INVARIANT_TSC
+            }
+            _ => {}
+        }
+    }
 }
 
 /// Returns the leaves for one vCPU. They have the features that KVM supports, without nested virtualization and
@@ -108,4 +156,38 @@ fn set_cache_sharing(leaf: &mut kvm_cpuid_entry2, cores: u32) {
         0
     };
     leaf.eax = leaf.eax & 0x3fff | other_sharers << 14 | other_cores << 26;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn usable(function: u32, eax: u32, edx: u32, tsc: HostTsc) -> (u32, u32) {
+        let mut leaves = [kvm_cpuid_entry2 {
+            function,
+            eax,
+            edx,
+            ..Default::default()
+        }];
+        remove_unusable(&mut leaves, tsc);
+        (leaves[0].eax, leaves[0].edx)
+    }
+
+    #[test]
+    fn the_tile_configuration_is_offered_only_with_the_tile_data() {
+        assert_eq!(usable(LEAF_XSAVE, 0x2_02e7, 0, HostTsc::Stable), (0x2e7, 0));
+        assert_eq!(
+            usable(LEAF_XSAVE, 0x6_02e7, 0, HostTsc::Stable),
+            (0x6_02e7, 0)
+        );
+    }
+
+    #[test]
+    fn the_tsc_is_invariant_only_if_the_host_trusts_its_own() {
+        let on_host_with =
+            |sources| usable(LEAF_POWER_MANAGEMENT, 0, 0x100, HostTsc::among(sources)).1;
+        assert_eq!(on_host_with("kvm-clock tsc acpi_pm \n"), 0x100);
+        assert_eq!(on_host_with("hpet acpi_pm \n"), 0);
+        assert_eq!(on_host_with("hyperv_clocksource_tsc_page \n"), 0);
+    }
 }

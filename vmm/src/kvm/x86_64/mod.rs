@@ -13,7 +13,7 @@ use vm_memory::GuestAddress;
 
 pub use boot::load_system;
 pub use cpu::create_vcpus;
-pub use cpuid::has_hardware_virtualization;
+pub use cpuid::{HostTsc, has_hardware_virtualization};
 pub use state::{Chipset, Processor, VcpuState};
 
 /// The first I/O port of COM1, which is the guest's `ttyS0`.

@@ -167,6 +167,18 @@ fn read_msrs(vcpu: &VcpuFd, mut indices: &[u32]) -> anyhow::Result<Vec<(u32, u64
     Ok(found)
 }
 
+/// Returns a write of the TSC that is far from both zero and the saved value, to precede the write of that.
+///
+/// KVM takes a write that is within a second of the previous one as a wish to match it, and ignores the value. Before
+/// Linux 6.7 a vCPU's creation counted as a write of zero, so the TSC of a guest that had run for less than a second,
+/// as a template's has, went back.
+fn distant_tsc(saved: &[(u32, u64)]) -> Option<(u32, u64)> {
+    /// Several minutes, at any CPU's rate.
+    const DISTANCE: u64 = 1 << 40;
+    let (index, tsc) = saved.iter().find(|(index, _)| *index == MSR_IA32_TSC)?;
+    Some((*index, tsc.wrapping_add(DISTANCE)))
+}
+
 impl VcpuState {
     /// Reads the state of a paused vCPU. The order matters: `KVM_GET_MP_STATE` takes in pending INIT and SIPI signals,
     /// so it comes first, and any read may change the events, so they come last.
@@ -203,10 +215,14 @@ impl VcpuState {
         Ok(state)
     }
 
-    /// Writes the state to a new vCPU. The order matters: `sregs` has the APIC's base address, the APIC's timer mode
+    /// Gives a new vCPU its CPUID, which has to precede all else.
+    pub fn restore_cpuid(&self, vcpu: &VcpuFd) -> anyhow::Result<()> {
+        Ok(vcpu.set_cpuid2(&CpuId::from_entries(&self.cpuid)?)?)
+    }
+
+    /// Writes the rest of the state to the new vCPU with this `index`, after those before it. The order matters: `sregs` has the APIC's base address, the APIC's timer mode
     /// decides whether a TSC deadline is accepted, and the events come last.
-    pub fn restore(&self, vcpu: &VcpuFd) -> anyhow::Result<()> {
-        vcpu.set_cpuid2(&CpuId::from_entries(&self.cpuid)?)?;
+    pub fn restore(&self, vcpu: &VcpuFd, index: usize) -> anyhow::Result<()> {
         if vcpu.get_tsc_khz()? != self.tsc_khz {
             vcpu.set_tsc_khz(self.tsc_khz)
                 .context("keep the rate of the time stamp counter")?;
@@ -219,6 +235,9 @@ impl VcpuState {
         vcpu.set_xcrs(&self.xcrs)?;
         vcpu.set_debug_regs(&self.debug_regs)?;
         vcpu.set_lapic(&self.lapic)?;
+        if index == 0 {
+            vcpu.set_msrs(&msr_list(distant_tsc(&self.msrs))?)?;
+        }
         self.restore_msrs(vcpu)?;
         Ok(vcpu.set_vcpu_events(&self.vcpu_events)?)
     }
@@ -246,6 +265,15 @@ impl VcpuState {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_write_of_a_young_guests_tsc_is_within_a_second_of_the_one_before() {
+        const SECOND_AT_6_GHZ: u64 = 6_000_000_000;
+        let saved = 400_000_000;
+        let (index, first) = distant_tsc(&[(0x1b, 1), (MSR_IA32_TSC, saved)]).unwrap();
+        assert_eq!(index, MSR_IA32_TSC);
+        assert!(first > SECOND_AT_6_GHZ && first.abs_diff(saved) > SECOND_AT_6_GHZ);
+    }
 
     #[test]
     fn a_processor_replaces_only_its_own_model_with_no_feature_lost() {
