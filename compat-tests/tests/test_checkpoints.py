@@ -53,7 +53,6 @@ def start(container, name):
     return container.docker.api.post(f"{container.route}/start", checkpoint=name)
 
 
-@pytest.mark.kvm
 @pytest.mark.smoke
 def test_counter_in_memory_goes_on_after_a_daemon_restart_with_io_in_flight(new_daemon):
     daemon = new_daemon(config="[start]\npool-size = 0")
@@ -78,7 +77,6 @@ def test_counter_in_memory_goes_on_after_a_daemon_restart_with_io_in_flight(new_
     await_more(container)
 
 
-@pytest.mark.kvm
 def test_container_left_running_can_be_taken_back_again_and_again(docker):
     container = docker.start("busybox", "sh", "-c", COUNTER)
     await_more(container)
@@ -98,7 +96,6 @@ def test_container_left_running_can_be_taken_back_again_and_again(docker):
     assert "checkpoint" in [event["Action"] for event in container.events()]
 
 
-@pytest.mark.kvm
 def test_flood_of_output_is_logged_once_and_input_stays_open(docker):
     script = "seq 300000; read line; echo $line"
     container = docker.start("-i", "busybox", "sh", "-c", script)
@@ -112,7 +109,6 @@ def test_flood_of_output_is_logged_once_and_input_stays_open(docker):
     assert container.logs().split() == [*map(str, range(1, 300001)), "heard"]
 
 
-@pytest.mark.kvm
 def test_what_cannot_be_saved_or_resumed_is_refused_and_nothing_is_lost(docker, daemon):
     container = docker.idle()
     docker("pause", container.id)
@@ -130,7 +126,6 @@ def test_what_cannot_be_saved_or_resumed_is_refused_and_nothing_is_lost(docker, 
     assert "--rm" in create(docker.idle("--rm"), "one", stop=True).message
 
 
-@pytest.mark.kvm
 def test_container_with_a_mount_is_refused_and_runs_on(docker, scratch):
     container = docker.idle(f"-v{scratch}:/bound")
     assert "volumes or binds" in create(container, "one", stop=True).message
@@ -138,11 +133,16 @@ def test_container_with_a_mount_is_refused_and_runs_on(docker, scratch):
     assert ((scratch / "file").read_text(), checkpoints(container)) == ("here\n", [])
 
 
-@pytest.mark.qemu
-def test_emulation_refuses_a_checkpoint_and_the_container_runs_on(docker, shared):
-    result = docker.attempt("checkpoint", "create", shared.id, "one")
-    assert (result.code, "need the KVM engine" in result.err) == (1, True)
-    assert (shared.sh("echo here"), checkpoints(shared)) == ("here", [])
+def test_checkpoint_of_a_cold_boot_and_of_its_own_restore_both_go_on(new_daemon):
+    docker = new_daemon(config="[start]\npool-size = 0\ntemplates = false").docker
+    container = docker.start("busybox", "sh", "-c", COUNTER)
+    for name in ("first", "second"):
+        await_more(container)
+        assert create(container, name, stop=True).status == 201
+        assert start(container, name).status == 204
+    await_more(container)
+    numbers = counted(container)
+    assert numbers == list(range(1, len(numbers) + 1))
 
 
 def test_bad_names_and_directories_are_refused(api, shared):

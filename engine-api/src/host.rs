@@ -28,7 +28,7 @@ pub enum EngineChoice {
 
 /// The facts about this machine, and the operator's settings. Both are fixed for as long as the daemon runs.
 pub struct Host {
-    engine: Engine,
+    pub engine: Engine,
     kernel: PathBuf,
     /// Why that engine was chosen.
     pub engine_reason: String,
@@ -84,7 +84,8 @@ pub fn choose_engine(choice: EngineChoice) -> Result<(Engine, String)> {
     };
     let program = find_program(QEMU_PROGRAM, "qemu-system-x86")
         .map_err(|error| error.prefixed(&engine_reason))?;
-    Ok((Engine::Qemu(Qemu::new(program)), engine_reason))
+    let qemu = Qemu::new(program.clone()).context(format_args!("run {}", program.display()))?;
+    Ok((Engine::Qemu(qemu), engine_reason))
 }
 
 pub fn engine_name(engine: &Engine) -> &'static str {
@@ -149,9 +150,16 @@ impl Host {
         engine_name(&self.engine)
     }
 
-    /// Whether the engine can make templates and checkpoints.
-    pub fn can_save_vms(&self) -> bool {
-        matches!(self.engine, Engine::Kvm)
+    /// Fails unless the engine can make templates and checkpoints.
+    pub fn check_can_save_vms(&self) -> Result<()> {
+        let can_save = tokio::task::block_in_place(|| self.engine.can_save(&self.kernel));
+        if can_save.context("read the guest kernel")? {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!(
+            "QEMU cannot save a VM that has the guest kernel {}; `bulkhead setup` builds this release's",
+            self.kernel.display()
+        )))
     }
 
     pub fn warnings(&self) -> Vec<&'static str> {

@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io::{self, Cursor};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,25 @@ pub enum Engine {
     Qemu(Qemu),
 }
 
+impl Engine {
+    /// Returns whether a VM that boots `kernel` can be saved. Under QEMU, one with the first release's kernel cannot.
+    pub fn can_save(&self, kernel: &Path) -> io::Result<bool> {
+        match self {
+            Self::Kvm => Ok(true),
+            Self::Qemu(_) => Ok(qemu::is_kernel_for_snapshots(&File::open(kernel)?)),
+        }
+    }
+
+    /// Reads the part of a template that its clones can share only as a file in memory, if this engine has one. Clones
+    /// on KVM share the template's own file.
+    pub fn shared_memory(&self, template: &Path) -> anyhow::Result<Option<File>> {
+        match self {
+            Self::Kvm => Ok(None),
+            Self::Qemu(_) => qemu::shared_page_array(&File::open(template)?).map(Some),
+        }
+    }
+}
+
 /// All that a VM knows when it boots.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MachineConfig {
@@ -46,7 +65,7 @@ pub struct MachineConfig {
     pub cpus: u8,
     /// Whether the VM has a network device.
     pub network: bool,
-    /// A snapshot to restore in place of booting the kernel, on KVM. The VM is halted until it is resumed.
+    /// A snapshot to restore in place of booting the kernel. The VM is halted until it is resumed.
     #[serde(default)]
     pub snapshot: Option<PathBuf>,
 }
@@ -58,17 +77,36 @@ pub(crate) trait Machine: Send + Sync {
     /// Ends the VM for good. No guest code runs once this returns.
     fn stop(&self);
     /// Writes a snapshot to an empty file. Whether or not that works, the CPUs and devices may be left halted.
-    fn save(&self, _file: &File) -> anyhow::Result<()> {
-        anyhow::bail!("only the KVM engine can save a VM")
-    }
-    /// Records which pages the VM has touched, in the template that it was restored from.
+    fn save(&self, file: &File) -> anyhow::Result<()>;
+    /// Records which pages the VM has touched, in the template that it was restored from, if the engine has a use for
+    /// that.
     fn record_working_set(&self, _template: &File) -> anyhow::Result<()> {
-        anyhow::bail!("only the KVM engine has templates")
-    }
-    /// Lets a VM that has been saved or restored run.
-    fn resume_clone(&self) -> anyhow::Result<()> {
         Ok(())
     }
+    /// Lets a VM that has been saved or restored run.
+    fn resume_clone(&self) -> anyhow::Result<()>;
+}
+
+/// Fails unless a saved VM of this size has at least the memory and the CPUs that `config` asks for.
+pub(crate) fn check_saved_size(
+    config: &MachineConfig,
+    memory_mib: u32,
+    cpus: usize,
+) -> anyhow::Result<()> {
+    ensure!(
+        memory_mib >= config.memory_mib && cpus >= config.cpus.into(),
+        "its VM has {memory_mib} MiB and {cpus} CPUs, and {} MiB and {} are needed now",
+        config.memory_mib,
+        config.cpus
+    );
+    Ok(())
+}
+
+/// A snapshot that a VM is restored from.
+pub(crate) struct Snapshot {
+    pub file: File,
+    /// What [`Engine::shared_memory`] made of it, if it is a template.
+    pub shared_memory: Option<File>,
 }
 
 /// What an engine builds a VM from.
@@ -83,6 +121,7 @@ pub(crate) struct Parts {
     pub network: Option<UnixStream>,
     /// Where the engine reports the VM's end, and writes its console.
     pub termination: Arc<Termination>,
+    pub snapshot: Option<Snapshot>,
 }
 
 /// The second half of starting a VM, after [`prepare`]. It starts threads, and works inside the jail.
@@ -91,16 +130,23 @@ pub(crate) type Launch = Box<dyn FnOnce() -> anyhow::Result<Box<dyn Machine>>>;
 /// Does the first half of starting a VM: it opens and spawns what the jail will forbid, and starts no thread.
 pub(crate) fn prepare(
     config: &MachineConfig,
+    shared_memory: Option<File>,
     init: &[u8],
     devices: Vec<Arc<Mutex<dyn Device>>>,
     network: Option<UnixStream>,
     termination: Arc<Termination>,
 ) -> anyhow::Result<Launch> {
-    let kernel =
-        File::open(&config.kernel).with_context(|| format!("open {}", config.kernel.display()))?;
+    let open = |path: &Path| File::open(path).with_context(|| format!("open {}", path.display()));
+    let snapshot = config.snapshot.as_deref().map(open).transpose()?;
+    // A restored guest has its init already.
+    let init = if snapshot.is_some() { &[] } else { init };
     let parts = Parts {
-        kernel,
+        kernel: open(&config.kernel)?,
         initramfs: initramfs(init).context("make the initramfs")?,
+        snapshot: snapshot.map(|file| Snapshot {
+            file,
+            shared_memory,
+        }),
         devices,
         network,
         termination,

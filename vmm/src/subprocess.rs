@@ -21,11 +21,13 @@ struct Argument<Config> {
     config: Config,
 }
 
-/// Runs `subcommand` with `socket` as its standard input. It logs to `log`, at this process's level.
+/// Runs `subcommand` with `socket` as its standard input. It logs to `log`, at this process's level. It prints nothing,
+/// so the place of its standard output is free to pass it one more `file`.
 pub fn spawn(
     subcommand: &str,
     config: &impl Serialize,
     socket: OwnedFd,
+    file: Option<File>,
     log: File,
 ) -> io::Result<Child> {
     let argument = Argument {
@@ -39,7 +41,7 @@ pub fn spawn(
         .env_clear()
         .current_dir("/")
         .stdin(socket)
-        .stdout(Stdio::null())
+        .stdout(file.map_or_else(Stdio::null, Stdio::from))
         .stderr(log)
         .spawn()
 }

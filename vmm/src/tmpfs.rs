@@ -50,7 +50,7 @@ pub struct Options {
 pub async fn make(name: &str, options: Options) -> Reply<File> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     let log = File::from(io::stderr().as_fd().try_clone_to_owned()?);
-    let child = subprocess::spawn(SUBCOMMAND, &(name, options), theirs.into(), log)?;
+    let child = subprocess::spawn(SUBCOMMAND, &(name, options), theirs.into(), None, log)?;
     subprocess::reap(SUBCOMMAND, child);
     let receive = move || -> Reply<File> {
         frame::receive::<Reply<()>>(&ours)??;

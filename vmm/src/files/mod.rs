@@ -114,6 +114,7 @@ pub(crate) fn spawn(shares: Vec<Share>, log: File) -> io::Result<Vec<File>> {
         SUBCOMMAND,
         &Config { rules, group_error },
         server_end.into(),
+        None,
         log,
     )?;
     subprocess::reap(SUBCOMMAND, child);

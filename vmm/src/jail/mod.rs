@@ -81,8 +81,8 @@ pub(crate) fn confine_runner(network: Network) -> Result<(), Error> {
     confine(no_access()?, &system_calls::for_runner(network)?)
 }
 
-/// Leaves the caller able to run `program`, and that able to read its libraries, its firmware and `kernel`.
-pub(crate) fn confine_emulator(program: &Path, kernel: &File) -> Result<(), Error> {
+/// Leaves the caller able to run `program`, and that able to read its libraries, its firmware and any `kernel`.
+pub(crate) fn confine_emulator(program: &Path, kernel: Option<&File>) -> Result<(), Error> {
     // A QEMU in `PREFIX/bin` has its libraries and firmware under `PREFIX`.
     let prefix = program.ancestors().nth(2).unwrap_or(program);
     let own_files = ["lib", "share/qemu"].map(|directory| prefix.join(directory));
@@ -99,7 +99,10 @@ pub(crate) fn confine_emulator(program: &Path, kernel: &File) -> Result<(), Erro
             [program, LOADER.as_ref()],
             AccessFs::ReadFile | AccessFs::Execute,
         ))?
-        .add_rule(PathBeneath::new(kernel, AccessFs::ReadFile))?;
+        .add_rules(
+            kernel
+                .map(|kernel| Ok::<_, RulesetError>(PathBeneath::new(kernel, AccessFs::ReadFile))),
+        )?;
     confine(rules, &system_calls::for_emulator()?)
 }
 

@@ -37,7 +37,11 @@ const COMMON: &[c_long] = &[
 const RUNNER: &[c_long] = &[
     SYS_accept4,
     SYS_fdatasync,
+    SYS_preadv2,
+    SYS_pwritev,
+    SYS_sync_file_range,
     SYS_copy_file_range,
+    SYS_sendfile,
     SYS_wait4,
     SYS_pidfd_send_signal,
 ];
@@ -53,7 +57,7 @@ const EMULATOR: &[c_long] = &[
     SYS_openat, SYS_access, SYS_faccessat2, SYS_newfstatat, SYS_statx, SYS_fstatfs, SYS_readlink, SYS_getdents64,
     SYS_getcwd, SYS_memfd_create, SYS_ftruncate, SYS_dup, SYS_dup2, SYS_signalfd4, SYS_rt_sigtimedwait,
     SYS_getsockopt, SYS_getsockname, SYS_getpeername, SYS_uname, SYS_sysinfo, SYS_getuid, SYS_geteuid, SYS_getgid,
-    SYS_getegid, SYS_gettimeofday, SYS_clock_getres, SYS_nanosleep,
+    SYS_getegid, SYS_gettimeofday, SYS_clock_getres, SYS_nanosleep, SYS_msync,
 ];
 
 /// The further calls of a file server. Landlock does not govern changes of modes and attributes, so those are made

@@ -33,7 +33,7 @@ fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
             Jail::Runner => confine_runner(Network::None).unwrap(),
             Jail::Gateway => confine_runner(Network::Outbound).unwrap(),
             Jail::FileServer => confine_file_server(&[]).unwrap(),
-            Jail::Emulator => confine_emulator("/usr/bin/cat".as_ref(), &kernel).unwrap(),
+            Jail::Emulator => confine_emulator("/usr/bin/cat".as_ref(), Some(&kernel)).unwrap(),
         }
         attempt()
     };

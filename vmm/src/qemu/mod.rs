@@ -2,197 +2,203 @@
 //! serial port, balloon and network card; our devices reach it over vhost-user.
 
 mod command;
+mod front_end;
+mod memory;
+mod monitor;
+mod process;
+mod snapshot;
+mod tsc;
 mod vhost_user;
 
-use std::io::{self, PipeReader};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::fs::File;
+use std::io;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Child, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{
-    Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
-};
+use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::machine::{Console, Launch, Machine, MachineConfig, Parts, Termination};
-use crate::{jail, lock};
+use self::command::{Invocation, Start};
+use self::front_end::FrontEnd;
+pub use self::front_end::is_kernel_for_snapshots;
+use self::memory::Ram;
+use self::monitor::Monitor;
+use self::process::Process;
+use self::snapshot::Header;
+pub use self::snapshot::shared_page_array;
+use crate::lock;
+use crate::machine::{Launch, Machine, MachineConfig, Parts};
+use crate::virtio::Device;
 
 /// The emulator's name on `PATH`.
 pub const PROGRAM: &str = "qemu-system-x86_64";
-/// How long the host's TSC is watched to measure its frequency.
-const TSC_CALIBRATION_TIME: Duration = Duration::from_millis(20);
 
 /// What the QEMU engine needs to know of the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Qemu {
     program: PathBuf,
-    /// The frequency of the host's TSC. The guest reads that counter, and cannot calibrate it against emulated timers.
+    major_version: u32,
     tsc_khz: u64,
 }
 
 impl Qemu {
-    /// Uses the emulator at `program`. It blocks for a moment, to measure the host's TSC.
-    pub fn new(program: PathBuf) -> Self {
-        let start = TscReading::take();
-        std::thread::sleep(TSC_CALIBRATION_TIME);
-        let end = TscReading::take();
-        let ticks = u128::from(end.ticks.wrapping_sub(start.ticks));
-        let khz = ticks * 1_000_000 / (end.time - start.time).as_nanos().max(1);
-        Self {
+    /// Uses the emulator at `program`. It blocks for a moment, to ask for its version and measure the host's TSC.
+    pub fn new(program: PathBuf) -> io::Result<Self> {
+        let asked = Command::new(&program)
+            .arg("--version")
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let tsc_khz = tsc::measure_khz();
+        let answer = asked.wait_with_output()?.stdout;
+        Ok(Self {
             program,
-            tsc_khz: khz.try_into().unwrap_or(u64::MAX),
-        }
+            major_version: major_version(&String::from_utf8_lossy(&answer))
+                .ok_or_else(|| io::Error::other("its --version names no version of QEMU"))?,
+            tsc_khz,
+        })
+    }
+
+    /// Returns the emulator's path.
+    pub fn program(&self) -> &Path {
+        &self.program
     }
 }
 
-/// The host's TSC and its clock at one moment.
-struct TscReading {
-    ticks: u64,
-    time: Instant,
-    /// The ticks that passed while the clock was read.
-    uncertainty: u64,
+/// Finds the 7 in "QEMU emulator version 7.2.15 (Debian ...)".
+fn major_version(banner: &str) -> Option<u32> {
+    let (_, version) = banner.split_once("version ")?;
+    version.split('.').next()?.parse().ok()
 }
 
-impl TscReading {
-    /// Returns the most precise of several readings, which is one that was not preempted.
-    fn take() -> Self {
-        const READINGS: usize = 16;
-        let mut best = Self::take_once();
-        for _ in 1..READINGS {
-            best = std::cmp::min_by_key(best, Self::take_once(), |reading| reading.uncertainty);
-        }
-        best
-    }
-
-    fn take_once() -> Self {
-        // SAFETY: every x86-64 CPU has RDTSC.
-        let read_tsc = || unsafe { std::arch::x86_64::_rdtsc() };
-        let ticks = read_tsc();
-        let time = Instant::now();
-        Self {
-            ticks,
-            time,
-            uncertainty: read_tsc().wrapping_sub(ticks),
-        }
-    }
+/// A VM under QEMU. The runner has one, and keeps it until it exits.
+struct Vm {
+    process: Process,
+    monitor: Mutex<Monitor>,
+    ram: Ram,
+    devices: Vec<Arc<Mutex<dyn Device>>>,
+    front_end: FrontEnd,
+    cpus: u8,
+    /// The frequency that the guest was told at its boot.
+    tsc_khz: u64,
 }
 
-/// A running QEMU, which is a child of the runner.
-struct QemuProcess {
-    pidfd: OwnedFd,
-    /// The thread that reads the console, and ends once it has reaped QEMU.
-    reaper: Mutex<Option<JoinHandle<()>>>,
-}
-
-impl QemuProcess {
-    fn signal(&self, signal: Signal) {
-        match pidfd_send_signal(&self.pidfd, signal) {
-            // A QEMU that has already ended runs no guest code either.
-            Ok(()) | Err(Errno::SRCH) => {}
-            Err(error) => tracing::warn!("send QEMU {signal:?}: {error}"),
-        }
-    }
-}
-
-impl Machine for QemuProcess {
+impl Machine for Vm {
     fn set_paused(&self, paused: bool) {
-        self.signal(if paused { Signal::STOP } else { Signal::CONT });
+        self.process.set_paused(paused);
     }
 
     fn stop(&self) {
-        self.signal(Signal::KILL);
-        // The lock is held during the join, so that a second caller also waits for QEMU to be gone.
-        let mut reaper = lock(&self.reaper);
-        if let Some(thread) = reaper.take() {
-            // This fails only after a panic, which ends the runner first.
-            let _ = thread.join();
-        }
+        self.process.kill();
+    }
+
+    fn save(&self, file: &File) -> anyhow::Result<()> {
+        ensure!(
+            self.front_end == FrontEnd::Block,
+            "this VM booted the guest kernel of an earlier release, which QEMU cannot save: restart the container"
+        );
+        snapshot::save(self, file)
+    }
+
+    fn resume_clone(&self) -> anyhow::Result<()> {
+        lock(&self.monitor).execute("cont", ())
     }
 }
 
-/// Starts QEMU in its jail. The returned function starts the threads that serve its devices and read its console.
+/// Starts QEMU in its jail. The returned function starts the threads that serve its devices and read its console, and
+/// then loads the snapshot, if there is one.
 pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyhow::Result<Launch> {
-    let pairs: io::Result<Vec<_>> = parts.devices.iter().map(|_| UnixStream::pair()).collect();
-    let (back_ends, front_ends): (Vec<_>, Vec<_>) = pairs?.into_iter().unzip();
-    let (child, console) = spawn(config, qemu, &parts, &front_ends)?;
-    let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).context("watch QEMU")?;
-
     let Parts {
+        kernel,
+        initramfs,
         devices,
+        network,
         termination,
-        ..
+        snapshot,
     } = parts;
+    let header = snapshot
+        .as_ref()
+        .map(|snapshot| Header::read(&snapshot.file)?.check_fits(config, qemu))
+        .transpose()
+        .context("restore the snapshot")?;
+    let front_end = if header.is_some() || is_kernel_for_snapshots(&kernel) {
+        FrontEnd::Block
+    } else {
+        FrontEnd::Native
+    };
+    let (snapshot, page_array) = snapshot.map(|one| (one.file, one.shared_memory)).unzip();
+    let (ram, start) = match &header {
+        Some(header) => (header.new_ram(page_array.flatten()), Start::Restore),
+        None => (
+            Ram::for_boot(config.memory_mib, front_end),
+            Start::Boot { kernel, initramfs },
+        ),
+    };
+    let ram = ram.context("make the VM's memory")?;
+    let (cpus, tsc_khz) = header.map_or((config.cpus, qemu.tsc_khz), |header| {
+        (header.cpus, header.tsc_khz.get())
+    });
+
+    let (monitor, monitor_end) = UnixStream::pair()?;
+    let mut back_ends = Vec::new();
+    let mut device_ends = Vec::new();
+    for device in &devices {
+        let (ours, theirs) = UnixStream::pair()?;
+        back_ends.push(ours);
+        device_ends.push((front_end.model(&lock(device).describe())?, theirs));
+    }
+    let spawned = process::spawn(&Invocation {
+        qemu,
+        cpus,
+        ram: &ram,
+        start,
+        monitor: monitor_end,
+        devices: device_ends,
+        network,
+    })?;
+
     Ok(Box::new(move || {
-        for (device, socket) in devices.into_iter().zip(back_ends) {
-            let termination = termination.clone();
+        for (device, socket) in devices.iter().cloned().zip(back_ends) {
+            let description = front_end.present(lock(&device).describe());
+            let (termination, memory_end) = (termination.clone(), ram.page_array_address());
             crate::spawn("vhost-user", move || {
-                vhost_user::serve(socket, device, termination)
+                vhost_user::serve(socket, device, description, memory_end, termination)
             })?;
         }
-        let reaper = crate::spawn("console", move || {
-            wait_for_exit(child, console, &termination)
-        })?;
-        Ok(Box::new(QemuProcess {
-            pidfd,
-            reaper: Mutex::new(Some(reaper)),
-        }))
+        let vm = Vm {
+            process: spawned.watch(termination.clone())?,
+            monitor: Mutex::new(Monitor::new(monitor)?),
+            ram,
+            devices,
+            front_end,
+            cpus,
+            tsc_khz,
+        };
+        if let Some(file) = snapshot
+            && let Err(error) = snapshot::restore(&vm, &file)
+        {
+            // QEMU says on its console why it could not load the state.
+            vm.stop();
+            let cause = format!("restore the snapshot: {error:#}");
+            anyhow::bail!(crate::machine::with_console_tail(
+                &cause,
+                &termination.console_tail()
+            ));
+        }
+        Ok(Box::new(vm))
     }))
 }
 
-/// Returns QEMU's process, and the pipe that carries both the guest's console and QEMU's own errors.
-fn spawn(
-    config: &MachineConfig,
-    qemu: &Qemu,
-    parts: &Parts,
-    device_sockets: &[UnixStream],
-) -> anyhow::Result<(Child, PipeReader)> {
-    let mut inherited: Vec<RawFd> = device_sockets
-        .iter()
-        .chain(&parts.network)
-        .map(AsRawFd::as_raw_fd)
-        .collect();
-    inherited.extend([parts.kernel.as_raw_fd(), parts.initramfs.as_raw_fd()]);
-    let (console, console_writer) = io::pipe()?;
-    let program = qemu.program.clone();
-    let kernel = parts.kernel.try_clone()?;
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    let mut command = command::build(config, qemu, parts, device_sockets)?;
-    command
-        .stdin(Stdio::null())
-        .stdout(console_writer.try_clone()?)
-        .stderr(console_writer);
-    // SAFETY: the runner has one thread, so the child may do anything, and the inherited descriptors are still open.
-    unsafe {
-        command.pre_exec(move || {
-            set_parent_process_death_signal(Some(Signal::KILL))?;
-            for descriptor in &inherited {
-                fcntl_setfd(BorrowedFd::borrow_raw(*descriptor), FdFlags::empty())?;
-            }
-            jail::confine_emulator(&program, &kernel).map_err(io::Error::other)
-        });
-    }
-    let child = command
-        .spawn()
-        .with_context(|| format!("start {}", qemu.program.display()))?;
-    Ok((child, console))
-}
-
-/// Reads the console to its end, and only then reports why QEMU exited, so that the report has the last lines.
-fn wait_for_exit(mut child: Child, mut console: PipeReader, termination: &Arc<Termination>) {
-    if let Err(error) = io::copy(&mut console, &mut Console(termination.clone())) {
-        tracing::warn!("read the guest's console: {error}");
-    }
-    match child.wait() {
-        // With `-no-reboot`, a triple fault makes QEMU exit normally.
-        Ok(status) if status.success() => termination.report("the guest panicked or reset"),
-        Ok(status) => termination.report(format!("QEMU ended with {status}")),
-        Err(error) => termination.report(format!("QEMU was lost: {error}")),
+    #[test]
+    fn the_major_version_is_found_in_each_banner() {
+        let debian = "QEMU emulator version 7.2.15 (Debian 1:7.2+dfsg-7+deb12u12)\nCopyright";
+        assert_eq!(major_version(debian), Some(7));
+        assert_eq!(major_version("QEMU emulator version 10.0.2\n"), Some(10));
+        assert_eq!(major_version("usage: something else"), None);
     }
 }

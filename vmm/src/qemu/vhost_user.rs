@@ -12,17 +12,22 @@ use vhost::vhost_user::{
 use virtio_queue::{Queue, QueueState};
 use vm_memory::{GuestAddress, GuestRegionMmap};
 
-use crate::lock;
 use crate::machine::Termination;
-use crate::virtio::{
-    Description, Device, DeviceError, FEATURE_EVENT_IDX, MAX_QUEUE_SIZE, Memory, Virtqueue, Worker,
-};
+use crate::virtio::{Description, Device, DeviceError, MAX_QUEUE_SIZE, Memory, Virtqueue, Worker};
 
-/// Answers QEMU's vhost-user requests about `device`, and returns when QEMU has gone.
-pub fn serve(socket: UnixStream, device: Arc<Mutex<dyn Device>>, termination: Arc<Termination>) {
-    let description = lock(&device).describe();
+/// Answers QEMU's vhost-user requests about `device`, and returns when QEMU has gone. The device gets the guest's memory
+/// below the address `memory_end`.
+pub fn serve(
+    socket: UnixStream,
+    device: Arc<Mutex<dyn Device>>,
+    description: Description,
+    memory_end: u64,
+    termination: Arc<Termination>,
+) {
+    let queues = description.queues + description.unused_queues;
     let backend = Backend {
-        rings: (0..description.queues).map(|_| Vring::default()).collect(),
+        rings: (0..queues).map(|_| Vring::default()).collect(),
+        memory_end,
         device,
         description,
         termination: termination.clone(),
@@ -59,6 +64,7 @@ struct Backend {
     /// The features that the guest's driver has accepted.
     features: u64,
     memory: Arc<Memory>,
+    memory_end: u64,
     /// Where each part of the guest's memory is mapped in QEMU.
     regions: Vec<VhostUserMemoryRegion>,
     rings: Vec<Vring>,
@@ -86,6 +92,7 @@ impl Backend {
         let queues: Option<Vec<_>> = self
             .rings
             .iter()
+            .take(self.description.queues)
             .map(|ring| self.live_queue(ring))
             .collect();
         if let Some(queues) = queues {
@@ -115,16 +122,14 @@ impl Backend {
         let call = ring.call.clone()?;
         let state = QueueState {
             max_size: MAX_QUEUE_SIZE,
-            // A device completes each chain before it stops, so the two positions agree.
-            next_used: ring.state.next_avail,
-            event_idx_enabled: self.features & FEATURE_EVENT_IDX != 0,
             ready: true,
             ..ring.state
         };
         // A write to an eventfd fails only if its counter is full, and then an interrupt is pending anyway.
         let interrupt = Arc::new(move || drop((&*call).write(&1_u64.to_ne_bytes())));
         let queue = Queue::try_from(state).map_err(DeviceError::from);
-        Some(queue.and_then(|queue| Virtqueue::new(queue, self.memory.clone(), kick, interrupt)))
+        let memory = self.memory.clone();
+        Some(queue.and_then(|queue| Virtqueue::new(queue, self.features, memory, kick, interrupt)))
     }
 
     /// Translates an address in QEMU's own address space, which is how it names rings, to one in the guest's.
@@ -144,7 +149,11 @@ impl Backend {
 
 impl VhostUserBackendReqHandlerMut for Backend {
     fn get_features(&mut self) -> Result<u64> {
-        Ok(self.description.features | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits())
+        // QEMU saves no VM whose back ends cannot log the pages that they write. Ours is saved only while it is
+        // stopped, so the log is never needed.
+        let transport =
+            VhostUserVirtioFeatures::PROTOCOL_FEATURES | VhostUserVirtioFeatures::LOG_ALL;
+        Ok(self.description.features | transport.bits())
     }
 
     fn set_features(&mut self, features: u64) -> Result<()> {
@@ -153,7 +162,9 @@ impl VhostUserBackendReqHandlerMut for Backend {
     }
 
     fn get_protocol_features(&mut self) -> Result<VhostUserProtocolFeatures> {
-        Ok(VhostUserProtocolFeatures::CONFIG)
+        Ok(VhostUserProtocolFeatures::CONFIG
+            | VhostUserProtocolFeatures::MQ
+            | VhostUserProtocolFeatures::LOG_SHMFD)
     }
 
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
@@ -171,9 +182,12 @@ impl VhostUserBackendReqHandlerMut for Backend {
             )
             .ok_or(Error::InvalidParam)
         };
-        let memory =
-            Memory::from_regions(regions.iter().zip(files).map(map).collect::<Result<_>>()?)
-                .map_err(handler_error)?;
+        let for_devices = regions
+            .iter()
+            .zip(files)
+            .filter(|(region, _)| { region.guest_phys_addr } < self.memory_end);
+        let memory = Memory::from_regions(for_devices.map(map).collect::<Result<_>>()?)
+            .map_err(handler_error)?;
         self.reconfigure(|backend| {
             backend.memory = Arc::new(memory);
             backend.regions = regions.to_vec();
@@ -231,6 +245,9 @@ impl VhostUserBackendReqHandlerMut for Backend {
 
     // These ask for nothing that the device has to act on.
 
+    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
+        Ok(())
+    }
     fn set_owner(&mut self) -> Result<()> {
         Ok(())
     }
@@ -288,9 +305,6 @@ impl VhostUserBackendReqHandlerMut for Backend {
         unsupported()
     }
     fn get_shmem_config(&mut self) -> Result<VhostUserShMemConfig> {
-        unsupported()
-    }
-    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
         unsupported()
     }
 }

@@ -14,19 +14,9 @@ use crate::sandboxes::{Checkpoint, PendingCheckpoint, Sandbox};
 use crate::store::create_private_directory;
 
 impl Lifecycle {
-    fn require_kvm(&self) -> Result<()> {
-        if self.containers.services.host.can_save_vms() {
-            return Ok(());
-        }
-        Err(Error::Unsupported(
-            "checkpoints need the KVM engine: QEMU cannot save a VM with Bulkhead's devices"
-                .to_owned(),
-        ))
-    }
-
     /// Makes a checkpoint, and returns the pid of the runner whose VM was saved.
     pub(super) async fn checkpoint(&mut self, request: &CheckpointRequest) -> Result<u32> {
-        self.require_kvm()?;
+        self.containers.services.host.check_can_save_vms()?;
         let runner = self.container.runner()?;
         let sandbox = self
             .state
@@ -100,7 +90,6 @@ impl Lifecycle {
 
     /// `docker start --checkpoint`. Returns false if the container was running already.
     pub(super) async fn start_from(&mut self, checkpoint: &Checkpoint) -> Result<bool> {
-        self.require_kvm()?;
         if !self.record.status.is_active() {
             if self.is_being_copied() {
                 return Err(Error::Conflict(

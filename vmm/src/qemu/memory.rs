@@ -1,0 +1,235 @@
+//! The guest's memory under QEMU, which is in files because our devices map it too.
+//!
+//! A clone therefore needs its own copy of each page that its template has touched. Most of those are the kernel's
+//! array of `struct page`, which no device uses. So that array has a range of its own at the top of memory
+//! (`scripts/guest-kernel/clones/page_array.c`), which the clones of one template share until they write to it.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::front_end::FrontEnd;
+use crate::sparse;
+
+/// A microvm has this much memory below 4 GiB, and the rest from that address on.
+const LOW_MEMORY_MIB: u32 = 3072;
+const HIGH_MEMORY_START_MIB: u32 = 4096;
+/// Linux on x86-64 divides memory into sections of this size, and each has 2 MiB of `struct page`.
+const SECTION_MIB: u32 = 128;
+const PAGE_ARRAY_MIB_PER_SECTION: u32 = 2;
+/// How much memory is read at a time while it is saved.
+const CHUNK_SIZE: usize = 1 << 20;
+
+/// How a VM's memory is divided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub total_mib: u32,
+    /// The part at the top that holds the page array.
+    pub page_array_mib: u32,
+}
+
+impl Layout {
+    /// Gives the page array all the room that it needs, except that its range must not span the hole below 4 GiB.
+    pub fn with_page_array(total_mib: u32) -> Self {
+        let wanted = total_mib.div_ceil(SECTION_MIB) * PAGE_ARRAY_MIB_PER_SECTION;
+        let page_array_mib = match total_mib.saturating_sub(LOW_MEMORY_MIB) {
+            0 => wanted.min(total_mib),
+            high => wanted.min(high),
+        };
+        Self {
+            total_mib,
+            page_array_mib,
+        }
+    }
+
+    pub fn main_mib(self) -> u32 {
+        self.total_mib - self.page_array_mib
+    }
+
+    fn page_array_address(self) -> u64 {
+        let hole = if self.total_mib > LOW_MEMORY_MIB {
+            HIGH_MEMORY_START_MIB - LOW_MEMORY_MIB
+        } else {
+            0
+        };
+        (u64::from(self.main_mib()) + u64::from(hole)) << 20
+    }
+
+    /// Returns the kernel parameters that put the page array in its range, each after a space.
+    pub fn kernel_arguments(self) -> String {
+        let (size, address) = (self.page_array_mib, self.page_array_address());
+        if size == 0 {
+            return String::new();
+        }
+        format!(" memmap={size}M${address:#x} page_array={size}M@{address:#x}")
+    }
+}
+
+/// What is behind the page array's range.
+pub enum PageArray {
+    /// The kernel has no such range.
+    Absent,
+    /// A file of this VM's own, which we can read and write.
+    Own(File),
+    /// A sealed file that the template's other clones map too. Only QEMU can see what this VM has changed in it.
+    CopyOnWrite(File),
+    /// QEMU's own memory, which it fills from a saved state.
+    Anonymous,
+}
+
+/// The files behind a VM's memory.
+pub struct Ram {
+    pub layout: Layout,
+    /// All but the page array.
+    pub main: File,
+    pub page_array: PageArray,
+}
+
+/// Creates a file in memory, which takes room only where it is written.
+pub fn new_file(name: &str, mebibytes: u32) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(memfd_create(name, flags)?);
+    file.set_len(u64::from(mebibytes) << 20)?;
+    Ok(file)
+}
+
+impl Ram {
+    pub fn new(layout: Layout, page_array: PageArray) -> io::Result<Self> {
+        Ok(Self {
+            layout,
+            main: new_file("guest-memory", layout.main_mib())?,
+            page_array,
+        })
+    }
+
+    /// Creates the empty memory of a VM that boots.
+    pub fn for_boot(total_mib: u32, front_end: FrontEnd) -> io::Result<Self> {
+        if front_end == FrontEnd::Native {
+            let layout = Layout {
+                total_mib,
+                page_array_mib: 0,
+            };
+            return Self::new(layout, PageArray::Absent);
+        }
+        let layout = Layout::with_page_array(total_mib);
+        let file = new_file("page-array", layout.page_array_mib)?;
+        Self::new(layout, PageArray::Own(file))
+    }
+
+    /// Returns the guest address at which the memory that devices may use ends.
+    pub fn page_array_address(&self) -> u64 {
+        self.layout.page_array_address()
+    }
+}
+
+/// Precedes each run of saved pages in a snapshot. One of length zero ends the list.
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+struct Extent {
+    offset: U64,
+    length: U64,
+}
+
+/// Writes the pages of `memory` that are not all zeros to `snapshot`, as a list of extents.
+pub fn save(memory: Option<&File>, snapshot: &File) -> io::Result<()> {
+    let mut sink = BufWriter::with_capacity(CHUNK_SIZE, snapshot);
+    if let Some(memory) = memory {
+        let mut buffer = vec![0; CHUNK_SIZE];
+        for range in sparse::data_ranges(memory) {
+            let range = range?;
+            for start in range.clone().step_by(CHUNK_SIZE) {
+                let left = usize::try_from(range.end - start).unwrap_or(usize::MAX);
+                let chunk = &mut buffer[..left.min(CHUNK_SIZE)];
+                memory.read_exact_at(chunk, start)?;
+                for (offset, pages) in sparse::nonzero_pages(chunk) {
+                    let extent = Extent {
+                        offset: (start + offset).into(),
+                        length: (pages.len() as u64).into(),
+                    };
+                    sink.write_all(extent.as_bytes())?;
+                    sink.write_all(pages)?;
+                }
+            }
+        }
+    }
+    sink.write_all(Extent::new_zeroed().as_bytes())?;
+    sink.flush()
+}
+
+/// Copies the next list of extents in `snapshot` into `memory`, or skips it if there is no such file.
+pub fn load(mut snapshot: &File, memory: Option<&File>) -> io::Result<()> {
+    let size = memory.map(|mut memory| memory.seek(SeekFrom::End(0)));
+    let size = size.transpose()?.unwrap_or(u64::MAX);
+    loop {
+        let extent = Extent::read_from_io(snapshot)?;
+        let (offset, length) = (extent.offset.get(), extent.length.get());
+        if length == 0 {
+            return Ok(());
+        }
+        if offset.checked_add(length).is_none_or(|end| end > size) {
+            return Err(io::Error::other("it has memory that its machine lacks"));
+        }
+        if let Some(mut memory) = memory {
+            memory.seek(SeekFrom::Start(offset))?;
+            // If the snapshot is cut short, reading the next extent fails.
+            io::copy(&mut snapshot.take(length), &mut memory)?;
+        } else {
+            snapshot.seek_relative(length.try_into().map_err(io::Error::other)?)?;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    fn arguments(total_mib: u32) -> String {
+        Layout::with_page_array(total_mib).kernel_arguments()
+    }
+
+    #[test]
+    fn the_page_array_is_at_the_top_and_never_spans_the_hole() {
+        assert!(arguments(1024).ends_with(" page_array=16M@0x3f000000"));
+        assert!(arguments(3072).ends_with(" page_array=48M@0xbd000000"));
+        assert!(arguments(3080).ends_with(" page_array=8M@0x100000000"));
+        assert_eq!(
+            arguments(4096),
+            " memmap=64M$0x13c000000 page_array=64M@0x13c000000"
+        );
+    }
+
+    fn saved() -> File {
+        let memory = new_file("test", 8).unwrap();
+        memory.write_all_at(&[0; 3 << 20], 0).unwrap();
+        memory.write_all_at(b"across", (1 << 20) - 3).unwrap();
+        memory.write_all_at(b"last", (8 << 20) - 4).unwrap();
+        let mut snapshot = tempfile::tempfile().unwrap();
+        save(Some(&memory), &snapshot).unwrap();
+        snapshot.rewind().unwrap();
+        snapshot
+    }
+
+    #[test]
+    fn a_copy_has_the_same_bytes_and_no_room_for_pages_of_zeros() {
+        let copy = new_file("test", 8).unwrap();
+        load(&saved(), Some(&copy)).unwrap();
+        assert_eq!(copy.metadata().unwrap().blocks() * 512, 3 * 4096);
+        let mut found = [0; 6];
+        copy.read_exact_at(&mut found, (1 << 20) - 3).unwrap();
+        assert_eq!(&found, b"across");
+    }
+
+    #[test]
+    fn a_snapshot_that_is_cut_short_or_too_large_is_refused() {
+        assert!(load(&saved(), Some(&new_file("test", 4).unwrap())).is_err());
+        let snapshot = saved();
+        snapshot.set_len(5000).unwrap();
+        assert!(load(&snapshot, Some(&new_file("test", 8).unwrap())).is_err());
+    }
+}
