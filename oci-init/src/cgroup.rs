@@ -90,6 +90,11 @@ pub fn recreate() -> Reply<()> {
         .context("recreate the control group")
 }
 
+/// Whether the kernel has yet to free a group that has been removed.
+pub fn has_dying_groups() -> bool {
+    read(PARENT, "cgroup.stat").is_ok_and(|stat| !stat.contains("nr_dying_descendants 0\n"))
+}
+
 /// Moves the calling process into the workload's group.
 pub fn join() -> Reply<()> {
     write(WORKLOAD, "cgroup.procs", 0)

@@ -1,7 +1,7 @@
 //! The guest's side of `docker cp`. Every function here must run on a thread whose root is the container's.
 
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io::{self, BufRead, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -76,7 +76,7 @@ pub fn check_destination(Extraction { destination, .. }: &Extraction) -> Reply<(
 }
 
 /// Unpacks the tar `source` as `extraction` says, and syncs the container's disk.
-pub fn unpack(source: impl Read, extraction: &Extraction) -> Reply<()> {
+pub fn unpack(source: impl BufRead, extraction: &Extraction) -> Reply<()> {
     let owner = match &extraction.owner {
         Some(name) => Some(Database::load().resolve(name, &[])?.owner()),
         None => None,

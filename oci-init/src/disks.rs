@@ -2,7 +2,6 @@
 //! host puts disks into them later.
 
 use std::fs::{self, File};
-use std::io::Read;
 use std::os::fd::AsRawFd;
 
 use bulkhead_protocol::Reply;
@@ -10,6 +9,7 @@ use rustix::mount::{MountFlags, UnmountFlags, unmount};
 
 use crate::archive::{self, Mode};
 use crate::error::{Context, check};
+use crate::layer_input::LayerInput;
 use crate::{boot, root};
 
 /// The block device that holds the image.
@@ -63,8 +63,9 @@ pub fn with_image(work: impl FnOnce() -> Reply<()>) -> Reply<()> {
     done.and(unmount(IMAGE, UnmountFlags::empty()).context("unmount the image"))
 }
 
-/// Unpacks an image layer onto the image disk.
-pub fn apply_layer(layer: impl Read + Send) -> Reply<()> {
+/// Unpacks the layer that a builder has in its second drive onto the image disk.
+pub fn apply_layer() -> Reply<()> {
+    let layer = LayerInput::open(SCRATCH_DRIVE).context("open the layer")?;
     with_image(|| {
         root::in_chroot(IMAGE_TREE, || {
             archive::unpack(layer, "/".as_ref(), Mode::Layer)?;

@@ -15,6 +15,7 @@ mod copy;
 mod disks;
 mod error;
 mod file_ops;
+mod layer_input;
 mod mini_init;
 mod mounts;
 mod netlink;

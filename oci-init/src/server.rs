@@ -18,8 +18,8 @@ use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockListener, VsockStream};
 
 use crate::error::{self, Context};
 use crate::{
-    archive, balloon, boot, cgroup, changes, clock, connection, copy, disks, file_ops, mounts,
-    network, process, root, runtime, top, warm,
+    archive, balloon, cgroup, changes, clock, connection, copy, disks, file_ops, mounts, network,
+    process, root, runtime, top, warm,
 };
 
 /// Each copy holds this for reading and `Finish` takes it for writing, so that a copy which is under way outlasts the
@@ -87,7 +87,10 @@ async fn handle(mut host: VsockStream) -> io::Result<()> {
         Request::Warm(WarmRequest::Rehearse(rehearsal)) => {
             reply_on_thread(host, || warm::rehearse(*rehearsal))
         }
-        Request::Warm(WarmRequest::BecomeTemplate) => reply_on_thread(host, balloon::detach),
+        Request::Warm(WarmRequest::Refresh(preparation)) => {
+            reply_on_thread(host, move || warm::refresh(&preparation))
+        }
+        Request::Warm(WarmRequest::BecomeTemplate) => reply_on_thread(host, warm::become_template),
         Request::Warm(WarmRequest::FinishRestore(preparation)) => {
             reply_on_thread(host, move || warm::finish_restore(&preparation))
         }
@@ -143,8 +146,7 @@ fn reply_on_thread<T: Serialize>(
 /// Gives the guest the time and entropy, and mounts the container's root.
 pub fn prepare(preparation: &Preparation) -> Reply<()> {
     process::HAS_RUN.store(false, Ordering::SeqCst);
-    clock::set(preparation.time)?;
-    boot::add_entropy(preparation.entropy)?;
+    warm::refresh(preparation)?;
     root::mount(&preparation.files)
 }
 
@@ -194,7 +196,7 @@ fn write_archive(host: &Socket, extraction: &Extraction) -> io::Result<()> {
 }
 
 fn apply_layer(host: &Socket) -> io::Result<()> {
-    reply_then(host, || disks::apply_layer(DataReader::new(host)))
+    reply_then(host, disks::apply_layer)
 }
 
 /// Waits for the host's end frame, and then sends the container's changes as a layer.
@@ -232,8 +234,7 @@ fn finish(host: &Socket) -> io::Result<()> {
     let _no_commits = process::HAS_RUN
         .load(Ordering::SeqCst)
         .then(|| COMMITS.write());
-    error::log_if_failed(disks::sync_scratch());
-    frame::send(host, &Reply::Ok(()))
+    frame::send(host, &disks::sync_scratch())
 }
 
 /// Sends `first` as the first reply. Unless that is a failure, runs `transfer` and sends its result as the second.

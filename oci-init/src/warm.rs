@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal};
 use bulkhead_protocol::{Interfaces, Preparation, Reply, frame};
@@ -18,7 +19,25 @@ use tokio_vsock::VsockStream;
 
 use crate::disks::{self, IMAGE_DRIVE, IMAGE_TREE, SCRATCH_DRIVE};
 use crate::error::{Context, check};
-use crate::{boot, cgroup, clock, network, process, root, runtime, server};
+use crate::{balloon, boot, cgroup, clock, network, process, root, runtime, server};
+
+/// Readies the guest to be saved as a template. Work that the kernel still has queued would be done again by every
+/// clone, so this waits for it to dismantle a rehearsal's control group. No event tells of that.
+pub fn become_template() -> Reply<()> {
+    const POLL_INTERVAL: Duration = Duration::from_millis(10);
+    const MAX_POLLS: usize = 20;
+    balloon::detach()?;
+    for _ in (0..MAX_POLLS).take_while(|_| cgroup::has_dying_groups()) {
+        std::thread::sleep(POLL_INTERVAL);
+    }
+    Ok(())
+}
+
+/// Gives a guest that has no workload yet the time and entropy of its own. A clone has its template's until then.
+pub fn refresh(preparation: &Preparation) -> Reply<()> {
+    clock::set(preparation.time)?;
+    boot::add_entropy(preparation.entropy)
+}
 
 /// Replaces what a restored guest has kept from the time of its checkpoint.
 pub fn finish_restore(preparation: &Preparation) -> Reply<()> {

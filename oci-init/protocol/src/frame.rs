@@ -1,7 +1,7 @@
 //! The framing of every connection, from the host to init and from the daemon to a runner. A frame is a kind byte, a
 //! big-endian 32-bit length, and that many bytes.
 
-use std::io::{self, IoSlice, Read, Write};
+use std::io::{self, BufRead, IoSlice, Read, Write};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -147,13 +147,9 @@ impl<R: Read> DataReader<R> {
     }
 }
 
-impl<R: Read> Read for DataReader<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let count = self.current.read(buffer)?;
-            if count > 0 || self.ended || buffer.is_empty() {
-                return Ok(count);
-            }
+impl<R: Read> BufRead for DataReader<R> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        while self.current.fill_buf()?.is_empty() && !self.ended {
             let frame = read(&mut self.source)?;
             match frame.kind {
                 Kind::Data => self.current = io::Cursor::new(frame.payload),
@@ -161,6 +157,21 @@ impl<R: Read> Read for DataReader<R> {
                 other => return Err(invalid(format!("expected data, got {other:?}"))),
             }
         }
+        self.current.fill_buf()
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.current.consume(count);
+    }
+}
+
+impl<R: Read> Read for DataReader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        self.fill_buf()?;
+        self.current.read(buffer)
     }
 }
 

@@ -10,6 +10,7 @@ pub mod clock;
 mod failure;
 mod files;
 pub mod frame;
+pub mod layer;
 pub mod mounts;
 mod network;
 mod process;
@@ -80,7 +81,8 @@ pub enum Request {
     /// Unpacks a tar in the container. After the reply, the host sends the tar in data frames and an end frame. A
     /// second reply gives the result.
     WriteArchive(Extraction),
-    /// Applies a layer to the image disk, and leaves that disk unmounted. The same frames follow as for `WriteArchive`.
+    /// Applies the [`layer`] on the second drive to the image disk, and leaves that disk unmounted. A second reply gives
+    /// the result.
     ApplyLayer,
     /// Makes a layer of the container's changes. After the reply, init waits for an end frame, and keeps the VM
     /// meanwhile even if the workload ends. It then syncs the disk and sends the layer as for `Export`, or no bytes if
@@ -93,7 +95,7 @@ pub enum Request {
     /// Reads what these patterns match on the image disk, for `COPY --from`. A tar follows as for `Export`, in which
     /// each match has a numbered directory to itself.
     ReadSources(Vec<String>),
-    /// Writes everything to disk, before the VM is ended.
+    /// Writes everything to disk, before the VM is ended. It fails if any of the container's writes has been lost.
     Finish,
 }
 

@@ -15,6 +15,8 @@ pub enum WarmRequest {
     Rehearse(Box<Rehearsal>),
     /// Tells init that the guest is about to be saved as a template.
     BecomeTemplate,
+    /// Gives a builder, which may be a clone, the time and entropy. It has no use for the files.
+    Refresh(Preparation),
     /// Freezes the workload for a checkpoint, and replies once all of its output is on its way to the host.
     #[serde(rename = "Suspend")]
     PrepareCheckpoint,

@@ -1,6 +1,7 @@
 //! Packs files into tar archives, and unpacks archives into a file system. Symbolic links in the tree are followed, so
 //! callers first confine the thread with [`crate::root::in_chroot`].
 
+mod direct;
 #[cfg(test)]
 mod model_tests;
 mod pack;

@@ -6,13 +6,14 @@ mod relay;
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread;
 
+use bulkhead_protocol::frame::MAX_DATA;
 use bulkhead_protocol::mounts::{Mount, Mounts, Source, TAG, USER_ATTRIBUTE};
 use bulkhead_protocol::{Failure, FailureKind, Reply};
 use rustix::fs::{CWD, FileType, XattrFlags, fstat, setxattr};
@@ -223,7 +224,11 @@ fn copy_from_image(directory: &Path, volume: &str) -> Reply<()> {
             allow_type_change: false,
             owner: None,
         };
-        archive::unpack(&reader, "/".as_ref(), mode)?;
+        archive::unpack(
+            BufReader::with_capacity(MAX_DATA, &reader),
+            "/".as_ref(),
+            mode,
+        )?;
         Ok(io::copy(&mut &reader, &mut io::sink())?)
     };
     thread::scope(|scope| {

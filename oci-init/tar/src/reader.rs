@@ -1,7 +1,7 @@
 //! Reads the entries of a tar from a stream, without seeking. The crate `tar-core` parses the headers.
 
 use std::ffi::OsStr;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, Read, Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -22,7 +22,6 @@ pub struct Reader<R> {
     padding: u64,
     /// Where in the file the current entry's stored bytes belong, if it is sparse.
     sparse_map: Option<Vec<SparseEntry>>,
-    buffer: Vec<u8>,
 }
 
 fn invalid(cause: impl ToString) -> io::Error {
@@ -77,7 +76,7 @@ impl Entry {
     }
 }
 
-impl<R: Read> Reader<R> {
+impl<R: BufRead> Reader<R> {
     /// Starts reading `source`, which must be a tar that is not compressed.
     pub fn new(source: R) -> Self {
         let mut parser = Parser::new(Limits::default());
@@ -90,7 +89,6 @@ impl<R: Read> Reader<R> {
             unread: 0,
             padding: 0,
             sparse_map: None,
-            buffer: vec![0; 64 << 10],
         }
     }
 
@@ -98,16 +96,13 @@ impl<R: Read> Reader<R> {
     /// its end too, since archives may be padded.
     pub fn next_entry(&mut self) -> io::Result<Option<Entry>> {
         self.copy_out(self.unread, &mut io::sink())?;
-        io::copy(&mut (&mut self.source).take(self.padding), &mut io::sink())?;
+        self.pass_on(self.padding, &mut io::sink())?;
         let mut header = Vec::with_capacity(BLOCK_SIZE);
         loop {
             let (parsed, sparse) = match self.parser.parse(&header).map_err(invalid)? {
                 ParseEvent::NeedData { min_bytes } => {
                     let wanted = min_bytes.saturating_sub(header.len()).max(1);
-                    let count = (&mut self.source)
-                        .take(wanted as u64)
-                        .read_to_end(&mut header)?;
-                    if count == wanted {
+                    if self.pass_on(wanted as u64, &mut header)? == wanted as u64 {
                         continue;
                     }
                     // The end-of-archive blocks are optional.
@@ -176,20 +171,26 @@ impl<R: Read> Reader<R> {
     }
 
     /// Copies the next `length` bytes of the current entry's content to `sink`.
-    fn copy_out(&mut self, mut length: u64, sink: &mut impl Write) -> io::Result<()> {
+    fn copy_out(&mut self, length: u64, sink: &mut impl Write) -> io::Result<()> {
         self.unread = self
             .unread
             .checked_sub(length)
             .ok_or_else(|| invalid("a sparse map exceeds its data"))?;
-        while length > 0 {
-            let count = (&mut self.source).take(length).read(&mut self.buffer)?;
-            if count == 0 {
-                return Err(invalid("unexpected EOF"));
-            }
-            sink.write_all(&self.buffer[..count])?;
-            length -= count as u64;
+        if self.pass_on(length, sink)? < length {
+            return Err(invalid("unexpected EOF"));
         }
         Ok(())
+    }
+
+    /// Writes up to `length` bytes to `sink`, straight from the source's buffer, and returns how many there were.
+    fn pass_on(&mut self, length: u64, sink: &mut impl Write) -> io::Result<u64> {
+        let mut source = (&mut self.source).take(length);
+        while let bytes @ [_, ..] = source.fill_buf()? {
+            sink.write_all(bytes)?;
+            let count = bytes.len();
+            source.consume(count);
+        }
+        Ok(length - source.limit())
     }
 }
 
