@@ -59,19 +59,73 @@ def test_full_disk_is_named_and_removing_things_still_works(small_disk_daemon, h
     assert docker("run", "--rm", name, "stat", "-c%s", "/zeros") == str(8 << 20)
 
 
-def test_container_outlives_a_full_disk_with_what_it_had_synced(small_disk_daemon):
+def test_vm_boots_cold_if_the_disk_has_no_room_for_a_template(small_disk_daemon):
+    container = small_disk_daemon.docker.idle()
+    assert small_disk_daemon.source_of(container.id) == "cold"
+    assert "too full for a template" in small_disk_daemon.log.read_text()
+
+
+def actions(container):
+    return [event["Action"] for event in container.events()]
+
+
+def test_writes_wait_for_a_full_disk_to_have_room_and_then_go_on(small_disk_daemon):
+    container = small_disk_daemon.docker.idle()
+    container.sh("echo kept >/file && sync")
+    fill_disk()
+    # The container's reserve covers this.
+    container.sh("echo small >/during && sync")
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(container.sh, "dd if=/dev/zero of=/more bs=1M count=4 conv=fsync")
+        until(lambda: "disk_full" in actions(container), "the event")
+        assert (container.sh("cat /file"), writing.done()) == ("kept", False)
+        FILLER.unlink()
+        writing.result()
+    until(lambda: "disk_has_room" in actions(container), "the event")
+    assert "the disk is full" in small_disk_daemon.log.read_text()
+    small_disk_daemon.docker("restart", container.id)
+    assert container.sh("cat /file /during; wc -c </more").split() == ["kept", "small", "4194304"]
+    assert container.state["Error"] == ""
+
+
+def test_container_that_waits_for_room_can_be_stopped_and_keeps_what_it_had_synced(
+    small_disk_daemon,
+):
     docker = small_disk_daemon.docker
     script = "trap 'exit 7' TERM; while :; do seq 1000; sleep 0.2; done"
     health = ("--health-cmd=seq 500", "--health-interval=100ms")
     container = docker.start(*health, "busybox", "sh", "-c", script)
     container.sh("echo kept >/file && sync")
     fill_disk()
-    assert container.try_sh("dd if=/dev/zero of=/more bs=1M count=4 conv=fsync").code == 1
-    docker("stop", container.id)
-    assert container.state["ExitCode"] == 7
+    docker("exec", "-d", container.id, "sh", "-c", "head -c 4m /dev/zero >/more; sync")
+    until(lambda: "disk_full" in actions(container), "the event")
+    docker("stop", "-t1", container.id)
+    until(lambda: "could not be saved" in container.state["Error"], "the loss to be reported")
     FILLER.unlink()
     docker("start", container.id)
     assert container.sh("echo again >>/file && sync && cat /file") == "kept\nagain"
+
+
+def test_last_writes_that_could_not_be_saved_show_in_the_state_and_the_log(small_disk_daemon):
+    docker = small_disk_daemon.docker
+    script = "trap 'head -c 4m /dev/zero >/result; exit 0' USR1; echo ready; sleep 999 & wait"
+    container = docker.start("busybox", "sh", "-c", script)
+    container.await_log("ready")
+    fill_disk()
+    docker("kill", "-sUSR1", container.id)
+    assert container.wait() == 0
+    until(lambda: "disk is full" in container.state["Error"], "the loss to be reported")
+    assert "last writes could not be saved" in small_disk_daemon.log.read_text()
+
+
+def test_copy_to_a_stopped_container_on_a_full_disk_fails_and_breaks_nothing(small_disk_daemon):
+    docker = small_disk_daemon.docker
+    container = docker.create("busybox", "sh", "-c", "echo well >/file && sync && cat /file")
+    fill_disk(leaving=2 << 20)
+    large = images.tar(images.file("large", bytes(8 << 20)))
+    assert "disk is full" in docker.attempt("cp", "-", f"{container.id}:/", stdin=large).err
+    FILLER.unlink()
+    assert docker("start", "-a", container.id) == "well"
 
 
 @pytest.fixture

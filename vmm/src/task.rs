@@ -119,7 +119,7 @@ pub struct Status {
     pub exit_code: u8,
     /// Whether the last run had a process killed for want of memory.
     pub out_of_memory: bool,
-    /// Why the workload did not start, or why its VM ended. It is empty otherwise.
+    /// Why the workload did not start, why its VM ended, or why its writes were lost. It is empty otherwise.
     pub error: String,
     /// When the last run began.
     pub started_at: Option<SystemTime>,
@@ -225,6 +225,12 @@ pub enum Cause {
     Probed,
     /// The gateway refused the destination that the entry's subject names.
     Refused,
+    /// The host's disk is full, and the container's writes are held back.
+    DiskFull,
+    /// The writes that were held back have been made.
+    DiskHasRoom,
+    /// After the last exit, writes of the container's turned out to be lost. The status's error says why.
+    WritesLost,
     /// Anything that is no event for clients, and any cause that a newer runner adds.
     #[serde(other)]
     Other,

@@ -31,7 +31,7 @@ use crate::machine::{MachineConfig, with_console_tail};
 use crate::network::{Peer, Port, Settings};
 use crate::runner::protocol::{Ability, Request};
 pub use crate::runner::protocol::{Intent, Kill};
-use crate::runner::{GUEST_TIMEOUT, SUBCOMMAND};
+use crate::runner::{Argument, GUEST_TIMEOUT, SUBCOMMAND};
 use crate::task::{RestartPolicy, Task};
 use crate::{descriptors, logging, subprocess};
 
@@ -47,6 +47,16 @@ pub struct Runner {
     /// A pidfd, which becomes readable when the process has ended.
     process: AsyncFd<OwnedFd>,
     handshake: Handshake,
+}
+
+/// The files that a runner writes while it has a task.
+pub struct TaskFiles {
+    /// Takes each change of the workload's status.
+    pub journal: File,
+    /// Takes the workload's output.
+    pub log: File,
+    /// An empty file with no name, in which room is set aside for when the host's disk is full.
+    pub reserve: File,
 }
 
 /// A subscription to a runner's journal. A runner that has no task ends when this is dropped.
@@ -73,12 +83,26 @@ fn register_pidfd(pidfd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
 impl Runner {
     /// Starts a runner, which boots its VM at once. It has its socket and its log in `directory`.
     pub async fn spawn(directory: &Path, config: &MachineConfig) -> io::Result<(Self, Watch)> {
+        Self::spawn_sharing(directory, config, None).await
+    }
+
+    /// Does as [`spawn`](Self::spawn), for a clone that maps its template's
+    /// [`shared_memory`](crate::machine::Engine::shared_memory).
+    pub async fn spawn_sharing(
+        directory: &Path,
+        config: &MachineConfig,
+        shared_memory: Option<File>,
+    ) -> io::Result<(Self, Watch)> {
         let directory = RunnerDirectory::open(directory).await?;
         let (listener, log) = directory.create_socket_and_log().await?;
         // This is opened first, so that there is no moment at which the daemon's death would leave the runner waiting
         // for ever.
         let watch = Watch(directory.send(&Request::Watch, &[]).await?);
-        let child = subprocess::spawn(SUBCOMMAND, config, listener.into(), log)?;
+        let argument = Argument {
+            machine: config.clone(),
+            has_shared_memory: shared_memory.is_some(),
+        };
+        let child = subprocess::spawn(SUBCOMMAND, &argument, listener.into(), shared_memory, log)?;
         let pid = child.id().unwrap_or(0);
         // The pid could pass to another process as soon as the child is reaped.
         let process = open_pidfd(pid);
@@ -175,9 +199,9 @@ impl Runner {
     }
 
     /// Starts the task. It returns once the program has been executed, and that is in the journal.
-    pub async fn start(&self, task: Task, journal: File, log: File) -> Reply<()> {
-        self.call(&Request::Start(Box::new(task)), &[journal, log])
-            .await
+    pub async fn start(&self, task: Task, files: TaskFiles) -> Reply<()> {
+        let files = [files.journal, files.log, files.reserve];
+        self.call(&Request::Start(Box::new(task)), &files).await
     }
 
     /// Returns the number of bytes that the workload has written so far, and the frames of its output from now on. The
@@ -249,6 +273,13 @@ impl Runner {
     pub async fn open_layer(&self, delta: File, mut below: Vec<File>) -> Reply<()> {
         below.insert(0, delta);
         self.call(&Request::OpenLayer, &below).await
+    }
+
+    /// Returns the writer of the tar that a builder's guest reads for its next `ApplyLayer`.
+    pub async fn layer_input(&self) -> Reply<FrameWriter> {
+        let mut connection = self.send(&Request::LayerInput, &[]).await?;
+        connection.reader.reply::<()>().await?;
+        Ok(connection.writer)
     }
 
     /// Makes the delta of [`open_layer`](Self::open_layer) final.

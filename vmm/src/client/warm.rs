@@ -59,6 +59,11 @@ impl Runner {
         self.call(&Request::ResumeClone, &[]).await
     }
 
+    /// Gives a guest that will have no container the time and entropy of its own.
+    pub async fn refresh(&self) -> Reply<()> {
+        self.call(&Request::Refresh, &[]).await
+    }
+
     /// Saves the VM and its disk as of one moment, and returns the build of the image's disk that they rest on.
     /// `disk` must be all holes.
     pub async fn checkpoint(&self, snapshot: File, disk: File) -> Reply<(BuildId, FrozenWorkload)> {

@@ -25,7 +25,7 @@ impl JournalWriter {
     /// Appends an entry. On a full disk, only entries that matter may use up the headroom.
     pub fn append(&mut self, entry: &JournalEntry) -> io::Result<()> {
         match self.0.reserve(HEADROOM) {
-            // These keep coming, and the next entry has the whole status anyway.
+            // These can keep coming, and the next entry has the whole status anyway.
             Err(error) if matches!(entry.cause, Cause::Probed | Cause::Refused) => Err(error),
             _ => self.0.append(&[&serde_json::to_vec(entry)?]),
         }

@@ -17,10 +17,13 @@ use crate::files::watch::barrier::ChangeBarrier;
 use crate::gateway::Gateway;
 use crate::machine::{self, Machine, MachineConfig, Termination};
 use crate::virtio::Device;
-use crate::virtio::block::{Block, Drive};
+use crate::virtio::block::{Block, Drive, HostDisk};
 use crate::virtio::fs::{FileServerSlot, FileSystem};
 use crate::virtio::vsock::{Guard, Vsock, VsockMuxer};
 use crate::{jail, lock, logging};
+
+/// Why a container's writes cannot be saved for now.
+pub const HOST_DISK_FULL: &str = "no space left on device: the host's disk is full";
 
 /// A VM, with the host's side of each of its devices.
 pub struct Guest {
@@ -84,7 +87,11 @@ impl Drop for KeepRunning {
 
 impl Guest {
     /// Starts the VM, and returns without waiting for it to boot. From here on, the process is in its jail.
-    pub fn boot(config: &MachineConfig, init: &[u8]) -> anyhow::Result<Arc<Self>> {
+    pub fn boot(
+        config: &MachineConfig,
+        shared_memory: Option<File>,
+        init: &[u8],
+    ) -> anyhow::Result<Arc<Self>> {
         let image_drive = Drive::default();
         let container_drive = Drive::default();
         let vsock = VsockMuxer::new()?;
@@ -95,14 +102,21 @@ impl Guest {
         // The receiver is gone only if nothing waits for the boot any longer.
         vsock.listen_once(READY_PORT, move |stream| drop(ready_sender.send(stream)));
         let devices: Vec<Arc<Mutex<dyn Device>>> = vec![
-            Arc::new(Mutex::new(Block::new(image_drive.clone()))),
-            Arc::new(Mutex::new(Block::new(container_drive.clone()))),
+            Arc::new(Mutex::new(Block::new(image_drive.clone())?)),
+            Arc::new(Mutex::new(Block::new(container_drive.clone())?)),
             Arc::new(Mutex::new(Vsock::new(vsock.clone(), barrier.clone()))),
             Arc::new(Mutex::new(FileSystem::new(file_server.clone()))),
         ];
         let network_sockets = config.network.then(UnixStream::pair).transpose()?;
         let (device_end, gateway_end) = network_sockets.unzip();
-        let launch = machine::prepare(config, init, devices, device_end, termination.clone())?;
+        let launch = machine::prepare(
+            config,
+            shared_memory,
+            init,
+            devices,
+            device_end,
+            termination.clone(),
+        )?;
 
         let network = if config.network {
             jail::Network::Outbound
@@ -130,6 +144,7 @@ impl Guest {
             pause: Mutex::default(),
         });
 
+        guest.end_when_disk_is_full();
         let watched = guest.clone();
         crate::spawn("termination", move || watched.clean_up_after_termination())?;
         if config.snapshot.is_some() {
@@ -140,6 +155,18 @@ impl Guest {
             crate::spawn("boot", move || watched.await_ready_signal(&ready))?;
         }
         Ok(guest)
+    }
+
+    /// Has a write that finds the host's disk full end the VM, which fails the request that it was for. That is for a
+    /// guest with no workload. Failing only the write would leave its file system unusable.
+    fn end_when_disk_is_full(&self) {
+        let termination = self.termination.clone();
+        self.container_drive
+            .hold_writes_when_full(move |host_disk| {
+                if host_disk == HostDisk::Full {
+                    termination.report(HOST_DISK_FULL);
+                }
+            });
     }
 
     /// Waits for the VM to end, and then fails everything that waits for it.
@@ -282,16 +309,32 @@ impl Guest {
             .map_err(|error| Failure::other(format!("{error:#}")))
     }
 
+    /// Has init write its cache to the container's disk, before the VM is ended. It fails if any of the container's
+    /// writes has been lost. A VM that has ended already has nothing more to write.
+    pub fn sync_disk(self: &Arc<Self>) -> Reply<()> {
+        self.is_shutting_down.store(true, Ordering::SeqCst);
+        let drive = &self.container_drive;
+        let is_running =
+            self.termination.explanation().is_none() && self.booted.get() == Some(&true);
+        self.end_when_disk_is_full();
+        let synced = if is_running && drive.disk().is_some() {
+            self.call(&Request::Finish)
+        } else {
+            Ok(())
+        };
+        match drive.first_failure() {
+            Some(error) => Err(Failure::other(error)),
+            None if drive.host_disk() == HostDisk::Full => Err(Failure::other(HOST_DISK_FULL)),
+            None => synced,
+        }
+    }
+
     /// Ends the VM and the process.
     pub fn shut_down(self: &Arc<Self>, how: Shutdown) -> ! {
         self.is_shutting_down.store(true, Ordering::SeqCst);
         tracing::info!("the runner is shutting down");
-        let has_ended = self.termination.explanation().is_some();
         if how == Shutdown::SyncDisk
-            && !has_ended
-            && self.booted.get() == Some(&true)
-            && lock(&self.container_drive).is_some()
-            && let Err(failure) = self.call(&Request::Finish)
+            && let Err(failure) = self.sync_disk()
         {
             tracing::warn!("sync the container's disk: {failure}");
         }

@@ -22,6 +22,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use serde::{Deserialize, Serialize};
 
 use self::guest::Guest;
 use self::protocol::PROTOCOL_VERSION;
@@ -34,6 +35,14 @@ pub const SUBCOMMAND: &str = "runner";
 
 /// How long a guest may take to boot or to answer. It is generous, for many emulated VMs on a busy host.
 pub(crate) const GUEST_TIMEOUT: Duration = Duration::from_secs(180);
+
+/// What a runner is started with.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Argument {
+    pub machine: MachineConfig,
+    /// Whether standard output is the memory that the clones of the machine's template share.
+    pub has_shared_memory: bool,
+}
 
 /// Turns this process into a runner. `argument` is what followed the subcommand, and `init` is the guest's first
 /// program. Standard input is the socket to listen on. The process must not have started a thread.
@@ -51,7 +60,13 @@ fn exit_with_failure(cause: impl Display) -> ! {
 }
 
 fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
-    let config: MachineConfig = subprocess::init(argument)?;
+    let Argument {
+        machine: config,
+        has_shared_memory,
+    } = subprocess::init(argument)?;
+    let shared_memory = has_shared_memory
+        .then(|| std::io::stdout().as_fd().try_clone_to_owned())
+        .transpose()?;
     let listener = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     // Neither the daemon's terminal nor a signal to its process group should reach the runner.
     rustix::process::setsid().context("start a session")?;
@@ -71,7 +86,8 @@ fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
         "the runner started"
     );
 
-    let server = Arc::new(Server::new(Guest::boot(&config, init)?));
+    let guest = Guest::boot(&config, shared_memory.map(Into::into), init)?;
+    let server = Arc::new(Server::new(guest));
     loop {
         let (connection, _) = listener.accept().context("accept a request")?;
         let server = server.clone();

@@ -43,6 +43,8 @@ pub enum Request {
     /// Lets a VM that was restored from a template run.
     #[serde(rename = "Proceed")]
     ResumeClone,
+    /// Gives the guest the time and entropy, which a container's guest gets with `Create`.
+    Refresh,
     /// Saves the VM and its disk, and replies with the `BuildId` of the image's disk. The workload stays frozen until
     /// the daemon sends a frame or hangs up, and a second reply says that it has thawed. Files: an empty one for the
     /// snapshot, and one of holes for the disk.
@@ -61,7 +63,8 @@ pub enum Request {
     HeldTmpfs,
     /// Corrects the guest's clock now. Otherwise that first happens some seconds after `Start`.
     SyncClock,
-    /// Runs the task, and supervises it from then on. Files: the journal, then the log.
+    /// Runs the task, and supervises it from then on. Files: the journal, the log, and an empty one beside the
+    /// container's disk, in which the runner sets room aside.
     Start(Box<Task>),
     /// Replies with the number of bytes that the workload has written so far. Frames of its further output follow.
     Output,
@@ -98,6 +101,9 @@ pub enum Request {
     /// Gives a builder VM the disk that the next layer is applied to. Files: an empty delta for the writes, then the
     /// deltas below it.
     OpenLayer,
+    /// After the reply, the data frames that follow become the contents of a builder's second drive, from which its
+    /// guest reads the layer. An end frame closes them.
+    LayerInput,
     /// Makes the delta of `OpenLayer` final.
     SealLayer,
     /// Ends the VM and the runner. There is no reply.
@@ -139,6 +145,7 @@ impl Request {
             Self::SyncClock => Ability::SyncClock,
             Self::HoldTmpfs | Self::HeldTmpfs => Ability::TmpfsVolumes,
             Self::OpenLayer | Self::SealLayer => Ability::Layers,
+            Self::Refresh | Self::LayerInput => Ability::ClonedBuilders,
         }
     }
 }
@@ -161,7 +168,7 @@ pub enum Ability {
     Networks,
     /// Applying and making image layers.
     Layers,
-    /// Templates and checkpoints. The QEMU engine understands these requests, but refuses them.
+    /// Templates and checkpoints. On QEMU, a runner of version 1 understands these requests, but refuses them.
     Snapshots,
     /// Answering [`Request::Hello`]. Since version 2.
     Handshake,
@@ -171,6 +178,8 @@ pub enum Ability {
     SyncClock,
     /// Holding tmpfs volumes and handing them back. Since version 3.
     TmpfsVolumes,
+    /// Being a builder that is a clone, and reads its layers from a drive. Since version 3.
+    ClonedBuilders,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -230,7 +239,7 @@ impl fmt::Display for Ability {
             Self::Stats => "statistics and process lists",
             Self::Mounts => "mounts",
             Self::Networks => "networks",
-            Self::Layers => "making image layers",
+            Self::Layers | Self::ClonedBuilders => "making image layers",
             Self::Snapshots => "checkpoints and templates",
             Self::Handshake => "reporting its version",
             Self::ConsoleTail => "reading the guest's console",
@@ -258,6 +267,7 @@ impl Hello {
             Ability::ConsoleTail,
             Ability::SyncClock,
             Ability::TmpfsVolumes,
+            Ability::ClonedBuilders,
         ];
         Self {
             version: PROTOCOL_VERSION,

@@ -19,7 +19,7 @@ use super::protocol::{Intent, Kill, Request};
 use super::streams::Streams;
 use super::supervisor::{Command, Supervisor, SupervisorHandle};
 use super::warm::{self, ContainerSlot};
-use crate::disk::{FlatDisk, LayeredDisk};
+use crate::disk::{FlatDisk, LayeredDisk, StreamDisk};
 use crate::gateway::Change;
 use crate::network::{Peer, Port};
 use crate::task::{Phase, RestartPolicy, Task};
@@ -80,6 +80,7 @@ impl Server {
             Request::Output => return self.streams.send_output_to(daemon),
             Request::Input => return self.streams.take_input_from(&daemon),
             Request::Connect => return self.connect(daemon),
+            Request::LayerInput => return self.take_layer_from(&daemon),
             Request::Relay(sockets) => return self.relay(sockets, daemon),
             Request::Start(task) => return self.start(&daemon, *task, files),
             Request::ConsoleTail => return send_reply(&daemon, &Ok(guest.console_tail())),
@@ -101,6 +102,7 @@ impl Server {
             Request::RecordWorkingSet => take_first(&mut files)
                 .and_then(|template| self.container.record_working_set(guest, &template)),
             Request::ResumeClone => guest.resume_from_snapshot(),
+            Request::Refresh => warm::refresh(guest),
             Request::Checkpoint => self.checkpoint(&daemon, files),
             Request::HoldTmpfs => {
                 *lock(&self.tmpfs) = files;
@@ -175,8 +177,10 @@ impl Server {
     fn insert_disks(&self, mut files: Vec<File>) -> Reply<()> {
         let disk = take_first(&mut files)?;
         self.container.claim(&disk, &files)?;
-        *lock(&self.guest.image_drive) = Some(Box::new(LayeredDisk::new(files, None)?));
-        *lock(&self.guest.container_drive) = Some(Box::new(FlatDisk::new(disk)?));
+        self.guest
+            .image_drive
+            .insert(LayeredDisk::new(files, None)?);
+        self.guest.container_drive.insert(FlatDisk::new(disk)?);
         Ok(())
     }
 
@@ -212,6 +216,9 @@ impl Server {
     fn start_supervisor(&self, task: Task, mut files: Vec<File>) -> Reply<()> {
         let journal = take_first(&mut files)?;
         let log = take_first(&mut files)?;
+        self.guest
+            .container_drive
+            .set_reserve(take_first(&mut files)?);
         let (supervisor, handle) =
             Supervisor::new(&self.guest, &self.clock, &self.streams, task, journal, log)?;
         self.supervisor
@@ -283,13 +290,21 @@ impl Server {
 
     fn open_layer(&self, mut files: Vec<File>) -> Reply<()> {
         let writable = take_first(&mut files)?;
-        *lock(&self.guest.image_drive) = Some(Box::new(LayeredDisk::new(files, Some(writable))?));
+        let disk = LayeredDisk::new(files, Some(writable))?;
+        self.guest.image_drive.insert(disk);
         Ok(())
+    }
+
+    fn take_layer_from(&self, daemon: &UnixStream) -> io::Result<()> {
+        let disk = StreamDisk::new(daemon.try_clone()?);
+        self.guest.container_drive.insert(disk);
+        send_reply(daemon, &Ok(()))
     }
 
     /// The disk is dropped too, so that no later layer can reach this one's descriptor.
     fn seal_layer(&self) -> Reply<()> {
-        let Some(mut disk) = lock(&self.guest.image_drive).take() else {
+        self.guest.container_drive.eject();
+        let Some(disk) = self.guest.image_drive.eject() else {
             return Err(Failure::other("no layer is open"));
         };
         Ok(disk.seal()?)

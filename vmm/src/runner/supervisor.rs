@@ -23,6 +23,7 @@ use crate::task::{
     Cause, EXPIRY_GRACE, Health, HealthStatus, JournalEntry, Phase, ProbeResult, RestartPolicy,
     Status, Task,
 };
+use crate::virtio::block::HostDisk;
 
 /// How long after SIGKILL a guest has to report the exit, before its VM is ended.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -65,6 +66,7 @@ enum Message {
     Refused {
         destination: String,
     },
+    HostDisk(HostDisk),
 }
 
 /// The way to a supervisor from other threads.
@@ -133,6 +135,10 @@ impl Supervisor {
                 .monitor
                 .report_to(move |destination| handle.post(Message::Refused { destination }));
         }
+        let listener = handle.clone();
+        guest
+            .container_drive
+            .hold_writes_when_full(move |state| listener.post(Message::HostDisk(state)));
         let supervisor = Self {
             guest: guest.clone(),
             clock: clock.clone(),
@@ -153,15 +159,29 @@ impl Supervisor {
     pub fn start(mut self) -> Reply<()> {
         self.start_run()?;
         crate::spawn("supervisor", move || {
+            self.guest.container_drive.refill_reserve();
             while self.status.is_active() {
                 self.handle_next_event();
             }
-            let guest = self.guest.clone();
-            // From here on, commands fail at once and do not wait for the shutdown.
-            drop(self);
-            guest.shut_down(Shutdown::SyncDisk)
+            self.finish()
         })?;
         Ok(())
+    }
+
+    /// Has the guest write its cache to the disk, records any failure of that, and ends the runner.
+    fn finish(mut self) -> ! {
+        // From here on, commands fail at once and do not wait for the shutdown.
+        self.messages = mpsc::channel().1;
+        if let Err(failure) = self.guest.sync_disk() {
+            let earlier = std::mem::take(&mut self.status.error);
+            let separator = if earlier.is_empty() { "" } else { "; " };
+            self.status.error = format!(
+                "the container's last writes could not be saved: {failure}{separator}{earlier}"
+            );
+            tracing::warn!("{}", self.status.error);
+            self.record(Cause::WritesLost);
+        }
+        self.guest.shut_down(Shutdown::Immediate)
     }
 
     /// Waits for a message or a timer, and handles it.
@@ -193,6 +213,8 @@ impl Supervisor {
             Message::Refused { destination } => {
                 self.record_with_subject(Cause::Refused, destination)
             }
+            Message::HostDisk(HostDisk::Full) => self.record(Cause::DiskFull),
+            Message::HostDisk(HostDisk::HasRoom) => self.record(Cause::DiskHasRoom),
         }
     }
 
@@ -251,6 +273,7 @@ impl Supervisor {
             Timer::SyncClock => {
                 // The host may have slept, which the timers do not count.
                 self.schedule_expiry();
+                self.guest.container_drive.refill_reserve();
                 let clock = self.clock.clone();
                 self.in_background(move |_| clock.synchronize_or_log());
                 self.timers.set(Timer::SyncClock, SYNC_CLOCK_INTERVAL);

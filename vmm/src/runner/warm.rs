@@ -12,8 +12,9 @@ use bulkhead_protocol::{
     EtcFiles, Failure, Interface, Interfaces, Process, Reply, Request, Workload,
 };
 
-use super::guest::Guest;
+use super::guest::{Guest, HOST_DISK_FULL};
 use crate::disk::{BuildId, FlatDisk};
+use crate::virtio::block::HostDisk;
 use crate::{lock, network, sparse};
 
 /// The container that a VM has been given, which happens at most once.
@@ -64,11 +65,11 @@ impl ContainerSlot {
         };
         let drives = [&guest.image_drive, &guest.container_drive];
         for (drive, file) in drives.into_iter().zip(two_files(disks)?) {
-            *lock(drive) = Some(Box::new(FlatDisk::new(file)?));
+            drive.insert(FlatDisk::new(file)?);
         }
         let outcome = guest.call(&Request::Warm(WarmRequest::Rehearse(requests)));
         for drive in drives {
-            *lock(drive) = None;
+            drive.eject();
         }
         // No container may find what a failed warm-up has left half done.
         if let Err(failure) = &outcome {
@@ -101,6 +102,9 @@ impl ContainerSlot {
         let ContainerDisks { disk, image } = slot.as_ref().ok_or_else(Failure::not_running)?;
         guest.call(&Request::Warm(WarmRequest::PrepareCheckpoint))?;
         guest.save(&snapshot, || {
+            // Writes that the device holds back are in neither the snapshot nor the disk.
+            let has_room = guest.container_drive.host_disk() == HostDisk::HasRoom;
+            anyhow::ensure!(has_room, HOST_DISK_FULL);
             sparse::copy(disk, &copy).context("copy the disk")
         })?;
         Ok(*image)
@@ -116,6 +120,12 @@ pub fn restore_checkpoint(guest: &Arc<Guest>, files: EtcFiles) -> Reply<()> {
     guest.call(&Request::Warm(WarmRequest::FinishRestore(
         guest.preparation(files)?,
     )))
+}
+
+/// Gives a guest that will have no container the time and entropy.
+pub fn refresh(guest: &Arc<Guest>) -> Reply<()> {
+    let preparation = guest.preparation(EtcFiles::default())?;
+    guest.call(&Request::Warm(WarmRequest::Refresh(preparation)))
 }
 
 /// Makes up a start that has one of each thing that a usual start has. Its addresses are from TEST-NET-1, and it sends

@@ -156,6 +156,7 @@ impl Lifecycle {
         }
         self.publish();
 
+        let short_id = self.record.id.short();
         let emit = |action| self.container.emit_event_at(entry.time, action, []);
         let health = |status: &Status| status.health.as_ref().map(|health| health.verdict);
         match entry.cause {
@@ -176,6 +177,17 @@ impl Lifecycle {
             },
             Cause::Exited(_) | Cause::MachineLost => self.report_exit(entry.time),
             Cause::Refused => self.report_refused_egress(entry.time, entry.subject),
+            Cause::DiskFull => {
+                tracing::warn!("the disk is full: container {short_id} waits with its writes");
+                emit("disk_full");
+            }
+            Cause::DiskHasRoom => {
+                tracing::info!("the disk has room again: container {short_id} goes on");
+                emit("disk_has_room");
+            }
+            Cause::WritesLost => {
+                tracing::warn!("container {short_id}: {}", self.record.status.error)
+            }
             Cause::Other => {}
         }
     }
