@@ -30,11 +30,11 @@ class Daemon:
     def __init__(self, *mirrors: str, config: str = "", engine: str = settings.ENGINE) -> None:
         """Prepares a daemon with these registry mirrors, and `config` as its settings file.
 
-        Unless `config` has a [start] table, the warm pool and templates are off, so that a VM boots
-        only for a container or an image.
+        Unless `config` has a [start] table, the warm pool is off, so that a VM starts only for a
+        container or an image.
         """
         if "[start]" not in config:
-            config += "\n[start]\npool-size = 0\ntemplates = false\n"
+            config += "\n[start]\npool-size = 0\n"
         self.engine = engine
         # Before `start`, a test may change the program, its environment and its data root.
         self.program = [str(settings.BULKHEAD)]

@@ -163,6 +163,12 @@ def novel_layer(size: int = 16) -> Layer:
     return layer(file("novel", os.urandom(size)))
 
 
+def random_layer(prefix: str, count: int, size: int) -> Layer:
+    """Returns an uncompressed layer of random files, with a hundred in each directory."""
+    names = (f"{prefix}/{number // 100}/{number}" for number in range(count))
+    return Layer.of(tar(*(file(name, os.urandom(size)) for name in names)), bytes)
+
+
 def novel(size: int = 16, **config: Any) -> Image:
     """Returns an image of one `novel_layer`, which can be pulled but not run."""
     return Image([novel_layer(size)], config)

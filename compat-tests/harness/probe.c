@@ -7,6 +7,7 @@
  *   probe late ADDRESS PORT BYTES         sends only after the server has half-closed
  *   probe send-and-exit ADDRESS PORT BYTES    sends, and exits without waiting for a reply
  *   probe crowd ADDRESS PORT COUNT        opens COUNT connections, then prints how many of them echo
+ *   probe short ADDRESS PORT COUNT        makes COUNT requests, each on a new connection; prints the answered
  *   probe datagram ADDRESS PORT BYTES     prints the size of an intact echo
  *   probe order ADDRESS PORT BYTES ADDRESS PORT    makes the first server upload to the second
  *
@@ -171,6 +172,19 @@ static long count_echoes(const char *address, int port, long count) {
     return answered;
 }
 
+/* Makes `count` requests one after another, and returns how many were answered. */
+static long count_answers(const char *address, int port, long count) {
+    char answer[LINE];
+    long answered = 0;
+    for (long index = 0; index < count; index++) {
+        int connection = connect_to(address, port, SOCK_STREAM);
+        dprintf(connection, "peer\n");
+        answered += recv(connection, answer, LINE, MSG_WAITALL) > 0;
+        close(connection);
+    }
+    return answered;
+}
+
 /* Sends one datagram, and returns the size of its echo, or -1 if that was damaged. */
 static long echo_size(int endpoint, long size) {
     static uint64_t sent[WORDS], echoed[WORDS];
@@ -195,6 +209,7 @@ int main(int count, char **arguments) {
     int port = atoi(arguments[3]);
     long size = count > 4 ? atol(arguments[4]) : 0;
     if (!strcmp(verb, "crowd")) return printf("%ld\n", count_echoes(address, port, size)) < 0;
+    if (!strcmp(verb, "short")) return printf("%ld\n", count_answers(address, port, size)) < 0;
     if (!strcmp(verb, "datagram"))
         return printf("%ld\n", echo_size(connect_to(address, port, SOCK_DGRAM), size)) < 0;
 

@@ -70,6 +70,8 @@ def test_build_that_dies_fails_the_pull_and_can_be_repeated(own, hub):
 def test_deleted_roots_are_rebuilt_by_one_confined_builder_for_concurrent_starts(own):
     own.stop()
     shutil.rmtree(own.data / "roots")
+    # Making a template would start more runners.
+    own.config.write_text("[start]\npool-size = 0\ntemplates = false")
     own.start()
     containers = [own.docker.create("busybox", "sleep", "999") for _ in range(2)]
     seen, confined = set(), set()

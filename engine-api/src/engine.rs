@@ -13,7 +13,7 @@ use crate::images::{Images, Registries};
 use crate::metrics::{Gauges, Metrics};
 use crate::networks::Networks;
 use crate::networks::host::watch_resolver;
-use crate::sandboxes::{Builders, Sandboxes};
+use crate::sandboxes::{Builders, Sandboxes, VmFactory};
 use crate::store::{Store, Table, Write};
 use crate::volumes::Volumes;
 use crate::{build, procfs};
@@ -54,7 +54,8 @@ impl Engine {
         let audit_log = audit_log.unwrap_or_else(|| store.root().join("audit.log"));
         let audit = Arc::new(Audit::open(audit_log, metrics.clone())?);
 
-        let builders = Arc::new(Builders::new(&host, &store)?);
+        let vms = Arc::new(VmFactory::new(&host, &store)?);
+        let builders = Arc::new(Builders::new(&host, vms.clone()));
         let images = Arc::new(Images::load(
             store.clone(),
             host.clone(),
@@ -66,11 +67,11 @@ impl Engine {
         let volumes = Arc::new(Volumes::load(store.clone(), events.clone())?);
         let sandboxes = Arc::new(Sandboxes::new(
             &host,
-            &store,
+            vms,
             images.clone(),
             metrics.clone(),
             &containers::usual_machine(&host),
-        )?);
+        ));
         let (containers, relayed) = Containers::load(containers::Services {
             host: host.clone(),
             store: store.clone(),

@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use bulkhead_vmm::client::TaskFiles;
 use bulkhead_vmm::records::JournalReader;
 use tokio::task::block_in_place;
 
@@ -63,8 +64,17 @@ impl SandboxDirectory {
         block_in_place(|| self.disk().metadata()).map_or(0, |disk| disk.blocks() * STAT_BLOCK_SIZE)
     }
 
-    /// Replaces the journal with an empty one, for the next runner to write.
-    pub fn new_journal(&self) -> Result<File> {
+    /// Opens the files for a runner that is about to get its task.
+    pub fn task_files(&self) -> Result<TaskFiles> {
+        Ok(TaskFiles {
+            journal: self.new_journal()?,
+            log: block_in_place(|| open_read_write(&self.0.join(LOG))).context("open the log")?,
+            reserve: block_in_place(|| tempfile::tempfile_in(&self.0)).context("create a file")?,
+        })
+    }
+
+    /// Replaces the journal with an empty one.
+    fn new_journal(&self) -> Result<File> {
         let path = self.0.join(JOURNAL);
         block_in_place(|| match fs::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
@@ -78,11 +88,6 @@ impl SandboxDirectory {
         let file =
             block_in_place(|| File::open(self.0.join(JOURNAL))).context("open the journal")?;
         Ok(JournalReader::new(file))
-    }
-
-    /// Opens the log for a runner to append to.
-    pub fn open_log(&self) -> Result<File> {
-        block_in_place(|| open_read_write(&self.0.join(LOG))).context("open the log")
     }
 
     /// Opens the log for reading. There is none before the first start.

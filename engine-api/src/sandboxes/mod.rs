@@ -6,17 +6,19 @@ mod builders;
 mod checkpoint;
 mod directory;
 mod disks;
+mod factory;
 mod pool;
 mod sandbox;
 mod scratch;
 mod source;
+mod template_files;
 mod templates;
 mod timing;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_protocol::EtcFiles;
+use bulkhead_protocol::{EtcFiles, Reply};
 use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::machine::MachineConfig;
 use tokio::sync::Semaphore;
@@ -24,9 +26,8 @@ use tokio::sync::Semaphore;
 pub use self::builders::Builders;
 pub use self::checkpoint::{Checkpoint, PendingCheckpoint};
 pub use self::directory::SandboxDirectory;
-use self::disks::Disks;
+pub use self::factory::VmFactory;
 pub use self::sandbox::{Lease, Sandbox};
-use self::scratch::Scratch;
 use self::source::VmSource;
 pub use self::timing::{Origin, StartPhase, StartTimer};
 use crate::error::{Error, Result};
@@ -34,7 +35,6 @@ use crate::host::Host;
 use crate::images::{Images, LayerLease};
 use crate::metrics::Metrics;
 use crate::settings::Size;
-use crate::store::Store;
 
 /// How long a VM from the pool or a template may take to mount a root, before a cold boot replaces it.
 const WARM_VM_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,8 +46,7 @@ const PRIORITY_AFTER_BOOT: Duration = Duration::from_secs(2);
 pub struct Sandboxes {
     images: Arc<Images>,
     metrics: Arc<Metrics>,
-    scratch: Scratch,
-    disks: Arc<Disks>,
+    factory: Arc<VmFactory>,
     source: Arc<VmSource>,
     /// The `concurrent-boots` setting. Slots are given in the order that they were asked for.
     boot_slots: Semaphore,
@@ -66,28 +65,33 @@ pub struct BootRequest<'a> {
     pub checkpoint: Option<&'a Checkpoint>,
 }
 
+/// Waits for the answer to the first request of a VM that came from the pool or a template.
+async fn answer_of_warm_vm(request: impl Future<Output = Reply<()>>) -> Result<()> {
+    match tokio::time::timeout(WARM_VM_TIMEOUT, request).await {
+        Ok(answer) => Ok(answer?),
+        Err(_) => Err(Error::Internal("the guest did not answer".to_owned())),
+    }
+}
+
 impl Sandboxes {
-    /// `usual_machine` is the size of VM that most containers need, which the pool and the templates are made in.
+    /// `usual_machine` is the size of VM that most containers need, which is the size of the pool's.
     pub fn new(
         host: &Host,
-        store: &Store,
+        factory: Arc<VmFactory>,
         images: Arc<Images>,
         metrics: Arc<Metrics>,
         usual_machine: &MachineConfig,
-    ) -> Result<Self> {
-        let scratch = Scratch::new(store)?;
-        let disks = Arc::new(Disks::new(host.mke2fs.clone()));
-        let source = VmSource::new(host, store, disks.clone(), usual_machine)?;
+    ) -> Self {
+        let source = VmSource::new(host, factory.clone(), usual_machine);
         let boot_slots = host.settings.admission.concurrent_boots;
         let boot_slots = boot_slots.map_or(usize::MAX, usize::from);
-        Ok(Self {
+        Self {
             images,
             metrics,
-            scratch,
-            disks,
+            factory,
             source: Arc::new(source),
             boot_slots: Semaphore::new(boot_slots.min(Semaphore::MAX_PERMITS)),
-        })
+        }
     }
 
     /// Starts to fill the warm pool, and keeps it full from then on.
@@ -116,6 +120,7 @@ impl Sandboxes {
         // Acquiring fails only on a semaphore that has been closed, and this one never is.
         let _slot = self.boot_slots.acquire().await;
         let priority = self.source.prioritize_start();
+        let _turn = self.source.take_turn().await;
         let mut sandbox = self.boot_with_root(request).await?;
         let attached = attach_mounts(sandbox.runner.clone()).await;
         if let Err(error) = sandbox.timer.end_phase(StartPhase::Mounts, attached) {
@@ -140,6 +145,7 @@ impl Sandboxes {
     async fn boot_with_root(&self, request: &BootRequest<'_>) -> Result<Sandbox> {
         let mut sandbox = self.first_vm(request).await?;
         let mut may_rebuild_image = request.checkpoint.is_none();
+        let first_origin = sandbox.timer.origin;
         while let Err(error) = self.mount_root(&mut sandbox, request).await {
             sandbox.runner.discard().await;
             let should_retry = sandbox.timer.origin.is_warm()
@@ -153,9 +159,14 @@ impl Sandboxes {
                 request.directory.short_name()
             );
             let mut timer = StartTimer::start();
-            let spawned = source::spawn(request.directory.path(), &request.machine).await;
+            let spawned = factory::spawn(request.directory.path(), &request.machine).await;
             let vm = timer.end_phase(StartPhase::Vm, spawned)?;
             sandbox = Sandbox::new(vm, &request.machine, timer);
+        }
+        if (first_origin, sandbox.timer.origin) == (Origin::Template, Origin::Cold)
+            && may_rebuild_image
+        {
+            self.factory.distrust_template(&request.machine);
         }
         Ok(sandbox)
     }
@@ -172,7 +183,7 @@ impl Sandboxes {
                         ..request.machine.clone()
                     };
                     Ok((
-                        source::spawn(directory, &machine).await?,
+                        factory::spawn(directory, &machine).await?,
                         Origin::Checkpoint,
                     ))
                 }
@@ -191,11 +202,14 @@ impl Sandboxes {
             let disk = match request.checkpoint {
                 Some(checkpoint) => {
                     checkpoint.check_fits(&request.machine, &image)?;
-                    let copy = sandbox.restored_disk.insert(self.scratch.new_directory()?);
+                    let copy = sandbox
+                        .restored_disk
+                        .insert(self.factory.scratch.new_directory()?);
                     checkpoint.copy_disk_into(copy.path())?
                 }
                 None => {
-                    self.disks
+                    self.factory
+                        .disks
                         .open(request.directory, request.disk_size)
                         .await?
                 }
@@ -216,12 +230,7 @@ impl Sandboxes {
                 .await
                 .map_err(Error::from),
             Origin::Pool | Origin::Template => {
-                match tokio::time::timeout(WARM_VM_TIMEOUT, runner.create(disk, image, etc_files))
-                    .await
-                {
-                    Ok(created) => created.map_err(Error::from),
-                    Err(_) => Err(Error::Internal("the guest did not answer".to_owned())),
-                }
+                answer_of_warm_vm(runner.create(disk, image, etc_files)).await
             }
         };
         sandbox.timer.end_phase(StartPhase::Guest, mounted)
@@ -238,18 +247,18 @@ impl Sandboxes {
         sandbox: &Sandbox,
         directory: &SandboxDirectory,
     ) -> Result<PendingCheckpoint> {
-        PendingCheckpoint::save(sandbox, directory, self.scratch.new_directory()?).await
+        PendingCheckpoint::save(sandbox, directory, self.factory.scratch.new_directory()?).await
     }
 
     /// Deletes a checkpoint. It first leaves its place in one step, so that none is ever half there.
     pub fn remove_checkpoint(&self, checkpoint: &std::path::Path) -> Result<bool> {
-        checkpoint::remove(checkpoint, self.scratch.new_directory()?)
+        checkpoint::remove(checkpoint, self.factory.scratch.new_directory()?)
     }
 
     /// Takes a removed container's directory out of the way at once. Ending its sandbox and deleting its files go on
     /// in the background, so that no client waits for them.
     pub fn tear_down(&self, directory: &SandboxDirectory, sandbox: Option<Sandbox>) {
-        let trash = self.scratch.move_to_trash(directory.path());
+        let trash = self.factory.scratch.move_to_trash(directory.path());
         tokio::spawn(async move {
             if let Some(sandbox) = sandbox {
                 sandbox.runner.discard().await;

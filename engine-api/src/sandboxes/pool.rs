@@ -6,14 +6,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bulkhead_vmm::client::{Runner, Watch};
-use bulkhead_vmm::machine::MachineConfig;
+use bulkhead_vmm::machine::{Engine, MachineConfig};
 use futures_util::future::select_all;
 use tokio::sync::Notify;
 use tokio::task::block_in_place;
 
 use super::Origin;
+use super::factory::BlankVm;
 use super::scratch::ScratchDirectory;
-use super::source::{BlankVm, VmSource};
+use super::source::VmSource;
 use crate::error::Result;
 use crate::lock;
 
@@ -134,8 +135,9 @@ impl Pool {
     }
 
     async fn add(&self, source: &VmSource) -> Result<()> {
-        let directory = source.scratch.new_directory()?;
-        let (BlankVm { runner, watch }, origin) = source
+        let factory = &source.factory;
+        let directory = factory.scratch.new_directory()?;
+        let (BlankVm { runner, watch }, origin) = factory
             .clone_or_boot(directory.path(), &self.machine)
             .await?;
         let runner = Arc::new(runner);
@@ -145,12 +147,17 @@ impl Pool {
             is_ready: false,
             _directory: directory,
         });
-        // A clone of a template already has the pages that warming up would touch.
-        if origin != Origin::Template
-            && let Err(error) = source.warm_up(&runner).await
-        {
-            // If a container has claimed the VM meanwhile, the failure is that container's to deal with.
-            return self.remove(&runner).map_or(Ok(()), |_| Err(error));
+        // A clone on KVM already has the pages that warming up would touch. One on QEMU has no translated code yet.
+        if origin != Origin::Template || !matches!(self.machine.engine, Engine::Kvm) {
+            // A container may have begun to start meanwhile.
+            source.wait_for_spare_core().await;
+            let is_spare = lock(&self.spares)
+                .iter()
+                .any(|spare| Arc::ptr_eq(&spare.runner, &runner));
+            if is_spare && let Err(error) = factory.warm_up(&runner).await {
+                // If a container has claimed the VM by now, the failure is that container's to deal with.
+                return self.remove(&runner).map_or(Ok(()), |_| Err(error));
+            }
         }
         lock(&self.spares)
             .iter_mut()

@@ -11,8 +11,8 @@ use tokio::task::block_in_place;
 use tokio::time::Instant;
 
 use super::directory::DISK;
+use super::factory::BlankVm;
 use super::scratch::ScratchDirectory;
-use super::source::BlankVm;
 use super::{SandboxDirectory, StartTimer};
 use crate::error::{Context, Result};
 use crate::volumes::TmpfsLease;

@@ -2,39 +2,31 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use bulkhead_vmm::client::{Runner, Watch};
 use bulkhead_vmm::machine::MachineConfig;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::Origin;
-use super::disks::Disks;
+use super::factory::{BlankVm, VmFactory};
 use super::pool::Pool;
-use super::scratch::Scratch;
-use super::templates::Templates;
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::host::Host;
-use crate::store::Store;
 
 /// The cores that a refill leaves to each start with priority: one for its VM, and one for its client and the daemon.
 const CORES_PER_START: u32 = 2;
 
-/// A VM that knows nothing of any container yet.
-pub struct BlankVm {
-    pub runner: Runner,
-    /// Until the runner has a task, dropping this ends it.
-    pub watch: Watch,
-}
+/// How long a start keeps its turn at most. One that takes longer is probably waiting for something other than a core.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
-/// Hands out blank VMs.
+/// Hands out blank VMs for containers.
 pub struct VmSource {
     /// One for VMs with a network device, and one for those without.
     pools: [Pool; 2],
-    /// `None` if templates are turned off, or the engine cannot make them.
-    templates: Option<Templates>,
-    disks: Arc<Disks>,
-    pub scratch: Scratch,
+    pub factory: Arc<VmFactory>,
     host_cpus: u32,
+    /// Has a permit for each of the host's cores.
+    turns: Arc<Semaphore>,
     /// How many [`StartPriority`] guards there are.
     priority_starts: watch::Sender<u32>,
 }
@@ -48,21 +40,8 @@ impl Drop for StartPriority {
     }
 }
 
-/// Starts a runner, with its socket in `directory`. It boots its VM, or restores it if `machine` names a snapshot.
-pub async fn spawn(directory: &Path, machine: &MachineConfig) -> Result<BlankVm> {
-    let (runner, watch) = Runner::spawn(directory, machine)
-        .await
-        .context("start a runner")?;
-    Ok(BlankVm { runner, watch })
-}
-
 impl VmSource {
-    pub fn new(
-        host: &Host,
-        store: &Store,
-        disks: Arc<Disks>,
-        usual_machine: &MachineConfig,
-    ) -> Result<Self> {
+    pub fn new(host: &Host, factory: Arc<VmFactory>, usual_machine: &MachineConfig) -> Self {
         let settings = &host.settings.start;
         let with_network = MachineConfig {
             network: true,
@@ -72,23 +51,16 @@ impl VmSource {
             network: false,
             ..usual_machine.clone()
         };
-        let templates = if settings.templates && host.can_save_vms() {
-            Some(Templates::new(store)?)
-        } else {
-            Templates::delete_all(store);
-            None
-        };
-        Ok(Self {
+        Self {
             pools: [
                 Pool::new(with_network, settings.pool_size),
                 Pool::new(without_network, settings.pool_size_without_network),
             ],
-            templates,
-            disks,
-            scratch: Scratch::new(store)?,
+            factory,
             host_cpus: host.cpus,
+            turns: Arc::new(Semaphore::new(host.cpus as usize)),
             priority_starts: watch::Sender::new(0),
-        })
+        }
     }
 
     /// Starts a task for each pool that refills it for ever.
@@ -107,6 +79,19 @@ impl VmSource {
     /// How many VMs in the pools have booted and warmed up.
     pub fn ready(&self) -> usize {
         self.pools.iter().map(Pool::ready).sum()
+    }
+
+    /// Waits until fewer VMs are starting than the host has cores. With more, a guest's CPUs spin while they wait for
+    /// each other, and a burst takes longer. The turn ends when the result is dropped, or after `LONGEST_TURN`.
+    pub async fn take_turn(&self) -> oneshot::Sender<()> {
+        let permit = self.turns.clone().acquire_owned().await;
+        let (turn, ended) = oneshot::channel();
+        tokio::spawn(async move {
+            // Either outcome ends the turn.
+            let _ = tokio::time::timeout(LONGEST_TURN, ended).await;
+            drop(permit);
+        });
+        turn
     }
 
     pub fn prioritize_start(&self) -> StartPriority {
@@ -130,34 +115,10 @@ impl VmSource {
         directory: &Path,
         machine: &MachineConfig,
     ) -> Result<(BlankVm, Origin)> {
-        let Some(pool) = self.pools.iter().find(|pool| pool.serves(machine)) else {
-            // There are too many other sizes to keep a template of each.
-            return Ok((spawn(directory, machine).await?, Origin::Cold));
-        };
-        match pool.claim(directory) {
+        let pool = self.pools.iter().find(|pool| pool.serves(machine));
+        match pool.and_then(|pool| pool.claim(directory)) {
             Some(vm) => Ok((vm, Origin::Pool)),
-            None => self.clone_or_boot(directory, machine).await,
+            None => self.factory.clone_or_boot(directory, machine).await,
         }
-    }
-
-    /// Returns a clone of the template for `machine`, or failing that a VM that boots.
-    pub async fn clone_or_boot(
-        &self,
-        directory: &Path,
-        machine: &MachineConfig,
-    ) -> Result<(BlankVm, Origin)> {
-        if let Some(templates) = &self.templates
-            && let Some(vm) = templates.clone_vm(self, directory, machine).await
-        {
-            return Ok((vm, Origin::Template));
-        }
-        Ok((spawn(directory, machine).await?, Origin::Cold))
-    }
-
-    /// Has a guest go through a start on two empty disks and undo it. That brings in the pages, and under emulation
-    /// the translated code, that a real start needs.
-    pub async fn warm_up(&self, runner: &Runner) -> Result<()> {
-        let disks = [self.disks.in_memory().await?, self.disks.in_memory().await?];
-        Ok(runner.warm_up(disks).await?)
     }
 }

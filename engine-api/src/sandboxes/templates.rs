@@ -1,96 +1,88 @@
-//! Templates: snapshots of a guest that has booted and seen no container. The KVM engine clones its VMs from one,
-//! which is quicker than a boot. They are a cache, and are made when first needed.
+//! Templates: snapshots of a guest that has booted and seen no container. VMs are cloned from one, which is quicker
+//! than a boot. They are a cache, with one for each shape of VM, and are made when first needed.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::collections::HashMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
-use bulkhead_vmm::machine::{MachineConfig, kvm_processor};
-use tokio::sync::Mutex;
+use bulkhead_vmm::client::Runner;
+use bulkhead_vmm::machine::{Engine, MachineConfig};
+use tokio::sync::RwLock;
 use tokio::task::block_in_place;
 
-use super::source::{BlankVm, VmSource, spawn};
-use crate::digest::Digest;
-use crate::error::{Context, Result};
+use super::factory::{BlankVm, VmFactory, spawn};
+use super::template_files::{Found, TemplateFiles};
+use crate::error::{Context, Error, Result};
+use crate::keyed_mutex::KeyedMutex;
+use crate::lock;
 use crate::store::{Store, delete_directory};
 
 const DIRECTORY: &str = "templates";
-/// After this many failures in a row, no more templates are made: on this host they cost more than they save.
+/// After this many failures in a row, no template is made for `PAUSE`: each try costs more than a cold boot.
 const MAX_FAILURES: u32 = 3;
+const PAUSE: Duration = Duration::from_secs(600);
+/// How long after its last clone a template's shared memory is kept for the next.
+const SHARED_MEMORY_LINGER: Duration = Duration::from_secs(600);
 
-/// Makes and finds the templates in the data root.
+/// Makes templates, and clones them.
 pub struct Templates {
-    directory: PathBuf,
-    /// Identifies what a template depends on and cannot change under a running daemon: its binary, which holds init and
-    /// the devices, the processor, and the host's boot.
-    host_identity: String,
-    /// Held while a template is made, so that the starts which need it wait for that one.
-    making: Mutex<()>,
-    failures: AtomicU32,
+    files: TemplateFiles,
+    /// Locked by path while a template is made, so that the starts which need it wait for that one.
+    making: KeyedMutex<PathBuf>,
+    /// Held for reading while a clone opens its template, so that the file and its shared memory belong together.
+    replacing: RwLock<()>,
+    /// By the identity of the template's file.
+    shared_memory: Mutex<HashMap<String, Weak<Option<File>>>>,
+    failures: Mutex<Failures>,
 }
 
-/// Returns a text that changes when the file is written or replaced, without reading the file.
-fn file_identity(path: &Path) -> io::Result<String> {
-    let file = path.metadata()?;
-    Ok(format!(
-        "{} {} {} {}",
-        file.ino(),
-        file.len(),
-        file.ctime(),
-        file.ctime_nsec()
-    ))
+#[derive(Default)]
+struct Failures {
+    in_a_row: u32,
+    latest: Option<Instant>,
 }
 
-/// There is one template at a time for each prefix.
-fn name_prefix(machine: &MachineConfig) -> &'static str {
-    if machine.network {
-        "with-network"
-    } else {
-        "without-network"
-    }
-}
-
-/// The name of the template for `machine`. It changes with anything that would make an old template unusable.
-fn file_name(host_identity: &str, machine: &MachineConfig) -> io::Result<String> {
-    let inputs = format!(
-        "{host_identity} {} {} {}",
-        file_identity(&machine.kernel)?,
-        machine.memory_mib,
-        machine.cpus
-    );
-    Ok(format!(
-        "{}-{}",
-        name_prefix(machine),
-        Digest::of(inputs.as_bytes()).id()
-    ))
-}
-
-fn restored_from(machine: &MachineConfig, template: &Path) -> MachineConfig {
-    MachineConfig {
+/// Starts a runner on `template`, and lets its VM run.
+async fn start_clone(
+    directory: &Path,
+    machine: &MachineConfig,
+    template: &Path,
+    shared_memory: Option<&File>,
+) -> Result<BlankVm> {
+    let machine = MachineConfig {
         snapshot: Some(template.to_owned()),
         ..machine.clone()
+    };
+    let shared_memory = shared_memory.map(File::try_clone).transpose();
+    let shared_memory = shared_memory.context("open the template")?;
+    let (runner, watch) = Runner::spawn_sharing(directory, &machine, shared_memory)
+        .await
+        .context("start a runner")?;
+    if let Err(failure) = runner.resume_clone().await {
+        runner.discard().await;
+        return Err(failure.into());
     }
+    Ok(BlankVm { runner, watch })
+}
+
+fn read_shared_memory(engine: &Engine, template: &Path) -> Result<Arc<Option<File>>> {
+    let read = block_in_place(|| engine.shared_memory(template));
+    read.map(Arc::new)
+        .map_err(|error| Error::Internal(format!("read the template: {error:#}")))
 }
 
 impl Templates {
-    pub fn new(store: &Store) -> Result<Self> {
-        let host_identity = || {
-            // New microcode or a new host kernel comes with a new boot.
-            let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-            io::Result::Ok(format!(
-                "{} {} {boot}",
-                file_identity("/proc/self/exe".as_ref())?,
-                kvm_processor()?
-            ))
-        };
+    pub fn new(store: &Store, engine: &Engine) -> Result<Self> {
+        let directory = store.directory(DIRECTORY)?;
         Ok(Self {
-            directory: store.directory(DIRECTORY)?,
-            host_identity: block_in_place(host_identity)
+            files: block_in_place(|| TemplateFiles::new(directory, engine))
                 .context("identify the host for templates")?,
-            making: Mutex::new(()),
-            failures: 0.into(),
+            making: KeyedMutex::default(),
+            replacing: RwLock::default(),
+            shared_memory: Mutex::default(),
+            failures: Mutex::default(),
         })
     }
 
@@ -99,130 +91,134 @@ impl Templates {
         delete_directory(&store.root().join(DIRECTORY));
     }
 
+    /// Deletes the template for `machine`, whose clone has failed where a cold boot has worked.
+    pub fn distrust(&self, machine: &MachineConfig) {
+        block_in_place(|| {
+            if let Ok(template) = self.files.path_for(machine) {
+                self.files.delete(&template);
+            }
+        });
+    }
+
     /// Returns a running clone of the template for `machine`, or `None` if a cold boot must do.
     pub async fn clone_vm(
         &self,
-        source: &VmSource,
+        factory: &VmFactory,
         directory: &Path,
         machine: &MachineConfig,
     ) -> Option<BlankVm> {
-        let running = async {
-            let Some(template) = self.find_or_make(source, machine).await? else {
-                return Ok(None);
-            };
-            let vm = spawn(directory, &restored_from(machine, &template)).await?;
-            if let Err(failure) = vm.runner.resume_clone().await {
-                vm.runner.discard().await;
-                // The next start makes it anew. Another start may have deleted it already.
-                if let Err(error) = block_in_place(|| fs::remove_file(template)) {
-                    tracing::debug!("delete a template that does not work: {error}");
-                }
-                return Err(failure.into());
+        match self.clone_or_make(factory, directory, machine).await {
+            Ok(None) => None,
+            Ok(vm) => {
+                *lock(&self.failures) = Failures::default();
+                vm
             }
-            self.failures.store(0, Ordering::Relaxed);
-            Result::Ok(Some(vm))
-        };
-        running.await.unwrap_or_else(|error| {
-            self.failures.fetch_add(1, Ordering::Relaxed);
-            tracing::warn!("start from a template: {error}");
-            None
-        })
+            Err(error) => {
+                tracing::warn!("a VM boots cold, because its template does not work: {error}");
+                self.distrust(machine);
+                let mut failures = lock(&self.failures);
+                failures.in_a_row = failures.in_a_row.saturating_add(1);
+                failures.latest = Some(Instant::now());
+                None
+            }
+        }
     }
 
-    async fn find_or_make(
+    async fn clone_or_make(
         &self,
-        source: &VmSource,
+        factory: &VmFactory,
+        directory: &Path,
         machine: &MachineConfig,
-    ) -> Result<Option<PathBuf>> {
-        let name = block_in_place(|| file_name(&self.host_identity, machine));
-        let path = self.directory.join(name.context("read the guest kernel")?);
-        let is_missing = || !block_in_place(|| path.exists());
-        if is_missing() {
-            let _making = self.making.lock().await;
-            if self.failures.load(Ordering::Relaxed) >= MAX_FAILURES {
-                return Ok(None);
+    ) -> Result<Option<BlankVm>> {
+        let template = block_in_place(|| self.files.path_for(machine)).context("name it")?;
+        let making = self.making.lock(&template).await;
+        let replacing = self.replacing.read().await;
+        match block_in_place(|| self.files.look_up(&template)).context("find it")? {
+            Found::Intact(identity) => {
+                let known = lock(&self.shared_memory)
+                    .get(&identity)
+                    .and_then(Weak::upgrade);
+                let shared =
+                    known.map_or_else(|| read_shared_memory(&machine.engine, &template), Ok)?;
+                self.remember(identity, shared.clone());
+                drop(making);
+                let clone = start_clone(directory, machine, &template, Option::as_ref(&shared));
+                clone.await.map(Some)
             }
-            if is_missing() {
-                self.make(source, machine, &path).await?;
+            Found::Damaged => Err(Error::Internal("it is damaged".to_owned())),
+            Found::Missing => {
+                drop(replacing);
+                self.make(factory, directory, machine, &template).await
             }
         }
-        Ok(Some(path))
     }
 
-    async fn make(&self, source: &VmSource, machine: &MachineConfig, path: &Path) -> Result<()> {
-        let scratch = source.scratch.new_directory()?;
+    /// Keeps a template's shared memory at hand for a while.
+    fn remember(&self, identity: String, shared: Arc<Option<File>>) {
+        let mut known = lock(&self.shared_memory);
+        known.retain(|_, shared| shared.strong_count() > 0);
+        known.insert(identity, Arc::downgrade(&shared));
+        tokio::spawn(async move {
+            tokio::time::sleep(SHARED_MEMORY_LINGER).await;
+            drop(shared);
+        });
+    }
+
+    fn is_paused(&self) -> bool {
+        let failures = lock(&self.failures);
+        failures.in_a_row >= MAX_FAILURES
+            && failures
+                .latest
+                .is_some_and(|latest| latest.elapsed() < PAUSE)
+    }
+
+    /// Makes `template`, and returns its first clone.
+    async fn make(
+        &self,
+        factory: &VmFactory,
+        directory: &Path,
+        machine: &MachineConfig,
+        template: &Path,
+    ) -> Result<Option<BlankVm>> {
+        if self.is_paused() {
+            return Ok(None);
+        }
+        if !block_in_place(|| self.files.make_room_for(template)).context("make room for it")? {
+            tracing::warn!("a VM boots cold, because the disk is too full for a template");
+            return Ok(None);
+        }
+        tracing::info!("booting a VM for the template {}", template.display());
+        let scratch = factory.scratch.new_directory()?;
         let partial = scratch.path().join("template");
-        let file = block_in_place(|| File::create(&partial)).context("create a template")?;
-        let descriptor = || file.try_clone().context("create a template");
+        let file = block_in_place(|| File::create(&partial)).context("create it")?;
+        let descriptor = || file.try_clone().context("create it");
         let original = spawn(scratch.path(), machine).await?;
+        // What the kernel sets up at its first use is then in the template.
+        factory.warm_up(&original.runner).await?;
         original.runner.save_template(descriptor()?).await?;
-        original.runner.discard().await;
+        drop(original);
 
-        // A first clone shows that the template works, and which of its pages a start needs.
-        let clone = spawn(scratch.path(), &restored_from(machine, &partial)).await?;
-        clone.runner.resume_clone().await?;
-        source.warm_up(&clone.runner).await?;
-        clone.runner.record_working_set(descriptor()?).await?;
-        clone.runner.discard().await;
-
-        let keep = || {
-            file.sync_data()?;
-            // Outdated templates are deleted. A VM that was cloned from one keeps its mapping of the file.
-            for entry in fs::read_dir(&self.directory)?.flatten() {
-                if entry
-                    .file_name()
-                    .to_string_lossy()
-                    .starts_with(name_prefix(machine))
-                {
-                    fs::remove_file(entry.path())?;
-                }
+        // The first clone shows that the template works, and which of its pages a start needs.
+        let shared = read_shared_memory(&machine.engine, &partial)?;
+        let clone = start_clone(directory, machine, &partial, Option::as_ref(&shared)).await?;
+        let tried = async {
+            factory.warm_up(&clone.runner).await?;
+            clone.runner.record_working_set(descriptor()?).await?;
+            let _replacing = self.replacing.write().await;
+            block_in_place(|| {
+                self.files.keep(&partial, template)?;
+                self.files.look_up(template)
+            })
+            .context("keep it")
+        };
+        match tried.await {
+            Ok(Found::Intact(identity)) => self.remember(identity, shared),
+            Ok(Found::Missing | Found::Damaged) => {}
+            Err(error) => {
+                clone.runner.discard().await;
+                return Err(error);
             }
-            fs::rename(&partial, path)
-        };
-        block_in_place(keep).context("keep the template")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use bulkhead_vmm::machine::Engine;
-
-    use super::*;
-
-    #[test]
-    fn another_kernel_binary_host_or_size_has_another_template() {
-        let kernel = tempfile::NamedTempFile::new().unwrap();
-        let machine = MachineConfig {
-            engine: Engine::Kvm,
-            kernel: kernel.path().to_owned(),
-            memory_mib: 4096,
-            cpus: 2,
-            network: true,
-            snapshot: None,
-        };
-        let first = file_name("host", &machine).unwrap();
-        assert_eq!(file_name("host", &machine).unwrap(), first);
-        assert_ne!(
-            file_name("another host or binary", &machine).unwrap(),
-            first
-        );
-        for other in [
-            MachineConfig {
-                memory_mib: 2048,
-                ..machine.clone()
-            },
-            MachineConfig {
-                cpus: 1,
-                ..machine.clone()
-            },
-            MachineConfig {
-                network: false,
-                ..machine.clone()
-            },
-        ] {
-            assert_ne!(file_name("host", &other).unwrap(), first);
         }
-        fs::write(kernel.path(), "rebuilt").unwrap();
-        assert_ne!(file_name("host", &machine).unwrap(), first);
+        Ok(Some(clone))
     }
 }

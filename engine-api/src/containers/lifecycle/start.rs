@@ -1,8 +1,8 @@
 //! Starting a container, and booting the sandbox that a start or a copy needs.
 
-use std::fs::File;
 use std::time::Duration;
 
+use bulkhead_vmm::client::TaskFiles;
 use bulkhead_vmm::task::{Phase, Task};
 
 use super::Lifecycle;
@@ -27,13 +27,6 @@ impl From<Error> for StartFailure {
             exit_code: EXIT_FAILED_TO_START,
         }
     }
-}
-
-/// What a runner is given to start the workload.
-struct Assignment {
-    task: Task,
-    journal: File,
-    log: File,
 }
 
 impl Lifecycle {
@@ -114,11 +107,10 @@ impl Lifecycle {
         sandbox.timer.end_phase(StartPhase::Network, joined)?;
 
         let recorded = self.record_start(sandbox);
-        let Assignment { task, journal, log } =
-            sandbox.timer.end_phase(StartPhase::Record, recorded)?;
+        let (task, files) = sandbox.timer.end_phase(StartPhase::Record, recorded)?;
 
         self.container.console.connect(&sandbox.runner).await;
-        let started = sandbox.runner.start(task, journal, log).await;
+        let started = sandbox.runner.start(task, files).await;
         let exit_code = started
             .as_ref()
             .map_or_else(|failure| failure.exit_code(), |()| 0);
@@ -129,16 +121,15 @@ impl Lifecycle {
     }
 
     /// The runner's pid is saved before it gets the task, so that a later daemon knows of it whenever this one dies.
-    fn record_start(&self, sandbox: &mut Sandbox) -> Result<Assignment> {
+    fn record_start(&self, sandbox: &mut Sandbox) -> Result<(Task, TaskFiles)> {
         let directory = &self.container.directory;
-        let journal = directory.new_journal()?;
-        let log = directory.open_log()?;
+        let files = directory.task_files()?;
         self.containers
             .records
             .save(&self.record, Some(sandbox.runner.pid()))?;
         let task = self.record.task()?;
         sandbox.keep_restored_disk(directory)?;
-        Ok(Assignment { task, journal, log })
+        Ok((task, files))
     }
 
     /// Leases the running container's sandbox, or else one on standby.
