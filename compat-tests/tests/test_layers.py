@@ -2,7 +2,9 @@
 
 import bz2
 import gzip
+import hashlib
 import lzma
+import os
 import struct
 import tarfile
 
@@ -162,3 +164,12 @@ def test_links_reach_into_lower_layers(docker, registry):
     upper = layer(hard_link("twin", "target"), file("lib/through", "upper"))
     name = registry.publish(images.busybox(lower, upper))
     assert docker("run", name, "cat", "/twin", "/usr/lib/through") == "lower upper"
+
+
+def test_large_files_arrive_whole_wherever_they_lie_in_the_layer(docker, registry):
+    # The builder takes a layer 2 MiB at a time, and writes whole blocks of large files directly.
+    sizes = (1, (96 << 10) - 1, 96 << 10, (1 << 20) + 511, (2 << 20) - 4096, 777, (5 << 20) + 4097)
+    files = {f"large/{number}": os.urandom(size) for number, size in enumerate(sizes)}
+    layer = images.layer(*(images.file(name, data) for name, data in files.items()))
+    sums = docker("run", "--rm", registry.publish(images.busybox(layer)), "sha256sum", *files)
+    assert sums.split()[::2] == [hashlib.sha256(data).hexdigest() for data in files.values()]

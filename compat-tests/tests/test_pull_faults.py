@@ -189,3 +189,19 @@ def test_pull_falls_back_from_a_failing_mirror(registry, hub, new_daemon, new_pr
     docker = new_daemon(failing.url, registry.url).docker
     assert "Downloaded newer image" in docker("pull", hub(images.novel()))
     assert failing.exchanges
+
+
+@pytest.mark.ours
+def test_layer_is_unpacked_while_it_is_still_being_downloaded(new_daemon, registry, new_proxy):
+    daemon, image = new_daemon(), images.novel(16 << 20)
+
+    def stall_late(exchange):
+        if exchange.fetches(image.layers[0].blob.digest):
+            exchange.cut_after, exchange.stalls = 12 << 20, True
+
+    def large_partial_files():
+        partial = (daemon.data / "partial").glob(".tmp*")
+        return [path for path in partial if path.is_file() and path.stat().st_size > 6 << 20]
+
+    with daemon.docker.spawn("pull", new_proxy(stall_late).name_for(registry.publish(image))):
+        until(lambda: len(large_partial_files()) == 2, "both the download and its disk to grow")

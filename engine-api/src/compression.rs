@@ -12,8 +12,9 @@ use tokio::sync::mpsc;
 use tokio::task::{block_in_place, spawn_blocking};
 
 const CHUNK_SIZE: usize = 64 << 10;
-/// How many chunks a background thread may decompress before they are read.
-const CHUNKS_AHEAD: usize = 8;
+/// How many chunks a background thread may decompress before they are read. A builder takes 2 MiB at a time, and the
+/// next should be ready by then.
+const CHUNKS_AHEAD: usize = 48;
 const XZ_MEMORY_LIMIT: u64 = 256 << 20;
 /// How many bytes of output each byte of input allows. It is twice what gzip can reach, on a file of zeros.
 const MAX_RATIO: u64 = 2000;

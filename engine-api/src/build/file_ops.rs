@@ -3,7 +3,6 @@
 //! file system.
 
 use std::io::{self, BufWriter, Cursor, Read, Write};
-use std::time::SystemTime;
 
 use bulkhead_protocol::frame::MAX_DATA;
 use bulkhead_protocol::{Placement, Request};
@@ -90,9 +89,6 @@ impl<'a> FileOps<'a> {
             .context("create a file for the step's disk")?;
         let runner = self.vm.insert(vm).runner();
         runner.open_layer(scratch, deltas).await?;
-        runner
-            .call_init::<()>(&Request::SetClock(SystemTime::now()))
-            .await?;
         let ((), connection) = runner.call_init(request).await?;
         Ok(connection)
     }

@@ -14,6 +14,6 @@ pub trait BuilderVm: Send + Sync {
 
 /// Starts builder VMs.
 pub trait BuilderVms: Send + Sync {
-    /// Boots a new builder VM.
+    /// Starts a new builder VM.
     fn start(&self) -> BoxFuture<'_, Result<Box<dyn BuilderVm>>>;
 }

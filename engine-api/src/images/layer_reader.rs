@@ -1,7 +1,6 @@
 //! Reads a layer's file as an uncompressed tar, and verifies its diff id on the way.
 
-use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 
 use tokio::sync::mpsc;
 
@@ -19,7 +18,7 @@ pub struct LayerReader {
 
 impl LayerReader {
     /// Starts to decompress `file`, whose tar is expected to have the digest `diff_id`.
-    pub fn new(file: File, diff_id: &Digest) -> Self {
+    pub fn new(file: impl Read + Send + 'static, diff_id: &Digest) -> Self {
         Self {
             chunks: compression::decompress_in_background(file),
             hasher: Hasher::default(),

@@ -6,8 +6,10 @@ use std::path::Path;
 
 use bulkhead_vmm::disk;
 use tempfile::{NamedTempFile, TempPath};
+use tokio::sync::watch;
 use tokio::task::block_in_place;
 
+use super::growing_file::GrowingFile;
 use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
 
@@ -76,11 +78,22 @@ pub struct LayerWriter {
 }
 
 /// A file that tells the runtime before each write that its thread will block.
-struct BlockingFile(File);
+struct BlockingFile {
+    file: File,
+    length: watch::Sender<u64>,
+}
 
 impl Write for BlockingFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        block_in_place(|| self.0.write(bytes))
+        block_in_place(|| {
+            let count = self.file.write(bytes)?;
+            let before = *self.length.borrow();
+            self.length.send_replace(before + count as u64);
+            if before % disk::WRITEBACK_STEP + count as u64 >= disk::WRITEBACK_STEP {
+                disk::start_writeback(&self.file);
+            }
+            Ok(count)
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -93,11 +106,24 @@ impl LayerWriter {
     pub fn new(directory: &Path) -> Result<Self> {
         let (file, output) =
             PartialFile::create(directory).context("create a file for the layer")?;
+        let output = BlockingFile {
+            file: output,
+            length: watch::Sender::new(0),
+        };
         Ok(Self {
-            output: BufWriter::with_capacity(BUFFER_SIZE, BlockingFile(output)),
+            output: BufWriter::with_capacity(BUFFER_SIZE, output),
             file,
             hasher: Hasher::default(),
         })
+    }
+
+    /// Returns a reader of the file from its start, which keeps up with this writer.
+    pub fn follow(&self) -> Result<GrowingFile> {
+        let file = self.file.open().context("open the layer")?;
+        Ok(GrowingFile::new(
+            file,
+            self.output.get_ref().length.subscribe(),
+        ))
     }
 
     /// Returns how many bytes have been written.

@@ -99,9 +99,21 @@ impl Layers {
     /// Stores a file that may be compressed, once it is verified to hold the layer `diff_id`.
     pub async fn add(&self, blob: HashedFile, diff_id: &Digest) -> Result<()> {
         let file = blob.file.open().context("open the layer")?;
+        let size = LayerReader::new(file, diff_id).verify().await?;
+        self.add_verified(blob, diff_id, size).await
+    }
+
+    /// Stores a file that the caller has found to hold the layer `diff_id`, as a tar of `size` bytes.
+    pub async fn add_verified(&self, blob: HashedFile, diff_id: &Digest, size: u64) -> Result<()> {
+        // The sync in `put` would hold up whatever else the caller's task does meanwhile.
+        let file = blob.file.open().context("open the layer")?;
+        let synced = spawn_blocking(move || file.sync_all()).await;
+        synced
+            .unwrap_or_else(|error| Err(error.into()))
+            .context("write the layer to disk")?;
         let record = LayerRecord {
             blob: blob.digest,
-            size: LayerReader::new(file, diff_id).verify().await?,
+            size,
         };
         self.put(diff_id, blob.file, record)
     }

@@ -15,6 +15,7 @@ mod catalog_writer;
 mod config;
 pub mod derive;
 mod gc;
+mod growing_file;
 mod history;
 pub mod http_client;
 mod image;

@@ -4,6 +4,8 @@ use futures_util::future::try_join_all;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::catalog_writer::Edit;
+use super::growing_file::GrowingFile;
+use super::layer_reader::LayerReader;
 use super::layer_writer::check_layer_size;
 use super::registry::{Credentials, Descriptor, RepositoryClient, TransferProgress};
 use super::{Image, Images, Platform};
@@ -60,11 +62,13 @@ pub enum LayerStep {
 
 type Report<'a> = &'a (dyn Fn(PullProgress) + Sync);
 
-/// A layer that waits for its download before it is added to the image's disk.
+/// A layer that has yet to be added to the image's disk.
 struct PendingLayer<'a, F> {
     diff_id: &'a Digest,
     is_new: bool,
-    downloaded: oneshot::Receiver<()>,
+    /// Gives the layer's file once this pull has begun to download it. It is closed if the layer is stored without that.
+    begun: oneshot::Receiver<GrowingFile>,
+    stored: oneshot::Receiver<()>,
     report_step: F,
 }
 
@@ -195,7 +199,8 @@ impl Images {
         Ok(changed)
     }
 
-    /// Downloads layers side by side, while the disk is built from them one by one, bottom first.
+    /// Downloads layers side by side, while the disk is built from them one by one, bottom first. Each is verified and
+    /// unpacked as its bytes arrive.
     async fn download_and_build(
         &self,
         client: &RepositoryClient<'_>,
@@ -214,10 +219,12 @@ impl Images {
             } else {
                 LayerStep::Present
             });
-            let (signal, downloaded) = oneshot::channel();
+            let (follower, begun) = oneshot::channel();
+            let (signal, stored) = oneshot::channel();
             downloads.push(async move {
                 let _slot = slots.acquire().await;
-                self.download(client, blob, diff_id, report_step).await?;
+                self.download(client, blob, diff_id, follower, report_step)
+                    .await?;
                 // Nobody listens if the build has failed, and that error ends the pull.
                 let _ = signal.send(());
                 Result::Ok(())
@@ -225,7 +232,8 @@ impl Images {
             pending.push(PendingLayer {
                 diff_id,
                 is_new,
-                downloaded,
+                begun,
+                stored,
                 report_step,
             });
         }
@@ -236,13 +244,26 @@ impl Images {
     async fn build_disk(&self, layers: Vec<PendingLayer<'_, impl Fn(LayerStep)>>) -> Result<()> {
         let mut stack = self.empty_stack().await?;
         for layer in layers {
-            if layer.downloaded.await.is_err() {
-                // The download has failed. Its error is the one to report, and cancels this future.
-                std::future::pending::<()>().await;
+            let PendingLayer { diff_id, .. } = layer;
+            let stored = async {
+                if layer.stored.await.is_err() {
+                    // The download has failed. Its error is the one to report, and cancels this future.
+                    std::future::pending::<()>().await;
+                }
+            };
+            // The size is known once the download is stored, and clients expect to hear of that first.
+            let progress = |done| {
+                if let Some(total) = self.layers.size(diff_id) {
+                    (layer.report_step)(LayerStep::Extracting { done, total });
+                }
+            };
+            if let Ok(blob) = layer.begun.await {
+                stack.push_arriving(diff_id, blob, stored, progress).await?;
+                progress(self.size_of([diff_id]));
+            } else {
+                stored.await;
+                stack.push(diff_id, progress).await?;
             }
-            let total = self.size_of([layer.diff_id]);
-            let progress = |done| (layer.report_step)(LayerStep::Extracting { done, total });
-            stack.push(layer.diff_id, progress).await?;
             if layer.is_new {
                 (layer.report_step)(LayerStep::Complete);
             }
@@ -251,12 +272,14 @@ impl Images {
         Ok(())
     }
 
-    /// Downloads and stores a layer, unless it is stored already or by a concurrent pull.
+    /// Downloads and stores a layer, unless it is stored already or by a concurrent pull. `follower` gets a reader of
+    /// the download when that begins.
     async fn download(
         &self,
         client: &RepositoryClient<'_>,
         blob: &Descriptor,
         diff_id: &Digest,
+        follower: oneshot::Sender<GrowingFile>,
         report_step: impl Fn(LayerStep),
     ) -> Result<()> {
         let _downloading = self.downloads.lock(diff_id).await;
@@ -274,11 +297,18 @@ impl Images {
                 },
             });
         };
-        let file = client
-            .download(blob, self.layers.writer()?, progress)
-            .await?;
-        report_step(LayerStep::Verifying);
-        self.layers.add(file, diff_id).await?;
+        let writer = self.layers.writer()?;
+        // Nobody listens if the build has failed, and that error ends the pull.
+        let _ = follower.send(writer.follow()?);
+        let tar = LayerReader::new(writer.follow()?, diff_id);
+        let download = async {
+            let file = client.download(blob, writer, progress).await?;
+            report_step(LayerStep::Verifying);
+            Result::Ok(file)
+        };
+        // A download that is not the blob explains a bad tar, so its error comes first.
+        let (file, size) = tokio::try_join!(download, async { Ok(tar.verify().await) })?;
+        self.layers.add_verified(file, diff_id, size?).await?;
         report_step(LayerStep::Downloaded);
         Ok(())
     }

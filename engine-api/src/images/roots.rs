@@ -11,10 +11,11 @@ use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_protocol::Request;
-use bulkhead_vmm::client::Connection;
+use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::disk::{BlankDisk, BuildId, Purpose, is_intact, lineage};
 use tokio::task::block_in_place;
 
+use super::growing_file::GrowingFile;
 use super::layer_reader::LayerReader;
 use super::layer_writer::PartialFile;
 use super::layers::Layers;
@@ -179,15 +180,44 @@ pub struct DeltaStack<'a> {
 impl DeltaStack<'_> {
     /// Adds the next layer, building its delta unless the cache has it. `progress` gets the bytes unpacked so far.
     pub async fn push(&mut self, diff_id: &Digest, progress: impl FnMut(u64)) -> Result<()> {
-        self.push_delta(Some(diff_id), progress).await
+        let layers = self.layers;
+        let open = || layers.open(diff_id).map(Some);
+        let pushed = self.push_delta(Some(diff_id), open, progress).await;
+        self.explain(diff_id, pushed).await
+    }
+
+    /// Does as [`push`](Self::push), for a layer that is still being downloaded to `blob`. It does not return before
+    /// `stored` has, so that a bad download is never mistaken for a bad layer.
+    pub async fn push_arriving(
+        &mut self,
+        diff_id: &Digest,
+        blob: GrowingFile,
+        stored: impl Future<Output = ()>,
+        progress: impl FnMut(u64),
+    ) -> Result<()> {
+        let open = || Ok(Some(LayerReader::new(blob, diff_id)));
+        let pushed = self.push_delta(Some(diff_id), open, progress).await;
+        stored.await;
+        self.explain(diff_id, pushed).await
+    }
+
+    async fn explain(&self, diff_id: &Digest, pushed: Result<()>) -> Result<()> {
+        let Err(error) = pushed else {
+            return Ok(());
+        };
+        // What looked like a bad tar may be a file that the host's disk has corrupted.
+        self.layers.verify(diff_id).await?;
+        Err(Error::Internal(format!(
+            "failed to register layer {diff_id} in the builder VM: {error}"
+        )))
     }
 
     /// Ends the builder VM, and returns the deltas, bottom first and open read-only.
     pub async fn finish(mut self) -> Result<Vec<File>> {
         if self.chain_id == base_chain_id() {
-            self.push_delta(NO_LAYER, |_| ()).await?;
+            self.push_delta(NO_LAYER, || Ok(None), |_| ()).await?;
         }
-        self.stop_builder().await;
+        // Dropping the builder ends it, and nothing needs to wait for that.
         Ok(self.deltas)
     }
 
@@ -205,9 +235,11 @@ impl DeltaStack<'_> {
         self.builder.is_some()
     }
 
+    /// `open` gives the layer's tar, and is called only if the delta has to be built.
     async fn push_delta(
         &mut self,
         diff_id: Option<&Digest>,
+        open: impl FnOnce() -> Result<Option<LayerReader>>,
         progress: impl FnMut(u64),
     ) -> Result<()> {
         self.chain_id = chain_id(&self.chain_id, diff_id);
@@ -215,18 +247,11 @@ impl DeltaStack<'_> {
         if self.push_cached() {
             return Ok(());
         }
-        let Err(error) = self.build(diff_id, progress).await else {
-            return Ok(());
-        };
-        self.stop_builder().await;
-        let Some(diff_id) = diff_id else {
-            return Err(error);
-        };
-        // What looked like a bad tar may be a file that the host's disk has corrupted.
-        self.layers.verify(diff_id).await?;
-        Err(Error::Internal(format!(
-            "failed to register layer {diff_id} in the builder VM: {error}"
-        )))
+        let built = self.build(open()?, progress).await;
+        if built.is_err() {
+            self.stop_builder().await;
+        }
+        built
     }
 
     async fn stop_builder(&mut self) {
@@ -273,10 +298,7 @@ impl DeltaStack<'_> {
         Ok(())
     }
 
-    async fn build(&mut self, diff_id: Option<&Digest>, progress: impl FnMut(u64)) -> Result<()> {
-        let tar = diff_id
-            .map(|diff_id| self.layers.open(diff_id))
-            .transpose()?;
+    async fn build(&mut self, tar: Option<LayerReader>, progress: impl FnMut(u64)) -> Result<()> {
         let (delta, output) = self.roots.create_delta()?;
         let below = self.deltas()?;
         let builder = match self.builder.take() {
@@ -285,8 +307,7 @@ impl DeltaStack<'_> {
         };
         let runner = self.builder.insert(builder).runner();
         runner.open_layer(output, below).await?;
-        let ((), connection) = runner.call_init(&Request::ApplyLayer).await?;
-        if let Err(error) = apply_layer(connection, tar, progress).await {
+        if let Err(error) = apply_layer(runner, tar, progress).await {
             // The guest knows only that a write failed. The free space is checked now, while the delta takes its room.
             return Err(block_in_place(|| {
                 store::blame_full_disk(&self.roots.partial, error)
@@ -301,21 +322,23 @@ impl DeltaStack<'_> {
 ///
 /// The guest's report of success counts only once the whole tar has been read and found to have its digest.
 async fn apply_layer(
-    mut connection: Connection,
+    runner: &Runner,
     mut tar: Option<LayerReader>,
     mut progress: impl FnMut(u64),
 ) -> Result<()> {
+    let mut input = runner.layer_input().await?;
+    let ((), mut connection) = runner.call_init(&Request::ApplyLayer).await?;
     // Failed writes are ignored: they mean that the guest has stopped reading, and its reply says why.
     let send = async {
         let mut sent = 0;
         while let Some(tar) = &mut tar
             && let Some(chunk) = tar.next().await?
         {
-            let _ = connection.writer.data(&chunk).await;
+            let _ = input.data(&chunk).await;
             sent += chunk.len() as u64;
             progress(sent);
         }
-        let _ = connection.writer.end().await;
+        let _ = input.end().await;
         Ok(())
     };
     let reply = async { connection.reader.reply::<()>().await.map_err(Error::from) };

@@ -62,7 +62,7 @@ pub fn is_archive(content: impl Read) -> bool {
     let Ok(plain) = decompress(content) else {
         return false;
     };
-    let first_entry = Reader::new(plain.take(MAX_PROBE_BYTES)).next_entry();
+    let first_entry = Reader::new(BufReader::new(plain.take(MAX_PROBE_BYTES))).next_entry();
     matches!(first_entry, Ok(Some(_)))
 }
 

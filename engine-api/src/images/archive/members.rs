@@ -3,7 +3,7 @@
 //! No name in the archive reaches the file system.
 
 use std::collections::HashMap;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use bulkhead_tar::{EntryType, Reader, resolve, rooted};
@@ -40,13 +40,18 @@ impl Members {
     pub fn spool(mut source: impl Read, directory: &Path) -> Result<Self> {
         let spooled = decompress(&mut source)
             .map_err(unreadable)
-            .and_then(|plain| Self::read(Reader::new(plain), directory));
+            .and_then(|plain| {
+                Self::read(
+                    Reader::new(BufReader::with_capacity(READ_BUFFER_SIZE, plain)),
+                    directory,
+                )
+            });
         // The outcome is settled by now, and a client that has gone needs no draining.
         let _ = io::copy(&mut source.take(DRAIN_LIMIT), &mut io::sink());
         spooled
     }
 
-    fn read(mut reader: Reader<impl Read>, directory: &Path) -> Result<Self> {
+    fn read(mut reader: Reader<impl BufRead>, directory: &Path) -> Result<Self> {
         let mut members = Self::default();
         let mut buffer = vec![0; READ_BUFFER_SIZE];
         for _ in 0..=MAX_MEMBERS {
