@@ -70,7 +70,9 @@ fuzz: packages-fuzz
 bench: prepare build
 	scripts/bench-start $(ARGS)
 	scripts/bench-kvm $(ARGS)
+	scripts/bench-disk $(ARGS)
 	scripts/bench-network $(ARGS)
+	scripts/bench-network 3 32 kvm
 	scripts/bench-layers
 	compat-tests/prepare --bench
 	scripts/bench-files $(ARGS:%=--rounds %)

@@ -1,6 +1,5 @@
 """Measures what images cost in time and disk. scripts/bench-layers runs this through `run`."""
 
-import os
 import statistics
 import subprocess
 import time
@@ -33,19 +32,11 @@ def disk_megabytes(daemon: Daemon) -> float:
     return int(usage.split()[0]) / MEGABYTE
 
 
-def random_layer(prefix: str, count: int, size: int) -> images.Layer:
-    """Returns an uncompressed layer of random files, with a hundred in each directory."""
-    names = (f"{prefix}/{number // 100}/{number}" for number in range(count))
-    return images.Layer.of(
-        images.tar(*(images.file(name, os.urandom(size)) for name in names)), bytes
-    )
-
-
 def test_many_files(new_daemon: Callable[[], Daemon], registry: Registry) -> None:
     daemon = new_daemon()
     daemon.docker("pull", "busybox")
     for count in (25_000, 50_000, 100_000):
-        name = registry.publish(images.busybox(random_layer("many", count, 1000)))
+        name = registry.publish(images.busybox(images.random_layer("many", count, 1000)))
         took = time_command(daemon, "pull", name)
         print(f"\n{settings.ENGINE}: pull and unpack of {count} files: {took:.1f} s", end="")
 
@@ -56,7 +47,9 @@ def test_shared_base(
     # Uploading the base again for each image would take longer than all that is measured.
     monkeypatch.setattr(registry, "_put_blob", cache(registry._put_blob))
     daemon = new_daemon()
-    base = [random_layer(f"base{number}", BASE_FILES, MEGABYTE) for number in range(BASE_LAYERS)]
+    base = [
+        images.random_layer(f"base{number}", BASE_FILES, MEGABYTE) for number in range(BASE_LAYERS)
+    ]
     first = registry.publish(images.busybox(*base), "bench/shared", "base") + ":base"
     took = time_command(daemon, "pull", first)
     alone = disk_megabytes(daemon)

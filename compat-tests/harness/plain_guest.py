@@ -12,16 +12,25 @@ from harness.client import Container
 from harness.waiting import read_until
 
 # The options of QEMU that describe the machine, as opposed to its devices.
-MACHINE_OPTIONS = {"-M", "-accel", "-cpu", "-smp", "-m", "-object", "-global", "-append"}
+MACHINE_OPTIONS = {"-M", "-accel", "-cpu", "-smp", "-m", "-global"}
+# The kernel's parameters that say where Bulkhead has put devices and memory.
+LAYOUT_PARAMETERS = ("virtio_mmio.device=", "memmap=", "page_array=")
 
 
 def machine_options(container: Container) -> list[str]:
-    """Returns the MACHINE_OPTIONS of a container's QEMU, so that a plain guest matches it."""
+    """Returns the options with which a plain guest matches a container's, on the same engine."""
+    parameters = container.sh("cat /proc/cmdline").split()
+    kept = " ".join(one for one in parameters if not one.startswith(LAYOUT_PARAMETERS))
     family = processes.family(container.state["Pid"])
-    (emulator,) = (pid for pid in family if processes.name(pid).startswith("qemu"))
-    words = Path(f"/proc/{emulator}/cmdline").read_text().split("\0")
-    pairs = itertools.pairwise(words)
-    return [word for pair in pairs if pair[0] in MACHINE_OPTIONS for word in pair]
+    for emulator in (pid for pid in family if processes.name(pid).startswith("qemu")):
+        pairs = itertools.pairwise(Path(f"/proc/{emulator}/cmdline").read_text().split("\0"))
+        options = [word for pair in pairs if pair[0] in MACHINE_OPTIONS for word in pair]
+        return [*options, "-append", kept]
+    return [
+        *("-M", "microvm,acpi=off,x-option-roms=off,rtc=on", "-accel", "kvm", "-cpu", "host"),
+        *("-smp", container.sh("nproc"), "-m", str(min(4096, processes.host_memory() >> 20))),
+        *("-global", "virtio-mmio.force-legacy=false", "-append", kept),
+    ]
 
 
 def size(options: list[str]) -> str:

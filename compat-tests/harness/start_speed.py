@@ -3,12 +3,14 @@
 It times whole commands of the docker CLI, on each daemon in turn.
 """
 
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -23,6 +25,7 @@ TEMPLATES_ONLY = "[start]\npool-size = 0"
 COLD = "[start]\npool-size = 0\ntemplates = false"
 RUN = ("run", "--rm", "busybox", "true")
 IDLE_SECONDS = 20
+MEGABYTE = 10**6
 # What is timed on one daemon.
 Action = Callable[[Daemon], object]
 
@@ -121,15 +124,12 @@ def bench_commands(registry: Registry, rounds: int) -> None:
         print_row(
             "Median (quartiles), ms", "Bulkhead on QEMU", f"dockerd {version}", "ratio", "at most"
         )
-        compare("run --rm busybox true, pool ready", both, docker_command(*RUN), rounds, 0.75)
+        compare("run --rm busybox true, pool ready", both, docker_command(*RUN), rounds, 0.45)
+        with running_daemon(registry, "qemu", TEMPLATES_ONLY) as cloning:
+            compare("  with no pool", [cloning, theirs], docker_command(*RUN), rounds, 2.2)
         with running_daemon(registry, "qemu", COLD) as cold:
-            compare(
-                "run --rm busybox true, no pool",
-                [cold, theirs],
-                docker_command(*RUN),
-                rounds // 3 + 2,
-                "",
-            )
+            few = rounds // 5 + 1
+            compare("  with no template either", [cold, theirs], docker_command(*RUN), few, "")
         for daemon in both:
             daemon.docker.idle("--name=idle")
         compare("exec idle true", both, docker_command("exec", "idle", "true"), rounds, 1.0)
@@ -144,12 +144,41 @@ def bench_commands(registry: Registry, rounds: int) -> None:
             daemon.docker("pull", image)
         cat_lines = docker_command("run", "--rm", image, "cat", "/lines")
         compare("  the same lines, from cat", both, cat_lines, rounds // 5 + 1, "")
-        print_phases({"pool": ours, "cold": cold})
+        print_phases({"pool": ours, "template": cloning, "cold": cold})
 
 
 def bench_burst(registry: Registry, rounds: int) -> None:
     with running_daemon(registry, "qemu") as ours, running_daemon(registry, "dockerd") as theirs:
-        compare("20 runs, 10 at a time", [ours, theirs], run_burst, rounds // 5 + 1, 5)
+        compare("20 runs, 10 at a time", [ours, theirs], run_burst, rounds // 5 + 1, 2.5)
+
+
+def pull_next(names: dict[Daemon, Iterator[str]], daemon: Daemon) -> None:
+    docker_command("pull", next(names[daemon]))(daemon)
+
+
+def bench_pull(registry: Registry, rounds: int) -> None:
+    """Each image is new to both daemons, and its layers are random and not compressed."""
+    # Uploading a base again for each image would take longer than all that is measured.
+    registry._put_blob = cache(registry._put_blob)  # type: ignore[method-assign]
+    with running_daemon(registry, "qemu") as ours, running_daemon(registry, "dockerd") as theirs:
+
+        def compare_pulls(name: str, layers: list[list[images.Layer]], max_ratio: float) -> None:
+            names = [
+                f"{registry.publish(images.busybox(*some), 'bench/pull', tag)}:{tag}"
+                for some, tag in ((some, settings.unique()) for some in layers)
+            ]
+            # The registry's own writes must not be timed as the first pull's.
+            os.sync()
+            pull = partial(pull_next, {ours: iter(names), theirs: iter(names)})
+            compare(name, [ours, theirs], pull, len(names), max_ratio)
+
+        few = range(rounds // 5 + 1)
+        bases = [[images.random_layer(f"b{n}", 100, MEGABYTE) for n in range(5)] for _ in few]
+        compare_pulls("pull a 500 MB base", bases, 3)
+        children = [[*bases[0], images.novel_layer(1 << 20)] for _ in range(rounds)]
+        compare_pulls("pull 1 MiB more on that base", children, 6)
+        many = [[images.random_layer("many", 100_000, 1000)] for _ in few]
+        compare_pulls("pull 100,000 small files", many, 2)
 
 
 def bench_list(registry: Registry, rounds: int) -> None:
@@ -174,10 +203,21 @@ def container_processes(daemon: Daemon) -> list[int]:
     return [pid for parent in parents for pid in processes.family(parent)]
 
 
-def proportional_mebibytes(pid: int) -> float:
-    """Returns the process's proportional set size (PSS)."""
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+def mebibytes_of(pids: list[int]) -> float:
+    """Returns the processes' proportional set size (PSS), with their files in memory counted whole.
+
+    PSS alone would leave out the pages of a QEMU clone's memory that it has not mapped yet.
+    """
+    kibibytes, in_memory = 0, {}
+    for pid in pids:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+        fields = {line.split()[0]: int(line.split()[1]) for line in lines}
+        kibibytes += fields["Pss:"] - fields["Pss_Shmem:"]
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if descriptor.readlink().name.startswith("memfd:"):
+                    in_memory[descriptor.stat().st_ino] = descriptor.stat().st_blocks / 2
+    return (kibibytes + sum(in_memory.values())) / 1024
 
 
 def print_memory(
@@ -195,8 +235,7 @@ def print_memory(
                     sys.exit(f"bench-start: {name}, after {figures}: {reply.message}")
             # Guests return their free pages to the host after two seconds.
             time.sleep(5)
-            total = sum(map(proportional_mebibytes, container_processes(daemon)))
-            figures.append(f"{total / count:.1f}")
+            figures.append(f"{mebibytes_of(container_processes(daemon)) / count:.1f}")
         print_row(name, *figures)
 
 
@@ -204,8 +243,6 @@ def print_idle_cpu(registry: Registry, engine: str) -> None:
     """Prints the share of a core that a daemon and its full pool use with no container."""
     with running_daemon(registry, engine) as daemon:
         daemon.await_pool()
-        # A new guest spends half a minute reporting its free memory.
-        time.sleep(40)
         family = processes.family(daemon.process.pid)
         before = processes.cpu_seconds(family)
         time.sleep(IDLE_SECONDS)
@@ -214,8 +251,8 @@ def print_idle_cpu(registry: Registry, engine: str) -> None:
 
 
 def bench_memory(registry: Registry, _rounds: int) -> None:
-    print_row("MiB (PSS) for each idle container, at", 1, 10, 50)
-    print_memory(registry, "Bulkhead on QEMU", "qemu", COLD, [1, 10, 50])
+    print_row("MiB for each idle container, at", 1, 10, "50 (at most 110)")
+    print_memory(registry, "Bulkhead on QEMU", "qemu", TEMPLATES_ONLY, [1, 10, 50])
     print_memory(registry, "dockerd", "dockerd", "", [1, 10, 50])
     print_idle_cpu(registry, "qemu")
 
@@ -230,11 +267,11 @@ def bench_kvm_start(registry: Registry, rounds: int) -> None:
         print_row("On KVM: median (quartiles), ms", *daemons)
         print_row("run --rm busybox true", *map(summary, times))
         totals = print_phases(daemons)
-        print(f"Template over cold: {totals['template'] / totals['cold']:.2f} (at most 0.25)")
+        print(f"Template over cold: {totals['template'] / totals['cold']:.2f} (at most 0.1)")
 
 
 def bench_kvm_memory(registry: Registry, _rounds: int) -> None:
-    print_row("MiB (PSS) for each idle container, at", 1, "10 (at most 20)", 50)
+    print_row("MiB for each idle container, at", 1, "10 (at most 20)", 50)
     print_memory(registry, "KVM, from a template", "kvm", TEMPLATES_ONLY, [1, 10, 50])
     print_memory(registry, "KVM, cold", "kvm", COLD, [1, 10])
     print_idle_cpu(registry, "kvm")
@@ -244,6 +281,7 @@ def bench_kvm_memory(registry: Registry, _rounds: int) -> None:
 PARTS = {
     "commands": bench_commands,
     "burst": bench_burst,
+    "pull": bench_pull,
     "list": bench_list,
     "memory": bench_memory,
     "kvm-start": bench_kvm_start,

@@ -1,4 +1,4 @@
-"""Measures TCP throughput for scripts/bench-network, on Bulkhead and on plain QEMU.
+"""Measures TCP for scripts/bench-network, on Bulkhead and on plain QEMU.
 
 Both guests run probe.c, and the host times it.
 """
@@ -26,6 +26,8 @@ PROBE_UNCHECKED=1 exec /probe serve {PORT}
 """
 # The one path that plain QEMU has no equivalent of.
 BETWEEN_CONTAINERS = "container to container"
+# How many short connections count as much work as a mebibyte.
+CONNECTIONS_PER_MEBIBYTE = 4
 
 
 @contextmanager
@@ -39,15 +41,16 @@ def plain_qemu(options: list[str]) -> Iterator[int]:
 
 
 def measure_rate(port: int, mebibytes: int, verb: str, *onward: object) -> float:
-    """Runs one transfer of probe.c, and returns its rate in MiB/s."""
-    size = str(mebibytes << 20)
+    """Runs one client of probe.c, and returns its rate in MiB or connections a second."""
+    units = mebibytes * CONNECTIONS_PER_MEBIBYTE if verb == "short" else mebibytes
+    size = str(units if verb == "short" else units << 20)
     command = [network.probe_program(), verb, "127.0.0.1", port, size, *onward]
     start = time.monotonic()
     result = execute([str(word) for word in command], UNCHECKED, timeout_factor=10)
     seconds = time.monotonic() - start
     if result.out != size:
-        sys.exit(f"bench-network: {verb} moved {result.out!r} of {size} bytes. {result.err}")
-    return mebibytes / seconds
+        sys.exit(f"bench-network: {verb} got to {result.out!r} of {size}. {result.err}")
+    return units / seconds
 
 
 def compare(
@@ -62,6 +65,7 @@ def compare(
         "guest to host, published port": ("download", ()),
         "guest to host, outbound": ("order", (OUTSIDE, host)),
         BETWEEN_CONTAINERS: ("order", (neighbour, PORT)),
+        "short connections a second": ("short", ()),
     }
     ports = {
         name: [bulkhead_port] if name == BETWEEN_CONTAINERS else [bulkhead_port, qemu_port]
@@ -94,11 +98,11 @@ def compare(
         print(line)
 
 
-def main(rounds: int, size: int) -> None:
+def main(rounds: int, size: int, engine: str) -> None:
     with ExitStack() as stack:
         registry = stack.enter_context(closing(Registry()))
         image = registry.publish(network.probe_image())
-        daemon = Daemon(registry.url)
+        daemon = Daemon(registry.url, engine=engine)
         daemon.start()
         stack.enter_context(closing(daemon))
         container, neighbour = (
@@ -114,4 +118,4 @@ def main(rounds: int, size: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
