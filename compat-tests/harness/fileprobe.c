@@ -3,6 +3,7 @@
  *
  *   fileprobe hold flock|fcntl FILE [START LENGTH]   waits for the lock, and keeps it until stdin ends
  *   fileprobe try flock|fcntl FILE [START LENGTH]    prints "free" or "held"
+ *   fileprobe crowd FILE COUNT OTHER                 has COUNT processes wait for a lock, and then creates OTHER
  *   fileprobe rename FROM TO                         renames, without the fallback to a copy that mv has
  *   fileprobe map FILE TEXT                          overwrites the file's start through a shared mapping
  *   fileprobe setxattr FILE NAME VALUE
@@ -110,6 +111,27 @@ static _Noreturn void forward(int port, const char *path) {
     }
 }
 
+static void crowd(const char *path, int count, const char *other) {
+    int held = check(open(path, O_CREAT | O_RDWR, 0644), "open"), ready[2];
+    check(flock(held, LOCK_EX), "flock");
+    check(pipe(ready), "pipe");
+    for (char byte; count > 0; count--) {
+        if (check(fork(), "fork") == 0) {
+            close(held);
+            int own = check(open(path, O_RDWR), "open");
+            check(write(ready[1], "", 1), "write");
+            _exit(check(flock(own, LOCK_SH), "flock"));
+        }
+        check(read(ready[0], &byte, 1), "read");
+    }
+    close(check(open(other, O_CREAT | O_RDWR, 0644), "open"));
+    check(flock(held, LOCK_UN), "flock");
+    for (int status; wait(&status) > 0;) {
+        if (status) errx(1, "a waiter ended with wait status %#x", status);
+    }
+    puts("usable");
+}
+
 static double now(void) {
     struct timespec time;
     check(clock_gettime(CLOCK_MONOTONIC, &time), "clock_gettime");
@@ -135,6 +157,8 @@ int main(int count, char **words) {
     int hold = !strcmp(verb, "hold");
     if ((hold || !strcmp(verb, "try")) && (count == 4 || count == 6)) {
         lock(hold, words[2], words[3], count == 6 ? atol(words[4]) : 0, count == 6 ? atol(words[5]) : 0);
+    } else if (!strcmp(verb, "crowd") && count == 5) {
+        crowd(words[2], atoi(words[3]), words[4]);
     } else if (!strcmp(verb, "rename") && count == 4) {
         check(rename(words[2], words[3]), "rename");
     } else if (!strcmp(verb, "map") && count == 4) {

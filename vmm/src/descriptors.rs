@@ -1,17 +1,41 @@
-//! Passes open files over a unix socket. A jailed runner can open nothing, so this is how it gets its disks and logs.
+//! Passes open files over a unix socket, and keeps a reserve of descriptors for that. A jailed runner can open nothing, so
+//! this is how it gets its disks and logs.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::OnceLock;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
 /// The most files that one message can carry: Linux's `SCM_MAX_FD`.
 pub const MAX_FILES: usize = 253;
+
+/// How many descriptors are kept from the container's network traffic, for the daemon's requests and links to peers.
+const RESERVED: u64 = 256;
+
+/// The lowest number of a descriptor in the reserve.
+static FIRST_RESERVED: OnceLock<u64> = OnceLock::new();
+
+/// Sets the reserve aside. It has to be called before the process enters its jail.
+pub fn read_limit() {
+    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+        FIRST_RESERVED.get_or_init(|| limit - RESERVED.min(limit / 2));
+    }
+}
+
+/// Fails if a descriptor that has just been opened is one of the reserve. The kernel always gives the lowest free number.
+pub fn check_not_reserved(file: impl AsFd) -> io::Result<()> {
+    let number = u64::from(file.as_fd().as_raw_fd().unsigned_abs());
+    if FIRST_RESERVED.get().is_some_and(|first| number >= *first) {
+        return Err(rustix::io::Errno::MFILE.into());
+    }
+    Ok(())
+}
 
 /// Returns a path that leads to this very file, for the calls that take no descriptor.
 pub fn path(file: impl AsFd) -> String {
@@ -50,6 +74,9 @@ pub fn receive(socket: impl AsFd) -> io::Result<(u8, Vec<File>)> {
     )?;
     if received.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(rustix::io::Errno::MFILE.into());
     }
     let files = match control.drain().next() {
         Some(RecvAncillaryMessage::ScmRights(files)) => files.map(File::from).collect(),

@@ -94,6 +94,9 @@ impl Sources {
         | Source::Datagram(DatagramFlow { host: socket, .. })
         | Source::Link(Link { socket, .. })
         | Source::Listener { socket, .. }) = &source;
+        if matches!(source, Source::Tcp(_) | Source::Datagram(_)) {
+            crate::descriptors::check_not_reserved(socket)?;
+        }
         socket.set_nonblocking(true)?;
         watch(&self.registry, socket.as_raw_fd(), token)?;
         let replaced = match &source {

@@ -9,11 +9,18 @@ use bulkhead_protocol::{Failure, Reply, frame};
 use super::protocol::{Hello, PROTOCOL_VERSION, Request};
 use crate::descriptors;
 
-/// Reads the request that opens a connection, with its files. A request that this runner does not know is answered
-/// with a failure, and returned as an error.
+/// Reads the request that opens a connection, with its files. A request that this runner does not know, or has no
+/// descriptors for, is answered with a failure, and returned as an error.
 pub fn receive_request(daemon: &UnixStream) -> io::Result<(Request, Vec<File>)> {
-    let (_opening_byte, files) = descriptors::receive(daemon)?;
-    match frame::read(daemon)?.message() {
+    let opening = descriptors::receive(daemon);
+    let request = frame::read(daemon)?;
+    let (_opening_byte, files) = opening.or_else(|error| {
+        let failure = Failure::other(format!(
+            "the container's runner cannot take the request's files: {error}"
+        ));
+        frame::send(daemon, &Reply::<()>::Err(failure)).and(Err(error))
+    })?;
+    match request.message() {
         Ok(request) => Ok((request, files)),
         Err(error) => {
             let failure = Failure::other(format!(

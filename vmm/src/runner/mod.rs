@@ -3,6 +3,7 @@
 //! `server` takes the requests of [`protocol`], `guest` is the VM and the way to its init, and `supervisor` owns the
 //! state of the workload once there is one.
 
+mod accept;
 mod clock;
 mod guest;
 pub(crate) mod handshake;
@@ -28,7 +29,7 @@ use self::guest::Guest;
 use self::protocol::PROTOCOL_VERSION;
 use self::server::Server;
 use crate::machine::MachineConfig;
-use crate::{logging, subprocess};
+use crate::{descriptors, logging, subprocess};
 
 /// The name of the subcommand that must lead to [`main`].
 pub const SUBCOMMAND: &str = "runner";
@@ -86,18 +87,7 @@ fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
         "the runner started"
     );
 
+    descriptors::read_limit();
     let guest = Guest::boot(&config, shared_memory.map(Into::into), init)?;
-    let server = Arc::new(Server::new(guest));
-    loop {
-        let (connection, _) = listener.accept().context("accept a request")?;
-        let server = server.clone();
-        crate::spawn("request", move || match server.handle(connection) {
-            Err(error) if !crate::is_disconnect(&error) => {
-                tracing::warn!("serve a request: {error}")
-            }
-            // Hanging up is how the daemon ends a stream or cancels a request.
-            Ok(()) | Err(_) => {}
-        })
-        .context("start a thread for a request")?;
-    }
+    accept::serve(&listener, &Arc::new(Server::new(guest)))
 }

@@ -306,12 +306,13 @@ impl Supervisor {
         self.streams.notify_watcher();
     }
 
-    /// Runs `work` on a thread of its own, so that a guest that hangs cannot hold up the supervisor.
-    fn in_background(&self, work: impl FnOnce(&Arc<Guest>) + Send + 'static) {
+    /// Runs `work` on a thread of its own, so that a guest that hangs cannot hold up the supervisor. Returns false if
+    /// there is no thread to be had. Whatever `work` was for is then left to a later timer.
+    fn in_background(&self, work: impl FnOnce(&Arc<Guest>) + Send + 'static) -> bool {
         let guest = self.guest.clone();
-        if crate::spawn("call", move || work(&guest)).is_err() {
-            self.guest.end("the runner could not start a thread");
-        }
+        crate::spawn("call", move || work(&guest))
+            .inspect_err(|error| tracing::warn!("start a thread: {error}"))
+            .is_ok()
     }
 
     fn send_signal(&self, signal: i32) {
@@ -458,13 +459,13 @@ impl Supervisor {
         };
         let handle = self.handle.clone();
         let restart_count = self.status.restart_count;
-        self.run.is_probing = true;
-        self.in_background(move |guest| {
+        self.run.is_probing = self.in_background(move |guest| {
             handle.post(Message::Probed {
                 result: health::probe(guest, &check),
                 restart_count,
             });
         });
+        self.schedule_probe();
     }
 
     fn handle_probe_result(&mut self, result: ProbeResult) {

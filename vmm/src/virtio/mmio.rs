@@ -22,7 +22,7 @@ const MAGIC_VALUE: u32 = u32::from_le_bytes(*b"virt");
 /// The version of the register layout in 4.2.2. Version 1 is the legacy interface.
 const VERSION: u32 = 2;
 const VENDOR_ID: u32 = u32::from_le_bytes(*b"BLKH");
-/// The size offered for every queue. Linux fills a receive queue at boot, so a longer one costs time and memory.
+/// The size offered for most queues. Linux fills a receive queue at boot, so a longer one costs time and memory.
 const QUEUE_SIZE: u16 = 256;
 
 /// One device and its registers.
@@ -263,9 +263,14 @@ impl Transport {
         }
         self.interrupt_status.store(0, Ordering::SeqCst);
         let count = self.description.queues + self.description.unused_queues;
-        let queues = (0..count)
-            .filter_map(|_| Queue::new(QUEUE_SIZE).ok())
-            .collect();
+        // Each request that waits for a file lock keeps its place in the queue, which needs room for others too.
+        let is_file_system = self.description.kind == virtio_bindings::virtio_ids::VIRTIO_ID_FS;
+        let size = if is_file_system {
+            super::MAX_QUEUE_SIZE
+        } else {
+            QUEUE_SIZE
+        };
+        let queues = (0..count).filter_map(|_| Queue::new(size).ok()).collect();
         self.registers = Registers {
             queues,
             ..Registers::default()

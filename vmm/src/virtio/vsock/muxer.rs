@@ -174,7 +174,16 @@ impl VsockMuxer {
                         "refused a vsock connection: the guest has {MAX_ACCEPTED} open"
                     );
                 } else if let Some(listener) = state.listeners.remove(&ports.host) {
-                    return self.accept(&mut state, ports, header, listener);
+                    match self.accept(&mut state, ports, header) {
+                        Ok(stream) => {
+                            state.hand_to(listener, ports.host, stream);
+                            return Ok(());
+                        }
+                        Err(error) => {
+                            warn!(port = ports.host, %error, "refused a vsock connection");
+                            state.listeners.insert(ports.host, listener);
+                        }
+                    }
                 } else {
                     debug!(
                         port = ports.host,
@@ -189,29 +198,19 @@ impl VsockMuxer {
         Ok(())
     }
 
-    /// Accepts the guest's `request` for `listener`, which the caller has taken out of the table.
+    /// Accepts the guest's `request`, and returns the host's end of the connection.
     fn accept(
         &self,
         state: &mut MuxerState,
         ports: Ports,
         request: &Header,
-        listener: Listener,
-    ) -> io::Result<()> {
+    ) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         self.watch(state, ports, &ours)?;
         let mut connection = Connection::new(ours, State::ResponseQueued, None);
         connection.update_peer_credit(request);
         state.connections.insert(ports, connection);
-        match listener {
-            Listener::Once(callback) => callback(theirs),
-            Listener::Always(callback) => {
-                callback(theirs);
-                state
-                    .listeners
-                    .insert(ports.host, Listener::Always(callback));
-            }
-        }
-        Ok(())
+        Ok(theirs)
     }
 
     /// Writes to each unix socket what it will take of the guest's data.
@@ -276,6 +275,17 @@ impl VsockMuxer {
 }
 
 impl MuxerState {
+    /// Gives a connection to `listener`, which has been taken out of the table, and puts that back if it takes more.
+    fn hand_to(&mut self, listener: Listener, port: u32, stream: UnixStream) {
+        match listener {
+            Listener::Once(callback) => callback(stream),
+            Listener::Always(callback) => {
+                callback(stream);
+                self.listeners.insert(port, Listener::Always(callback));
+            }
+        }
+    }
+
     /// Counts the connections that the guest began. They sort first, by their low host ports.
     fn accepted_count(&self) -> usize {
         self.connections
