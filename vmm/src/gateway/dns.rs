@@ -8,14 +8,14 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
+use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::rdata::{A, PTR};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use socket2::{Domain, Socket, Type};
 use tracing::{debug, warn};
 
-use super::dns_filter;
 use super::monitor::Monitor;
+use super::{Gateway, dns_filter, nat};
 use crate::egress::Egress;
 use crate::network::{Endpoint, Peer, Settings};
 
@@ -24,7 +24,7 @@ pub const PORT: u16 = 53;
 /// The time to live of containers' records, in seconds, as in Docker's DNS server.
 const TTL: u32 = 600;
 /// How long each step of an exchange with a resolver may take before the next resolver is tried.
-const RESOLVER_TIMEOUT: Duration = Duration::from_secs(2);
+pub const RESOLVER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the guest's TCP connection to the server may stall.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_THREADS: usize = 128;
@@ -36,11 +36,44 @@ pub struct Zone {
     addresses: HashMap<String, Vec<Ipv4Addr>>,
     /// The PTR records, by their name under `in-addr.arpa`.
     pointers: HashMap<String, String>,
-    /// The host's resolvers, or none if all of the container's networks are internal.
-    resolvers: Vec<SocketAddr>,
+    /// The resolvers that the container can reach, in the order in which they are asked.
+    resolvers: Vec<Resolver>,
+    /// The way to a resolver in another container.
+    pub gateway: Option<Gateway>,
     egress: Egress,
     /// Learns the addresses of allowed names, and the names that were refused.
     pub monitor: Arc<Monitor>,
+}
+
+/// A server to which queries are forwarded.
+#[derive(Clone, Copy, Debug)]
+enum Resolver {
+    /// One that the host dials.
+    Outside(SocketAddr),
+    /// One in a container on a shared network.
+    Peer(Ipv4Addr),
+}
+
+impl Resolver {
+    /// Finds the way to the server at `address`. Internal networks have none to the outside.
+    fn at(address: SocketAddr, settings: &Settings) -> Option<Self> {
+        let way_out = settings.interfaces().find(|interface| !interface.internal);
+        let SocketAddr::V4(wanted) = address else {
+            return way_out.map(|_| Self::Outside(address));
+        };
+        let ip = *wanted.ip();
+        if settings
+            .interfaces()
+            .any(|own| nat::subnet(own).contains(&ip) && ip != own.gateway)
+        {
+            return Some(Self::Peer(ip));
+        }
+        if settings.subnets.iter().any(|subnet| subnet.contains(&ip)) {
+            let host = nat::destination(settings, way_out?, ip)?;
+            return Some(Self::Outside(SocketAddr::new(host.into(), wanted.port())));
+        }
+        way_out.map(|_| Self::Outside(address))
+    }
 }
 
 impl Zone {
@@ -50,9 +83,10 @@ impl Zone {
             egress: settings.egress.clone(),
             ..Self::default()
         };
-        if settings.interfaces().any(|interface| !interface.internal) {
-            zone.resolvers = settings.resolvers.clone();
-        }
+        let resolvers = settings.resolvers.iter();
+        zone.resolvers = resolvers
+            .filter_map(|address| Resolver::at(*address, settings))
+            .collect();
         // A name that exists on several networks means the containers on the first, so that one is added last.
         for endpoint in settings.endpoints.iter().rev() {
             zone.add_network(endpoint, peers);
@@ -138,14 +172,21 @@ impl Zone {
     /// Asks the resolvers in turn, until one gives a response that is not a failure of its own.
     fn ask_resolvers(&self, query: &Message, bytes: &[u8], socket_type: Type) -> Vec<u8> {
         for resolver in &self.resolvers {
-            match exchange(*resolver, bytes, socket_type) {
+            let asked = match (*resolver, &self.gateway) {
+                (Resolver::Outside(address), _) => exchange(address, bytes, socket_type),
+                (Resolver::Peer(address), Some(gateway)) => {
+                    gateway.ask_peer(address, &as_datagram(bytes, socket_type))
+                }
+                (Resolver::Peer(_), None) => continue,
+            };
+            match asked {
                 Ok(response) => match response_code(&response) {
                     code @ (None | Some(ResponseCode::ServFail | ResponseCode::Refused)) => {
-                        debug!(%resolver, ?code, "a DNS resolver could not answer");
+                        debug!(?resolver, ?code, "a DNS resolver could not answer");
                     }
                     Some(_) => return response,
                 },
-                Err(error) => warn!(%resolver, %error, "could not query a DNS resolver"),
+                Err(error) => warn!(?resolver, %error, "could not query a DNS resolver"),
             }
         }
         respond(query, ResponseCode::ServFail, Vec::new())
@@ -185,6 +226,20 @@ pub fn respond(query: &Message, code: ResponseCode, answers: Vec<Record>) -> Vec
         warn!(%error, "could not encode a DNS response");
         Vec::new()
     })
+}
+
+/// Readies a query to be sent by UDP. One that came by TCP may need a long response, so it offers room for that (RFC 6891).
+fn as_datagram(bytes: &[u8], socket_type: Type) -> Vec<u8> {
+    let enlarged = parse(bytes)
+        .filter(|_| socket_type == Type::STREAM)
+        .and_then(|mut query| {
+            query
+                .edns
+                .get_or_insert_with(Edns::new)
+                .set_max_payload(u16::MAX);
+            query.to_vec().ok()
+        });
+    enlarged.unwrap_or_else(|| bytes.to_vec())
 }
 
 /// Returns the RCODE of an encoded response: the low four bits of its fourth byte (RFC 1035, 4.1.1).

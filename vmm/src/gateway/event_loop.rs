@@ -105,6 +105,7 @@ impl EventLoop {
                     let _ = reply.send(self.router.apply(change));
                 }
                 Message::DnsResponse { key, response } => self.router.send_to_guest(key, &response),
+                Message::PeerQuery(query) => self.router.send_peer_query(&query),
                 Message::Finish { done } => {
                     self.router
                         .sources

@@ -7,12 +7,13 @@ use bulkhead_protocol::Interface;
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
     ArpOperation, ArpPacket, ArpRepr, EthernetAddress, IPV4_HEADER_LEN, Icmpv4Message,
-    Icmpv4Packet, IpProtocol, Ipv4Packet, Ipv4Repr, TCP_HEADER_LEN, TcpPacket, UDP_HEADER_LEN,
-    UdpPacket,
+    Icmpv4Packet, IpProtocol, Ipv4Packet, Ipv4Repr, TCP_HEADER_LEN, TcpPacket, TcpSeqNumber,
+    UDP_HEADER_LEN, UdpPacket,
 };
 use tracing::debug;
 use zerocopy::IntoBytes;
 
+use super::liveness::Acknowledgement;
 use super::packet::{ETH_P_8021Q, ETH_P_ARP, ETH_P_IP, FlowKey, Protocol, VlanEthernetHeader};
 use crate::frames::Outbox;
 use crate::network::{MTU, mac_for};
@@ -118,14 +119,7 @@ impl FrameWriter {
         self.send_ip(
             nic,
             ip_header(key, IpProtocol::Udp, length.into()),
-            |bytes| {
-                // The checksum stays zero, which over IPv4 means that there is none (RFC 768).
-                let mut udp = UdpPacket::new_unchecked(bytes);
-                udp.set_src_port(key.remote.port());
-                udp.set_dst_port(key.guest.port());
-                udp.set_len(length);
-                udp.payload_mut().copy_from_slice(data);
-            },
+            |bytes| write_udp(bytes, key, length, data),
         );
     }
 
@@ -145,19 +139,42 @@ impl FrameWriter {
     /// Resets the connection that the guest's `segment` belongs to, which the gateway does not have. A segment that is
     /// itself a reset, or acknowledges nothing, gets no reply.
     pub fn send_reset(self, nic: &mut Outbox, key: FlowKey, segment: &TcpPacket<&[u8]>) {
-        const HEADER_LENGTH_FIELD: u8 = 20;
-        if segment.rst() || !segment.ack() {
-            return;
+        if segment.ack() && !segment.rst() {
+            self.send_reset_at(nic, key, segment.ack_number());
         }
+    }
+
+    /// Resets the connection `key`, on which the guest expects the byte `sequence` next.
+    pub fn send_reset_at(self, nic: &mut Outbox, key: FlowKey, sequence: TcpSeqNumber) {
+        self.send_empty_segment(nic, key, sequence, |segment| segment.set_rst(true));
+    }
+
+    /// Sends a segment that only acknowledges.
+    pub fn send_acknowledgement(self, nic: &mut Outbox, key: FlowKey, fields: Acknowledgement) {
+        self.send_empty_segment(nic, key, fields.sequence, |segment| {
+            segment.set_ack(true);
+            segment.set_ack_number(fields.acknowledged);
+            segment.set_window_len(fields.window);
+        });
+    }
+
+    fn send_empty_segment(
+        self,
+        nic: &mut Outbox,
+        key: FlowKey,
+        sequence: TcpSeqNumber,
+        set_fields: impl FnOnce(&mut TcpPacket<&mut [u8]>),
+    ) {
+        const HEADER_LENGTH_FIELD: u8 = 20;
         let header = ip_header(key, IpProtocol::Tcp, TCP_HEADER_LEN);
         self.send_ip(nic, header, |bytes| {
-            let mut reset = TcpPacket::new_unchecked(bytes);
-            reset.set_src_port(key.remote.port());
-            reset.set_dst_port(key.guest.port());
-            reset.set_seq_number(segment.ack_number());
-            reset.set_header_len(HEADER_LENGTH_FIELD);
-            reset.set_rst(true);
-            reset.fill_checksum(&header.src_addr.into(), &header.dst_addr.into());
+            let mut segment = TcpPacket::new_unchecked(bytes);
+            segment.set_src_port(key.remote.port());
+            segment.set_dst_port(key.guest.port());
+            segment.set_seq_number(sequence);
+            segment.set_header_len(HEADER_LENGTH_FIELD);
+            set_fields(&mut segment);
+            segment.fill_checksum(&header.src_addr.into(), &header.dst_addr.into());
         });
     }
 
@@ -183,6 +200,32 @@ impl FrameWriter {
             icmp.fill_checksum();
         });
     }
+}
+
+/// Writes a datagram of `length` bytes in all, from the remote end of a flow to the guest.
+fn write_udp(bytes: &mut [u8], key: FlowKey, length: u16, data: &[u8]) {
+    // The checksum stays zero, which over IPv4 means that there is none (RFC 768).
+    let mut udp = UdpPacket::new_unchecked(bytes);
+    udp.set_src_port(key.remote.port());
+    udp.set_dst_port(key.guest.port());
+    udp.set_len(length);
+    udp.payload_mut().copy_from_slice(data);
+}
+
+/// Builds the IP packet of a datagram that seems to come from the guest, unless it would exceed the MTU.
+pub fn udp_packet_from_guest(key: FlowKey, data: &[u8]) -> Option<Vec<u8>> {
+    let length = u16::try_from(UDP_HEADER_LEN + data.len()).ok()?;
+    let header = ip_header(key.reversed(), IpProtocol::Udp, length.into());
+    let mut packet = vec![0; IPV4_HEADER_LEN + header.payload_len];
+    if packet.len() > MTU.into() {
+        return None;
+    }
+    header.emit(
+        &mut Ipv4Packet::new_unchecked(&mut packet),
+        &ChecksumCapabilities::default(),
+    );
+    write_udp(&mut packet[IPV4_HEADER_LEN..], key.reversed(), length, data);
+    Some(packet)
 }
 
 /// Returns the header of a packet from the remote end of a flow to the guest.

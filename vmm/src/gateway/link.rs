@@ -9,7 +9,9 @@ use socket2::Socket;
 use tracing::{debug, warn};
 
 use super::frame_writer::FrameWriter;
-use super::packet::parse_ipv4_from;
+use super::packet::{classify, parse_ipv4_from};
+use super::peer_connections::PeerConnections;
+use super::peer_dns::PendingQueries;
 use super::sources::Next;
 use crate::frames::Outbox;
 use crate::network::Peer;
@@ -38,6 +40,8 @@ pub struct Link {
     pub socket: Socket,
     /// The size of `queue` in bytes, with each packet's overhead.
     pub queued: usize,
+    pub connections: PeerConnections,
+    pub queries: PendingQueries,
     /// Frames the peer's packets for the guest, with the peer's MAC address as their source.
     writer: FrameWriter,
     /// The guest's packets that wait for room in the socket.
@@ -55,6 +59,8 @@ impl Link {
             peer,
             socket,
             queued: 0,
+            connections: PeerConnections::default(),
+            queries: PendingQueries::default(),
             writer,
             queue: VecDeque::new(),
         }
@@ -95,23 +101,34 @@ impl Link {
         }
     }
 
-    /// Flushes the queue and passes one of the peer's packets to the guest. Returns [`Next::Again`] only if one came.
+    fn close(&mut self, nic: &mut Outbox) -> Next {
+        self.connections.reset_all(nic, self.writer);
+        Next::Close
+    }
+
+    /// Flushes the queue and passes one of the peer's packets to the guest. Returns [`Next::Again`] if more may follow.
     pub fn serve(&mut self, nic: &mut Outbox, buffer: &mut [u8]) -> Next {
         self.flush();
         let peer = self.peer.address;
         let count = match self.socket.read(buffer) {
-            Ok(0) => return Next::Close,
+            Ok(0) => return self.close(nic),
             Ok(count) => count,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Next::WaitForEvent,
-            // The peer's runner has ended with packets of ours unread.
-            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Next::Close,
+            // The peer's runner has ended with packets of ours unread. Its own last packets can still be read.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Next::Again,
             Err(error) => {
                 warn!(%peer, %error, "the link to a peer failed");
-                return Next::Close;
+                return self.close(nic);
             }
         };
         match parse_ipv4_from(&buffer[..count], peer) {
             Some(packet) => {
+                if let Some((key, data)) = classify(&packet) {
+                    self.connections.note_inbound(key.reversed(), data);
+                    if self.queries.take_response(key.reversed(), data) {
+                        return Next::Again;
+                    }
+                }
                 let packet = packet.into_inner();
                 self.writer
                     .send(nic, packet.len(), |frame| frame.copy_from_slice(packet));

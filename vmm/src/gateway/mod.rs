@@ -15,15 +15,19 @@ mod frame_writer;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod link;
+mod liveness;
 mod monitor;
 mod nat;
 mod packet;
+mod peer_connections;
+mod peer_dns;
 mod published;
 mod router;
 mod sources;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod udp_listener;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -65,6 +69,8 @@ enum Message {
     },
     /// A DNS thread has the response to a query that came by UDP.
     DnsResponse { key: FlowKey, response: Vec<u8> },
+    /// A DNS thread has a query for a name server in another container.
+    PeerQuery(peer_dns::PeerQuery),
     /// The workload has exited. `done` is dropped once nothing is left to deliver.
     Finish { done: Sender<()> },
 }

@@ -51,6 +51,15 @@ pub struct FlowKey {
 }
 
 impl FlowKey {
+    /// Swaps the two ends, which makes the key of a packet to the guest that of its flow.
+    pub fn reversed(self) -> Self {
+        Self {
+            guest: self.remote,
+            remote: self.guest,
+            ..self
+        }
+    }
+
     /// Returns the remote port, if the protocol has ports.
     pub fn remote_port(self) -> Option<u16> {
         (self.protocol != Protocol::Ping).then_some(self.remote.port())

@@ -7,7 +7,6 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use mio::Token;
-use rustix::net::RecvFlags;
 use socket2::Socket;
 use tracing::{debug, warn};
 
@@ -17,6 +16,7 @@ use super::packet::{FlowKey, Protocol};
 use super::router::Router;
 use super::sources::{MAX_TCP_FLOWS, Next, Source};
 use super::tcp::{Origin, TcpFlow};
+use super::udp_listener::{self, Addresses};
 use crate::network::{Port, Transport};
 
 const MAX_UDP_CLIENTS: usize = 4096;
@@ -30,8 +30,7 @@ const LISTENER_RETRY_DELAY: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct UdpClient {
     listener: Token,
-    /// The client's real address.
-    address: SocketAddr,
+    addresses: Addresses,
 }
 
 /// Maps between the clients of published UDP ports and the flows that the guest sees for them.
@@ -99,11 +98,15 @@ impl Router {
                 }
             }
             Transport::Udp => {
-                let (length, _, address) =
-                    rustix::net::recvfrom(&*socket, &mut self.buffer[..], RecvFlags::empty())?;
-                if let Some(Ok(address)) = address.map(SocketAddr::try_from) {
-                    self.handle_datagram(UdpClient { listener, address }, port, length);
-                }
+                let (length, addresses) = udp_listener::receive(socket, &mut self.buffer)?;
+                self.handle_datagram(
+                    UdpClient {
+                        listener,
+                        addresses,
+                    },
+                    port,
+                    length,
+                );
             }
         }
         Ok(Next::Again)
@@ -124,7 +127,7 @@ impl Router {
         };
         let flow = TcpFlow::new(key, socket, writer, &self.large_buffers, origin);
         if let Err(error) = self.sources.add(Source::Tcp(flow)) {
-            warn!(%error, "closed an inbound connection that could not be watched");
+            warn!(%error, "closed an inbound connection");
         }
     }
 
@@ -132,10 +135,12 @@ impl Router {
     fn handle_datagram(&mut self, client: UdpClient, port: Port, length: usize) {
         let key = if let Some(key) = self.udp_clients.keys.get(&client) {
             *key
-        } else if let Some((key, _)) = self.new_inbound_flow(Protocol::Udp, client.address, port) {
+        } else if let Some((key, _)) =
+            self.new_inbound_flow(Protocol::Udp, client.addresses.client, port)
+        {
             key
         } else {
-            debug!(client = %client.address, "dropped an inbound datagram: the guest has no address or port for it");
+            debug!(client = %client.addresses.client, "dropped an inbound datagram: the guest has no address or port for it");
             return;
         };
         self.udp_clients.record(client, key);
@@ -154,9 +159,9 @@ impl Router {
     /// Sends the guest's reply to a client, from the published port.
     pub fn send_to_udp_client(&mut self, client: UdpClient, data: &[u8]) {
         if let Some(Source::Listener { socket, .. }) = self.sources.get_mut(client.listener)
-            && let Err(error) = socket.send_to(data, &client.address.into())
+            && let Err(error) = udp_listener::reply(socket, client.addresses, data)
         {
-            debug!(client = %client.address, %error, "dropped a reply to a client of a published port");
+            debug!(client = %client.addresses.client, %error, "dropped a reply to a client of a published port");
         }
     }
 

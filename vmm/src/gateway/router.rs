@@ -21,10 +21,10 @@ use super::packet::{self, Content, FlowKey, Protocol};
 use super::published::UdpClients;
 use super::sources::{MAX_TCP_FLOWS, Next, Source, Sources};
 use super::tcp::{LargeBufferBudget, Origin, TcpFlow};
-use super::{Change, Gateway, Message, nat};
+use super::{Change, Gateway, Message, nat, udp_listener};
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::frames::{MAX_FRAME, Outbox};
-use crate::network::{Peer, Settings, mac_for};
+use crate::network::{Peer, Settings, Transport, mac_for};
 
 /// Where the guest reaches the built-in DNS server.
 const DNS_SERVER: SocketAddrV4 = SocketAddrV4::new(RESOLVER, dns::PORT);
@@ -108,10 +108,11 @@ impl Router {
             }
             Change::Publish(sockets) => {
                 for (port, socket) in sockets {
-                    self.sources.add(Source::Listener {
-                        port,
-                        socket: socket.into(),
-                    })?;
+                    let socket = Socket::from(socket);
+                    if port.transport == Transport::Udp {
+                        udp_listener::prepare(&socket)?;
+                    }
+                    self.sources.add(Source::Listener { port, socket })?;
                 }
             }
         }
@@ -254,6 +255,9 @@ impl Router {
         };
         for token in targets {
             if let Some(Source::Link(link)) = self.sources.get_mut(token) {
+                if let Some((key, data)) = packet::classify(packet) {
+                    link.connections.note_outbound(key, data);
+                }
                 link.send(packet.as_ref(), when_full);
             }
         }
@@ -366,6 +370,7 @@ impl Router {
             let peers: Vec<_> = self.sources.links().map(|link| &link.peer).collect();
             let mut zone = Zone::new(&self.settings, &peers);
             zone.monitor = self.gateway.monitor.clone();
+            zone.gateway = Some(self.gateway.clone());
             Arc::new(zone)
         });
         zone.clone()

@@ -18,6 +18,7 @@ use socket2::Socket;
 use tracing::debug;
 
 use super::frame_writer::{FrameWriter, Unreachable};
+use super::liveness::Liveness;
 use super::monitor::InboundConnection;
 use super::packet::FlowKey;
 use super::sources::Next;
@@ -62,6 +63,7 @@ pub struct TcpFlow {
     origin: Origin,
     writer: FrameWriter,
     large_buffer_permit: Option<Arc<()>>,
+    liveness: Liveness,
     /// The side towards the guest, which exists once the host's socket is connected.
     stack: Option<Box<Stack>>,
     /// Whether the host's socket has nothing more to read, after its FIN or an error.
@@ -83,6 +85,7 @@ struct Stack {
 struct NicDevice<'a> {
     nic: &'a mut Outbox,
     writer: FrameWriter,
+    liveness: &'a mut Liveness,
     /// The one packet from the guest that the stack can receive.
     incoming: Option<&'a [u8]>,
 }
@@ -91,6 +94,7 @@ struct Incoming<'a>(&'a [u8]);
 
 struct Outgoing<'a> {
     nic: &'a mut Outbox,
+    liveness: &'a mut Liveness,
     writer: FrameWriter,
 }
 
@@ -102,7 +106,11 @@ impl phy::RxToken for Incoming<'_> {
 
 impl phy::TxToken for Outgoing<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
-        self.writer.send(self.nic, length, fill)
+        self.writer.send(self.nic, length, |packet| {
+            let filled = fill(packet);
+            self.liveness.adjust(packet);
+            filled
+        })
     }
 }
 
@@ -122,6 +130,7 @@ impl phy::Device for NicDevice<'_> {
             Outgoing {
                 nic: self.nic,
                 writer: self.writer,
+                liveness: self.liveness,
             },
         ))
     }
@@ -130,6 +139,7 @@ impl phy::Device for NicDevice<'_> {
         (!self.nic.is_congested()).then_some(Outgoing {
             nic: self.nic,
             writer: self.writer,
+            liveness: self.liveness,
         })
     }
 
@@ -167,6 +177,7 @@ impl TcpFlow {
             origin,
             writer,
             large_buffer_permit: budget.try_acquire(),
+            liveness: Liveness::default(),
             stack: None,
             host_eof: false,
             host_failed: false,
@@ -181,6 +192,7 @@ impl TcpFlow {
         let mut device = NicDevice {
             nic,
             writer: self.writer,
+            liveness: &mut self.liveness,
             incoming: None,
         };
         let mut interface = Interface::new(config, &mut device, now());
@@ -222,10 +234,13 @@ impl TcpFlow {
 
     /// Gives the stack a packet from the guest. Until the host's socket is connected, packets are dropped.
     pub fn handle_packet(&mut self, nic: &mut Outbox, packet: &[u8]) {
-        if let Some(stack) = &mut self.stack {
+        if let Some(stack) = &mut self.stack
+            && !self.liveness.intercept(packet, &self.host)
+        {
             let mut device = NicDevice {
                 nic,
                 writer: self.writer,
+                liveness: &mut self.liveness,
                 incoming: Some(packet),
             };
             stack
@@ -283,12 +298,16 @@ impl TcpFlow {
         }
         self.copy_to_host(guest);
         self.copy_to_guest(guest);
+        if let Some(owed) = self.liveness.check(&self.host, self.host_eof) {
+            self.writer.send_acknowledgement(nic, self.key, owed);
+        }
         // smoltcp empties its buffers when TIME-WAIT ends, so in that state it is not polled until the host has taken all of
         // the guest's data.
         if guest.state() != State::TimeWait || self.guest_eof {
             let mut device = NicDevice {
                 nic,
                 writer: self.writer,
+                liveness: &mut self.liveness,
                 incoming: None,
             };
             while stack
@@ -313,10 +332,20 @@ impl TcpFlow {
                 }
                 Next::Close
             }
-            _ => match stack.interface.poll_delay(now(), &stack.sockets) {
-                Some(delay) => Next::WaitUntil(Instant::now() + delay.into()),
-                None => Next::WaitForEvent,
-            },
+            _ => {
+                let for_stack = stack
+                    .interface
+                    .poll_delay(now(), &stack.sockets)
+                    .map(Duration::from);
+                match for_stack
+                    .into_iter()
+                    .chain(self.liveness.next_check())
+                    .min()
+                {
+                    Some(delay) => Next::WaitUntil(Instant::now() + delay),
+                    None => Next::WaitForEvent,
+                }
+            }
         }
     }
 
