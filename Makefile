@@ -1,7 +1,7 @@
 # docs/development.md describes the targets. Each one works alone on a fresh machine, so it names all that it needs.
 
-# Goes to `bulkhead up` for run, to pytest for test-kvm, test-mounts, test-upgrade and soak, and to
-# scripts/test-install for test-install. For bench it is the number of rounds, and for fuzz the number of seconds.
+# Goes to `bulkhead up` for run, to pytest for test-kvm, test-mounts, test-runtimes, test-upgrade and
+# soak, and to scripts/test-install for test-install. For bench it is the number of rounds, and for fuzz the number of seconds.
 ARGS =
 # Cargo features for the binary. There is one: containerd.
 FEATURES =
@@ -12,7 +12,7 @@ on_qemu := compat-tests/run --engine qemu
 
 # Steps run one at a time, because they share apt's lock and each uses every core.
 .NOTPARALLEL:
-.PHONY: build run package lint test test-kvm test-mounts test-upgrade test-install soak fuzz bench prepare
+.PHONY: build run package lint test test-kvm test-mounts test-runtimes test-upgrade test-install soak fuzz bench prepare
 .PHONY: packages-build packages-run packages-test packages-fuzz
 
 # The scripts look for the binary in target/, whatever CARGO_TARGET_DIR says.
@@ -33,7 +33,7 @@ lint: prepare
 	cd compat-tests && "$(venv)/bin/ruff" check && "$(venv)/bin/ruff" format --check && "$(venv)/bin/mypy"
 
 # One build serves every test, so it has every feature.
-test test-kvm test-mounts test-upgrade: FEATURES = containerd
+test test-kvm test-mounts test-runtimes test-upgrade: FEATURES = containerd
 
 # compat-tests/prepare mostly waits for downloads and the disk, so it runs beside the build.
 test: packages-test
@@ -54,6 +54,10 @@ test-kvm: prepare build
 test-mounts: prepare build
 	compat-tests/prepare --mounts
 	$(on_qemu) --unprivileged -m mounts $(ARGS)
+
+test-runtimes: prepare build
+	compat-tests/prepare --runtimes
+	$(on_qemu) --unprivileged -m runtimes $(ARGS)
 
 test-upgrade: prepare build
 	scripts/test-upgrade $(ARGS)

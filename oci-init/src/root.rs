@@ -24,8 +24,11 @@ pub const ROOT: &str = "/container/root";
 pub const UPPER: &str = "/disks/scratch/upper";
 /// A layer between image and container with the mount points, so that they do not count as the container's changes.
 pub const MOUNT_POINTS: &str = "/container/mount-points";
-/// Where the daemon's `/etc` files are kept, in the guest's memory.
+/// A link to the directory that has the daemon's `/etc` files, in the guest's memory.
 const ETC: &str = "/container/etc";
+/// That directory is named for the container and lies here. Tracing libraries and CI agents learn their container's id by
+/// looking for such a path in `/proc/self/mountinfo`.
+const ETC_PARENT: &str = "/var/lib/docker/containers";
 
 /// Mounts the two disks, and assembles the root at [`ROOT`].
 pub fn mount(files: &EtcFiles) -> Reply<()> {
@@ -43,8 +46,10 @@ pub fn mount(files: &EtcFiles) -> Reply<()> {
          index=off,xino=off,metacopy=off,redirect_dir=off"
     );
     boot::mount("overlay", OVERLAY, "overlay", MountFlags::empty(), &options)?;
+    let etc = format!("{ETC_PARENT}/{}", files.container_id);
     fs::create_dir(ROOT)
-        .and_then(|()| fs::create_dir(ETC))
+        .and_then(|()| fs::create_dir_all(&etc))
+        .and_then(|()| symlink(&etc, ETC))
         .context("create the root")?;
     mount_bind(OVERLAY, ROOT).context("bind the root")?;
     write_etc_files(files)?;

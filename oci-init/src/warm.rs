@@ -76,7 +76,7 @@ pub fn rehearse(rehearsal: Rehearsal) -> Reply<()> {
 fn start_trial_container(rehearsal: Rehearsal) -> Reply<()> {
     // SAFETY: the descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.context("make a mount namespace")?;
-    for directory in ["/disks", "/container"] {
+    for directory in ["/disks", "/container", "/var"] {
         boot::mount("tmpfs", directory, "tmpfs", MountFlags::empty(), "")?;
     }
     make_image()?;

@@ -1,5 +1,6 @@
 //! What follows from a container's networks and DNS options: its names, its files in `/etc`, and its gateway's settings.
 
+use std::cmp::Reverse;
 use std::net::{IpAddr, SocketAddr};
 
 use bulkhead_protocol::{EtcFiles, RESOLVER};
@@ -90,15 +91,20 @@ impl Record {
             .flatten()
     }
 
-    /// The addresses that it has while it runs, each with its attachment. The networks with a way out come first, since
-    /// the first has the default route.
+    /// The addresses that it has while it runs, each with its attachment. The first has the default route, so the
+    /// networks with a way out come first, by their `GwPriority`.
     pub fn endpoints(&self) -> Vec<(&Attachment, &Endpoint)> {
         let mut endpoints: Vec<_> = self
             .attachments
             .iter()
             .filter_map(|attachment| Some((attachment, attachment.endpoint.as_ref()?)))
             .collect();
-        endpoints.sort_by_key(|(_, endpoint)| endpoint.interface.internal);
+        endpoints.sort_by_key(|(attachment, endpoint)| {
+            (
+                endpoint.interface.internal,
+                Reverse(attachment.gateway_priority),
+            )
+        });
         endpoints
     }
 
@@ -216,6 +222,7 @@ impl Record {
             hostname: format!("{}\n", self.config.hostname),
             hosts: self.hosts_file(networks),
             resolv_conf: self.resolv_conf(),
+            container_id: self.id.to_string(),
         }
     }
 

@@ -119,4 +119,7 @@ pub struct EtcFiles {
     pub hosts: String,
     /// The contents of `/etc/resolv.conf`.
     pub resolv_conf: String,
+    /// The container's id, which names the files' directory. It is empty for a guest that has no container.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub container_id: String,
 }

@@ -150,6 +150,7 @@ fn warm_up_requests(guest: &Guest) -> Reply<Rehearsal> {
         hostname: line(),
         hosts: line(),
         resolv_conf: line(),
+        container_id: String::new(),
     };
     let process = Process {
         arguments: texts(&[REHEARSAL_PROGRAM, "--", "nothing"]),
