@@ -88,6 +88,7 @@ impl Engine {
         follow_host_resolver(containers.clone());
         // Only now is it known which layers the containers still need.
         images.collect_garbage();
+        volumes.remove_orphans()?;
         let engine = Self {
             id: load_or_create_id(&store)?,
             host,
@@ -103,6 +104,16 @@ impl Engine {
             containers,
         };
         Ok((engine, relayed))
+    }
+
+    /// What the operator should know about the host and the data root.
+    pub fn warnings(&self) -> Vec<String> {
+        let constant = self
+            .host
+            .warnings()
+            .into_iter()
+            .chain(self.store.missing_features.iter().copied());
+        constant.map(str::to_owned).collect()
     }
 
     /// Returns the parts that a build uses.
@@ -156,9 +167,13 @@ fn follow_host_resolver(containers: Arc<Containers>) {
 }
 
 fn load_or_create_id(store: &Store) -> Result<Id> {
-    let settings = store.load(Table::Settings)?;
-    if let Some((_, id)) = settings.into_iter().find(|(key, _)| key == ID_KEY) {
-        return serde_json::from_value(id).context("read the engine's id");
+    let settings = store.load_with(Table::Settings, |key, value: serde_json::Value| {
+        (key == ID_KEY)
+            .then(|| serde_json::from_value(value).context("read the engine's id"))
+            .transpose()
+    })?;
+    if let Some(id) = settings.into_iter().flatten().next() {
+        return Ok(id);
     }
     let id = Id::random();
     store.commit([Write::put(Table::Settings, ID_KEY, &id)?])?;

@@ -12,7 +12,7 @@ use super::configure::command_line;
 use super::stage::{CreatedBy, Stage};
 use super::{Build, BuildError, BuildResult, Cleanup, Report, RunOptions};
 use crate::containers::{
-    Container, Containers, CreateRequest, Force, WaitCondition, WriteOptions, variable_name,
+    AnonymousVolumes, Container, CreateRequest, Force, WaitCondition, WriteOptions, variable_name,
 };
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
@@ -87,7 +87,6 @@ impl Build {
         let containers = &self.services.containers;
         let (container, warnings) = containers.create(self.create_request(config, run))?;
         let guard = RemoveOnCancel {
-            containers: containers.clone(),
             container: Some(container.clone()),
         };
         for warning in warnings {
@@ -100,7 +99,7 @@ impl Build {
             Cleanup::OnSuccess => outcome.is_ok(),
             Cleanup::Never => false,
         };
-        if should_remove && remove(containers, &container).await {
+        if should_remove && remove(&container).await {
             self.report(Report::Removed(container.id.clone())).await;
         } else if let Err(error) = container.keep().await {
             // The user may have removed it meanwhile.
@@ -204,8 +203,8 @@ fn command_failed(container: &Container, command: &[String], exit_code: u8) -> B
 }
 
 /// Removes a step's container by force, with its anonymous volumes. Returns whether that worked.
-async fn remove(containers: &Containers, container: &Container) -> bool {
-    let Err(error) = containers.remove_with_volumes(container, Force::Yes).await else {
+async fn remove(container: &Container) -> bool {
+    let Err(error) = container.remove(Force::Yes, AnonymousVolumes::Remove).await else {
         return true;
     };
     if !container.is_removed() {
@@ -216,7 +215,6 @@ async fn remove(containers: &Containers, container: &Container) -> bool {
 
 /// Removes a step's container if the build is cancelled, which drops this, before the step has ended.
 struct RemoveOnCancel {
-    containers: Arc<Containers>,
     /// `None` once the step has ended.
     container: Option<Arc<Container>>,
 }
@@ -230,8 +228,7 @@ impl RemoveOnCancel {
 impl Drop for RemoveOnCancel {
     fn drop(&mut self) {
         if let Some(container) = self.container.take() {
-            let containers = self.containers.clone();
-            tokio::spawn(async move { remove(&containers, &container).await });
+            tokio::spawn(async move { remove(&container).await });
         }
     }
 }

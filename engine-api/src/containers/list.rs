@@ -182,7 +182,11 @@ pub(super) async fn prune(index: &Index, filters: &Filters) -> Result<(Vec<Id>, 
         {
             let size = container.written_size().await;
             // The removal refuses a container that has been started meanwhile.
-            if container.remove(Force::No).await.is_ok() {
+            if container
+                .remove(Force::No, super::AnonymousVolumes::Keep)
+                .await
+                .is_ok()
+            {
                 removed.push(container.id.clone());
                 reclaimed += size;
             }

@@ -11,9 +11,10 @@ use crate::digest::{Digest, Id};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::images::RunConfig;
-use crate::mounts::Mount;
+use crate::mounts::{Mount, Source};
 use crate::networks::{Attachment, Published};
 use crate::policy::Policy;
+use crate::volumes::VolumeName;
 
 /// The seconds between the stop signal and SIGKILL, unless the container or the request says otherwise.
 pub const DEFAULT_STOP_TIMEOUT: i64 = 10;
@@ -73,6 +74,18 @@ impl Secrets {
 impl Record {
     pub fn has_secrets(&self) -> bool {
         !matches!(self.secrets, Secrets::None)
+    }
+
+    /// The volumes that were made for it, or for a container whose volumes it has.
+    pub fn anonymous_volumes(&self) -> impl Iterator<Item = &VolumeName> {
+        self.mounts.iter().filter_map(|mount| match &mount.source {
+            Source::Volume {
+                name,
+                is_anonymous: true,
+                ..
+            } => Some(name),
+            _ => None,
+        })
     }
 
     /// The entrypoint, followed by the command.

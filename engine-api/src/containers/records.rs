@@ -9,12 +9,13 @@ use tokio::task::block_in_place;
 
 use super::record::Secrets;
 use super::stored::StoredContainer;
-use super::{Record, Services};
+use super::{AnonymousVolumes, Record, Services};
 use crate::digest::Id;
 use crate::error::{Context, Result};
 use crate::policy::SecretStore;
 use crate::sandboxes::SandboxDirectory;
 use crate::store::{Store, Table, Write, delete_directory};
+use crate::volumes::orphans;
 
 /// Reads and writes records. Each write returns once it is on disk.
 pub struct Records {
@@ -59,7 +60,8 @@ impl Records {
     fn delete_directories_except(&self, ids: &HashSet<&str>) -> Result<()> {
         let entries = fs::read_dir(&self.directory).context("list the containers' directories")?;
         for entry in entries.flatten() {
-            if !ids.contains(&*entry.file_name().to_string_lossy()) {
+            let id = entry.file_name().to_string_lossy().into_owned();
+            if !ids.contains(id.as_str()) && !self.store.damaged.has(Table::Containers, &id) {
                 delete_directory(&entry.path());
             }
         }
@@ -72,17 +74,32 @@ impl Records {
             self.secrets
                 .save(self.directory_of(&record.id).path(), variables)?;
         }
-        self.save(record, None)
+        let claims = record.anonymous_volumes().map(orphans::unmark);
+        self.store.commit(claims.chain([put(record, None)?]))
     }
 
     /// Replaces a record. `runner_pid` is the runner that has the container's task, for a later daemon to find.
     pub fn save(&self, record: &Record, runner_pid: Option<u32>) -> Result<()> {
-        let stored = StoredContainer::new(record.clone(), runner_pid);
-        self.store
-            .commit([Write::put(Table::Containers, &record.id, &stored)?])
+        self.store.commit([put(record, runner_pid)?])
     }
 
-    pub fn delete(&self, id: &Id) -> Result<()> {
-        self.store.commit([Write::delete(Table::Containers, id)])
+    /// Deletes a record. The anonymous volumes that are to follow it are marked, for a later daemon to remove if this one
+    /// does not get to.
+    pub fn delete(&self, record: &Record, volumes: AnonymousVolumes) -> Result<()> {
+        let mut writes = vec![Write::delete(Table::Containers, &record.id)];
+        if volumes == AnonymousVolumes::Remove {
+            for name in record.anonymous_volumes() {
+                writes.push(orphans::mark(name)?);
+            }
+        }
+        self.store.commit(writes)
     }
+}
+
+fn put(record: &Record, runner_pid: Option<u32>) -> Result<Write> {
+    Write::put(
+        Table::Containers,
+        &record.id,
+        &StoredContainer::new(record.clone(), runner_pid),
+    )
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_vmm::task::EXPIRY_GRACE;
 
-use super::{Container, Containers, Force, Stop};
+use super::{Container, Force, Stop};
 use crate::lock;
 
 /// How often a wait for the expiry looks at the wall clock. Timers stand still while the host sleeps, and it does not.
@@ -63,13 +63,10 @@ impl Drop for Busy {
 }
 
 /// Starts a task for each time limit that the container's policy has.
-pub(super) fn enforce(containers: &Arc<Containers>, container: &Arc<Container>) {
+pub(super) fn enforce(container: &Arc<Container>) {
     let policy = &container.view().policy;
     if let Some(expires) = policy.expires {
-        spawn_until_removed(
-            container,
-            expire(containers.clone(), container.clone(), expires),
-        );
+        spawn_until_removed(container, expire(container.clone(), expires));
     }
     if let Some(timeout) = policy.idle_timeout {
         spawn_until_removed(container, stop_when_idle(container.clone(), timeout.0));
@@ -86,7 +83,7 @@ fn spawn_until_removed(container: &Container, work: impl Future<Output = ()> + S
     });
 }
 
-async fn expire(containers: Arc<Containers>, container: Arc<Container>, time: SystemTime) {
+async fn expire(container: Arc<Container>, time: SystemTime) {
     while let Ok(left) = time.duration_since(SystemTime::now()) {
         tokio::time::sleep(left.min(CLOCK_CHECK_INTERVAL)).await;
     }
@@ -94,7 +91,9 @@ async fn expire(containers: Arc<Containers>, container: Arc<Container>, time: Sy
     stop_within(&container, EXPIRY_GRACE).await;
     // This task ends with the container's removal, and the volumes go after that, so they need a task of their own.
     tokio::spawn(async move {
-        if let Err(error) = containers.remove_with_volumes(&container, Force::Yes).await
+        if let Err(error) = container
+            .remove(Force::Yes, super::AnonymousVolumes::Remove)
+            .await
             && !container.is_removed()
         {
             tracing::warn!("remove the expired container {}: {error}", container.id);

@@ -6,7 +6,7 @@ use hyper::StatusCode;
 use super::models::{int64, strings};
 use super::request::Request;
 use super::response::{self, Answer, JSON};
-use crate::containers::{Force, Stop, WaitCondition};
+use crate::containers::{AnonymousVolumes, Force, Stop, WaitCondition};
 use crate::error::{Error, Result};
 
 /// The longest body that start ignores. Docker lets this much through, for clients that send `{}` or `null`.
@@ -107,15 +107,12 @@ pub async fn remove(request: Request) -> Result<Answer> {
     } else {
         Force::No
     };
-    if request.flag("v") {
-        request
-            .engine
-            .containers
-            .remove_with_volumes(&container, force)
-            .await?;
+    let volumes = if request.flag("v") {
+        AnonymousVolumes::Remove
     } else {
-        container.remove(force).await?;
-    }
+        AnonymousVolumes::Keep
+    };
+    container.remove(force, volumes).await?;
     Ok(no_content())
 }
 

@@ -32,15 +32,23 @@ pub struct Found {
 impl Catalog {
     /// Reads the images and references that the database holds.
     pub fn load(store: &Store) -> Result<Self> {
-        let mut catalog = Self::default();
-        for (_, record) in store.load::<ImageRecord>(Table::Images)? {
+        let images = store.load_with(Table::Images, |id, record: ImageRecord| {
             let image = Image::from_record(record)?;
-            catalog.images.insert(image.id.clone(), image);
-        }
-        for (name, record) in store.load::<ReferenceRecord>(Table::References)? {
-            catalog.references.insert(name.parse()?, record.image_id);
-        }
-        Ok(catalog)
+            if image.id.to_string() != id {
+                return Err(Error::invalid(
+                    "its configuration does not have that digest",
+                ));
+            }
+            Ok((image.id.clone(), image))
+        })?;
+        let references = store.load_with(Table::References, |name, record: ReferenceRecord| {
+            Ok((name.parse()?, record.image_id))
+        })?;
+        Ok(Self {
+            images: BTreeMap::from_iter(images),
+            references: BTreeMap::from_iter(references),
+            leases: Vec::new(),
+        })
     }
 
     /// Looks `name` up as a reference, and then as an id or the unambiguous start of one.

@@ -12,6 +12,7 @@ use super::{Images, LayerLease};
 use crate::digest::Digest;
 use crate::error::Result;
 use crate::lock;
+use crate::store::Table;
 
 impl Images {
     /// Collects garbage, and returns the layers that were deleted. A failure is logged, and the next call tries again.
@@ -31,6 +32,9 @@ impl Images {
     }
 
     fn mark_and_sweep(&self) -> Result<Vec<DeletedLayer>> {
+        self.store
+            .damaged
+            .check_none_in(&[Table::Containers, Table::Images, Table::Layers])?;
         let delta_files = self.roots.list_files()?;
         let layer_files = self.layers.list_files()?;
 

@@ -57,10 +57,10 @@ pub struct MarkedLayers<'a> {
 impl Layers {
     /// Reads the layers' records from the database.
     pub fn load(store: Arc<Store>) -> Result<Self> {
-        let mut records = HashMap::new();
-        for (diff_id, record) in store.load(Table::Layers)? {
-            records.insert(diff_id.parse()?, record);
-        }
+        let records = store.load_with(Table::Layers, |diff_id, record| {
+            Ok((diff_id.parse()?, record))
+        })?;
+        let records = HashMap::from_iter(records);
         Ok(Self {
             blobs: SweptDirectory::new(block_in_place(|| store.directory("blobs"))?),
             records: Mutex::new(records),

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::events::{Event, Subject};
 use crate::filters::Filters;
 use crate::reference::Reference;
+use crate::store::Table;
 
 /// One line of the answer to a removal.
 pub enum Removal {
@@ -223,6 +224,9 @@ impl Images {
     /// Removes the unused images that match `filters`. Returns what went, and the total size of the deleted layers.
     pub fn prune(&self, filters: &Filters, users: &[ImageUser]) -> Result<(Vec<Removal>, u64)> {
         filters.allow_only(&["dangling", "label", "label!", "until"])?;
+        self.store
+            .damaged
+            .check_none_in(&[Table::Containers, Table::References])?;
         let scope = match filters.flag("dangling")? {
             Some(false) => PruneScope::All,
             Some(true) | None => PruneScope::Dangling,

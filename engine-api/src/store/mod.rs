@@ -1,5 +1,7 @@
 //! The data root: its lock, its directories, and the records in its SQLite database.
 
+mod damaged;
+mod file_system;
 mod format;
 mod reserve;
 mod writer;
@@ -12,6 +14,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use tokio::task::block_in_place;
 
+use self::damaged::DamagedRecords;
+pub use self::file_system::missing_features;
 pub use self::format::check as check_format;
 use self::reserve::Reserve;
 pub use self::reserve::blame_full_disk;
@@ -21,7 +25,7 @@ use crate::error::{Context, Error, Result};
 const DATABASE: &str = "records/bulkhead.db";
 
 /// The database's tables. Each maps a key to one JSON record.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Table {
     Settings,
     Images,
@@ -30,11 +34,12 @@ pub enum Table {
     Containers,
     Networks,
     Volumes,
+    OrphanVolumes,
     BuildCache,
 }
 
 impl Table {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Settings,
         Self::Images,
         Self::References,
@@ -42,6 +47,7 @@ impl Table {
         Self::Containers,
         Self::Networks,
         Self::Volumes,
+        Self::OrphanVolumes,
         Self::BuildCache,
     ];
 
@@ -54,6 +60,7 @@ impl Table {
             Self::Containers => "containers",
             Self::Networks => "networks",
             Self::Volumes => "volumes",
+            Self::OrphanVolumes => "orphan_volumes",
             Self::BuildCache => "build_cache",
         }
     }
@@ -90,6 +97,10 @@ pub struct Store {
     root: PathBuf,
     partial: PathBuf,
     writer: Writer,
+    /// The records that were left out when their tables were loaded.
+    pub damaged: DamagedRecords,
+    /// What the data root's file system lacks, in words for the user.
+    pub missing_features: Vec<&'static str>,
     _lock: File,
 }
 
@@ -139,6 +150,9 @@ impl Store {
         create_private_directory(&partial)?;
         reserve.refill();
         Ok(Self {
+            damaged: DamagedRecords::new(&root),
+            // The trial fails on a full disk, where the daemon still has to start.
+            missing_features: missing_features(&partial).unwrap_or_default(),
             root,
             partial,
             writer: Writer::spawn(database, reserve)?,
@@ -163,27 +177,78 @@ impl Store {
         Ok(self.partial.clone())
     }
 
-    /// Reads all of a table's records, each with its key.
+    /// Reads all of a table's records, each with its key. One that cannot be decoded is set aside, and left out.
     pub fn load<T: DeserializeOwned>(&self, table: Table) -> Result<Vec<(String, T)>> {
-        let read = || -> rusqlite::Result<Vec<(String, String)>> {
-            // A reader with a connection of its own does not wait for the writer.
-            let database = Connection::open(self.root.join(DATABASE))?;
-            let mut statement =
-                database.prepare(&format!("SELECT key, record FROM {}", table.name()))?;
-            statement
-                .query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
-                .collect()
+        self.load_with(table, |key, record| Ok((key.to_owned(), record)))
+    }
+
+    /// Does as [`load`](Self::load), and passes each record through `convert`. If that fails, the record is damaged.
+    pub fn load_with<T: DeserializeOwned, U>(
+        &self,
+        table: Table,
+        convert: impl Fn(&str, T) -> Result<U>,
+    ) -> Result<Vec<U>> {
+        let decode = |key: &str, text: &[u8]| {
+            let decoded = serde_json::from_slice(text)
+                .map_err(Error::invalid)
+                .and_then(|record| convert(key, record));
+            decoded
+                .inspect_err(|cause| self.damaged.report(table, key, cause))
+                .ok()
         };
-        let decode = |(key, record): (String, String)| {
-            let record = serde_json::from_str(&record)
-                .context(format_args!("read {key} from {}", table.name()))?;
-            Ok((key, record))
+        block_in_place(|| {
+            let rows = self.read_rows(table).context("read the database")?;
+            let mut records = Vec::new();
+            for (key, text) in self.damaged.read(table) {
+                // A record that has been made anew, as by pulling an image again, takes the damaged one's place.
+                if rows.iter().all(|(other, _)| *other != key)
+                    && let Some(record) = decode(&key, &text)
+                {
+                    self.put_back(table, &key, &text)?;
+                    records.push(record);
+                }
+            }
+            for (key, text) in &rows {
+                if let Some(record) = decode(key, text) {
+                    records.push(record);
+                } else if let Err(error) = self.set_aside(table, key, text) {
+                    // It stays in the database, for the next daemon to try again.
+                    tracing::warn!("set the record {key} aside: {error}");
+                }
+            }
+            Ok(records)
+        })
+    }
+
+    fn read_rows(&self, table: Table) -> rusqlite::Result<Vec<(String, Vec<u8>)>> {
+        // A reader with a connection of its own does not wait for the writer.
+        let database = Connection::open(self.root.join(DATABASE))?;
+        let columns = "CAST(key AS BLOB), CAST(record AS BLOB)";
+        let mut statement = database.prepare(&format!("SELECT {columns} FROM {}", table.name()))?;
+        let read = |row: &rusqlite::Row| {
+            let key: Vec<u8> = row.get(0)?;
+            Ok((String::from_utf8_lossy(&key).into_owned(), row.get(1)?))
         };
-        block_in_place(read)
-            .context("read the database")?
-            .into_iter()
-            .map(decode)
-            .collect()
+        statement.query_map([], read)?.collect()
+    }
+
+    fn set_aside(&self, table: Table, key: &str, text: &[u8]) -> Result<()> {
+        self.damaged
+            .write(table, key, text)
+            .context("write its file")?;
+        self.commit([Write::delete(table, key)])
+    }
+
+    fn put_back(&self, table: Table, key: &str, text: &[u8]) -> Result<()> {
+        self.commit([Write {
+            table,
+            key: key.to_owned(),
+            record: Some(String::from_utf8_lossy(text).into_owned()),
+        }])?;
+        tracing::info!("the record {key} of {} has been mended", table.name());
+        self.damaged
+            .forget(table, key)
+            .context("delete a mended record's file")
     }
 
     /// Makes all of the writes or none, and returns once they are on disk. That takes an fsync, so the caller must not

@@ -3,6 +3,7 @@
 
 mod directory;
 mod name;
+pub mod orphans;
 mod tmpfs;
 mod tmpfs_options;
 
@@ -232,8 +233,11 @@ impl Volumes {
                 options: request.driver_opts.clone(),
                 device,
             });
-            self.store
-                .commit([Write::put(Table::Volumes, &name, &volume)?])?;
+            let mut writes = vec![Write::put(Table::Volumes, &name, &volume)?];
+            if request.name.is_empty() && user.is_some() {
+                writes.push(orphans::mark(&name)?);
+            }
+            self.store.commit(writes)?;
             lock(&self.entries).insert(name.to_string(), Entry::unused(volume));
             self.emit_event(name.as_str(), "create", []);
         }
@@ -328,7 +332,9 @@ impl Volumes {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
             moved => moved.context(format_args!("remove {name}"))?,
         }
-        let deleted = self.store.commit([Write::delete(Table::Volumes, name)]);
+        let deleted = self
+            .store
+            .commit([Write::delete(Table::Volumes, name), orphans::unmark(name)]);
         if deleted.is_err()
             && let Err(error) = fs::rename(&discarded, &place)
         {
@@ -360,6 +366,7 @@ impl Volumes {
     /// that they held.
     pub fn prune(&self, filters: &Filters) -> Result<(Vec<VolumeName>, u64)> {
         filters.allow_only(&["all", "label", "label!"])?;
+        self.store.damaged.check_none_in(&[Table::Containers])?;
         let all = filters.flag("all")? == Some(true);
         let mut removed = Vec::new();
         let mut reclaimed = 0;
@@ -412,7 +419,7 @@ fn finish_interrupted_changes(
         let name = found.file_name().to_string_lossy().into_owned();
         if name.starts_with(DISCARDED_PREFIX) {
             discarded.push(found.path());
-        } else if !entries.contains_key(&name) {
+        } else if !entries.contains_key(&name) && !store.damaged.has(Table::Volumes, &name) {
             // A creation made this directory and no record. These calls fail, as they should, if it holds files.
             let _ = fs::remove_dir(found.path().join(DATA));
             let _ = fs::remove_dir(found.path());

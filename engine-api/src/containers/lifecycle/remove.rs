@@ -4,7 +4,7 @@ use bulkhead_vmm::task::Phase;
 
 use super::{Command, Lifecycle, send_reply};
 use crate::containers::signals::removal_in_progress;
-use crate::containers::{Force, linux};
+use crate::containers::{AnonymousVolumes, Force, linux};
 use crate::error::{Error, Result};
 use crate::sandboxes::Sandbox;
 
@@ -14,12 +14,19 @@ impl Lifecycle {
         if self.container.is_removed() {
             return;
         }
-        if let Err(error) = self.remove(Force::Yes).await {
+        if let Err(error) = self.remove(Force::Yes, AnonymousVolumes::Remove).await {
             tracing::warn!("remove container {}: {error}", self.record.id);
         }
     }
 
-    pub(super) async fn remove(&mut self, force: Force) -> Result<()> {
+    pub(super) async fn remove(
+        &mut self,
+        force: Force,
+        mut volumes: AnonymousVolumes,
+    ) -> Result<()> {
+        if self.record.options.auto_remove {
+            volumes = AnonymousVolumes::Remove;
+        }
         if self.record.status.is_active() {
             if force == Force::No {
                 return Err(self.still_active());
@@ -30,7 +37,7 @@ impl Lifecycle {
         let sandbox = self.abandon_sandbox().await;
         self.state.begin_removal();
         self.publish();
-        if let Err(error) = self.containers.records.delete(&self.record.id) {
+        if let Err(error) = self.containers.records.delete(&self.record, volumes) {
             self.state.cancel_removal();
             self.publish();
             return Err(error);
@@ -42,7 +49,7 @@ impl Lifecycle {
             .sandboxes
             .tear_down(&self.container.directory, sandbox);
         containers.mounter.release_volumes(&self.record);
-        if self.record.options.auto_remove {
+        if volumes == AnonymousVolumes::Remove {
             containers.mounter.remove_anonymous_volumes(&self.record);
         }
         containers.index.remove(&self.record.id, &self.record.name);

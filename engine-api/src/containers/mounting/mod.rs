@@ -174,21 +174,9 @@ impl Mounter {
 
     /// Removes the anonymous volumes of a container that has released them.
     pub(super) fn remove_anonymous_volumes(&self, record: &Record) {
-        for mount in &record.mounts {
-            let Source::Volume {
-                name,
-                is_anonymous: true,
-                ..
-            } = &mount.source
-            else {
-                continue;
-            };
-            match self.volumes.remove(name.as_str()) {
-                // Another container has it through `--volumes-from`, or it has been removed already.
-                Ok(()) | Err(Error::Conflict(_) | Error::NotFound(_)) => {}
-                Err(error) => tracing::warn!("remove the anonymous volume {name}: {error}"),
-            }
-        }
+        record
+            .anonymous_volumes()
+            .for_each(|name| self.volumes.remove_orphan(name));
     }
 
     /// Undoes [`choose`](Self::choose) for a container whose creation has failed.
