@@ -28,6 +28,8 @@ pub struct View {
     pub(super) record: Record,
     /// Its runner, while it is running or paused.
     pub runner: Option<Arc<Runner>>,
+    /// The runner that has its task, which is also there while that waits to restart the workload.
+    pub(super) task_runner: Option<Arc<Runner>>,
     /// Whether its removal has begun.
     pub(super) is_being_removed: bool,
 }

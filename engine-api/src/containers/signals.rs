@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::lifecycle::{Command, Reply, SignalTarget};
 use super::record::DEFAULT_STOP_TIMEOUT;
-use super::{Container, Force, View, linux, no_such_container};
+use super::{AnonymousVolumes, Container, Force, View, linux, no_such_container};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 
@@ -104,13 +104,17 @@ impl Container {
         }
     }
 
-    /// Removes the container. Its volumes stay, except the anonymous ones of a `--rm` container.
-    pub async fn remove(&self, force: Force) -> Result<()> {
+    /// Removes the container. Its named volumes stay.
+    pub async fn remove(&self, force: Force, volumes: AnonymousVolumes) -> Result<()> {
         if self.view().is_being_removed {
             return Err(removal_in_progress(&self.id));
         }
         let deadline = (force == Force::Yes).then_some(Duration::ZERO);
-        let removal = self.send(|reply| Command::Remove { force, reply });
+        let removal = self.send(|reply| Command::Remove {
+            force,
+            volumes,
+            reply,
+        });
         self.with_last_resort(deadline, removal).await
     }
 
@@ -193,7 +197,7 @@ impl Container {
         ending: impl Future<Output = T>,
     ) -> T {
         let mut ending = std::pin::pin!(ending);
-        if let Some((runner, deadline)) = self.view().runner.clone().zip(deadline) {
+        if let Some((runner, deadline)) = self.view().task_runner.clone().zip(deadline) {
             match tokio::time::timeout(deadline.saturating_add(LAST_RESORT_TIMEOUT), &mut ending)
                 .await
             {

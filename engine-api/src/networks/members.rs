@@ -13,6 +13,7 @@ use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::network::{self, Peer, mac_for};
 use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
 use super::Networks;
 use crate::digest::Id;
@@ -21,6 +22,9 @@ use crate::lock;
 
 /// How long a peer's runner may take to answer. One that is stuck must not keep others from starting.
 const PEER_TIMEOUT: Duration = Duration::from_secs(10);
+/// The delays between attempts to make a link. Each is twice the last.
+const FIRST_LINK_DELAY: Duration = Duration::from_millis(500);
+const MAX_LINK_DELAY: Duration = Duration::from_secs(10);
 /// How many peers are spoken to at once.
 const CONCURRENT_LINKS: usize = 16;
 
@@ -38,9 +42,16 @@ pub struct Attachment {
     pub mac: Option<[u8; 6]>,
     /// Driver options, which have no effect and are only kept for inspect.
     pub options: BTreeMap<String, String>,
+    /// Of a container's networks, the one with the highest priority has its default route.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub gateway_priority: i64,
     /// What the container has on the network while it runs.
     #[serde(rename = "seat")]
     pub endpoint: Option<Endpoint>,
+}
+
+fn is_zero(number: &i64) -> bool {
+    *number == 0
 }
 
 /// A running container's address on a network.
@@ -140,14 +151,51 @@ impl Networks {
     }
 
     /// Updates a member, and links it to each of its peers.
-    pub async fn link_to_peers(&self, member: Member) {
-        let member = &member;
-        let link = |peer: Member| async move {
-            let (ours, theirs) = network::link().context("create a link")?;
-            member.link_to(&peer, ours).await?;
-            peer.link_to(member, theirs).await
+    pub async fn link_to_peers(self: &Arc<Self>, member: Member) {
+        let link = |peer: Member| {
+            let (tried, first_outcome) = oneshot::channel();
+            let ends = [member.endpoint.id.clone(), peer.endpoint.id];
+            tokio::spawn(self.clone().link_until_done(ends, tried));
+            first_outcome.map(|outcome| outcome.unwrap_or(Ok(())))
         };
-        self.tell_peers(member, link).await;
+        self.tell_peers(&member, link).await;
+    }
+
+    /// Links the members that have these two endpoints, and tries again for as long as that fails and both are there.
+    /// `tried` gets the outcome of the first attempt.
+    async fn link_until_done(self: Arc<Self>, ends: [Id; 2], tried: oneshot::Sender<Result<()>>) {
+        let find = |id: &Id| {
+            lock(&self.state)
+                .members
+                .iter()
+                .find(|member| member.endpoint.id == *id)
+                .cloned()
+        };
+        let mut tried = Some(tried);
+        let mut delay = FIRST_LINK_DELAY;
+        while let [Some(member), Some(peer)] = ends.each_ref().map(find) {
+            let link = async {
+                let (ours, theirs) = network::link().context("create a link")?;
+                member.link_to(&peer, ours).await?;
+                peer.link_to(&member, theirs).await
+            };
+            let outcome = link.await;
+            if let Some(tried) = tried.take() {
+                // The start does not wait for a peer that is slow.
+                let _ = tried.send(outcome.clone());
+            } else if outcome.is_ok() {
+                tracing::info!(
+                    "containers {} and {} are linked now",
+                    member.container_name,
+                    peer.container_name
+                );
+            }
+            if outcome.is_ok() {
+                return;
+            }
+            tokio::time::sleep(delay).await;
+            delay = MAX_LINK_DELAY.min(delay * 2);
+        }
     }
 
     /// Updates a member, and tells its peers its new names. The links stay, and so do the connections on them.

@@ -256,11 +256,14 @@ impl Sandboxes {
     }
 
     /// Takes a removed container's directory out of the way at once. Ending its sandbox and deleting its files go on
-    /// in the background, so that no client waits for them.
+    /// in the background, so that no client waits for them. A copy that is under way finishes first.
     pub fn tear_down(&self, directory: &SandboxDirectory, sandbox: Option<Sandbox>) {
         let trash = self.factory.scratch.move_to_trash(directory.path());
         tokio::spawn(async move {
             if let Some(sandbox) = sandbox {
+                if sandbox.is_leased() {
+                    sandbox.until_unused().await;
+                }
                 sandbox.runner.discard().await;
             }
             drop(trash);

@@ -22,8 +22,8 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use self::state::StateMachine;
 use super::container::ExitNotice;
 use super::{
-    CheckpointRequest, Container, Containers, Force, Name, Record, Resources, Restart, View,
-    timeouts,
+    AnonymousVolumes, CheckpointRequest, Container, Containers, Force, Name, Record, Resources,
+    Restart, View, timeouts,
 };
 use crate::error::Result;
 use crate::images::LayerLease;
@@ -92,6 +92,7 @@ pub enum Command {
     },
     Remove {
         force: Force,
+        volumes: AnonymousVolumes,
         reply: Reply<()>,
     },
 }
@@ -139,6 +140,7 @@ impl Lifecycle {
         let views = watch::Sender::new(Arc::new(View {
             record: record.clone(),
             runner: None,
+            task_runner: None,
             is_being_removed: false,
         }));
         let (sender, commands) = mpsc::unbounded_channel();
@@ -166,7 +168,7 @@ impl Lifecycle {
 
     /// Runs the lifecycle, and the timers of the container's policy, until the container is removed.
     pub fn spawn(self) {
-        timeouts::enforce(&self.containers, &self.container);
+        timeouts::enforce(&self.container);
         tokio::spawn(self.run());
     }
 
@@ -253,21 +255,28 @@ impl Lifecycle {
                 self.end_idle_sandbox().await;
                 send_reply(reply, Ok(()));
             }
-            Command::Remove { force, reply } => send_reply(reply, self.remove(force).await),
+            Command::Remove {
+                force,
+                volumes,
+                reply,
+            } => send_reply(reply, self.remove(force, volumes).await),
         }
     }
 
     /// Makes the record, as it is now, what everyone else sees.
     fn publish(&self) {
         let phase = self.record.status.phase;
-        let runner = self
+        let task_runner = self
             .state
             .active_sandbox()
-            .filter(|_| matches!(phase, Phase::Running | Phase::Paused))
             .map(|sandbox| sandbox.runner.clone());
+        let runner = task_runner
+            .clone()
+            .filter(|_| matches!(phase, Phase::Running | Phase::Paused));
         let before = self.views.send_replace(Arc::new(View {
             record: self.record.clone(),
             runner,
+            task_runner,
             is_being_removed: self.state.is_removing(),
         }));
         // A restart that is called off has no exit of its own, and those who wait must still hear of it.

@@ -16,7 +16,7 @@ use crate::networks::{Attachment, Endpoint, Member, Networks, publications};
 const VLAN_IDS: RangeInclusive<u16> = 1..=4094;
 
 impl Lifecycle {
-    fn networks(&self) -> &Networks {
+    fn networks(&self) -> &Arc<Networks> {
         &self.containers.services.networks
     }
 
@@ -211,14 +211,14 @@ impl Lifecycle {
             }
             self.record.attachments = before;
         }
-        let saved = self.save_attachments().await;
+        let saved = self.save_attachments();
         joined.and(saved)
     }
 
     /// `docker network disconnect`.
     pub(super) async fn disconnect(&mut self, network: &str) -> Result<()> {
         let removed = self.remove_attachment(network).await;
-        let saved = self.save_attachments().await;
+        let saved = self.save_attachments();
         removed.and(saved)
     }
 
@@ -243,11 +243,7 @@ impl Lifecycle {
         configured
     }
 
-    async fn save_attachments(&mut self) -> Result<()> {
-        // A sandbox on standby may have been booted without a network device, so the next start should not use it.
-        if !self.is_being_copied() {
-            self.end_idle_sandbox().await;
-        }
+    fn save_attachments(&self) -> Result<()> {
         self.publish();
         self.save(&self.record)
     }

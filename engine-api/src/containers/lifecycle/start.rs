@@ -82,6 +82,7 @@ impl Lifecycle {
     /// After a failure, any sandbox is left on standby for the caller to end.
     async fn try_launch(&mut self) -> std::result::Result<(), StartFailure> {
         let _permit = self.containers.launcher.admit(&self.record)?;
+        self.end_unfit_standby().await;
         let mut sandbox = self.take_or_boot_standby().await?;
         if let Err(failure) = self.start_workload(&mut sandbox).await {
             self.state.keep_standby(sandbox);
@@ -142,6 +143,20 @@ impl Lifecycle {
         let lease = sandbox.lease();
         self.state.keep_standby(sandbox);
         Ok(lease)
+    }
+
+    /// Ends a sandbox that was booted for other limits or networks than the container has now. A copy that is under way
+    /// in it finishes first, as on Docker.
+    async fn end_unfit_standby(&mut self) {
+        let needed = self.record.machine(&self.containers.services.host);
+        let is_unfit = |sandbox: &Sandbox| {
+            !sandbox.is_large_enough_for(&needed) || sandbox.machine.network != needed.network
+        };
+        if self.state.standby().is_some_and(is_unfit)
+            && let Some(sandbox) = self.state.take_standby()
+        {
+            sandbox.runner.shut_down().await;
+        }
     }
 
     /// Returns a sandbox with no task, for a container that has no run.

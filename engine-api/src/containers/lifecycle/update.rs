@@ -62,8 +62,8 @@ impl Lifecycle {
                     .update(updated.resources.limits(), policy)
                     .await?
             }
-            // A sandbox on standby was sized for the old limits, so the next start must not use it.
-            None => self.end_idle_sandbox().await,
+            // The next start sees whether a sandbox on standby still fits.
+            None => {}
         }
         self.record.resources = updated.resources;
         self.record.options = updated.options;
