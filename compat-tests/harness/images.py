@@ -64,6 +64,8 @@ class Image:
     # Whether it is published with OCI's media types instead of Docker's.
     oci: bool = False
     history: list[dict[str, Any]] = field(default_factory=list)
+    # The CPU's variant, which only an index names.
+    variant: str = ""
 
     @property
     def configuration(self) -> Blob:

@@ -62,7 +62,11 @@ class Registry:
         manifests = [
             {
                 **self.put_image(image, name, f"part{number}"),
-                "platform": {"os": image.os, "architecture": image.architecture},
+                "platform": {
+                    "os": image.os,
+                    "architecture": image.architecture,
+                    "variant": image.variant,
+                },
             }
             for number, image in enumerate(images)
         ]

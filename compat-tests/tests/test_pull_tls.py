@@ -19,7 +19,7 @@ pytestmark = pytest.mark.ours
 
 @pytest.fixture(scope="module")
 def certificates():
-    """A directory with an authority, and a certificate and key that it has signed."""
+    """A directory with an authority, a certificate that it has signed, and a self-signed one."""
     home = settings.user_directory()
     common = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"]
     authority = ["-subj", "/CN=authority", "-keyout", "authority.key", "-out", "authority.pem"]
@@ -28,14 +28,22 @@ def certificates():
         *("-CA", "authority.pem", "-CAkey", "authority.key"),
         *("-addext", f"subjectAltName=IP:{OUTSIDE}", "-addext", "basicConstraints=CA:FALSE"),
     ]
-    for arguments in (authority, server):
+    self_signed = [
+        *("-subj", "/CN=registry", "-keyout", "self-signed.key", "-out", "self-signed.pem"),
+        *("-addext", f"subjectAltName=IP:{OUTSIDE}"),
+    ]
+    for arguments in (authority, server, self_signed):
         subprocess.run([*common, *arguments], cwd=home, check=True, capture_output=True)
     return home
 
 
-@pytest.fixture(scope="module")
-def fronts(registry, certificates):
-    """The addresses, by scheme, of two relays to the registry that are not on loopback."""
+@pytest.fixture
+def fronts(request, registry, certificates):
+    """The addresses, by scheme, of two relays to the registry that are not on loopback.
+
+    With a parameter, the one for HTTPS is "self-signed", or "mutual" to want a client certificate.
+    """
+    kind = getattr(request, "param", "")
 
     class Relay(BaseHTTPRequestHandler):
         def handle(self):
@@ -53,7 +61,11 @@ def fronts(registry, certificates):
                 self.wfile.write(answer.read())
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificates / "server.pem", certificates / "server.key")
+    name = kind if kind == "self-signed" else "server"
+    context.load_cert_chain(certificates / f"{name}.pem", certificates / f"{name}.key")
+    if kind == "mutual":
+        context.load_verify_locations(certificates / "authority.pem")
+        context.verify_mode = ssl.CERT_REQUIRED
     servers = {scheme: ThreadingHTTPServer((OUTSIDE, 0), Relay) for scheme in ("http", "https")}
     servers["https"].socket = context.wrap_socket(servers["https"].socket, server_side=True)
     for server in servers.values():
@@ -110,3 +122,40 @@ def test_authority_in_the_settings_is_trusted_for_its_registry_alone(
 def test_insecure_registry_may_have_any_certificate_or_none(pull_with, fronts):
     pulls = pull_with(flags=[f"--insecure-registry={address}" for address in fronts.values()])
     assert (pulls["https"].code, pulls["http"].code) == (0, 0)
+
+
+def test_insecure_registry_may_be_a_subnet(pull_with):
+    pulls = pull_with(flags=[f"--insecure-registry={OUTSIDE}/32"])
+    assert (pulls["https"].code, pulls["http"].code) == (0, 0)
+
+
+def certs_d(address, files):
+    """Makes rootless Docker's folder for a registry, and returns the variable that leads to it."""
+    home = settings.user_directory()
+    folder = home / "docker/certs.d" / address
+    folder.mkdir(parents=True)
+    for name, source in files.items():
+        (folder / name).write_bytes(source.read_bytes())
+    return f"XDG_CONFIG_HOME={home}"
+
+
+@pytest.mark.parametrize("fronts", ["self-signed"], indirect=True)
+def test_self_signed_certificate_works_once_it_is_trusted(pull_with, fronts, certificates):
+    for name, code in (("authority.pem", 1), ("self-signed.pem", 0)):
+        variable = certs_d(fronts["https"], {"ca.crt": certificates / name})
+        assert pull_with(variables=[variable])["https"].code == code
+
+
+@pytest.mark.parametrize("fronts", ["mutual"], indirect=True)
+def test_client_certificate_comes_from_certs_d(pull_with, fronts, certificates):
+    files = {"ca.crt": certificates / "authority.pem"}
+    outcomes = []
+    for name, source in (
+        ("a.txt", "server.pem"),
+        ("me.cert", "server.pem"),
+        ("me.key", "server.key"),
+    ):
+        files[name] = certificates / source
+        outcomes.append(pull_with(variables=[certs_d(fronts["https"], files)])["https"])
+    assert [outcome.code for outcome in outcomes] == [1, 1, 0]
+    assert "me.key" in outcomes[1].err

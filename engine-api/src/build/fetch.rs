@@ -10,13 +10,13 @@ use bulkhead_vmm::egress::is_ordinary;
 use jiff::fmt::rfc2822::DateTimeParser;
 use percent_encoding::percent_decode_str;
 use reqwest::header::{CONTENT_DISPOSITION, HeaderName, LAST_MODIFIED, LOCATION};
-use reqwest::{Response, Url, redirect};
+use reqwest::{Response, Url};
 use tokio::task::block_in_place;
 
 use super::context::MAX_BYTES;
 use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
-use crate::images::http_client;
+use crate::images::http_client::{self, Certificates, Trust};
 use crate::policy::Policy;
 use crate::store::Store;
 
@@ -88,13 +88,10 @@ async fn get(url: &Url, policy: &Policy) -> Result<Response> {
             "the daemon may not fetch from {host}: {address} is a loopback or link-local address"
         )));
     }
-    let client = http_client::builder(http_client::host_roots())
-        .redirect(redirect::Policy::none())
-        .resolve_to_addrs(host, &addresses);
-    let client = client
+    let client = http_client::builder(Certificates::default(), Trust::Authorities)?
+        .resolve_to_addrs(host, &addresses)
         .connect_timeout(TIMEOUT)
-        .read_timeout(TIMEOUT)
-        .user_agent(concat!("Bulkhead/", env!("CARGO_PKG_VERSION")));
+        .read_timeout(TIMEOUT);
     let sent = client
         .build()
         .context("make an HTTP client")?

@@ -78,6 +78,8 @@ pub struct Images {
     pub registries: Registries,
     /// The operator's `allowed-images`. With `None`, every image is allowed.
     allowed: Option<Vec<ImagePattern>>,
+    /// The most that guests can run, which is what a pull looks for unless it names a platform.
+    pub best_platform: Platform,
     store: Arc<Store>,
     events: Arc<Events>,
     /// Images and names are read here, and changed only through `catalog_writer`.
@@ -104,6 +106,7 @@ impl Images {
         Ok(Self {
             registries: registries.with_settings(&host.settings.registries)?,
             allowed: host.settings.allowed_images.clone(),
+            best_platform: Platform::host_at_level(host.x86_64_level()),
             events,
             catalog_writer: CatalogWriter::new(catalog.clone(), store.clone()),
             catalog,
@@ -141,6 +144,17 @@ impl Images {
     /// Keeps these layers from being collected. They need not be stored yet.
     pub fn lease(&self, diff_ids: &[Digest]) -> LayerLease {
         lock(&self.catalog).lease(diff_ids)
+    }
+
+    /// Fails if `wanted` is given, and the image with this name is for another platform.
+    pub fn check_platform(&self, name: &str, wanted: Option<&Platform>) -> Result<()> {
+        match wanted {
+            Some(wanted) => lock(&self.catalog)
+                .find(name)?
+                .image
+                .check_platform(name, wanted),
+            None => Ok(()),
+        }
     }
 
     /// Finds an image for `docker image inspect`.
@@ -181,7 +195,7 @@ impl Images {
     }
 
     /// Publishes an event whose actor is the image's id, as most image events have it.
-    fn publish_event(&self, image: &Image, action: &str) {
+    pub fn publish_event(&self, image: &Image, action: &str) {
         self.publish_named_event(image, action, image.id.to_string(), image.id.to_string());
     }
 

@@ -1,5 +1,7 @@
 //! `docker pull`: resolves a name, downloads the missing layers, and builds the image's disk as they arrive.
 
+use std::sync::Arc;
+
 use futures_util::future::try_join_all;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -8,9 +10,10 @@ use super::growing_file::GrowingFile;
 use super::layer_reader::LayerReader;
 use super::layer_writer::check_layer_size;
 use super::registry::{Credentials, Descriptor, RepositoryClient, TransferProgress};
-use super::{Image, Images, Platform};
+use super::{Image, Images, LayerLease, Platform};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
+use crate::lock;
 use crate::reference::{Reference, Repository, Version};
 
 /// How many layers one pull downloads at a time. It is Docker's default.
@@ -104,6 +107,7 @@ impl PullRequest {
 impl Images {
     /// Pulls from the first mirror that works, or else from the registry itself, whose error is the one returned.
     pub async fn pull(&self, request: &PullRequest, report: Report<'_>) -> Result<()> {
+        request.repository.check_not_scratch()?;
         let every_tag = || Version::Tag("*".to_owned());
         let version = request.version.clone().unwrap_or_else(every_tag);
         self.check_arrival(&[request.reference(version)])?;
@@ -164,8 +168,15 @@ impl Images {
         report: Report<'_>,
     ) -> Result<bool> {
         let reference = request.reference(version);
-        let platform = request.platform.clone().unwrap_or_else(Platform::host);
-        let (digest, manifest) = client.resolve(&reference, &platform).await?;
+        if let Some((digest, image, lease)) =
+            self.find_present(client, request, &reference.version).await
+        {
+            report(PullProgress::Started(reference.clone()));
+            self.root_disk(&lease).await?;
+            return self.record_pulled(request, &reference, digest, &image, report);
+        }
+        let platform = request.platform.as_ref().unwrap_or(&self.best_platform);
+        let (digest, manifest) = client.resolve(&reference, platform).await?;
         report(PullProgress::Started(reference.clone()));
         let known = self.get(&manifest.config.digest);
         let image = match &known {
@@ -183,18 +194,57 @@ impl Images {
         };
         self.download_and_build(client, &manifest.layers, &lease, &report_layer)
             .await?;
+        self.record_pulled(request, &reference, digest, &image, report)
+    }
 
+    /// Returns the digest that `version` has in the registry, and its image, if that is here whole.
+    async fn find_present(
+        &self,
+        client: &RepositoryClient<'_>,
+        request: &PullRequest,
+        version: &Version,
+    ) -> Option<(Digest, Arc<Image>, LayerLease)> {
+        let is_of_repository =
+            |name: &Reference| !name.is_tag() && name.repository == request.repository;
+        if !lock(&self.catalog).references.keys().any(is_of_repository) {
+            return None;
+        }
+        let digest = client.digest_of(version).await?;
+        let name = request.reference(Version::Digest(digest.clone()));
+        let (image, lease) = self.find_and_lease(&name.to_string()).ok()?;
+        // The digest may be that of an index, from which an earlier pull took another platform.
+        let actual = image.config.platform();
+        let fits = match &request.platform {
+            Some(wanted) => wanted.distance(&actual) == Some(0),
+            None => {
+                self.best_platform.has_cpu_of(&actual)
+                    && self.best_platform.distance(&actual).is_some()
+            }
+        };
+        (fits && lease.iter().all(|diff_id| self.layers.has(diff_id)))
+            .then_some((digest, image, lease))
+    }
+
+    /// Gives a pulled image its names, and returns whether `reference` named another before.
+    fn record_pulled(
+        &self,
+        request: &PullRequest,
+        reference: &Reference,
+        digest: Digest,
+        image: &Arc<Image>,
+        report: Report<'_>,
+    ) -> Result<bool> {
         let names = [
             reference.clone(),
             request.reference(Version::Digest(digest.clone())),
         ];
         let mut changed = false;
         let _change = self.catalog_writer.apply(|catalog| {
-            changed = catalog.references.get(&reference) != Some(&image.id);
-            Ok(Edit::put(catalog.current(&image), &names))
+            changed = catalog.references.get(reference) != Some(&image.id);
+            Ok(Edit::put(catalog.current(image), &names))
         })?;
         let repository = request.repository.familiar();
-        self.publish_named_event(&image, "pull", reference.familiar(), repository);
+        self.publish_named_event(image, "pull", reference.familiar(), repository);
         report(PullProgress::Resolved(digest));
         Ok(changed)
     }

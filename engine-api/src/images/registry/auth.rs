@@ -6,10 +6,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http_auth::ChallengeRef;
 use oci_client::token_cache::RegistryToken;
 use reqwest::header::{AUTHORIZATION, HeaderValue, WWW_AUTHENTICATE};
-use reqwest::{Client, RequestBuilder, Response};
+use reqwest::{Client, Request, RequestBuilder, Response, Url};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::redirect;
 use super::response::{check_status, parse, read_document};
 use super::retry::Attempt;
 use super::session::STALL_TIMEOUT;
@@ -77,6 +78,11 @@ impl BearerChallenge {
     }
 }
 
+/// Whether a 401 names a token service.
+pub(super) fn offers_token(refusal: &Response) -> bool {
+    BearerChallenge::find(refusal).is_some()
+}
+
 /// Parses the token service's answer, which has a `token`, an `access_token` or both.
 fn parse_token(body: &[u8]) -> Result<RegistryToken> {
     let mut fields: Map<String, Value> = parse(body, "token")?;
@@ -134,8 +140,26 @@ impl Credentials {
         if !self.registry_token.is_empty() {
             return Ok(authorization_header("Bearer", &self.registry_token)?);
         }
-        let request = self.token_request(client, &challenge, scope)?;
-        let response = check_status(request.timeout(STALL_TIMEOUT).send().await?).await?;
+        let service = Url::parse(&challenge.realm)
+            .context("read the address of the registry's token service")?;
+        let build = || {
+            Ok(self
+                .token_request(client, &challenge, scope)?
+                .timeout(STALL_TIMEOUT))
+        };
+        let keep_credentials_home = |request: &mut Request| {
+            if request.url().origin() != service.origin() {
+                request.headers_mut().remove(AUTHORIZATION);
+                if request.body().is_some() {
+                    return Err(Error::Unauthorized(
+                        "the token service redirects to another host, which may not have the identity token".to_owned(),
+                    ));
+                }
+            }
+            Ok(())
+        };
+        let response =
+            check_status(redirect::send(client, build, keep_credentials_home).await?).await?;
         let granted = parse_token(&read_document(response).await?)?;
         Ok(authorization_header("Bearer", granted.token())?)
     }

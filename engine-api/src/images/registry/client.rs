@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use oci_client::RegistryOperation;
-use reqwest::header::{ACCEPT, LINK, RANGE};
+use reqwest::header::{ACCEPT, HeaderName, LINK, RANGE};
 use reqwest::{Client, Response, Url};
 use serde::Deserialize;
 
@@ -119,7 +119,30 @@ impl<'a> RepositoryClient<'a> {
                 request
             }
         };
-        check_status(self.session.send(request).await?).await
+        check_status(self.session.fetch(request).await?).await
+    }
+
+    /// Asks which digest `version` has, with a request that Docker Hub does not count as a pull. Returns `None` if the
+    /// registry does not say, for whatever reason.
+    pub async fn digest_of(&self, version: &Version) -> Option<Digest> {
+        const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
+        let url = self.url(&format!("manifests/{version}")).ok()?;
+        let request = |client: &Client| {
+            client
+                .head(url.clone())
+                .header(ACCEPT, ACCEPTED_MEDIA_TYPES.join(", "))
+        };
+        let response = self
+            .session
+            .fetch(request)
+            .await
+            .ok()?
+            .error_for_status()
+            .ok()?;
+        match version {
+            Version::Digest(digest) => Some(digest.clone()),
+            Version::Tag(_) => header_text(&response, CONTENT_DIGEST)?.parse().ok(),
+        }
     }
 
     async fn document(&self, path: &str) -> Result<Document> {

@@ -1,10 +1,13 @@
 //! Downloads a layer's blob, resuming where a broken connection left off.
 
+use std::time::Duration;
+
 use reqwest::Response;
 use reqwest::header::CONTENT_RANGE;
 
-use super::response::{header_text, verify_digest};
+use super::response::{header_text, next_chunk, verify_digest};
 use super::retry::{Attempt, MAX_ATTEMPTS, RetryError};
+use super::session::STALL_TIMEOUT;
 use super::{Descriptor, RepositoryClient, TransferProgress};
 use crate::error::{Error, Result};
 use crate::images::layer_writer::{HashedFile, LayerWriter};
@@ -27,7 +30,12 @@ impl RepositoryClient<'_> {
         let mut failures = 0;
         loop {
             let length_before = writer.length();
-            let Err(error) = self.download_rest(blob, &mut writer, &report).await else {
+            // A broken connection is replaced soon. A server that is silent on each new one gets ever more time.
+            let stall_timeout = STALL_TIMEOUT * 2_u32.pow(failures);
+            let Err(error) = self
+                .download_rest(blob, &mut writer, stall_timeout, &report)
+                .await
+            else {
                 break;
             };
             // A transfer that makes progress is worth keeping up, however often it breaks.
@@ -51,6 +59,7 @@ impl RepositoryClient<'_> {
         &self,
         blob: &Descriptor,
         writer: &mut LayerWriter,
+        stall_timeout: Duration,
         report: &impl Fn(TransferProgress),
     ) -> Attempt<()> {
         let path = format!("blobs/{}", blob.digest);
@@ -59,7 +68,7 @@ impl RepositoryClient<'_> {
         let start = range_start(&response).unwrap_or(0);
         let mut left_to_skip = writer.length().saturating_sub(start);
         while writer.length() < blob.size {
-            let Some(chunk) = response.chunk().await? else {
+            let Some(chunk) = next_chunk(&mut response, stall_timeout).await? else {
                 return Err(RetryError::transient(Error::Internal(format!(
                     "it ends after {} of {} bytes",
                     writer.length(),

@@ -1,18 +1,30 @@
 //! Where a registry is, and what the operator has said about it: mirrors, trust and credentials.
 
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use reqwest::{Certificate, Url};
+use ipnet::IpNet;
+use reqwest::Url;
 use tokio::task::block_in_place;
 
 use super::Credentials;
 use crate::error::{Context, Error, Result};
+use crate::images::http_client::{Certificates, Trust};
 use crate::reference::{DOCKER_HUB, domain_of};
 use crate::settings::{RegistryAccess, RegistrySettings};
+use crate::xdg;
 
 const HUB_URL: &str = "https://registry-1.docker.io/";
 const HUB_SEARCH_URL: &str = "https://index.docker.io/";
+
+/// Where root's Docker has a folder of certificates for each registry. Rootless Docker has the same below the user's
+/// configuration directory.
+const ROOT_CERTS_DIRECTORY: &str = "/etc/docker/certs.d";
+/// As on Docker, a registry on loopback is always insecure.
+const LOOPBACK_SUBNETS: [&str; 2] = ["127.0.0.0/8", "::1/128"];
+/// How long a registry's name may take to resolve. Behind a proxy it may not resolve at all.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// All that the operator has configured about registries.
 pub struct Registries {
@@ -20,6 +32,8 @@ pub struct Registries {
     pub mirrors: Vec<Url>,
     /// The values of `--insecure-registry`, as `HOST` or `HOST:PORT`.
     pub insecure: Vec<String>,
+    /// The values of `--insecure-registry` that are subnets, after loopback's.
+    pub insecure_subnets: Vec<IpNet>,
     /// The `[registries]` sections of the settings, by the authority of the registry's URL.
     access: RegistrySettings,
 }
@@ -28,8 +42,10 @@ pub struct Registries {
 pub struct Endpoint {
     /// The server's URL, which ends in a slash.
     pub url: String,
-    /// Whether any certificate will do, and plain HTTP if there is no TLS at all.
-    pub insecure: bool,
+    /// Whether `--insecure-registry` names its host.
+    is_listed_insecure: bool,
+    /// It is insecure too if its host has an address in one of these.
+    insecure_subnets: Vec<IpNet>,
     pub is_mirror: bool,
     /// Its section of the settings. The files that it names are read at each use, so they may be renewed while the
     /// daemon runs.
@@ -44,31 +60,64 @@ fn url_of(domain: &str) -> String {
     }
 }
 
-/// Reads a file that the settings name.
-fn read_configured_file(path: &Path) -> Result<String> {
+/// Checks a path that the settings name.
+fn absolute(path: &Path) -> Result<&Path> {
     if path.is_relative() {
         return Err(Error::Invalid(format!(
             "{} is not an absolute path",
             path.display()
         )));
     }
-    block_in_place(|| std::fs::read_to_string(path))
-        .context(format_args!("read {}", path.display()))
+    Ok(path)
 }
 
 impl Endpoint {
-    /// Reads the certificate authorities that are trusted for this endpoint besides the host's.
-    pub fn certificate_authorities(&self) -> Result<Vec<Certificate>> {
-        let Some(path) = &self.access.ca_file else {
-            return Ok(Vec::new());
+    /// Decides whether any certificate will do for the endpoint, whose URL is `url`. If so, plain HTTP will do too.
+    pub async fn trust(&self, url: &Url) -> Trust {
+        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let has_insecure_address = async {
+            let found =
+                tokio::time::timeout(LOOKUP_TIMEOUT, tokio::net::lookup_host((host, 0))).await;
+            found
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(|found| self.is_insecure_at(found.ip()))
         };
-        match Certificate::from_pem_bundle(read_configured_file(path)?.as_bytes()) {
-            Ok(certificates) if !certificates.is_empty() => Ok(certificates),
-            _ => Err(Error::Invalid(format!(
-                "{} holds no certificate in PEM",
-                path.display()
-            ))),
+        if self.is_listed_insecure || host == "localhost" || has_insecure_address.await {
+            Trust::Anyone
+        } else {
+            Trust::Authorities
         }
+    }
+
+    fn is_insecure_at(&self, address: IpAddr) -> bool {
+        self.insecure_subnets
+            .iter()
+            .any(|subnet| subnet.contains(&address.to_canonical()))
+    }
+
+    /// Reads the authority that the settings name for this endpoint.
+    fn configured_certificates(&self) -> Result<Certificates> {
+        let mut certificates = Certificates::default();
+        if let Some(path) = &self.access.ca_file {
+            certificates.add_authorities(absolute(path)?)?;
+        }
+        Ok(certificates)
+    }
+
+    /// Reads the certificates for this endpoint, from the settings and from both of Docker's `certs.d`.
+    pub fn certificates(&self) -> Result<Certificates> {
+        let mut certificates = self.configured_certificates()?;
+        let host = self.url.split('/').nth(2).unwrap_or_default();
+        let of_user = xdg::config().map(|ours| ours.with_file_name("docker/certs.d"));
+        for directory in of_user
+            .into_iter()
+            .chain([PathBuf::from(ROOT_CERTS_DIRECTORY)])
+        {
+            certificates.add_directory(&directory.join(host))?;
+        }
+        Ok(certificates)
     }
 
     /// Chooses between the credentials that the API client has `given` and those in the settings.
@@ -77,7 +126,9 @@ impl Endpoint {
     pub fn credentials(&self, given: &Credentials) -> Result<Credentials> {
         match (&self.access.username, &self.access.password_file) {
             (Some(username), Some(path)) if given.is_anonymous() || self.is_mirror => {
-                let text = read_configured_file(path)?;
+                let path = absolute(path)?;
+                let text = block_in_place(|| std::fs::read_to_string(path))
+                    .context(format_args!("read {}", path.display()))?;
                 let password = text.trim_end_matches(['\r', '\n']);
                 Ok(Credentials::password(username, password))
             }
@@ -87,15 +138,6 @@ impl Endpoint {
             _ => Ok(given.clone()),
         }
     }
-}
-
-/// Returns whether the URL's host is `localhost` or a loopback address. Other names are not resolved.
-pub fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost"
-        || host
-            .parse::<IpAddr>()
-            .is_ok_and(|address| address.is_loopback())
 }
 
 fn parse_mirror(text: &str) -> Result<Url> {
@@ -123,7 +165,7 @@ fn parse_insecure_registry(text: &str) -> Result<String> {
         return Ok(url.authority().to_owned());
     }
     Err(Error::Invalid(format!(
-        "--insecure-registry {text:?} is not HOST or HOST:PORT"
+        "--insecure-registry {text:?} is not HOST, HOST:PORT or a subnet such as 10.0.0.0/8"
     )))
 }
 
@@ -131,8 +173,16 @@ impl Registries {
     /// Takes the values of `--registry-mirror` and `--insecure-registry`.
     pub fn new(mirrors: &[String], insecure: &[String]) -> Result<Self> {
         let mirrors = mirrors.iter().map(|text| parse_mirror(text));
-        let insecure = insecure.iter().map(|text| parse_insecure_registry(text));
+        let entries = LOOPBACK_SUBNETS
+            .into_iter()
+            .chain(insecure.iter().map(String::as_str));
+        let insecure_subnets = entries.filter_map(|text| text.parse().ok()).collect();
+        let hosts = insecure
+            .iter()
+            .filter(|text| text.parse::<IpNet>().is_err());
+        let insecure = hosts.map(|text| parse_insecure_registry(text));
         Ok(Self {
+            insecure_subnets,
             mirrors: mirrors.collect::<Result<_>>()?,
             insecure: insecure.collect::<Result<_>>()?,
             access: RegistrySettings::new(),
@@ -158,7 +208,7 @@ impl Registries {
             .insert(url.authority().to_owned(), access.clone());
         // The files are read once now, so that a mistake shows when the daemon starts.
         let endpoint = self.origin(domain);
-        endpoint.certificate_authorities()?;
+        endpoint.configured_certificates()?;
         endpoint.credentials(&Credentials::default())?;
         Ok(())
     }
@@ -166,16 +216,15 @@ impl Registries {
     fn endpoint_at(&self, url: String) -> Endpoint {
         let mut endpoint = Endpoint {
             url,
-            insecure: false,
+            is_listed_insecure: false,
+            insecure_subnets: self.insecure_subnets.clone(),
             is_mirror: false,
             access: RegistryAccess::default(),
         };
         // A URL that cannot be parsed, as with a port out of range, is reported when a session connects to it.
         if let Ok(url) = Url::parse(&endpoint.url) {
             let authority = url.authority();
-            // As on Docker, loopback is always insecure.
-            endpoint.insecure =
-                is_loopback(&url) || self.insecure.iter().any(|host| host == authority);
+            endpoint.is_listed_insecure = self.insecure.iter().any(|host| host == authority);
             endpoint.access = self.access.get(authority).cloned().unwrap_or_default();
         }
         endpoint
@@ -229,7 +278,7 @@ mod tests {
         let found = registries.endpoints(name.parse::<Reference>().unwrap().repository.domain());
         found
             .into_iter()
-            .map(|endpoint| (endpoint.url, endpoint.insecure))
+            .map(|endpoint| (endpoint.url, endpoint.is_listed_insecure))
             .collect()
     }
 
@@ -303,14 +352,23 @@ mod tests {
     }
 
     #[test]
-    fn only_loopback_and_listed_hosts_are_insecure() {
-        for (name, insecure) in [
-            ("lab.example:5000/a", true),
-            ("lab.example/a", false),
-            ("[::1]:5000/a", true),
-            ("127.example/a", false),
+    fn only_loopback_and_listed_hosts_and_subnets_are_insecure() {
+        assert!(endpoints("lab.example:5000/a")[0].1);
+        assert!(!endpoints("lab.example/a")[0].1);
+        let endpoint = Registries::new(&[], &["10.1.0.0/16".into()])
+            .unwrap()
+            .origin("a.example");
+        for (address, insecure) in [
+            ("::1", true),
+            ("127.0.1.1", true),
+            ("10.1.2.3", true),
+            ("10.2.0.1", false),
         ] {
-            assert_eq!(endpoints(name)[0].1, insecure, "{name}");
+            assert_eq!(
+                endpoint.is_insecure_at(address.parse().unwrap()),
+                insecure,
+                "{address}"
+            );
         }
     }
 }

@@ -19,8 +19,9 @@ impl Registries {
         };
         let session = Session::connect(&self.origin(domain), None, credentials).await?;
         let root = &session.root;
-        let attempt =
-            || async { check_status(session.send(|client| client.get(root.clone())).await?).await };
+        let attempt = || async {
+            check_status(session.fetch(|client| client.get(root.clone())).await?).await
+        };
         retry(MAX_QUICK_ATTEMPTS, attempt)
             .await
             .map_err(|error| error.prefixed(format_args!("login attempt to {root} failed")))?;

@@ -206,5 +206,8 @@ mod tests {
         assert_eq!(choose(&offered, "aarch64").unwrap(), "linux/arm64/v8");
         assert_eq!(choose(&offered[..4], "linux/amd64").unwrap(), "linux/386");
         assert_eq!(choose(&offered, "linux/s390x"), None);
+        let levels = ["linux/amd64", "linux/amd64/v2", "linux/amd64/v4"];
+        assert_eq!(choose(&levels, "linux/amd64/v3").unwrap(), levels[1]);
+        assert_eq!(choose(&levels[2..], "linux/amd64/v3"), None);
     }
 }

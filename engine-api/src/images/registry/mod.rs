@@ -10,6 +10,7 @@ mod endpoint;
 mod inspect;
 mod login;
 mod manifest;
+mod redirect;
 mod response;
 mod retry;
 mod search;

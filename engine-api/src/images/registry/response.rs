@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use oci_client::errors::OciEnvelope;
 use reqwest::header::{HeaderName, RETRY_AFTER};
 use reqwest::{Response, StatusCode};
 use serde::de::DeserializeOwned;
 
 use super::retry::{Attempt, RetryError};
+use super::session::STALL_TIMEOUT;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::go_json;
@@ -56,10 +58,21 @@ async fn error_message(response: Response) -> Option<String> {
     Some(message.chars().take(MAX_MESSAGE_CHARS).collect())
 }
 
+/// Reads the next piece of a body, and fails if the server is silent for `timeout`.
+pub async fn next_chunk(response: &mut Response, timeout: Duration) -> Attempt<Option<Bytes>> {
+    match tokio::time::timeout(timeout, response.chunk()).await {
+        Ok(chunk) => Ok(chunk?),
+        Err(_) => Err(RetryError::transient(Error::Internal(format!(
+            "the registry sent nothing for {} s",
+            timeout.as_secs()
+        )))),
+    }
+}
+
 /// Reads a body into memory, and fails as soon as it is longer than [`MAX_DOCUMENT`].
 pub async fn read_document(mut response: Response) -> Attempt<Vec<u8>> {
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
+    while let Some(chunk) = next_chunk(&mut response, STALL_TIMEOUT).await? {
         body.extend(chunk);
         if body.len() > MAX_DOCUMENT {
             return Err(RetryError::Permanent(Error::Internal(format!(

@@ -81,7 +81,7 @@ impl Registries {
         let request =
             |client: &Client| client.get(url.clone()).query(&(("q", query), ("n", limit)));
         let attempt =
-            || async { read_document(check_status(session.send(request).await?).await?).await };
+            || async { read_document(check_status(session.fetch(request).await?).await?).await };
         let body = retry(MAX_QUICK_ATTEMPTS, attempt)
             .await
             .map_err(|error| error.prefixed(format_args!("search {domain}")))?;

@@ -6,18 +6,22 @@ use std::time::Duration;
 
 use oci_client::RegistryOperation;
 use reqwest::header::{AUTHORIZATION, HeaderValue};
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, Request, RequestBuilder, Response, StatusCode, Url};
 
-use super::Credentials;
-use super::endpoint::{Endpoint, is_loopback};
-use super::retry::Attempt;
-use crate::error::{Context, Result};
-use crate::images::http_client;
+use super::endpoint::Endpoint;
+use super::retry::{Attempt, RetryError};
+use super::{Credentials, auth, redirect};
+use crate::error::{Context, Error, Result};
+use crate::images::http_client::{self, Trust};
 use crate::lock;
 use crate::reference::Repository;
 
-/// How long a server may stay silent before the request fails.
+/// How long a server may stay silent where it has nothing to fetch or compute.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a server may take to begin a manifest or a blob. A pull-through cache first fetches all of it.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(600);
+/// How many hosts may challenge one request: the registry, and one that it redirects to.
+const MAX_CHALLENGES: usize = 2;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The access that a session asks the token service for. It is displayed in that service's syntax.
@@ -44,27 +48,8 @@ pub struct Session {
     pub root: Url,
     credentials: Credentials,
     scope: Option<String>,
-    /// The answer to the latest challenge, which is sent with each request until the registry refuses it.
-    authorization: Mutex<Option<HeaderValue>>,
-}
-
-fn build_client(endpoint: &Endpoint, root: &Url, scope: Option<Scope>) -> Result<Client> {
-    let mut roots = endpoint.certificate_authorities()?;
-    if !endpoint.insecure {
-        roots.extend(http_client::host_roots());
-    }
-    let mut builder = http_client::builder(roots)
-        .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
-        .connect_timeout(CONNECT_TIMEOUT)
-        .tls_danger_accept_invalid_certs(endpoint.insecure);
-    if is_loopback(root) {
-        builder = builder.no_proxy();
-    }
-    // A read timeout would run while a long body is still going out, so a push's requests each set their own.
-    if scope.is_none_or(|scope| scope.operation == RegistryOperation::Pull) {
-        builder = builder.read_timeout(STALL_TIMEOUT);
-    }
-    builder.build().context("set up an HTTP client")
+    /// The answer to each host's latest challenge, with a URL of that host. It is sent there until it is refused.
+    authorizations: Mutex<Vec<(Url, HeaderValue)>>,
 }
 
 impl Session {
@@ -78,11 +63,15 @@ impl Session {
     ) -> Result<Self> {
         let mut root =
             Url::parse(&format!("{}v2/", endpoint.url)).context("read the registry's address")?;
-        let client = build_client(endpoint, &root, scope)?;
+        let trust = endpoint.trust(&root).await;
+        let client = http_client::builder(endpoint.certificates()?, trust)?
+            .connect_timeout(CONNECT_TIMEOUT)
+            .build()
+            .context("set up an HTTP client")?;
         let ping = |root: &Url| client.get(root.clone()).timeout(STALL_TIMEOUT).send();
         let mut reached = ping(&root).await;
         if reached.is_err()
-            && endpoint.insecure
+            && trust == Trust::Anyone
             && root.scheme() == "https"
             && root.set_scheme("http").is_ok()
         {
@@ -94,39 +83,73 @@ impl Session {
             root,
             credentials,
             scope: scope.map(|scope| scope.to_string()),
-            authorization: Mutex::default(),
+            authorizations: Mutex::default(),
         })
     }
 
-    /// Sends the request that `build` makes, and once more with fresh authorization if the registry challenges it.
+    /// Sends the request that `build` makes, and once more with fresh authorization for each host that challenges it.
     ///
     /// Any request may be challenged, since tokens expire during a transfer.
     pub async fn send(&self, build: impl Fn(&Client) -> RequestBuilder) -> Attempt<Response> {
-        let known = lock(&self.authorization).clone();
-        let response = self.execute(build(&self.client), known).await?;
-        if response.status() != StatusCode::UNAUTHORIZED || !self.is_registry(response.url()) {
-            return Ok(response);
+        let mut challengers = Vec::new();
+        loop {
+            let authorize = |request: &mut Request| {
+                self.add_authorization(request);
+                Ok(())
+            };
+            let response =
+                redirect::send(&self.client, || Ok(build(&self.client)), authorize).await?;
+            let (url, status) = (response.url().clone(), response.status());
+            let is_new = challengers.len() < MAX_CHALLENGES && !challengers.contains(&url.origin());
+            let is_challenge = status == StatusCode::UNAUTHORIZED && is_new;
+            let fresh = if self.is_registry(&url) {
+                if !is_challenge {
+                    return Ok(response);
+                }
+                self.credentials
+                    .authorize(&self.client, &response, self.scope.as_deref())
+                    .await?
+            } else if is_challenge && auth::offers_token(&response) {
+                // Some registries redirect to another, which wants a token of its own. It gets an anonymous one.
+                Credentials::default()
+                    .authorize(&self.client, &response, None)
+                    .await?
+            } else if [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status) {
+                // A signed URL may have expired, and the registry gives the next attempt a new one.
+                return Err(RetryError::transient(Error::Internal(format!(
+                    "the registry redirects to {}, which answered {status}",
+                    url.host_str().unwrap_or_default()
+                ))));
+            } else {
+                return Ok(response);
+            };
+            challengers.push(url.origin());
+            let mut authorizations = lock(&self.authorizations);
+            authorizations.retain(|(other, _)| other.origin() != url.origin());
+            authorizations.push((url, fresh));
         }
-        let fresh = self
-            .credentials
-            .authorize(&self.client, &response, self.scope.as_deref())
-            .await?;
-        *lock(&self.authorization) = Some(fresh.clone());
-        self.execute(build(&self.client), Some(fresh)).await
     }
 
-    async fn execute(
-        &self,
-        request: RequestBuilder,
-        authorization: Option<HeaderValue>,
-    ) -> Attempt<Response> {
-        let mut request = request.build()?;
-        if let Some(authorization) = authorization
-            && self.is_registry(request.url())
+    /// Does as [`send`](Self::send) for a request that has no body, and gives up on a server that does not answer.
+    pub async fn fetch(&self, build: impl Fn(&Client) -> RequestBuilder) -> Attempt<Response> {
+        tokio::time::timeout(ANSWER_TIMEOUT, self.send(build))
+            .await
+            .map_err(|_| {
+                Error::Internal(format!(
+                    "the registry did not answer in {} s",
+                    ANSWER_TIMEOUT.as_secs()
+                ))
+            })?
+    }
+
+    fn add_authorization(&self, request: &mut Request) {
+        let authorizations = lock(&self.authorizations);
+        if let Some((_, value)) = authorizations
+            .iter()
+            .find(|(url, _)| url.origin() == request.url().origin())
         {
-            request.headers_mut().insert(AUTHORIZATION, authorization);
+            request.headers_mut().insert(AUTHORIZATION, value.clone());
         }
-        Ok(self.client.execute(request).await?)
     }
 
     /// Tells the registry from any other host that it points or redirects to, which must get no credentials.

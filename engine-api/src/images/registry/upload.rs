@@ -1,6 +1,7 @@
 //! Puts blobs and manifests in a repository.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,8 +11,8 @@ use bytes::Bytes;
 use futures_util::stream;
 use http_body_util::StreamBody;
 use hyper::body::Frame;
-use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE, LOCATION};
-use reqwest::{Body, Client, Response, StatusCode, Url};
+use reqwest::header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION};
+use reqwest::{Body, Client, RequestBuilder, Response, StatusCode, Url};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
@@ -23,6 +24,8 @@ use crate::error::{Error, Result};
 use crate::reference::{Repository, Version};
 
 const CHUNK_SIZE: usize = 256 << 10;
+/// How much of a blob one request carries, if it is sent in parts.
+const PART_SIZE: u64 = 16 << 20;
 /// How long an upload may make no progress. After a blob's last byte, a registry may be silent for as long as it takes
 /// to move the blob into place.
 const UPLOAD_STALL_TIMEOUT: Duration = Duration::from_secs(300);
@@ -36,11 +39,15 @@ pub enum UploadOutcome {
     Uploaded,
 }
 
-/// Streams `file` from its start, and keeps `sent` at the number of bytes that the connection has taken.
-fn file_body(file: Arc<File>, sent: watch::Sender<u64>) -> Body {
-    let mut offset = 0;
+/// Streams a range of `file`, and keeps `sent` at the offset up to which the connection has taken it.
+fn file_body(file: Arc<File>, range: Range<u64>, sent: watch::Sender<u64>) -> Body {
+    let mut offset = range.start;
     let mut next_frame = move || -> io::Result<_> {
-        let mut chunk = vec![0; CHUNK_SIZE];
+        let mut chunk = vec![
+            0;
+            usize::try_from(range.end - offset)
+                .map_or(CHUNK_SIZE, |left| left.min(CHUNK_SIZE))
+        ];
         let length = block_in_place(|| file.read_at(&mut chunk, offset))?;
         chunk.truncate(length);
         offset += length as u64;
@@ -99,9 +106,49 @@ impl RepositoryClient<'_> {
         } else {
             self.begin_upload(&[]).await?
         };
-        self.put_blob(upload_location(&begun)?, blob, file, report)
-            .await?;
+        let location = upload_location(&begun)?;
+        let put = |client: &Client| {
+            client
+                .put(location.clone())
+                .query(&[("digest", &blob.digest)])
+        };
+        match self.send_range(put, file, 0..blob.size, report).await {
+            // Behind a proxy that passes on only whole requests, a token can expire while the blob is on its way.
+            Err(RetryError::Permanent(Error::Unauthorized(_))) if blob.size > PART_SIZE => {
+                self.upload_in_parts(blob, file, report).await?;
+            }
+            sent => drop(sent?),
+        }
         Ok(UploadOutcome::Uploaded)
+    }
+
+    /// Makes what the specification calls a chunked upload. Not every registry has that, so it is not tried first.
+    async fn upload_in_parts(
+        &self,
+        blob: &Descriptor,
+        file: &Arc<File>,
+        report: &impl Fn(TransferProgress),
+    ) -> Attempt<()> {
+        let mut location = upload_location(&self.begin_upload(&[]).await?)?;
+        let mut start = 0;
+        while start < blob.size {
+            let end = blob.size.min(start + PART_SIZE);
+            let patch = |client: &Client| {
+                client
+                    .patch(location.clone())
+                    .header(CONTENT_RANGE, format!("{start}-{}", end - 1))
+            };
+            location = upload_location(&self.send_range(patch, file, start..end, report).await?)?;
+            start = end;
+        }
+        let put = |client: &Client| {
+            client
+                .put(location.clone())
+                .query(&[("digest", &blob.digest)])
+        };
+        self.send_range(put, file, start..start, report)
+            .await
+            .map(drop)
     }
 
     async fn has_blob(&self, blob: &Descriptor) -> Attempt<bool> {
@@ -122,22 +169,20 @@ impl RepositoryClient<'_> {
         check_status(self.session.send(request).await?).await
     }
 
-    /// Sends the whole blob in one request, which is what the specification calls a monolithic upload.
-    async fn put_blob(
+    /// Sends the request that `begin` makes, with a range of `file` as its body.
+    async fn send_range(
         &self,
-        location: Url,
-        blob: &Descriptor,
+        begin: impl Fn(&Client) -> RequestBuilder,
         file: &Arc<File>,
+        range: Range<u64>,
         report: &impl Fn(TransferProgress),
-    ) -> Attempt<()> {
-        let (sender, mut sent) = watch::channel(0);
+    ) -> Attempt<Response> {
+        let (sender, mut sent) = watch::channel(range.start);
         let request = |client: &Client| {
-            client
-                .put(location.clone())
-                .query(&[("digest", &blob.digest)])
+            begin(client)
                 .header(CONTENT_TYPE, "application/octet-stream")
-                .header(CONTENT_LENGTH, blob.size)
-                .body(file_body(file.clone(), sender.clone()))
+                .header(CONTENT_LENGTH, range.end - range.start)
+                .body(file_body(file.clone(), range.clone(), sender.clone()))
         };
         let send = async { check_status(self.session.send(request).await?).await };
         let report_until_stalled = async {
@@ -148,7 +193,7 @@ impl RepositoryClient<'_> {
             RetryError::transient(Error::Internal("the upload has stalled".to_owned()))
         };
         tokio::select! {
-            response = send => response.map(|_| ()),
+            response = send => response,
             error = report_until_stalled => Err(error),
         }
     }
