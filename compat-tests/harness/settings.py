@@ -24,6 +24,8 @@ BULKHEAD = WORK / "bin" / "bulkhead"
 RELEASED = WORK / "released" / "bulkhead"
 # A small tmpfs, for tests that fill the disk.
 SMALL_DISK = WORK / "small"
+# A ramfs, which has neither attributes nor a way to punch holes.
+PLAIN_DISK = WORK / "plain"
 IS_BULKHEAD = not DOCKER_HOST and ENGINE != "dockerd"
 # Where `prepare` keeps the clients and the layers of the Debian images.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bulkhead"

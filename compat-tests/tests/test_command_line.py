@@ -1,5 +1,6 @@
 """The bulkhead binary's subcommands, and its choice of CPU engine."""
 
+import re
 import socket
 import stat
 from functools import partial
@@ -118,3 +119,75 @@ def test_kvm_is_used_or_refused_with_the_cause_but_never_replaced(at_home, scrat
         assert "/dev/kvm" in result.err
     else:
         assert driver_status(Docker(f"unix://{scratch}/bulkhead.sock"))["CPU engine"] == "kvm"
+
+
+def test_up_fails_beside_a_daemon_with_other_settings(at_home, scratch):
+    config = scratch / "config.toml"
+    config.write_text("[start]\npool-size = 0\ntemplates = false\n")
+    at_home("up", ENGINE, f"--config={config}")
+    config.write_text("# The same.\r\n[start]\r\ntemplates=false\r\npool-size=0\r\n")
+    assert [at_home("up", *flags).code for flags in ([], [ENGINE, f"--config={config}"])] == [0, 0]
+    for text, flag, complaint in (
+        ('profile = "hardened"', f"--config={config}", "profile is default, and not hardened"),
+        ("[start]\npool-size = 1", f"--config={config}", f"not those of {config}"),
+        ("", "--registry-mirror=https://a.example", "registry-mirrors"),
+        ("", "--insecure-registry=10.0.0.0/8", "insecure-registries"),
+        ("", "--log-level=debug", "Log level is info"),
+        ("", f"--data-root={scratch}/other", "data-root"),
+    ):
+        config.write_text(text)
+        result = at_home("up", flag)
+        assert (result.code, result.out, complaint in result.err) == (1, "", True), result.err
+
+
+def test_every_flag_of_serve_has_a_key_and_wins_over_it(at_home, scratch):
+    values = {
+        "socket": f"{scratch}/own.sock",
+        "data-root": f"{scratch}/own",
+        "engine": settings.ENGINE,
+        "registry-mirrors": ["https://a.example"],
+        "insecure-registries": ["b.example"],
+        "log-level": "warn",
+    }
+    flags = set(re.findall(r"^ +--([a-z-]+)", bulkhead("serve", "--help").out, re.MULTILINE))
+    keys = {key.replace("ries", "ry").removesuffix("s") for key in values}
+    assert flags - {"config"} == keys
+    config = scratch / "config.toml"
+    config.write_text("".join(f"{key} = {value!r}\n" for key, value in values.items()))
+    at_home("up", f"--config={config}", "--log-level=error")
+    docker = Docker(f"unix://{values['socket']}")
+    info = docker.api.get("/info").json
+    assert at_home("down", f"--config={config}").code == 0
+    assert not docker.api.answers()
+    assert (info["DockerRootDir"], dict(info["DriverStatus"])["Log level"]) == (
+        f"{scratch}/own",
+        "error",
+    )
+    assert info["RegistryConfig"]["Mirrors"] == ["https://a.example/"]
+    assert not info["RegistryConfig"]["IndexConfigs"]["b.example"]["Secure"]
+
+
+def test_commands_heed_docker_host_only_if_it_names_a_bulkhead(new_daemon, scratch):
+    daemon = new_daemon()
+    assert str(daemon.data) in bulkhead("status", DOCKER_HOST=daemon.host).out
+    assert "bulkhead.sock" in bulkhead("status", DOCKER_HOST=f"unix://{scratch}/absent").err
+    assert bulkhead("down", DOCKER_HOST=daemon.host).code == 0
+    assert not daemon.docker.api.answers()
+
+
+@pytest.mark.parametrize(("start", "subject"), [(b"#!/bin/sh\n", "kernel"), (b"\x7fELF", "a VM")])
+def test_doctor_finds_a_kernel_that_is_none(scratch, start, subject):
+    (scratch / "kernel").write_bytes(start + bytes(9999))
+    result = bulkhead("doctor", ENGINE, BULKHEAD_KERNEL=f"{scratch}/kernel")
+    (missing,) = (line for line in result.out.splitlines() if line.startswith("MISSING"))
+    assert (result.code, subject in missing) == (1, True)
+
+
+def test_doctor_and_the_daemon_try_the_data_roots_file_system(at_home):
+    root = settings.PLAIN_DISK
+    doctor, up = (
+        at_home(command, ENGINE, f"--data-root={root}/data") for command in ("doctor", "up")
+    )
+    assert (doctor.code, up.code) == (1, 0)
+    for text in ("cannot keep holes", "no user attributes"):
+        assert (text in doctor.out, text in up.err) == (True, True)

@@ -7,24 +7,12 @@ use bulkhead_vmm::jail::{has_landlock, has_landlock_for_mounts};
 use bulkhead_vmm::machine::{self, Engine, MAX_CPUS, MachineConfig, QEMU_PROGRAM, Qemu};
 
 use crate::error::{Context, Error, Result};
-use crate::settings::Settings;
+use crate::settings::{EngineChoice, Settings};
 
 const EMULATION_WARNING: &str = "containers run under software emulation: CPU-bound work is about ten times \
     slower, and QEMU does not treat its emulator as a security boundary";
 
 const BUILDER_MEMORY_MIB: u32 = 1024;
-
-/// The values of `--engine`. The variants' comments are its help text.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum EngineChoice {
-    /// KVM where it works, otherwise QEMU
-    #[default]
-    Auto,
-    /// Hardware virtualization, or an error
-    Kvm,
-    /// Software emulation
-    Qemu,
-}
 
 /// The facts about this machine, and the operator's settings. Both are fixed for as long as the daemon runs.
 pub struct Host {
@@ -128,8 +116,8 @@ pub fn vm_memory_mib_for(memory: u64) -> u32 {
 }
 
 impl Host {
-    pub fn probe(choice: EngineChoice, settings: Settings) -> Result<Self> {
-        let (engine, engine_reason) = choose_engine(choice)?;
+    pub fn probe(settings: Settings) -> Result<Self> {
+        let (engine, engine_reason) = choose_engine(settings.engine.unwrap_or_default())?;
         let cpus = rustix::thread::sched_getaffinity(None)
             .context("count the CPUs")?
             .count();
@@ -148,6 +136,21 @@ impl Host {
 
     pub fn engine_name(&self) -> &'static str {
         engine_name(&self.engine)
+    }
+
+    /// The level of x86-64, from 1 to 4, that guests' CPUs have.
+    pub fn x86_64_level(&self) -> u8 {
+        macro_rules! has {
+            ($($feature:tt)*) => { true $(&& std::arch::is_x86_feature_detected!($feature))* };
+        }
+        match self.engine {
+            // The emulator has had AVX2 since QEMU 7.2, and lacks AVX-512.
+            Engine::Qemu(_) => 3,
+            Engine::Kvm if !has!("cmpxchg16b" "popcnt" "ssse3" "sse4.1" "sse4.2") => 1,
+            Engine::Kvm if !has!("avx2" "bmi1" "bmi2" "f16c" "fma" "lzcnt" "movbe") => 2,
+            Engine::Kvm if !has!("avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl") => 3,
+            Engine::Kvm => 4,
+        }
     }
 
     /// Fails unless the engine can make templates and checkpoints.

@@ -1,7 +1,8 @@
 //! Finds the guest kernel, which is a file apart from the binary.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
@@ -59,7 +60,7 @@ pub fn find() -> Result<PathBuf> {
             Some(given) => PathBuf::from(given),
             None => find_installed()?,
         };
-        let readable = File::open(&kernel).and_then(|_| kernel.canonicalize());
+        let readable = check_format(&kernel).and_then(|()| kernel.canonicalize());
         readable.map_err(|error| {
             Error::NotFound(format!(
                 "the guest kernel {} cannot be read: {error}",
@@ -67,6 +68,16 @@ pub fn find() -> Result<PathBuf> {
             ))
         })
     })
+}
+
+/// Fails unless the file is in ELF, which a compressed `bzImage` is not.
+fn check_format(kernel: &Path) -> io::Result<()> {
+    let mut magic = Vec::new();
+    File::open(kernel)?.take(4).read_to_end(&mut magic)?;
+    if magic != b"\x7fELF" {
+        return Err(io::Error::other("it is not an uncompressed vmlinux"));
+    }
+    Ok(())
 }
 
 fn find_installed() -> Result<PathBuf> {

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -13,28 +13,41 @@ use tokio::runtime::Runtime;
 
 use super::client::Client;
 use super::serve::READY;
-use super::{DownOptions, UpOptions, docker_context};
+use super::{DownOptions, UpOptions, differences, docker_context, options};
+use crate::settings::Settings;
 use crate::store::{check_format, create_private_directory};
 
 /// Starts a daemon unless one is running, and says how to use it. Only the lines that set clients up go to standard
 /// output, so that a shell can `eval` them.
 pub fn up(options: &UpOptions) -> anyhow::Result<()> {
-    let socket = options.daemon.socket.path()?;
+    let settings = options.daemon.settings()?;
+    let socket = options.daemon.socket.find()?;
+    let program = shell_quote(&std::env::current_exe()?.to_string_lossy());
+    let is_default = options::socket(&Settings::default()).is_ok_and(|default| default == socket);
+    let flag = if is_default {
+        String::new()
+    } else {
+        format!(" --socket {}", shell_quote(&socket.to_string_lossy()))
+    };
     if Client::new(&socket).probe().is_ok() {
+        let file = options.daemon.socket.config.path();
+        let differences = differences::find(&socket, &settings, file.as_deref())?;
+        ensure!(
+            differences.is_empty(),
+            "Bulkhead is already running on {} with other settings:\n  {}\n\
+             To change them, first run: {program} down --keep-containers{flag}",
+            socket.display(),
+            differences.join("\n  ")
+        );
         eprintln!("Bulkhead is already running.");
     } else {
-        start_daemon(&options.daemon.data_root()?)?;
+        start_daemon(&options::data_root(&settings)?)?;
     }
     let docker_host = format!("unix://{}", socket.display());
     println!("export DOCKER_HOST={}", shell_quote(&docker_host));
     // With buildx installed, clients would otherwise ask for BuildKit.
     println!("export DOCKER_BUILDKIT=0");
 
-    let program = shell_quote(&std::env::current_exe()?.to_string_lossy());
-    let flag = match options.daemon.socket.given {
-        Some(_) => format!(" --socket {}", shell_quote(&socket.to_string_lossy())),
-        None => String::new(),
-    };
     if options.context {
         docker_context::create_and_use(&docker_host)?;
     } else {
@@ -84,7 +97,7 @@ fn start_daemon(data_root: &Path) -> anyhow::Result<()> {
 
 /// Signals the daemon that listens on the socket, and waits until it has ended.
 pub fn down(options: &DownOptions) -> anyhow::Result<()> {
-    let socket = options.socket.path()?;
+    let socket = options.socket.find()?;
     let client = Client::new(&socket);
     let pid = match client.probe() {
         Ok(connection) => socket_peercred(&connection)?.pid,

@@ -1,21 +1,30 @@
-//! `bulkhead boot`, for `make bench`: prints the milliseconds from launching a runner to its init's first answer,
-//! and the runner's private memory in KiB.
+//! Boots one empty VM, for `bulkhead doctor` and for `make bench`.
 
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_protocol::Request;
 use bulkhead_vmm::client::Runner;
 
-use crate::host::{EngineChoice, Host};
-use crate::settings::Settings;
+use crate::host::Host;
+use crate::settings::{EngineChoice, Settings};
 
 /// The flag in smaps' `VmFlags` of a mapping that has asked for huge pages with `MADV_HUGEPAGE`.
 const VM_HUGEPAGE: &str = "hg";
 
-/// Boots one VM of the default size, on the same kind of runtime as the daemon's, and prints the two figures.
+/// `bulkhead boot`: prints the milliseconds of a boot, and the runner's private memory in KiB.
+pub fn run(engine: EngineChoice) -> anyhow::Result<()> {
+    let mut settings = Settings::default();
+    settings.engine = Some(engine);
+    let (elapsed, memory) = boot(&Host::probe(settings)?)?;
+    println!("{} {memory}", elapsed.as_millis());
+    Ok(())
+}
+
+/// Boots one VM of the default size, on the same kind of runtime as the daemon's. Returns the time from launching its
+/// runner to its init's first answer, and the runner's private memory in KiB.
 #[tokio::main]
-pub async fn run(choice: EngineChoice) -> anyhow::Result<()> {
-    let machine = Host::probe(choice, Settings::default())?.machine(0, 0);
+pub async fn boot(host: &Host) -> anyhow::Result<(Duration, u64)> {
+    let machine = host.machine(0, 0);
     let directory = tempfile::tempdir()?;
     let launched = Instant::now();
     // The runner ends if its watch is dropped.
@@ -25,9 +34,8 @@ pub async fn run(choice: EngineChoice) -> anyhow::Result<()> {
         .await?;
     let elapsed = launched.elapsed();
     let smaps = std::fs::read_to_string(format!("/proc/{}/smaps", runner.pid()))?;
-    println!("{} {}", elapsed.as_millis(), private_memory_kib(&smaps));
     runner.discard().await;
-    Ok(())
+    Ok((elapsed, private_memory_kib(&smaps)))
 }
 
 /// Adds up the anonymous pages in a `/proc/PID/smaps`, which no other process could share. Guest RAM is left out: it

@@ -1,6 +1,5 @@
 //! The daemon's log: how much it holds, and whose lines.
 
-use clap::ValueEnum;
 use tracing::Subscriber;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
@@ -8,29 +7,10 @@ use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::settings::LogLevel;
+
 /// A line's target is the path of the module that logs it, and the names of all our crates begin with this.
 const OWN_TARGET_PREFIX: &str = "bulkhead";
-
-/// The values of `--log-level`. Each level includes those before it.
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum LogLevel {
-    Error,
-    Warn,
-    #[default]
-    Info,
-    Debug,
-}
-
-impl From<LogLevel> for LevelFilter {
-    fn from(level: LogLevel) -> Self {
-        match level {
-            LogLevel::Error => Self::ERROR,
-            LogLevel::Warn => Self::WARN,
-            LogLevel::Info => Self::INFO,
-            LogLevel::Debug => Self::DEBUG,
-        }
-    }
-}
 
 /// Sends the log to standard error. From then on `LevelFilter::current()` is `level`, which is where runners take
 /// theirs from.

@@ -7,9 +7,11 @@ mod boot;
 mod client;
 #[cfg(feature = "containerd")]
 mod containerd;
+mod differences;
 mod docker_context;
 mod doctor;
 mod logging;
+mod options;
 mod serve;
 mod setup;
 mod status;
@@ -18,13 +20,10 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
-use self::logging::LogLevel;
-use crate::host::EngineChoice;
-use crate::settings::Settings;
-use crate::xdg;
+use self::options::{ConfigOption, DaemonOptions, HostOptions, SocketOptions};
+use crate::settings::EngineChoice;
 
 /// The text at the end of `--help`.
 const HELP_FOOTER: &str = "\
@@ -49,12 +48,13 @@ enum Command {
     /// Stop the containers and the daemon
     Down(DownOptions),
     /// Say what the daemon is running, and under which limits
-    Status(SocketOption),
+    Status(SocketOptions),
     /// Say what this machine lacks, and how to get it
     Doctor {
-        /// The CPU engine to check for
-        #[arg(long, value_enum, default_value_t)]
-        engine: EngineChoice,
+        #[command(flatten)]
+        host: HostOptions,
+        #[command(flatten)]
+        config: ConfigOption,
     },
     /// Build the guest kernel, if the binary came without one
     Setup,
@@ -66,7 +66,7 @@ enum Command {
     /// Copy images from a local containerd to the running daemon
     ImportContainerd {
         #[command(flatten)]
-        socket: SocketOption,
+        socket: SocketOptions,
         #[command(flatten)]
         source: ContainerdSource,
     },
@@ -99,17 +99,10 @@ struct UpOptions {
 #[derive(Args)]
 struct DownOptions {
     #[command(flatten)]
-    socket: SocketOption,
+    socket: SocketOptions,
     /// Leave containers running, for the next daemon to take over
     #[arg(long)]
     keep_containers: bool,
-}
-
-#[derive(Args)]
-struct SocketOption {
-    /// The API socket [default: $XDG_RUNTIME_DIR/bulkhead.sock]
-    #[arg(id = "socket", long, value_name = "PATH")]
-    given: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -129,81 +122,6 @@ struct ContainerdSource {
     images: Vec<String>,
 }
 
-// The flags that `serve` and `up` share.
-#[derive(Args)]
-struct DaemonOptions {
-    #[command(flatten)]
-    socket: SocketOption,
-    /// Where images and containers are kept [default: $XDG_DATA_HOME/bulkhead]
-    #[arg(long, value_name = "DIR")]
-    data_root: Option<PathBuf>,
-    /// What runs the VMs
-    #[arg(long, value_enum, default_value_t)]
-    engine: EngineChoice,
-    /// The settings file [default: $XDG_CONFIG_HOME/bulkhead/config.toml, if it exists]
-    #[arg(long, value_name = "PATH")]
-    config: Option<PathBuf>,
-    /// A mirror to try before Docker Hub; may be repeated
-    #[arg(long, value_name = "URL")]
-    registry_mirror: Vec<String>,
-    /// A registry to reach without a valid certificate, or over plain HTTP; may be repeated
-    #[arg(long, value_name = "HOST")]
-    insecure_registry: Vec<String>,
-    /// How much to log; debug adds each API request
-    #[arg(
-        long,
-        value_name = "LEVEL",
-        env = "BULKHEAD_LOG",
-        value_enum,
-        ignore_case = true,
-        default_value_t
-    )]
-    log_level: LogLevel,
-}
-
-fn default_data_root() -> anyhow::Result<PathBuf> {
-    xdg::data().context("there is no home directory; give --data-root and --socket")
-}
-
-impl SocketOption {
-    /// Returns the absolute path of the API socket. Without a runtime directory, it is in the default data root.
-    fn path(&self) -> anyhow::Result<PathBuf> {
-        if let Some(path) = &self.given {
-            return Ok(std::path::absolute(path)?);
-        }
-        let directory = match xdg::runtime() {
-            Some(directory) => directory,
-            None => default_data_root()?,
-        };
-        Ok(directory.join("bulkhead.sock"))
-    }
-}
-
-impl DaemonOptions {
-    /// Reads the settings file, if there is one.
-    fn settings(&self) -> anyhow::Result<Settings> {
-        // A dangling link counts as a file, so that it is reported instead of silently lifting every limit.
-        let default_file = xdg::config()
-            .map(|directory| directory.join("config.toml"))
-            .filter(|path| path.symlink_metadata().is_ok());
-        let mut settings = match self.config.clone().or(default_file) {
-            Some(path) => Settings::load(&path)?,
-            None => Settings::default(),
-        };
-        if settings.secret_key_file.is_none() {
-            settings.secret_key_file = xdg::state().map(|state| state.join("secret.key"));
-        }
-        Ok(settings)
-    }
-
-    fn data_root(&self) -> anyhow::Result<PathBuf> {
-        match &self.data_root {
-            Some(path) => Ok(path.clone()),
-            None => default_data_root(),
-        }
-    }
-}
-
 /// Parses the process's arguments, and runs the subcommand that they name.
 pub fn run() -> anyhow::Result<ExitCode> {
     match Cli::parse().command {
@@ -219,15 +137,15 @@ pub fn run() -> anyhow::Result<ExitCode> {
         }
         Command::Manual { directory } => clap_mangen::generate_to(Cli::command(), directory)?,
         #[cfg(feature = "containerd")]
-        Command::ImportContainerd { socket, source } => containerd::run(&socket.path()?, &source)?,
+        Command::ImportContainerd { socket, source } => containerd::run(&socket.find()?, &source)?,
         #[cfg(not(feature = "containerd"))]
         Command::ImportContainerd { .. } => {
             anyhow::bail!(
                 "this binary lacks containerd's client: use `make build FEATURES=containerd`"
             )
         }
-        Command::Status(socket) => status::run(&socket.path()?)?,
-        Command::Doctor { engine } => return Ok(doctor::run(engine)),
+        Command::Status(socket) => status::run(&socket.find()?)?,
+        Command::Doctor { host, config } => return doctor::run(host.apply_to(config.load()?)),
         Command::Boot { engine } => boot::run(engine)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -14,10 +14,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::block_in_place;
 use tracing::{info, warn};
 
-use super::{ServeOptions, logging};
+use super::{ServeOptions, logging, options};
 use crate::engine::Engine;
 use crate::host::Host;
 use crate::images::Registries;
+use crate::settings::Settings;
 use crate::store::create_private_directory;
 
 /// What a detached daemon prints once its socket listens. `bulkhead up` waits for it.
@@ -30,10 +31,11 @@ pub fn run(options: &ServeOptions) -> anyhow::Result<()> {
     if options.detached {
         rustix::process::setsid().context("leave the terminal")?;
     }
-    logging::init(options.daemon.log_level);
+    let settings = options.daemon.settings()?;
+    logging::init(settings.log_level.unwrap_or_default());
     raise_file_limit()?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(serve(options));
+    let outcome = runtime.block_on(serve(settings, options.detached));
     // Work that is under way is not waited for: it has to be safe to cut off anyway, since a crash would do the same.
     runtime.shutdown_background();
     outcome
@@ -49,23 +51,18 @@ fn raise_file_limit() -> anyhow::Result<()> {
     setrlimit(Resource::Nofile, raised).context("raise the file limit")
 }
 
-async fn serve(
-    ServeOptions {
-        daemon: options,
-        detached,
-    }: &ServeOptions,
-) -> anyhow::Result<()> {
+async fn serve(settings: Settings, is_detached: bool) -> anyhow::Result<()> {
     // The handlers come first, so that a signal that arrives during the start is acted on after it.
     let mut sigterm = signal(SignalKind::terminate())?;
     let mut sigint = signal(SignalKind::interrupt())?;
     let mut sigusr1 = signal(SignalKind::user_defined1())?;
 
-    let socket = options.socket.path()?;
-    let registries = Registries::new(&options.registry_mirror, &options.insecure_registry)?;
-    let settings = block_in_place(|| options.settings())?;
-    let mut host = block_in_place(|| Host::probe(options.engine, settings))?;
+    let socket = options::socket(&settings)?;
+    let data_root = options::data_root(&settings)?;
+    let registries = Registries::new(&settings.registry_mirrors, &settings.insecure_registries)?;
+    let mut host = block_in_place(|| Host::probe(settings))?;
     host.socket.clone_from(&socket);
-    let (engine, relayed) = Engine::open(&options.data_root()?, host, registries).await?;
+    let (engine, relayed) = Engine::open(&data_root, host, registries).await?;
     let engine = Arc::new(engine);
     if let Some(address) = engine.host.settings.metrics_address {
         let listener = tokio::net::TcpListener::bind(address)
@@ -81,12 +78,12 @@ async fn serve(
         engine.host.engine_name(),
         engine.host.engine_reason
     );
-    for warning in engine.host.warnings() {
+    for warning in engine.warnings() {
         warn!("{warning}");
     }
     info!("listening on {}", socket.display());
     sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("tell systemd")?;
-    if *detached {
+    if is_detached {
         println!("{READY}");
         // `bulkhead up` reads our standard output to its end, so that has to be closed.
         rustix::stdio::dup2_stdout(File::create("/dev/null")?)?;

@@ -1,6 +1,7 @@
 //! The operator's settings, from a TOML file.
 
 mod binds;
+mod daemon;
 mod image_pattern;
 mod labels;
 mod limits;
@@ -16,12 +17,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::binds::AllowedBind;
+pub use self::daemon::{EngineChoice, LogLevel};
 pub use self::image_pattern::ImagePattern;
 pub use self::labels::{LabelSettings, parse_egress, parse_secret_names};
 pub use self::limits::{AdmissionSettings, ResourceSettings, check_disk_size};
 pub use self::registries::{RegistryAccess, RegistrySettings};
 pub use self::start::StartSettings;
 pub use self::units::{Cpus, Size, TimeSpan, suggest};
+use crate::digest::Digest;
 use crate::error::{Error, Result};
 const MAX_FILE: u64 = 1 << 20;
 
@@ -29,6 +32,12 @@ const MAX_FILE: u64 = 1 << 20;
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
+    pub socket: Option<PathBuf>,
+    pub data_root: Option<PathBuf>,
+    pub engine: Option<EngineChoice>,
+    pub registry_mirrors: Vec<String>,
+    pub insecure_registries: Vec<String>,
+    pub log_level: Option<LogLevel>,
     pub profile: Profile,
     socket_relay: Option<SocketRelay>,
     pub allowed_images: Option<Vec<ImagePattern>>,
@@ -41,6 +50,9 @@ pub struct Settings {
     pub admission: AdmissionSettings,
     pub registries: RegistrySettings,
     pub start: StartSettings,
+    /// Tells files with different keys or values apart, whatever their layout and comments.
+    #[serde(skip)]
+    pub digest: String,
 }
 
 /// A set of restrictions on every container. It is stored in each container's policy.
@@ -79,10 +91,15 @@ impl Settings {
         settings.map_err(|error| error.prefixed(path.display()))
     }
 
-    fn parse(text: &str) -> Result<Self> {
-        let settings: Self =
-            toml::from_str(text).map_err(|error| describe_syntax_error(text, &error))?;
+    pub fn parse(text: &str) -> Result<Self> {
+        let describe = |error| describe_syntax_error(text, &error);
+        let mut settings: Self = toml::from_str(text).map_err(describe)?;
         settings.check()?;
+        let sorted: Value = toml::from_str(text).map_err(describe)?;
+        settings.digest = Digest::of(sorted.to_string().as_bytes())
+            .id()
+            .short()
+            .to_owned();
         Ok(settings)
     }
 
@@ -93,6 +110,8 @@ impl Settings {
             ));
         }
         for (key, path) in [
+            ("socket", &self.socket),
+            ("data-root", &self.data_root),
             ("audit-log", &self.audit_log),
             ("secret-key-file", &self.secret_key_file),
         ] {

@@ -25,6 +25,7 @@ use super::ContainerdSource;
 use super::client::{self, Body, Client};
 use crate::digest::Digest;
 use crate::error::Error;
+use crate::images::Platform;
 use crate::images::archive::layout::{self, Descriptor};
 use crate::reference::Reference;
 
@@ -135,7 +136,7 @@ impl Importer {
     fn import(&self, image: &SelectedImage) -> anyhow::Result<()> {
         // The archive ends with the tar members of each document on the way to the manifest, and of its own index.
         let mut documents = Vec::new();
-        let manifest = layout::find_image(&image.target, |digest| {
+        let manifest = layout::find_image(&image.target, &Platform::host(), |digest| {
             let read = self.runtime.block_on(self.containerd.read_document(digest));
             let document = read.map_err(Error::invalid)?;
             if let Some(document) = &document {
@@ -188,7 +189,7 @@ impl Importer {
             if !sent.insert(digest) {
                 continue;
             }
-            send(layout::header(&layout::blob_path(digest), *size)?).await;
+            send(layout::header(&layout::blob_path(digest), *size, 0)?).await;
             let Some(mut blob) = self.containerd.open_blob(digest).await? else {
                 bail!(
                     "containerd no longer has the blob {digest} (see its discard_unpacked_layers); pull the image instead"
