@@ -57,6 +57,14 @@ def assert_keys_kept(released: dict[str, list[str]], today: dict[str, list[str]]
         raise AssertionError("\n".join(lost))
 
 
+# The values that the last release gave otherwise than Docker does.
+CORRECTED = re.compile(
+    r" /images/json \[\d+\] Containers was -1"
+    r"| /containers/json \[\d+\] Names was \['/plain'\]"
+    r"| /containers/\S+ .*(HostConfig|bridge) Links "
+)
+
+
 def _changed_values(released: Any, today: Any, path: str = "") -> Iterator[str]:
     """Describes each part of `released` that `today` lacks, or has with another value."""
     if isinstance(released, dict) and isinstance(today, dict):
@@ -74,7 +82,8 @@ def _changed_values(released: Any, today: Any, path: str = "") -> Iterator[str]:
 
 def assert_values_kept(released: Any, today: Any) -> None:
     """Asserts that `today` has all that `released` has, with the same values."""
-    if changes := list(_changed_values(released, today)):
+    changes = [line for line in _changed_values(released, today) if not CORRECTED.match(line)]
+    if changes:
         raise AssertionError("\n".join(changes))
 
 

@@ -92,6 +92,7 @@ class Survey:
 
 
 def _call_lists(survey: Survey, case: str) -> None:
+    survey.call("GET /plugins", case)
     for path in ("/info", "/system/df", "/metrics", "/volumes", "/networks", "/networks/"):
         survey.call(f"GET {path}", case)
     survey.call("GET /images/json", case, all=1)
@@ -110,7 +111,7 @@ def _call_errors(survey: Survey) -> None:
     for route in sorted(served_routes()):
         if "{name}" in route:
             survey.call(route, "no such object", target="absent", item="absent")
-    survey.call("GET /plugins", "unknown route")
+    survey.call("GET /nowhere", "unknown route")
     survey.call("GET /swarm", "no swarm")
     survey.call("GET /v9.0/info", "newer version")
     survey.call("POST /containers/create", "bad JSON", b"{")

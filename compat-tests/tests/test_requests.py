@@ -26,7 +26,7 @@ def test_cli_negotiates_a_version_that_current_clients_accept(docker):
 @pytest.mark.ours
 def test_only_the_implemented_versions_are_advertised(api):
     version = api.get("/version").json
-    assert (version["MinAPIVersion"], version["ApiVersion"]) == ("1.24", "1.45")
+    assert (version["MinAPIVersion"], version["ApiVersion"]) == ("1.24", "1.51")
 
 
 def test_routes_work_with_any_supported_prefix_or_none(api):

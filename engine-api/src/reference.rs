@@ -85,6 +85,14 @@ pub struct Repository {
 }
 
 impl Repository {
+    /// Refuses the name that stands for no image in a Dockerfile.
+    pub fn check_not_scratch(&self) -> Result<()> {
+        if self.familiar() == "scratch" {
+            return Err(Error::invalid("'scratch' is a reserved name"));
+        }
+        Ok(())
+    }
+
     /// Completes the name of an official image, and checks what the grammar of a path cannot.
     fn new(domain: &str, path: &str) -> Result<Self> {
         let path = if domain == DOCKER_HUB && !path.contains('/') {
@@ -209,6 +217,12 @@ impl Reference {
         if !self.is_tag() {
             return Err(Error::invalid(
                 "refusing to create a tag with a digest reference",
+            ));
+        }
+        // `sha256:abc` would be both this tag and an image's id.
+        if self.repository.familiar() == "sha256" {
+            return Err(Error::invalid(
+                "refusing to create an ambiguous tag using digest algorithm as name",
             ));
         }
         Ok(())

@@ -55,9 +55,10 @@ fn follow(link: &Path) -> PathBuf {
 
 /// Writes the file or tree at `path` as a tar, under its base name.
 pub fn pack(path: &str, sink: &mut dyn Write) -> Reply<()> {
+    let parent = fs::canonicalize(path).unwrap_or_default();
     let name = match base_name(path) {
-        "/" | ".." => ".",
-        name => name,
+        ".." => parent.file_name().unwrap_or("/".as_ref()),
+        name => name.as_ref(),
     };
     archive::pack(path.as_ref(), name.as_ref(), sink)
 }

@@ -128,6 +128,7 @@ impl Build {
         let Some(image) = stages.last().and_then(|stage| stage.result.image.as_ref()) else {
             return Err(Error::invalid("No image was generated. Is your Dockerfile empty?").into());
         };
+        self.services.images.publish_event(image, "create");
         Ok(self.tag_result(&image.id).await?)
     }
 

@@ -12,6 +12,7 @@ use super::{Caller, Name, Options, Record, Resources, Services, policy, variable
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::host::Host;
+use crate::host_path;
 use crate::images::{Healthcheck, Image, Images, LayerLease, Platform, RunConfig};
 use crate::networks::{Attachment, Networks};
 use crate::policy::{Policy, Quotas};
@@ -74,10 +75,10 @@ impl RecordFactory {
         }
     }
 
-    pub fn make_record(&self, request: CreateRequest) -> Result<NewContainer> {
+    pub fn make_record(&self, mut request: CreateRequest) -> Result<NewContainer> {
         let (image, layers) = self.images.find_and_lease(&request.config.image)?;
-        let warning = check_platform(&request, &image)?;
-        check_config(&request.config)?;
+        let warning = check_platform(&request, &image, &self.images.best_platform)?;
+        check_config(&mut request.config)?;
         // Only the request's labels set policy, so this comes before the image's are merged in.
         let policy = self
             .policy_for(&request.caller)
@@ -131,6 +132,7 @@ impl RecordFactory {
         }
         record.check_networking()?;
         record.stop_signal()?;
+        record.log_details()?;
         if record.task()?.workload.process.arguments.is_empty() {
             return Err(Error::invalid("no command specified"));
         }
@@ -140,17 +142,18 @@ impl RecordFactory {
 
 /// Fails if the image is not for the platform that was asked for. If none was, returns a warning for an image that is
 /// not for the host's.
-fn check_platform(request: &CreateRequest, image: &Image) -> Result<Option<String>> {
+fn check_platform(
+    request: &CreateRequest,
+    image: &Image,
+    best: &Platform,
+) -> Result<Option<String>> {
     let actual = image.config.platform();
     let host = Platform::host();
     match &request.platform {
-        // "Not found" makes the client pull the right one.
-        Some(wanted) if wanted.distance(&actual).is_none() => Err(Error::NotFound(format!(
-            "image with reference {} was found but does not match the specified platform: \
-             wanted {wanted}, actual: {actual}",
-            request.config.image
-        ))),
-        None if host.distance(&actual).is_none() => Ok(Some(format!(
+        Some(wanted) => image
+            .check_platform(&request.config.image, wanted)
+            .map(|()| None),
+        None if best.distance(&actual).is_none() => Ok(Some(format!(
             "The requested image's platform ({actual}) does not match the detected host platform ({host}) \
              and no specific platform was requested"
         ))),
@@ -158,12 +161,17 @@ fn check_platform(request: &CreateRequest, image: &Image) -> Result<Option<Strin
     }
 }
 
-fn check_config(config: &RunConfig) -> Result<()> {
+/// Checks what the request itself says, and cleans its working directory.
+fn check_config(config: &mut RunConfig) -> Result<()> {
+    config.healthcheck.iter().try_for_each(Healthcheck::check)?;
     let directory = &config.working_dir;
     if !directory.is_empty() && !directory.starts_with('/') {
         return Err(Error::Invalid(format!(
             "the working directory '{directory}' is invalid, it needs to be an absolute path"
         )));
+    }
+    if !directory.is_empty() {
+        config.working_dir = host_path::clean(directory)?.to_string_lossy().into_owned();
     }
     // These names go into /etc/hosts, where a space would begin another.
     let is_unfit = |name: &&String| name.len() > MAX_HOSTNAME || name.contains(char::is_whitespace);

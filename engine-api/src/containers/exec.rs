@@ -83,11 +83,11 @@ pub struct Exec {
     state: watch::Sender<ExecState>,
 }
 
-fn check_running(container: &Container) -> Result<()> {
+/// `name` is what the client calls the container.
+fn check_running(container: &Container, name: &str) -> Result<()> {
     if container.view().status.phase == Phase::Paused {
         return Err(Error::Conflict(format!(
-            "Container {} is paused, unpause the container before exec",
-            container.id
+            "Container {name} is paused, unpause the container before exec"
         )));
     }
     container.runner().map(drop)
@@ -107,11 +107,13 @@ impl Execs {
         }
     }
 
-    /// Checks a request against the container and its policy, and keeps the exec for its start.
+    /// Checks a request against the container and its policy, and keeps the exec for its start. `name` is what the
+    /// client calls the container.
     pub fn create(
         &self,
         caller: &Caller,
         container: Arc<Container>,
+        name: &str,
         config: ExecConfig,
     ) -> Result<Arc<Exec>> {
         let arguments = config
@@ -119,7 +121,7 @@ impl Execs {
             .clone()
             .filter(|command| !command.is_empty())
             .ok_or_else(|| Error::invalid("No exec command specified"))?;
-        check_running(&container)?;
+        check_running(&container, name)?;
         check_environment(&config.env)?;
         let mut process = container
             .view()
@@ -265,9 +267,13 @@ impl Exec {
         );
     }
 
+    /// Fails unless the exec's container is running, and not paused.
+    pub fn check_container(&self) -> Result<()> {
+        check_running(&self.container, self.container.id.as_str())
+    }
+
     /// Marks the exec as starting. This fails the second time, since an exec runs only once.
     pub fn claim(&self) -> Result<()> {
-        check_running(&self.container)?;
         let claim = |state: &mut ExecState| {
             let is_new = *state == ExecState::Created;
             if is_new {
@@ -276,10 +282,11 @@ impl Exec {
             is_new
         };
         if !self.state.send_if_modified(claim) {
-            return Err(Error::Conflict(format!(
-                "exec command {} has already run",
-                self.id
-            )));
+            let state = match self.state() {
+                ExecState::Exited(_) => "has already run",
+                _ => "is already running",
+            };
+            return Err(Error::Conflict(format!("exec command {} {state}", self.id)));
         }
         self.emit_event("exec_start");
         Ok(())

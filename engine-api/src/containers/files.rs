@@ -100,31 +100,19 @@ impl Container {
         }
     }
 
-    /// Gives a guest's "not found" Docker's wording.
-    fn name_missing(&self, path: &str, error: Error) -> Error {
-        match error {
-            Error::NotFound(_) if !self.is_removed() => Error::NotFound(format!(
-                "Could not find the file {path} in container {}",
-                self.view().name.as_str()
-            )),
-            other => other,
-        }
-    }
-
     /// Describes a path in the container.
     pub async fn stat_path(&self, path: &str) -> Result<PathStatus> {
-        let asked = self
+        Ok(self
             .request_files(&Request::StatPath(path.to_owned()))
-            .await;
-        Ok(asked.map_err(|error| self.name_missing(path, error))?.0)
+            .await?
+            .0)
     }
 
     /// Returns a path's description, and a tar of it.
     pub async fn read_archive(&self, path: &str) -> Result<(PathStatus, Download)> {
-        let asked = self
+        let (status, connection, access) = self
             .request_files(&Request::ReadArchive(path.to_owned()))
-            .await;
-        let (status, connection, access) = asked.map_err(|error| self.name_missing(path, error))?;
+            .await?;
         self.emit_event("archive-path", []);
         Ok((
             status,
@@ -159,10 +147,7 @@ impl Container {
             allow_type_change: options.allow_type_change,
             owner,
         });
-        let ((), mut connection, _access) = self
-            .request_files(&request)
-            .await
-            .map_err(|error| self.name_missing(path, error))?;
+        let ((), mut connection, _access) = self.request_files(&request).await?;
         let mut chunks = compression::decompress_in_background(source);
         // A write fails if the guest has given up, and then its reply says why.
         while let Some(chunk) = chunks.recv().await {

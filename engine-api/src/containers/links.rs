@@ -1,12 +1,15 @@
 //! `--link` on the default bridge. That network has no name lookup, so as on Docker a link is an entry in `/etc/hosts`
 //! and a set of environment variables.
 
+use std::collections::{BTreeSet, HashMap};
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::index::Index;
-use super::{Record, transport_name};
+use super::{Containers, Record, View, transport_name};
+use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::networks::BRIDGE;
 
@@ -36,21 +39,67 @@ impl<'a> Link<'a> {
     }
 }
 
+impl Record {
+    /// Its links on the default bridge. On other networks a link is only an alias in DNS.
+    fn bridge_links(&self) -> impl Iterator<Item = Link<'_>> {
+        let on_bridge = self
+            .attachments
+            .iter()
+            .filter(|attachment| attachment.network == BRIDGE);
+        on_bridge
+            .flat_map(|attachment| &attachment.links)
+            .map(|text| Link::parse(text))
+    }
+}
+
+fn find_target(index: &Index, name: &str) -> Result<Arc<View>> {
+    match index.find(name) {
+        Ok(container) => Ok(container.view()),
+        Err(error) => Err(Error::Invalid(format!(
+            "could not get container for {name}: {error}"
+        ))),
+    }
+}
+
+/// Fails if a new container links to one that does not exist.
+pub fn check(index: &Index, record: &Record) -> Result<()> {
+    record
+        .bridge_links()
+        .try_for_each(|link| find_target(index, link.container).map(drop))
+}
+
+impl Containers {
+    /// Returns the containers that `record` links to, each with the further name that the link gives it, such as
+    /// `/web/database`.
+    pub fn linked_by(&self, record: &Record) -> Vec<(Arc<View>, String)> {
+        let find = |link: Link| {
+            Some((
+                self.find(link.container).ok()?.view(),
+                format!("{}/{}", record.name, link.alias),
+            ))
+        };
+        record.bridge_links().filter_map(find).collect()
+    }
+
+    /// Returns the names that links give to containers, by the container's id.
+    pub fn link_names(&self) -> HashMap<Id, BTreeSet<String>> {
+        let mut names: HashMap<_, BTreeSet<_>> = HashMap::new();
+        for (target, name) in self
+            .all()
+            .iter()
+            .flat_map(|container| self.linked_by(&container.view()))
+        {
+            names.entry(target.id.clone()).or_default().insert(name);
+        }
+        names
+    }
+}
+
 /// Looks up the containers that `record` links to, which must be running.
 pub fn resolve(index: &Index, record: &Record) -> Result<ResolvedLinks> {
     let mut resolved = ResolvedLinks::default();
-    let links = record
-        .attachments
-        .iter()
-        .filter(|attachment| attachment.network == BRIDGE)
-        .flat_map(|attachment| &attachment.links);
-    for Link { container, alias } in links.map(|text| Link::parse(text)) {
-        let target = index
-            .find(container)
-            .map_err(|error| {
-                Error::Invalid(format!("could not get container for {container}: {error}"))
-            })?
-            .view();
+    for Link { container, alias } in record.bridge_links() {
+        let target = find_target(index, container)?;
         let Some(endpoint) = target.bridge_endpoint() else {
             return Err(Error::Internal(format!(
                 "Cannot link to a non running container: {} AS {}/{alias}",

@@ -18,6 +18,7 @@ mod lifecycle;
 mod links;
 mod linux;
 mod list;
+mod log_config;
 mod logs;
 mod mounting;
 mod name;
@@ -113,6 +114,15 @@ pub enum Force {
     Yes,
 }
 
+/// What becomes of a removed container's anonymous volumes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AnonymousVolumes {
+    /// They stay, unless the container has `--rm`.
+    Keep,
+    /// Those that no other container has are removed.
+    Remove,
+}
+
 fn no_such_container(name: impl std::fmt::Display) -> Error {
     Error::NotFound(format!("No such container: {name}"))
 }
@@ -165,7 +175,7 @@ impl Containers {
     async fn remove_build_leftovers(&self) {
         for container in self.all() {
             if container.view().is_temporary
-                && let Err(error) = self.remove_with_volumes(&container, Force::Yes).await
+                && let Err(error) = container.remove(Force::Yes, AnonymousVolumes::Remove).await
             {
                 tracing::warn!("remove the build's container {}: {error}", container.id);
             }
@@ -180,7 +190,9 @@ impl Containers {
         let who = request.caller.who.clone();
         let name = request.name.clone();
         let mut new = self.factory.make_record(request)?;
-        if let Err(error) = self.name_and_store(&mut new.record, name) {
+        let stored = links::check(&self.index, &new.record)
+            .and_then(|()| self.name_and_store(&mut new.record, name));
+        if let Err(error) = stored {
             self.mounter.undo(&new.record);
             return Err(error);
         }
@@ -233,13 +245,6 @@ impl Containers {
     /// Removes the containers that are not running, and returns their ids and the bytes that they held.
     pub async fn prune(&self, filters: &Filters) -> Result<(Vec<Id>, u64)> {
         list::prune(&self.index, filters).await
-    }
-
-    /// Removes a container, and then those of its anonymous volumes that no other container has.
-    pub async fn remove_with_volumes(&self, container: &Container, force: Force) -> Result<()> {
-        container.remove(force).await?;
-        self.mounter.remove_anonymous_volumes(&container.view());
-        Ok(())
     }
 
     /// Looks up what the maker of a request may reach.

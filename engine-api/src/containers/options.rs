@@ -6,14 +6,11 @@ use std::collections::BTreeMap;
 use bulkhead_vmm::task::RestartPolicy;
 use serde::{Deserialize, Serialize};
 
+use super::log_config::LogConfig;
 use crate::error::{Error, Result};
 use crate::mounts::spec::MountSpec;
 use crate::networks::{BRIDGE, PortBindings};
 
-/// The bytes of output that are kept, unless `max-size` says otherwise.
-const DEFAULT_LOG_LIMIT: u64 = 100 << 20;
-/// The drivers that Docker has and Bulkhead does not. They get another message than a name that nobody knows.
-const DOCKERS_LOG_DRIVERS: &str = "awslogs fluentd gcplogs gelf journald splunk syslog";
 const DEFAULT_SHARED_MEMORY: u64 = 64 << 20;
 /// Docker's defaults for `MaskedPaths` and `ReadonlyPaths`.
 const MASKED_PATHS: &str = "/proc/asound /proc/acpi /proc/kcore /proc/keys /proc/latency_stats /proc/timer_list \
@@ -85,16 +82,6 @@ pub struct Restart {
     pub maximum_retry_count: i64,
 }
 
-/// `--log-driver` and `--log-opt`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct LogConfig {
-    #[serde(rename = "Type")]
-    pub driver: String,
-    #[serde(rename = "Config")]
-    pub settings: BTreeMap<String, String>,
-}
-
 fn default_to(text: &mut String, default: &str) {
     if text.is_empty() {
         default.clone_into(text);
@@ -146,6 +133,11 @@ impl Options {
         if self.auto_remove && self.restart_policy.policy()? != RestartPolicy::No {
             return Err(Error::invalid(
                 "can't create 'AutoRemove' container with restart policy",
+            ));
+        }
+        if self.annotations.contains_key("") {
+            return Err(Error::invalid(
+                "invalid Annotations: the empty string is not permitted as an annotation key",
             ));
         }
         if !(-1000..=1000).contains(&self.oom_score_adj) {
@@ -201,83 +193,5 @@ impl Restart {
                 "unknown policy '{name}'; use one of 'no', 'always', 'on-failure', or 'unless-stopped'"
             ))),
         }
-    }
-}
-
-impl LogConfig {
-    /// Checks the driver and its options. Returns the bytes of output to keep, or `None` for no log.
-    pub fn limit(&self) -> Result<Option<u64>> {
-        let driver = &self.driver;
-        match driver.as_str() {
-            "none" => return Ok(None),
-            "json-file" | "local" => {}
-            _ if !DOCKERS_LOG_DRIVERS.split(' ').any(|known| known == driver) => {
-                return Err(Error::Invalid(format!(
-                    "error looking up logging plugin {driver}: plugin {driver:?} not found"
-                )));
-            }
-            _ => {
-                return Err(Error::Invalid(format!(
-                    "Bulkhead does not support the log driver {driver:?}, only json-file, local and none"
-                )));
-            }
-        }
-        let (mut size, mut files) = (DEFAULT_LOG_LIMIT, 1);
-        for (key, value) in &self.settings {
-            let invalid = || {
-                Error::Invalid(format!(
-                    "log opt {key} must be a positive size or number, not {value:?}"
-                ))
-            };
-            match (key.as_str(), value.as_str()) {
-                ("max-size", "-1") => size = u64::MAX,
-                ("max-size", _) => size = parse_size(value).ok_or_else(invalid)?,
-                ("max-file", _) => {
-                    files = value
-                        .parse()
-                        .ok()
-                        .filter(|files| *files > 0)
-                        .ok_or_else(invalid)?
-                }
-                ("compress", "false") | ("mode", "blocking") => {}
-                _ => {
-                    return Err(Error::Invalid(format!(
-                        "unknown log opt '{key}' for {driver} log driver: Bulkhead has max-size and max-file"
-                    )));
-                }
-            }
-        }
-        Ok(Some(size.saturating_mul(files)))
-    }
-}
-
-/// A size such as `10m` or `1.5GB`, in Docker's decimal units.
-fn parse_size(text: &str) -> Option<u64> {
-    // Docker takes KiB for 1,000 here.
-    parse_size::parse_size(text.replace(['i', 'I'], ""))
-        .ok()
-        .filter(|bytes| *bytes > 0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_are_decimal() {
-        for (text, bytes) in [
-            ("7", 7),
-            ("1k", 1000),
-            ("10m", 10_000_000),
-            ("1.5 GB", 1_500_000_000),
-            ("2KiB", 2000),
-        ] {
-            assert_eq!(parse_size(text), Some(bytes), "{text}");
-        }
-        assert!(
-            ["", "0", "k", "-1k", "1x", "1.2.3k", "99999999999t"]
-                .iter()
-                .all(|text| parse_size(text).is_none())
-        );
     }
 }

@@ -126,12 +126,9 @@ impl Record {
         let Some(check) = &self.config.healthcheck else {
             return Ok(None);
         };
-        let duration = |name: &str, nanoseconds: i64, default: Duration| match nanoseconds {
-            0 => Ok(default),
-            1_000_000.. => Ok(Duration::from_nanos(nanoseconds.unsigned_abs())),
-            _ => Err(Error::Invalid(format!(
-                "{name} in Healthcheck cannot be less than 1ms"
-            ))),
+        let duration = |nanoseconds: i64, default: Duration| match nanoseconds {
+            0 => default,
+            _ => Duration::from_nanos(nanoseconds.unsigned_abs()),
         };
         let arguments = match check
             .test
@@ -147,19 +144,17 @@ impl Record {
                 )));
             }
         };
-        let retries = if check.retries == 0 {
-            Ok(HEALTH_RETRIES)
-        } else {
-            check.retries.try_into()
-        };
+        check.check()?;
         Ok(Some(HealthCheck {
             probe: self.process(arguments, None)?,
-            interval: duration("Interval", check.interval, HEALTH_INTERVAL)?,
-            timeout: duration("Timeout", check.timeout, HEALTH_TIMEOUT)?,
-            start_period: duration("StartPeriod", check.start_period, Duration::ZERO)?,
-            start_interval: duration("StartInterval", check.start_interval, HEALTH_START_INTERVAL)?,
-            retries: retries
-                .map_err(|_| Error::invalid("Retries in Healthcheck cannot be negative"))?,
+            interval: duration(check.interval, HEALTH_INTERVAL),
+            timeout: duration(check.timeout, HEALTH_TIMEOUT),
+            start_period: duration(check.start_period, Duration::ZERO),
+            start_interval: duration(check.start_interval, HEALTH_START_INTERVAL),
+            retries: match check.retries {
+                0 => HEALTH_RETRIES,
+                retries => retries.try_into().unwrap_or(u32::MAX),
+            },
         }))
     }
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::request::Request;
 use super::response::{self, Answer, TAR};
-use crate::containers::{Download, WriteOptions};
+use crate::containers::{Container, Download, WriteOptions};
 use crate::error::{Error, Result};
 
 /// The bits of Go's `fs.FileMode`, which has the file type and the special bits in other places than `st_mode` has.
@@ -42,6 +42,16 @@ fn path(request: &Request) -> Result<String> {
         .param("path")
         .map(str::to_owned)
         .ok_or_else(|| Error::invalid("bad parameter: path cannot be empty"))
+}
+
+/// Gives a guest's "not found" Docker's wording, which has the container's `name` as the client gave it.
+fn name_missing(name: &str, container: &Container, path: &str) -> impl FnOnce(Error) -> Error {
+    move |error| match error {
+        Error::NotFound(_) if !container.is_removed() => Error::NotFound(format!(
+            "Could not find the file {path} in container {name}"
+        )),
+        other => other,
+    }
 }
 
 fn to_go_mode(st_mode: u32) -> u32 {
@@ -92,13 +102,23 @@ fn tar(mut download: Download) -> Answer {
 
 /// Handles `HEAD /containers/{name}/archive`, which describes one file in a header.
 pub async fn stat(request: Request) -> Result<Answer> {
-    let status = request.container()?.stat_path(&path(&request)?).await?;
+    let (container, path) = (request.container()?, path(&request)?);
+    let status =
+        container
+            .stat_path(&path)
+            .await
+            .map_err(name_missing(&request.name, &container, &path))?;
     Ok(with_path_stat(response::empty(StatusCode::OK), &status))
 }
 
 /// Handles `GET /containers/{name}/archive`, which copies files out as a tar.
 pub async fn read(request: Request) -> Result<Answer> {
-    let (status, download) = request.container()?.read_archive(&path(&request)?).await?;
+    let (container, path) = (request.container()?, path(&request)?);
+    let (status, download) = container.read_archive(&path).await.map_err(name_missing(
+        &request.name,
+        &container,
+        &path,
+    ))?;
     Ok(with_path_stat(tar(download), &status))
 }
 
@@ -108,10 +128,9 @@ pub async fn write(request: Request) -> Result<Answer> {
         allow_type_change: !request.flag("noOverwriteDirNonDir"),
         owned_by_user: request.flag("copyUIDGID"),
     };
-    request
-        .container()?
-        .write_archive(&path(&request)?, options, request.body)
-        .await?;
+    let (container, path) = (request.container()?, path(&request)?);
+    let written = container.write_archive(&path, options, request.body).await;
+    written.map_err(name_missing(&request.name, &container, &path))?;
     Ok(response::empty(StatusCode::OK))
 }
 

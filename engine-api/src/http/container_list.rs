@@ -1,17 +1,18 @@
 //! `GET /containers/json`, which is `docker ps`.
 
+use std::sync::Arc;
+
 use bollard_stubs::models::{self, ContainerSummaryHostConfig, ContainerSummaryStateEnum};
 use bulkhead_vmm::task::Phase;
 use serde::Serialize;
 
 use super::format;
 use super::inspect::{self, Sizes};
-use super::models::string_map;
+use super::models::{non_empty_map, string_map};
 use super::network_settings::{self, Endpoints};
 use super::request::Request;
 use super::response::{self, Answer};
-use crate::containers::ListRequest;
-use crate::containers::View;
+use crate::containers::{Container, ListRequest, View};
 use crate::engine::Engine;
 use crate::error::Result;
 
@@ -62,8 +63,29 @@ fn image_name(engine: &Engine, view: &View) -> String {
     }
 }
 
-/// Renders one container.
-pub fn summary(engine: &Engine, view: &View, sizes: Option<Sizes>) -> ContainerSummary {
+/// Renders containers for the list, and for `docker system df`.
+pub async fn summaries(
+    engine: &Engine,
+    found: Vec<(Arc<Container>, Arc<View>)>,
+    with_sizes: bool,
+) -> Vec<ContainerSummary> {
+    let mut link_names = engine.containers.link_names();
+    let mut summaries = Vec::with_capacity(found.len());
+    for (container, view) in found {
+        let sizes = if with_sizes {
+            Some(inspect::sizes(engine, &container).await)
+        } else {
+            None
+        };
+        let mut summary = summary(engine, &view, sizes);
+        let names = summary.model.names.get_or_insert_default();
+        names.extend(link_names.remove(&view.id).unwrap_or_default());
+        summaries.push(summary);
+    }
+    summaries
+}
+
+fn summary(engine: &Engine, view: &View, sizes: Option<Sizes>) -> ContainerSummary {
     ContainerSummary {
         model: models::ContainerSummary {
             id: Some(view.id.to_string()),
@@ -84,7 +106,7 @@ pub fn summary(engine: &Engine, view: &View, sizes: Option<Sizes>) -> ContainerS
             status: Some(status_line(view)),
             host_config: Some(ContainerSummaryHostConfig {
                 network_mode: Some(view.options.network_mode.clone()),
-                annotations: None,
+                annotations: non_empty_map(&view.options.annotations),
             }),
             mounts: Some(inspect::mount_points(&engine.volumes, view)),
             ..Default::default()
@@ -107,14 +129,5 @@ pub async fn list(request: Request) -> Result<Answer> {
         all: request.flag("all"),
         limit,
     })?;
-    let mut summaries = Vec::with_capacity(found.len());
-    for (container, view) in found {
-        let sizes = if with_sizes {
-            Some(inspect::sizes(engine, &container).await)
-        } else {
-            None
-        };
-        summaries.push(summary(engine, &view, sizes));
-    }
-    Ok(response::json(&summaries))
+    Ok(response::json(&summaries(engine, found, with_sizes).await))
 }

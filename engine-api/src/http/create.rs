@@ -7,7 +7,8 @@ use serde_json::Value;
 use super::request::{Request, decode};
 use super::response::{self, Answer};
 use super::unsupported::{is_used, refuse_field, unsupported};
-use crate::containers::CreateRequest;
+use super::version::ApiVersion;
+use crate::containers::{CreateRequest, Options};
 use crate::error::{Error, Result};
 use crate::go_json::member;
 use crate::images::RunConfig;
@@ -73,7 +74,16 @@ pub async fn create(mut request: Request) -> Result<Answer> {
     }
     let mut warnings = check_supported(host_config)?;
 
-    let options = decode(host_config)?;
+    let options: Options = decode(host_config)?;
+    if request.is_at_least(ApiVersion::new(1, 48))
+        && !options.volume_driver.is_empty()
+        && options.mounts.iter().any(|mount| mount.kind == "volume")
+    {
+        warnings.push(
+            "VolumeDriver has no effect on the volumes in Mounts: give each its own DriverConfig"
+                .to_owned(),
+        );
+    }
     let attachments = super::endpoints::attachments(&request.engine.networks, &body, &options)?;
     let name = request.parsed("name")?;
     let platform = request.parsed("platform")?;

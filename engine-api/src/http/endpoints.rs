@@ -26,6 +26,7 @@ struct EndpointConfig {
     aliases: Vec<String>,
     links: Vec<String>,
     mac_address: String,
+    gw_priority: i64,
     driver_opts: BTreeMap<String, String>,
 }
 
@@ -73,15 +74,17 @@ pub fn attachment(network: &str, config: &Value) -> Result<Attachment> {
     if !config.ipam_config.link_local.is_empty() {
         return Err(unsupported("LinkLocalIPs", "an interface has one address"));
     }
-    if config
+    if let Some(key) = config
         .driver_opts
         .keys()
-        .any(|key| key.starts_with("com.docker.network."))
+        .find(|key| key.starts_with("com.docker.network."))
     {
-        return Err(unsupported(
-            "DriverOpts",
-            "there is no bridge to apply them to",
-        ));
+        let reason = if key.ends_with(".sysctls") {
+            "use --sysctl, with the interface's name"
+        } else {
+            "there is no bridge to apply it to"
+        };
+        return Err(unsupported(&format!("{key} in DriverOpts"), reason));
     }
     Ok(Attachment {
         network: network.to_owned(),
@@ -90,6 +93,7 @@ pub fn attachment(network: &str, config: &Value) -> Result<Attachment> {
         address: parse_ipv4(&config.ipam_config.ipv4)?,
         mac: parse_mac(&config.mac_address)?,
         options: config.driver_opts,
+        gateway_priority: config.gw_priority,
         endpoint: None,
     })
 }

@@ -1,9 +1,11 @@
 //! `docker exec`. A client first creates an exec in a container, and then starts it by its id.
 
 use bollard_stubs::models::{ExecInspectResponse, ProcessConfig};
-use futures_util::FutureExt;
+use bulkhead_vmm::records::Stream;
+use futures_util::{FutureExt, StreamExt, stream};
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
 
 use super::detach_keys::DetachKeys;
 use super::framing::Framing;
@@ -39,12 +41,12 @@ pub async fn create(mut request: Request) -> Result<Answer> {
     let config: ExecConfig = decode(&request.json().await?)?;
     // The keys are used only at the start, but a mistake in them is reported now.
     DetachKeys::parse(Some(&config.detach_keys), config.tty)?;
-    let exec =
-        request
-            .engine
-            .containers
-            .execs
-            .create(&request.caller, request.container()?, config)?;
+    let exec = request.engine.containers.execs.create(
+        &request.caller,
+        request.container()?,
+        &request.name,
+        config,
+    )?;
     Ok(response::json_with(
         StatusCode::CREATED,
         &IdResponse {
@@ -63,8 +65,10 @@ pub async fn start(mut request: Request) -> Result<Answer> {
     let execs = request.engine.containers.execs.clone();
     let exec = execs.find(&request.name)?;
     let detach_keys = DetachKeys::parse(Some(&exec.config.detach_keys), exec.config.tty)?;
-    exec.claim()?;
+    exec.check_container()?;
+    let claimed = exec.claim();
     if start.detach {
+        claimed?;
         let (_, started) = execs.start(exec, options).await;
         started?;
         return Ok(response::empty(StatusCode::OK));
@@ -74,6 +78,22 @@ pub async fn start(mut request: Request) -> Result<Answer> {
         stdout: exec.config.attach_stdout,
         stderr: exec.config.attach_stderr,
     };
+    if let Err(error) = claimed {
+        // compose's `watch` starts an exec twice, and gives up unless this is an error in the stream.
+        let output = stream::iter([(Stream::Stdout, format!("{error}\r\n").into())]).boxed();
+        let session = std::future::ready(Session {
+            output,
+            input: None,
+        });
+        return Ok(hijack::answer(
+            &request,
+            Framing {
+                stdout: true,
+                ..framing
+            },
+            session.boxed(),
+        ));
+    }
     let session = async move {
         let (output, writer) = execs.start(exec.clone(), options).await;
         let input = exec.config.attach_stdin.then(|| Input {
@@ -87,7 +107,27 @@ pub async fn start(mut request: Request) -> Result<Answer> {
         });
         Session { output, input }
     };
-    Ok(hijack::answer(&request, framing, session.boxed()))
+    Ok(hijack::answer(
+        &request,
+        framing,
+        even_if_dropped(session).boxed(),
+    ))
+}
+
+/// Returns a future that begins `session` when it is first polled, or when it is dropped. An exec that has been claimed
+/// has to run, however soon its client hangs up.
+fn even_if_dropped(
+    session: impl Future<Output = Session> + Send + 'static,
+) -> impl Future<Output = Session> {
+    let (hold, released) = oneshot::channel::<()>();
+    let task = tokio::spawn(released.then(|_| session));
+    async move {
+        drop(hold);
+        task.await.unwrap_or_else(|_| Session {
+            output: stream::empty().boxed(),
+            input: None,
+        })
+    }
 }
 
 /// Handles `POST /exec/{name}/resize`.

@@ -33,6 +33,7 @@ fn render(progress: LoadProgress) -> Line {
 /// from a failed request.
 pub async fn load(request: Request) -> Result<Answer> {
     let quiet = request.flag_unless_off("quiet");
+    let platform = request.json_platform("platform")?;
     let images = request.engine.images.clone();
     let loading = |lines: LineSender| async move {
         let report = |progress| {
@@ -40,7 +41,7 @@ pub async fn load(request: Request) -> Result<Answer> {
                 lines.send(render(progress));
             }
         };
-        let loaded = images.load_archive(request.body, &report).await;
+        let loaded = images.load_archive(request.body, platform, &report).await;
         // An error in the stream does not pass through `routes::dispatch`, which audits all other refusals.
         loaded.inspect_err(|error| {
             request
@@ -54,12 +55,13 @@ pub async fn load(request: Request) -> Result<Answer> {
 
 /// Handles `GET /images/{name}/get`, and `GET /images/get`, which takes several `names`.
 pub async fn save(request: Request) -> Result<Answer> {
+    let platform = request.json_platform("platform")?;
     let names = if request.name.is_empty() {
         request.params("names")
     } else {
         vec![request.name]
     };
-    let mut saving = request.engine.images.save(&names)?;
+    let mut saving = request.engine.images.save(&names, platform.as_ref())?;
     Ok(response::streamed(TAR, async move |sink| {
         while let Some(chunk) = saving.next().await? {
             sink.send(chunk).await;

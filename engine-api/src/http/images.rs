@@ -10,7 +10,9 @@ use serde::Serialize;
 use super::models::{graph_driver, int64, non_empty, string_map, strings};
 use super::request::Request;
 use super::response::{self, Answer};
+use super::version::ApiVersion;
 use super::{format, image_archives, pull};
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::images::{Description, Image, Removal, RemoveOptions, RunConfig};
 use crate::reference::{Reference, Version};
@@ -63,8 +65,40 @@ fn parent_id(image: &Image) -> String {
     image.parent().map(ToString::to_string).unwrap_or_default()
 }
 
-/// Renders one image for the list, and for `docker system df`.
-pub fn summary(description: &Description) -> ImageSummary {
+/// Which of the figures that depend on other objects a list of images has.
+#[derive(Clone, Copy)]
+pub struct Computed {
+    pub shared_size: bool,
+    pub containers: bool,
+}
+
+/// Renders images for the list, and for `docker system df`.
+pub fn summaries(
+    engine: &Engine,
+    descriptions: &[Description],
+    computed: Computed,
+) -> Vec<ImageSummary> {
+    let layer_uses = computed.shared_size.then(|| engine.images.layer_uses());
+    let users = computed.containers.then(|| engine.containers.image_users());
+    let render = |description: &Description| {
+        let image = &description.image;
+        let mut summary = summary(description);
+        if let Some(uses) = &layer_uses {
+            let shared = image
+                .diff_ids()
+                .iter()
+                .filter(|layer| uses.get(layer) > Some(&1));
+            summary.shared_size = int64(engine.images.size_of(shared));
+        }
+        if let Some(users) = &users {
+            summary.containers = int64(users.iter().filter(|user| user.image == image.id).count());
+        }
+        summary
+    };
+    descriptions.iter().map(render).collect()
+}
+
+fn summary(description: &Description) -> ImageSummary {
     let image = &description.image;
     ImageSummary {
         id: image.id.to_string(),
@@ -93,9 +127,23 @@ pub async fn list(request: Request) -> Result<Answer> {
             .push(pattern.to_owned());
     }
     let found = request.engine.images.list(&filters, request.flag("all"))?;
-    Ok(response::json(
-        &found.iter().map(summary).collect::<Vec<_>>(),
-    ))
+    let computed = Computed {
+        shared_size: request.flag("shared-size"),
+        containers: request.is_at_least(ApiVersion::new(1, 51)),
+    };
+    Ok(response::json(&summaries(
+        &request.engine,
+        &found,
+        computed,
+    )))
+}
+
+/// Fails if the query's parameter `key` names a platform, and the image `name` is for another.
+pub fn check_platform(request: &Request, name: &str, key: &str) -> Result<()> {
+    request
+        .engine
+        .images
+        .check_platform(name, request.json_platform(key)?.as_ref())
 }
 
 /// Handles `POST /images/create`, which is both `docker pull` and `docker import`.
@@ -108,6 +156,7 @@ pub async fn create(request: Request) -> Result<Answer> {
 
 /// Handles `GET /images/{name}/json`.
 pub async fn inspect(request: Request) -> Result<Answer> {
+    check_platform(&request, &request.name, "platform")?;
     let description = request.engine.images.describe(&request.name)?;
     let image = &description.image;
     let config = &image.config;
@@ -142,6 +191,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
 
 /// Handles `GET /images/{name}/history`.
 pub async fn history(request: Request) -> Result<Answer> {
+    check_platform(&request, &request.name, "platform")?;
     let entries = request.engine.images.history(&request.name)?;
     let items = entries.into_iter().map(|entry| HistoryItem {
         id: entry
@@ -190,6 +240,7 @@ fn render_removals(removals: Vec<Removal>) -> Vec<ImageDeleteResponseItem> {
 
 /// Handles `DELETE /images/{name}`.
 pub async fn remove(request: Request) -> Result<Answer> {
+    check_platform(&request, &request.name, "platforms")?;
     let options = RemoveOptions {
         force: request.flag("force"),
         prune_parents: !request.flag("noprune"),

@@ -11,6 +11,8 @@ use bollard_stubs::models::{
 use bulkhead_vmm::jail::has_landlock;
 use bulkhead_vmm::task::Phase;
 
+use tracing::level_filters::LevelFilter;
+
 use super::format;
 use super::models::{STORAGE_DRIVER, int64, strings};
 use super::request::Request;
@@ -22,7 +24,7 @@ use crate::images::Registries;
 
 /// The daemon's version. Clients compare it with Docker's releases, so it is the release whose API we speak, followed by
 /// our own version.
-const SERVER_VERSION: &str = concat!("26.1.0+bulkhead.", env!("CARGO_PKG_VERSION"));
+const SERVER_VERSION: &str = concat!("28.3.0+bulkhead.", env!("CARGO_PKG_VERSION"));
 const OS: &str = "linux";
 const ARCHITECTURE: &str = "amd64";
 /// The name that is shown where Docker shows `runc`.
@@ -95,6 +97,8 @@ fn driver_status(engine: &Engine) -> Vec<Vec<String>> {
         strings(&["Chosen because", &host.engine_reason]),
         strings(&["Landlock", landlock]),
         strings(&["Warm pool", &engine.sandboxes.describe_pool()]),
+        strings(&["Log level", &LevelFilter::current().to_string()]),
+        strings(&["Settings digest", &host.settings.digest]),
     ];
     for (key, value) in host.settings.limits() {
         rows.push(vec![key, value]);
@@ -122,7 +126,7 @@ fn registry_config(registries: &Registries) -> RegistryServiceConfig {
     };
     indexes.insert("docker.io".to_owned(), docker_hub);
     RegistryServiceConfig {
-        insecure_registry_cidrs: Some(strings(&["127.0.0.0/8"])),
+        insecure_registry_cidrs: Some(strings(&registries.insecure_subnets)),
         index_configs: Some(indexes),
         mirrors: Some(mirrors),
     }
@@ -151,7 +155,8 @@ fn constant_info() -> SystemInfo {
             local_node_state: Some(LocalNodeState::INACTIVE),
             ..Default::default()
         }),
-        security_options: Some(Vec::new()),
+        // Docker's other entries are for seccomp, AppArmor, SELinux and user namespaces, none of which a guest uses.
+        security_options: Some(strings(&["name=cgroupns"])),
         labels: Some(Vec::new()),
         memory_limit: Some(true),
         swap_limit: Some(true),
@@ -179,9 +184,9 @@ pub async fn info(Request { engine, .. }: Request) -> Result<Answer> {
     let count =
         |wanted: &[Phase]| int64(phases.iter().filter(|phase| wanted.contains(phase)).count());
     let warnings = engine
-        .host
         .warnings()
-        .iter()
+        .into_iter()
+        .chain(engine.store.damaged.messages())
         .map(|warning| format!("WARNING: {warning}"))
         .collect();
     Ok(response::json(&SystemInfo {

@@ -61,7 +61,7 @@ struct HostConfig<'a> {
     /// This is unsupported too, and always `null`.
     memory_swappiness: (),
     #[serde(flatten)]
-    options: &'a Options,
+    options: Options,
     #[serde(flatten)]
     resources: &'a Resources,
 }
@@ -161,6 +161,20 @@ fn unsupported_host_config() -> models::HostConfig {
     }
 }
 
+/// Returns the container's options, with its links on the default bridge in Docker's form, such as `/db:/web/database`.
+fn options(engine: &Engine, view: &View) -> Options {
+    let linked = engine.containers.linked_by(view);
+    let mut options = view.options.clone();
+    if !linked.is_empty() {
+        options.links = linked
+            .iter()
+            .map(|(target, name)| format!("{}:{name}", target.name))
+            .collect();
+        options.links.sort();
+    }
+    options
+}
+
 fn policy(policy: &Policy) -> PolicyDetails<'_> {
     PolicyDetails {
         profile: policy.profile,
@@ -248,7 +262,7 @@ pub async fn inspect(request: Request) -> Result<Answer> {
         host_config: HostConfig {
             unsupported: unsupported_host_config(),
             memory_swappiness: (),
-            options: &view.options,
+            options: options(engine, &view),
             resources: &view.resources,
         },
         network_settings: network_settings(&engine.networks, &view),

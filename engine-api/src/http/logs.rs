@@ -7,6 +7,9 @@ use super::response::{self, Answer};
 use crate::containers::LogRequest;
 use crate::error::{Error, Result};
 
+/// How many bytes of frames are sent together. Details can make a chunk of short lines thousands of times as large.
+const BATCH_SIZE: usize = 256 << 10;
+
 /// Handles `GET /containers/{name}/logs`.
 pub async fn logs(request: Request) -> Result<Answer> {
     let stdout = request.flag("stdout");
@@ -23,8 +26,12 @@ pub async fn logs(request: Request) -> Result<Answer> {
         stdout,
         stderr,
     };
-    // A line has no details, but the CLI expects the space after them.
-    let details = if request.flag("details") { " " } else { "" };
+    // The CLI expects the space even if there are no details.
+    let details = if request.flag("details") {
+        container.view().log_details()? + " "
+    } else {
+        String::new()
+    };
     let mut logs = container.logs(LogRequest {
         follow: request.flag("follow"),
         // Anything but a count, such as `all` or -1, means every line.
@@ -46,6 +53,9 @@ pub async fn logs(request: Request) -> Result<Answer> {
                 for line in chunk.lines() {
                     let parts = [stamp.as_bytes(), details.as_bytes(), line];
                     framing.append_frame(&mut wire, chunk.stream, &parts);
+                    if wire.len() >= BATCH_SIZE {
+                        sink.send(std::mem::take(&mut wire)).await;
+                    }
                 }
                 sink.send(wire).await;
             }

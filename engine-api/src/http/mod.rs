@@ -6,6 +6,7 @@
 
 mod archive;
 mod attach;
+mod body_budget;
 mod build;
 mod checkpoints;
 mod commit;

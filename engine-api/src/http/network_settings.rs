@@ -67,6 +67,7 @@ fn addresses(networks: &Networks, attachment: &Attachment) -> models::EndpointSe
         ip_address: Some(address.unwrap_or_default()),
         ip_prefix_len: Some(interface.map_or(0, |interface| interface.prefix.into())),
         mac_address: Some(mac.map(format::mac_address).unwrap_or_default()),
+        gw_priority: Some(attachment.gateway_priority),
         ipv6_gateway: Some(String::new()),
         global_ipv6_address: Some(String::new()),
         global_ipv6_prefix_len: Some(0),
@@ -81,7 +82,7 @@ fn endpoint(networks: &Networks, view: &View, attachment: &Attachment) -> Endpoi
             ipv4_address: Some(address.to_string()),
             ..Default::default()
         }),
-        links: non_empty(attachment.links.clone()),
+        links: non_empty(attachment.links.clone()).filter(|_| attachment.network != BRIDGE),
         aliases: non_empty(attachment.aliases.clone()),
         dns_names: non_empty(view.names_on(attachment)),
         driver_opts: non_empty_map(&attachment.options),

@@ -115,6 +115,12 @@ fn check_supported(wanted: &CreateOptions, body: &Value) -> Result<()> {
         return Err(unsupported("several subnets in IPAM", "a network has one"));
     }
     refuse_field(body, "EnableIPv6", "its networks are IPv4 only")?;
+    if member(body, "EnableIPv4") == Some(&Value::Bool(false)) {
+        return Err(unsupported(
+            "EnableIPv4=false",
+            "its networks are IPv4 only",
+        ));
+    }
     let needs_swarm = is_used(body, "Ingress")
         || is_used(body, "ConfigOnly")
         || member(body, "ConfigFrom").is_some_and(|from| is_used(from, "Network"))
@@ -211,6 +217,7 @@ fn render(network: &Network, members: &[Member]) -> NetworkDetails {
             containers: Some(containers.collect()),
             options: Some(string_map(&network.spec.options)),
             labels: Some(string_map(&network.spec.labels)),
+            enable_ipv4: Some(true),
             enable_ipv6: Some(false),
             ingress: Some(false),
             config_only: Some(false),

@@ -63,6 +63,7 @@ pub async fn push(request: Request) -> Result<Answer> {
     let push = PushRequest {
         repository,
         version: request.parsed("tag")?.or(version),
+        platform: request.json_platform("platform")?,
         credentials: credentials(&request),
     };
     let images = request.engine.images.clone();

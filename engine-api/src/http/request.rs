@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::runtime::Handle;
 
+use super::body_budget::{self, Reservation};
 use super::json_scanner::JsonScanner;
 use super::version::{self, ApiVersion};
 use crate::containers::{Caller, Container};
@@ -24,6 +25,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result, chain};
 use crate::filters::{Filters, parse_time};
 use crate::go_json;
+use crate::images::Platform;
 
 /// The most bytes of a body that are held in memory, which is also the limit on a JSON body.
 const MAX_JSON_SIZE: usize = 4 << 20;
@@ -55,6 +57,8 @@ pub struct Body {
     pub buffered: Bytes,
     /// The stream of the remaining bytes, or `None` if `buffered` is the whole body.
     pub rest: Option<Incoming>,
+    /// Counts the part that is held in memory, for as long as the request lasts.
+    reservation: Option<Reservation>,
 }
 
 fn unreadable(error: hyper::Error) -> Error {
@@ -80,14 +84,20 @@ impl Request {
         request: hyper::Request<Incoming>,
     ) -> Result<Self> {
         let (head, body) = request.into_parts();
-        let body = match body.size_hint().exact() {
-            Some(length) if length <= MAX_JSON_SIZE as u64 => Body {
+        let length = body
+            .size_hint()
+            .exact()
+            .and_then(|length| usize::try_from(length).ok());
+        let body = match length {
+            Some(length) if length <= MAX_JSON_SIZE => Body {
+                reservation: body_budget::reserve(length).await?,
                 buffered: body.collect().await.map_err(unreadable)?.to_bytes(),
                 rest: None,
             },
             _ => Body {
                 buffered: Bytes::new(),
                 rest: Some(body),
+                reservation: None,
             },
         };
         let query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
@@ -154,6 +164,25 @@ impl Request {
         self.param(key).map(str::parse).transpose()
     }
 
+    /// Whether the client asks for this version of the API or a later one. A path without a version means the newest.
+    pub fn is_at_least(&self, version: ApiVersion) -> bool {
+        self.version.is_none_or(|asked| asked >= version)
+    }
+
+    /// Parses a query parameter that holds a platform in JSON. Images here have one platform, so only one can be named.
+    pub fn json_platform(&self, key: &str) -> Result<Option<Platform>> {
+        let platform: Platform = match &self.params(key)[..] {
+            [] => return Ok(None),
+            [text] => go_json::from_slice(text.as_bytes())
+                .map_err(|error| Error::Invalid(format!("failed to parse platform: {error}")))?,
+            _ => return Err(Error::invalid("multiple platforms are not supported")),
+        };
+        if platform.os.is_empty() || platform.architecture.is_empty() {
+            return Err(Error::invalid("both OS and Architecture must be provided"));
+        }
+        Ok(Some(platform))
+    }
+
     /// Parses a query parameter as a time. Zero, the Unix epoch, counts as none.
     pub fn time(&self, key: &str) -> Result<Option<SystemTime>> {
         let Some(value) = self.param(key) else {
@@ -213,6 +242,9 @@ impl Request {
             let chunk = frame.map_err(unreadable)?.into_data().unwrap_or_default();
             is_complete = scanner.feed(&chunk)?;
             bytes.extend(chunk);
+            if bytes.len() > body_budget::UNCOUNTED && self.body.reservation.is_none() {
+                self.body.reservation = body_budget::reserve(MAX_JSON_SIZE).await?;
+            }
             if bytes.len() > MAX_JSON_SIZE {
                 return Err(Error::Invalid(format!(
                     "the request's body is over the limit of {MAX_JSON_SIZE} bytes"

@@ -49,6 +49,7 @@ const ROUTES: &[Route] = routes![
     GET "/system/df" => system::disk_usage, Unrestricted;
     GET "/metrics" => metrics::metrics, Unrestricted;
     GET "/events" => events::follow, Unrestricted;
+    GET "/plugins" => system::plugins, Unrestricted;
     GET "/images/json" => images::list, Unrestricted;
     POST "/images/create" => images::create, RegistryInQuery;
     POST "/images/load" => image_archives::load, Unrestricted;

@@ -1,15 +1,14 @@
-//! `/_ping`, and `GET /system/df`, which sums up the disk that every kind of object uses.
+//! `/_ping`, `/plugins`, and `GET /system/df`, which sums up the disk that every kind of object uses.
 
 use bollard_stubs::models::{BuildCache, ImageSummary};
 use hyper::StatusCode;
 use serde::Serialize;
 
 use super::container_list::{self, ContainerSummary};
-use super::models::int64;
+use super::images;
 use super::request::Request;
 use super::response::{self, Answer};
 use super::volumes::{self, VolumeDetails};
-use super::{images, inspect};
 use crate::containers::ListRequest;
 use crate::error::Result;
 use crate::filters::Filters;
@@ -35,31 +34,26 @@ pub async fn ping(_: Request) -> Result<Answer> {
         .with_header("swarm", "inactive"))
 }
 
+/// Handles `GET /plugins`. None can be installed.
+pub async fn plugins(_: Request) -> Result<Answer> {
+    Ok(response::json(&[(); 0]))
+}
+
 /// Handles `GET /system/df`.
 pub async fn disk_usage(Request { engine, .. }: Request) -> Result<Answer> {
     let layer_uses = engine.images.layer_uses();
-    let image_users = engine.containers.image_users();
-    let mut images = Vec::new();
-    for description in engine.images.list(&Filters::default(), false)? {
-        let image = &description.image;
-        let layers = image.config.rootfs.diff_ids.iter();
-        let shared_layers = layers.filter(|layer| layer_uses.get(layer) > Some(&1));
-        let users = image_users.iter().filter(|user| user.image == image.id);
-        images.push(ImageSummary {
-            shared_size: int64(engine.images.size_of(shared_layers)),
-            containers: int64(users.count()),
-            ..images::summary(&description)
-        });
-    }
-    let mut containers = Vec::new();
+    let all = engine.images.list(&Filters::default(), false)?;
+    let computed = images::Computed {
+        shared_size: true,
+        containers: true,
+    };
+    let images = images::summaries(&engine, &all, computed);
     let everything = ListRequest {
         all: true,
         ..ListRequest::default()
     };
-    for (container, view) in engine.containers.list(&everything)? {
-        let sizes = inspect::sizes(&engine, &container).await;
-        containers.push(container_list::summary(&engine, &view, Some(sizes)));
-    }
+    let containers =
+        container_list::summaries(&engine, engine.containers.list(&everything)?, true).await;
     Ok(response::json(&DiskUsage {
         layers_size: engine.images.size_of(layer_uses.keys()),
         images,

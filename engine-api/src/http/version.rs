@@ -1,9 +1,9 @@
-//! The versions of the Engine API that are served, and the `/v1.45` prefix by which a request's path asks for one.
+//! The versions of the Engine API that are served, and the `/v1.51` prefix by which a request's path asks for one.
 
 use crate::error::{Error, Result};
 
 /// The newest version that is served.
-pub const API_VERSION: &str = "1.45";
+pub const API_VERSION: &str = "1.51";
 /// The oldest version that is served.
 pub const MIN_API_VERSION: &str = "1.24";
 

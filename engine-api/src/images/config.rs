@@ -7,6 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Platform;
 use crate::digest::Digest;
+use crate::error::Error;
 use crate::filters::Labels;
 
 /// The JSON value `{}`. Go writes a set as a map whose values are all this.
@@ -80,6 +81,29 @@ pub struct Healthcheck {
     pub start_interval: i64,
     #[serde(skip_serializing_if = "is_zero")]
     pub retries: i64,
+}
+
+impl Healthcheck {
+    /// Refuses the times and counts that Docker refuses.
+    pub fn check(&self) -> crate::error::Result<()> {
+        const MIN_NANOSECONDS: i64 = 1_000_000;
+        for (name, nanoseconds) in [
+            ("Interval", self.interval),
+            ("Timeout", self.timeout),
+            ("StartPeriod", self.start_period),
+            ("StartInterval", self.start_interval),
+        ] {
+            if nanoseconds != 0 && nanoseconds < MIN_NANOSECONDS {
+                return Err(Error::Invalid(format!(
+                    "{name} in Healthcheck cannot be less than 1ms"
+                )));
+            }
+        }
+        if self.retries < 0 {
+            return Err(Error::invalid("Retries in Healthcheck cannot be negative"));
+        }
+        Ok(())
+    }
 }
 
 fn is_zero(number: &i64) -> bool {

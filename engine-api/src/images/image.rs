@@ -22,6 +22,19 @@ pub struct Image {
 }
 
 impl Image {
+    /// Fails unless the image, which was asked for as `name`, is for the platform `wanted`.
+    pub fn check_platform(&self, name: &str, wanted: &super::Platform) -> Result<()> {
+        let actual = self.config.platform();
+        if wanted.distance(&actual).is_some() {
+            return Ok(());
+        }
+        // "Not found" makes the client pull the right one.
+        Err(crate::error::Error::NotFound(format!(
+            "image with reference {name} was found but does not match the specified platform: \
+             wanted {wanted}, actual: {actual}"
+        )))
+    }
+
     pub(super) fn from_record(record: ImageRecord) -> Result<Arc<Self>> {
         let config = go_json::from_slice(record.config.as_bytes())
             .context("read the image's configuration")?;

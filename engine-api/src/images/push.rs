@@ -25,6 +25,8 @@ pub struct PushRequest {
     pub repository: Repository,
     /// With `None`, every tag is pushed.
     pub version: Option<Version>,
+    /// The platform that each image must be for.
+    pub platform: Option<super::Platform>,
     pub credentials: Credentials,
 }
 
@@ -118,6 +120,9 @@ impl Images {
         let mut images = Vec::new();
         for tag in tags {
             let (image, _lease) = self.find_and_lease(&tag.to_string())?;
+            if let Some(wanted) = &request.platform {
+                image.check_platform(&tag.familiar(), wanted)?;
+            }
             images.push(TaggedImage { tag, image, _lease });
         }
         Ok(images)

@@ -152,6 +152,11 @@ impl MountRequest {
                 "bind" => (spec.bind()?, ""),
                 "volume" => (spec.volume()?, "z"),
                 "tmpfs" => (spec.tmpfs()?, ""),
+                "image" => {
+                    return Err(Error::invalid(
+                        "Bulkhead does not support mounts of type image: copy the files with COPY --from, or into a volume",
+                    ));
+                }
                 _ => {
                     return Err(Error::invalid(
                         "mount type unknown: Bulkhead has bind, volume and tmpfs",

@@ -271,5 +271,5 @@ fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Repl
     let _ = rustix::io::dup(rustix::stdio::stderr())
         .map(|stderr| fs::File::from(stderr).write_all(message.as_bytes()));
     // SAFETY: ends the child without running the parent's exit handlers.
-    unsafe { libc::_exit(255) }
+    unsafe { libc::_exit(1) }
 }

@@ -4,7 +4,8 @@
 use std::collections::BTreeMap;
 
 use super::mirror::{Convert, mirror};
-use crate::containers::options::{LogConfig, Options, Restart, Ulimit};
+use crate::containers::log_config::LogConfig;
+use crate::containers::options::{Options, Restart, Ulimit};
 use crate::containers::resources::Resources;
 use crate::images::{EmptyObject, Healthcheck, RunConfig};
 use crate::mounts::spec::{BindOptions, DriverConfig, MountSpec, TmpfsOptions, VolumeOptions};

@@ -44,9 +44,10 @@ pub fn blob_path(digest: &Digest) -> String {
 }
 
 /// Encodes the tar header of a regular file.
-pub fn header(path: &str, size: u64) -> Result<Vec<u8>> {
+pub fn header(path: &str, size: u64, modified: i64) -> Result<Vec<u8>> {
     Entry {
         size,
+        modified,
         ..Entry::new(EntryType::Regular, path, 0o644)
     }
     .header()
@@ -55,8 +56,13 @@ pub fn header(path: &str, size: u64) -> Result<Vec<u8>> {
 
 /// Encodes a whole member of a tar: its header, content and padding.
 pub fn member(path: &str, content: &[u8]) -> Result<Vec<u8>> {
+    dated_member(path, content, 0)
+}
+
+/// Does as [`member`], for a file that was modified at this time in seconds since the epoch.
+pub fn dated_member(path: &str, content: &[u8], modified: i64) -> Result<Vec<u8>> {
     let size = content.len() as u64;
-    Ok([&header(path, size)?, content, padding(size)].concat())
+    Ok([&header(path, size, modified)?, content, padding(size)].concat())
 }
 
 /// Encodes the two members that make a directory of blobs into a layout: `oci-layout` and `index.json`.
@@ -108,8 +114,8 @@ fn name_of(entry: &Descriptor) -> Result<Option<Reference>> {
     }
 }
 
-/// Ranks an entry for this host, lower being better. Attestations and other systems' images get `None`.
-fn rank(entry: &Descriptor) -> Option<u8> {
+/// Ranks an entry for the platform `wanted`, lower being better. Attestations and other systems' images get `None`.
+fn rank(entry: &Descriptor, wanted: &Platform) -> Option<u8> {
     let has_annotation = |key: &&str| entry.annotations.contains_key(*key);
     if ATTESTATION_ANNOTATIONS.iter().any(has_annotation) {
         return None;
@@ -117,11 +123,10 @@ fn rank(entry: &Descriptor) -> Option<u8> {
     let Some(platform) = &entry.platform else {
         return Some(RANK_NO_PLATFORM);
     };
-    let host = Platform::host();
-    if platform.os != host.os {
+    if platform.os != wanted.os {
         return None;
     }
-    Some(host.distance(platform).unwrap_or(RANK_OTHER_CPU))
+    Some(wanted.distance(platform).unwrap_or(RANK_OTHER_CPU))
 }
 
 fn parse(body: &[u8]) -> Result<ManifestOrIndex> {
@@ -129,17 +134,18 @@ fn parse(body: &[u8]) -> Result<ManifestOrIndex> {
         .map_err(|error| Error::Invalid(format!("invalid manifest or index: {error}")))
 }
 
-/// Finds the manifest under `root` that suits this host best, of those for which `read` returns a body.
+/// Finds the manifest under `root` that suits `wanted` best, of those for which `read` returns a body.
 ///
 /// Some may be absent, because a store keeps the whole index of an image but only the platforms that it pulled.
 pub fn find_image(
     root: &Descriptor,
+    wanted: &Platform,
     mut read: impl FnMut(&Digest) -> Result<Option<Vec<u8>>>,
 ) -> Result<Option<Manifest>> {
     let mut pending = vec![root.clone()];
     let mut seen = HashSet::new();
     while let Some(entry) = pending.pop() {
-        if rank(&entry).is_some()
+        if rank(&entry, wanted).is_some()
             && seen.insert(entry.digest.clone())
             && let Some(body) = read(&entry.digest)?
         {
@@ -147,7 +153,7 @@ pub fn find_image(
             let Some(mut entries) = document.manifests.take() else {
                 return document.into_manifest().map(Some);
             };
-            entries.sort_by_key(rank);
+            entries.sort_by_key(|entry| rank(entry, wanted));
             pending.extend(entries.into_iter().rev());
         }
     }
@@ -157,9 +163,11 @@ pub fn find_image(
 /// Lists the images of `index.json`, each with its name. Entries that differ only in their platform are one image.
 pub(super) fn images(
     index: &[u8],
+    wanted: &Platform,
     read: impl Fn(&Digest) -> Result<Option<Vec<u8>>>,
 ) -> Result<Vec<(Option<Reference>, Manifest)>> {
     let mut entries = parse(index)?.manifests.unwrap_or_default();
+    let rank = |entry: &Descriptor| rank(entry, wanted);
     entries.retain(|entry| rank(entry).is_some());
     entries.sort_by_key(rank);
     let mut found = Vec::new();
@@ -169,7 +177,7 @@ pub(super) fn images(
         let name = name_of(entry)?;
         let best = best_ranks.entry(name.clone()).or_insert(None);
         let is_outranked = entry.platform.is_some() && best.is_some() && *best < rank(entry);
-        if !is_outranked && let Some(manifest) = find_image(entry, &read)? {
+        if !is_outranked && let Some(manifest) = find_image(entry, wanted, &read)? {
             *best = best.or(rank(entry));
             found.push((name, manifest));
         }
@@ -214,7 +222,9 @@ mod tests {
 
         fn load(&self, entries: &[Descriptor]) -> Result<Vec<(Option<String>, u64)>> {
             let index = json!({"manifests": entries}).to_string();
-            let found = images(index.as_bytes(), |digest| Ok(self.0.get(digest).cloned()))?;
+            let found = images(index.as_bytes(), &Platform::host(), |digest| {
+                Ok(self.0.get(digest).cloned())
+            })?;
             Ok(found
                 .into_iter()
                 .map(|(name, image)| (name.map(|name| name.familiar()), image.config.size))

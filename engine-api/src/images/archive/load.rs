@@ -11,7 +11,7 @@ use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::go_json;
 use crate::images::catalog_writer::Edit;
-use crate::images::{Image, Images};
+use crate::images::{Image, Images, Platform};
 use crate::reference::Reference;
 
 /// What a load reports.
@@ -78,9 +78,13 @@ fn read_docker_index(members: &Members, index: &[u8]) -> Result<Vec<ArchivedImag
     Ok(images)
 }
 
-fn read_oci_index(members: &Members, index: &[u8]) -> Result<Vec<ArchivedImage>> {
+fn read_oci_index(
+    members: &Members,
+    index: &[u8],
+    wanted: &Platform,
+) -> Result<Vec<ArchivedImage>> {
     let mut images = Vec::new();
-    for (name, manifest) in layout::images(index, |digest| members.document(digest))? {
+    for (name, manifest) in layout::images(index, wanted, |digest| members.document(digest))? {
         let config = members.document(&manifest.config.digest)?;
         let layers = manifest.layers.into_iter();
         images.push(ArchivedImage {
@@ -93,20 +97,27 @@ fn read_oci_index(members: &Members, index: &[u8]) -> Result<Vec<ArchivedImage>>
     Ok(images)
 }
 
-/// Lists an archive's images, from Docker's index if it has both kinds. It blocks.
-fn read_index(members: &Members) -> Result<Vec<ArchivedImage>> {
-    let images = if let Some(index) = members.document_at(DOCKER_INDEX)? {
+/// Lists an archive's images, from Docker's index if it has both kinds. With a `platform`, those for others are
+/// left out. It blocks.
+fn read_index(members: &Members, platform: Option<&Platform>) -> Result<Vec<ArchivedImage>> {
+    let mut images = if let Some(index) = members.document_at(DOCKER_INDEX)? {
         read_docker_index(members, &index)?
     } else if let Some(index) = members.document_at(layout::INDEX)? {
-        read_oci_index(members, &index)?
+        read_oci_index(members, &index, platform.unwrap_or(&Platform::host()))?
     } else {
         return Err(Error::Invalid(format!(
             "the archive has neither {DOCKER_INDEX} nor {}; for a tar of files, use docker import",
             layout::INDEX
         )));
     };
+    images.retain(|archived| {
+        platform.is_none_or(|wanted| wanted.distance(&archived.image.config.platform()).is_some())
+    });
     if images.is_empty() {
-        return Err(Error::invalid("the archive lists no image for Linux"));
+        let wanted = platform.map_or("Linux".to_owned(), Platform::to_string);
+        return Err(Error::Invalid(format!(
+            "the archive lists no image for {wanted}"
+        )));
     }
     Ok(images)
 }
@@ -118,12 +129,13 @@ impl Images {
     pub async fn load_archive(
         &self,
         source: impl Read + Send + 'static,
+        platform: Option<Platform>,
         report: Report<'_>,
     ) -> Result<()> {
         let store = self.store.clone();
         let spool = move || {
             let members = Members::spool(source, &store.partial()?)?;
-            let images = read_index(&members)?;
+            let images = read_index(&members, platform.as_ref())?;
             Result::Ok((members, images))
         };
         let (mut members, images) = spawn_blocking(spool).await.context("read the archive")??;

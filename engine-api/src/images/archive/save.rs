@@ -11,7 +11,7 @@ use crate::digest::{Digest, Id};
 use crate::error::{Context, Error, Result};
 use crate::images::catalog::{Catalog, Found};
 use crate::images::layer_reader::LayerReader;
-use crate::images::{Image, Images, LayerLease, media_types, to_sorted_json};
+use crate::images::{Image, Images, LayerLease, Platform, media_types, to_sorted_json};
 use crate::lock;
 use crate::reference::{self, Reference};
 
@@ -86,6 +86,14 @@ fn select(catalog: &mut Catalog, names: &[String]) -> Result<Selection> {
     Ok(selection)
 }
 
+/// The time of an image's configuration and layers in the archive. As on Docker, the other members have zero.
+fn created(image: &Image) -> i64 {
+    let since_epoch = image
+        .created()
+        .and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+    since_epoch.unwrap_or_default().as_secs().cast_signed()
+}
+
 fn docker_index(selection: &Selection) -> Vec<DockerIndexEntry> {
     let entry_for = |SelectedImage { image, tags, .. }: &SelectedImage| DockerIndexEntry {
         config: blob_path(&image.id),
@@ -117,11 +125,24 @@ impl Images {
     /// Starts an archive of the named images.
     ///
     /// A repository's name stands for all its tags. An image that is asked for by id or digest is saved unnamed.
-    pub fn save(self: &Arc<Self>, names: &[String]) -> Result<ArchiveStream> {
+    pub fn save(
+        self: &Arc<Self>,
+        names: &[String],
+        platform: Option<&Platform>,
+    ) -> Result<ArchiveStream> {
         if names.is_empty() {
             return Err(Error::invalid("no image was named"));
         }
         let selection = select(&mut lock(&self.catalog), names)?;
+        if let Some(wanted) = platform
+            && selection
+                .values()
+                .any(|selected| wanted.distance(&selected.image.config.platform()).is_none())
+        {
+            return Err(Error::NotFound(format!(
+                "no suitable export target found for platform {wanted}"
+            )));
+        }
         Ok(ArchiveStream {
             images: self.clone(),
             documents: Some(self.encode_documents(&selection)?),
@@ -147,9 +168,10 @@ impl Images {
         for SelectedImage { image, tags, .. } in selection.values() {
             let manifest = self.oci_manifest(image).encode(media_types::OCI_MANIFEST)?;
             let target = Descriptor::of(media_types::OCI_MANIFEST, &manifest);
-            archive.extend(member(
+            archive.extend(layout::dated_member(
                 &blob_path(&image.id),
                 image.raw_config().as_bytes(),
+                created(image),
             )?);
             archive.extend(member(&blob_path(&target.digest), &manifest)?);
             oci_entries.extend(layout::entries(&target, tags));
@@ -193,7 +215,14 @@ impl ArchiveStream {
             let size = self.images.size_of([&diff_id]);
             let tar = self.images.layers.open(&diff_id)?;
             self.current_layer = Some(CurrentLayer { tar, size });
-            return layout::header(&blob_path(&diff_id), size).map(Some);
+            let mut images = self.selection.values().map(|selected| &selected.image);
+            let owner = images.find(|image| image.diff_ids().contains(&diff_id));
+            return layout::header(
+                &blob_path(&diff_id),
+                size,
+                owner.map_or(0, |image| created(image)),
+            )
+            .map(Some);
         }
         if self.has_ended {
             return Ok(None);
