@@ -179,3 +179,21 @@ def test_build_has_an_event_for_its_image(docker, api):
     filters = ("--filter=type=image", "--filter=event=create")
     events = docker("events", "--since=1", f"--until={now}", "--format=json", *filters)
     assert built.id in [json.loads(line)["Actor"]["ID"] for line in events.splitlines()]
+
+
+def test_disk_usage_can_be_asked_for_one_type(api):
+    usage = api.get("/system/df", type="image").json
+    assert (bool(usage["Images"]), usage["Containers"], usage["Volumes"]) == (True, None, None)
+    assert api.get("/system/df", type="nope").status == 400
+
+
+def test_paused_container_is_named_as_the_client_named_it(docker, api):
+    container = docker.idle("--pids-limit=-1")
+    assert container.inspect()["HostConfig"]["PidsLimit"] is None
+    docker("pause", container.id)
+    short = container.id[:9]
+    for reply in (
+        api.post(f"/containers/{short}/exec", {"Cmd": ["true"]}),
+        api.post(f"/containers/{short}/attach", stream=1, stdout=1),
+    ):
+        assert (reply.status, f" {short} is paused".encode() in reply.body) == (409, True)

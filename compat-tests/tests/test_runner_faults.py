@@ -1,7 +1,8 @@
-"""Runners that run short or hang, and commands that could take a VM from one another."""
+"""Processes that run short or hang, and commands that could take a VM from one another."""
 
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -17,27 +18,34 @@ pytestmark = pytest.mark.ours
 
 
 @contextmanager
-def without_descriptors(pid):
-    """Lowers a process's soft limit to its lowest free descriptor, so that it can open no other."""
+def exhausted(pid, limit):
+    """Lowers a process's soft `limit`, nofile or nproc, so that it gets no further one of those."""
 
     def prlimit(*arguments):
         command = ["prlimit", f"--pid={pid}", *arguments]
         return subprocess.check_output(command, text=True, **settings.as_user()).strip()
 
-    before = prlimit("--nofile", "--output=SOFT", "--noheadings")
+    before = prlimit(f"--{limit}", "--output=SOFT", "--noheadings")
     used = {int(name) for name in os.listdir(f"/proc/{pid}/fd")}
-    prlimit(f"--nofile={min(set(range(max(used) + 2)) - used)}:")
+    lowest_free = min(set(range(max(used) + 2)) - used)
+    prlimit(f"--{limit}={lowest_free if limit == 'nofile' else 1}:")
     try:
         yield
     finally:
-        prlimit(f"--nofile={before}:")
+        prlimit(f"--{limit}={before}:")
 
 
-def test_runner_without_descriptors_goes_on_and_its_link_is_made_later(new_daemon, probe_image):
+# Root has no limit on threads.
+LIMITS = ["nofile", *(["nproc"] if settings.UNPRIVILEGED or os.geteuid() else [])]
+CAUSES = {"nofile": "Too many open files", "nproc": "cannot take a request now"}
+
+
+@pytest.mark.parametrize("limit", LIMITS)
+def test_exhausted_runner_goes_on_and_its_link_is_made_later(new_daemon, probe_image, limit):
     daemon = new_daemon()
     short = network.serve(daemon.docker, probe_image)
-    with without_descriptors(short.state["Pid"]):
-        assert "Too many open files" in daemon.docker.attempt("pause", short.id).err
+    with exhausted(short.state["Pid"], limit):
+        assert CAUSES[limit] in daemon.docker.attempt("pause", short.id).err
         peer = network.serve(daemon.docker, probe_image)
     until(lambda: network.reaches(peer, network.address_of(short)), "the link to be made")
     assert short.sh("echo alive") == "alive"
@@ -94,3 +102,21 @@ def test_start_after_an_update_gets_a_vm_of_the_new_size(docker):
 def test_hundreds_of_waiters_for_a_lock_leave_the_mount_usable(docker, files_image):
     container = docker.idle("-v/v", image=files_image)
     assert container.sh("fileprobe crowd /v/lock 300 /v/other") == "usable"
+
+
+def test_large_bodies_wait_for_room_and_small_ones_do_not(new_daemon):
+    api = new_daemon().docker.api
+    head = (
+        b"POST /auth HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 4194304\r\n\r\n"
+    )
+    with ExitStack() as stack:
+        *holders, waiter = (stack.enter_context(api.connect()) for _ in range(33))
+        # The daemon asks for a body once it has room for it.
+        for holder in holders:
+            holder.sendall(head)
+            assert b"100 Continue" in holder.recv(99)
+        waiter.sendall(head)
+        assert api.post("/volumes/create", {}).status == 201
+        assert select.select([waiter], [], [], 0.2)[0] == []
+        holders[0].close()
+        assert b"100 Continue" in waiter.recv(99)

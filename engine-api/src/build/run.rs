@@ -149,7 +149,7 @@ impl Build {
         }
         // The changes are asked for before the start, so that the VM which runs the step stays to send them.
         let changes = container.reserve_changes().await?;
-        let mut output = container.attach()?;
+        let mut output = container.attach(container.id.as_str())?;
         let exit = container.wait(WaitCondition::NextExit);
         container.start().await?;
         while let Some((stream, bytes)) = output.next().await {

@@ -116,18 +116,19 @@ impl Console {
 }
 
 impl Container {
-    /// The output from now until the end of this run, or of the next if none is under way.
-    pub fn attach(&self) -> Result<Output> {
+    /// The output from now until the end of this run, or of the next if none is under way. `name` is what the caller
+    /// calls the container.
+    pub fn attach(&self, name: &str) -> Result<Output> {
         match self.view().status.phase {
             Phase::Paused => {
                 return Err(Error::Conflict(format!(
-                    "container {} is paused, unpause the container before attach",
-                    self.id
+                    "container {name} is paused, unpause the container before attach"
                 )));
             }
             Phase::Restarting => {
-                // This gives Docker's error for a container that is restarting.
-                self.runner()?;
+                return Err(Error::Conflict(format!(
+                    "container {name} is restarting, wait until the container is running"
+                )));
             }
             _ => {}
         }

@@ -92,7 +92,11 @@ impl RecordFactory {
             image: image.id.clone(),
             layers: layers.to_vec(),
             options: request.options.with_defaults(),
-            resources: request.resources,
+            resources: Resources {
+                // Docker shows every way of saying "no limit" as `null`.
+                pids_limit: request.resources.pids_limit.filter(|limit| *limit > 0),
+                ..request.resources
+            },
             attachments: request.attachments,
             mounts: Vec::new(),
             policy,

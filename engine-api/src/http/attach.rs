@@ -36,7 +36,7 @@ pub async fn attach(request: Request) -> Result<Answer> {
     // The client is attached before it is answered, so that a start which follows the answer loses no output.
     let live = request
         .flag("stream")
-        .then(|| container.attach())
+        .then(|| container.attach(&request.name))
         .transpose()?;
     let takes_input = live.is_some() && request.flag("stdin") && view.config.open_stdin;
     let input = takes_input.then(|| {

@@ -10,19 +10,22 @@ use super::request::Request;
 use super::response::{self, Answer};
 use super::volumes::{self, VolumeDetails};
 use crate::containers::ListRequest;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::filters::Filters;
 
-/// The answer of `GET /system/df`.
-#[derive(Serialize)]
+/// The values of the parameter `type` of `GET /system/df`.
+const OBJECT_TYPES: [&str; 4] = ["image", "container", "volume", "build-cache"];
+
+/// The answer of `GET /system/df`. A list is `null` if the request asks only for other types.
+#[derive(Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct DiskUsage {
     layers_size: u64,
-    images: Vec<ImageSummary>,
-    containers: Vec<ContainerSummary>,
-    volumes: Vec<VolumeDetails>,
+    images: Option<Vec<ImageSummary>>,
+    containers: Option<Vec<ContainerSummary>>,
+    volumes: Option<Vec<VolumeDetails>>,
     /// This lists BuildKit's cache on Docker, and is always empty here.
-    build_cache: Vec<BuildCache>,
+    build_cache: Option<Vec<BuildCache>>,
 }
 
 /// Handles `/_ping`. Its headers tell the CLI to use the classic builder, and that there is no swarm.
@@ -40,25 +43,36 @@ pub async fn plugins(_: Request) -> Result<Answer> {
 }
 
 /// Handles `GET /system/df`.
-pub async fn disk_usage(Request { engine, .. }: Request) -> Result<Answer> {
-    let layer_uses = engine.images.layer_uses();
-    let all = engine.images.list(&Filters::default(), false)?;
-    let computed = images::Computed {
-        shared_size: true,
-        containers: true,
-    };
-    let images = images::summaries(&engine, &all, computed);
-    let everything = ListRequest {
-        all: true,
-        ..ListRequest::default()
-    };
-    let containers =
-        container_list::summaries(&engine, engine.containers.list(&everything)?, true).await;
-    Ok(response::json(&DiskUsage {
-        layers_size: engine.images.size_of(layer_uses.keys()),
-        images,
-        containers,
-        volumes: volumes::disk_usage(&engine.volumes)?,
-        build_cache: Vec::new(),
-    }))
+pub async fn disk_usage(request: Request) -> Result<Answer> {
+    let kinds = request.params("type");
+    if let Some(kind) = kinds
+        .iter()
+        .find(|kind| !OBJECT_TYPES.contains(&kind.as_str()))
+    {
+        return Err(Error::Invalid(format!("unknown object type: {kind}")));
+    }
+    let wants = |kind: &str| kinds.is_empty() || kinds.iter().any(|wanted| wanted == kind);
+    let engine = &request.engine;
+    let mut usage = DiskUsage::default();
+    if wants("image") {
+        let all = engine.images.list(&Filters::default(), false)?;
+        let computed = images::Computed {
+            shared_size: true,
+            containers: true,
+        };
+        usage.images = Some(images::summaries(engine, &all, computed));
+        usage.layers_size = engine.images.size_of(engine.images.layer_uses().keys());
+    }
+    if wants("container") {
+        let all = engine.containers.list(&ListRequest {
+            all: true,
+            ..ListRequest::default()
+        })?;
+        usage.containers = Some(container_list::summaries(engine, all, true).await);
+    }
+    usage.volumes = wants("volume")
+        .then(|| volumes::disk_usage(&engine.volumes))
+        .transpose()?;
+    usage.build_cache = wants("build-cache").then(Vec::new);
+    Ok(response::json(&usage))
 }

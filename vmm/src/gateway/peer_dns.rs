@@ -52,7 +52,7 @@ impl PendingQueries {
             .retain(|_, (_, since)| since.elapsed() < RESOLVER_TIMEOUT);
         self.sent += 1;
         let port = SOURCE_PORTS
-            .into_iter()
+            .clone()
             .nth(self.sent % SOURCE_PORTS.len())?;
         let key = FlowKey {
             protocol: Protocol::Udp,
