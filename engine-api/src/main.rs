@@ -34,7 +34,7 @@ mod xdg;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bulkhead_vmm::{files, runner, tmpfs};
+use bulkhead_vmm::{files, heap, runner, tmpfs};
 
 static OCI_INIT: &[u8] = include_bytes!(env!("OCI_INIT"));
 
@@ -48,6 +48,8 @@ fn main() -> ExitCode {
             _ => {}
         }
     }
+    // The spare room holds the buffers of a transfer, which would otherwise be mapped anew all the time.
+    heap::limit(2, 4 << 20);
     cli::run().unwrap_or_else(|error| {
         eprintln!("bulkhead: {error:#}");
         ExitCode::FAILURE

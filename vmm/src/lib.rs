@@ -13,6 +13,7 @@ pub mod egress;
 pub mod files;
 mod frames;
 mod gateway;
+pub mod heap;
 pub mod jail;
 mod kvm;
 pub mod logging;

@@ -36,6 +36,7 @@ fn subscriber(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use clap::ValueEnum;
 
     #[test]
     fn debug_shows_our_crates_and_no_library() {

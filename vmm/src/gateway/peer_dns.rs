@@ -51,9 +51,7 @@ impl PendingQueries {
         self.by_flow
             .retain(|_, (_, since)| since.elapsed() < RESOLVER_TIMEOUT);
         self.sent += 1;
-        let port = SOURCE_PORTS
-            .clone()
-            .nth(self.sent % SOURCE_PORTS.len())?;
+        let port = SOURCE_PORTS.clone().nth(self.sent % SOURCE_PORTS.len())?;
         let key = FlowKey {
             protocol: Protocol::Udp,
             guest: SocketAddrV4::new(guest, port),

@@ -72,13 +72,8 @@ fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
     // Neither the daemon's terminal nor a signal to its process group should reach the runner.
     rustix::process::setsid().context("start a session")?;
     rustix::thread::set_name(c"bulkhead-runner")?;
-    // An arena for each thread would cost more than a runner's whole heap. With a fixed threshold, a connection's
-    // buffers take memory only where they are touched, and give it back when freed.
-    // SAFETY: there is no other thread to be allocating.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
-    }
+    // An arena for each thread would cost more than a runner's whole heap.
+    crate::heap::limit(1, 128 << 10);
     tracing::info!(
         protocol_version = PROTOCOL_VERSION,
         cpus = config.cpus,
