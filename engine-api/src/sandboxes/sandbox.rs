@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_protocol::{PathStatus, Request};
 use bulkhead_vmm::client::{Runner, Watch};
 use bulkhead_vmm::machine::MachineConfig;
 use tokio::sync::watch;
@@ -98,6 +99,12 @@ impl Sandbox {
     /// Waits until the runner has added to its journal, and returns false if it has ended instead. Safe to cancel.
     pub async fn wait_for_journal(&mut self) -> bool {
         self.watch.changed().await
+    }
+
+    /// Whether the guest still answers. A copy that fills the host's disk ends the VM, and leaves its runner.
+    pub async fn is_responsive(&self) -> bool {
+        let request = Request::StatPath("/".to_owned());
+        self.runner.call_init::<PathStatus>(&request).await.is_ok()
     }
 
     /// Whether the VM has the memory and the CPUs of `needed`.

@@ -162,10 +162,13 @@ impl Lifecycle {
     /// Returns a sandbox with no task, for a container that has no run.
     async fn take_or_boot_standby(&mut self) -> Result<Sandbox> {
         self.fill_volumes().await?;
-        match self.state.take_standby() {
-            Some(sandbox) => Ok(sandbox),
-            None => self.boot(&self.record, None).await,
+        if let Some(sandbox) = self.state.take_standby() {
+            if sandbox.is_responsive().await {
+                return Ok(sandbox);
+            }
+            sandbox.runner.discard().await;
         }
+        self.boot(&self.record, None).await
     }
 
     pub(super) async fn boot(
