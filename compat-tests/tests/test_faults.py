@@ -142,7 +142,9 @@ def descriptors(daemon):
 
 def test_clients_that_never_read_fill_no_memory_and_hold_up_no_stop(own):
     docker, api = own.docker, own.docker.api
-    until(lambda: not own.runners(), "the builder to end")
+    # The first container makes a template, for which the daemon keeps a descriptor.
+    docker("run", "--rm", "busybox", "true")
+    until(lambda: not own.runners(), "the builder and that container to end")
     before = descriptors(own)
     flood = ("cat", "/dev/zero")
     container = docker.create("--init", "busybox", *flood)

@@ -110,6 +110,8 @@ def test_name_server_may_be_a_neighbour(docker, new_network, watchers_image):
     assert network.resolve(asker, "ns") == {address}
 
 
+# Docker does this with iptables, which the suite's dockerd does not use.
+@pytest.mark.ours
 def test_udp_reply_comes_from_the_address_that_was_asked(docker, probe_image):
     server = network.serve(docker, probe_image, f"-p{PORT}/udp")
     port = network.published(server, f"{PORT}/udp")

@@ -42,7 +42,11 @@ def test_runner_and_file_server_share_a_log_without_secrets(docker, daemon, scra
 
 
 def test_runner_logs_at_the_daemons_level(verbose):
-    assert "DEBUG runner::guest: the guest has booted" in runner_log(verbose, verbose.docker.idle())
+    container = verbose.docker.idle()
+    verbose.stop()
+    verbose.start()
+    wanted = "DEBUG runner::handshake: the daemon's abilities"
+    until(lambda: wanted in runner_log(verbose, container), "the adoption to be logged")
 
 
 def test_lines_of_init_are_logged_without_control_characters_and_rate_limited(docker, daemon):

@@ -4,6 +4,8 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -58,9 +60,18 @@ def test_build_that_dies_fails_the_pull_and_can_be_repeated(own, hub):
     crowded = images.layer(*(images.file(f"many/{number}") for number in range(5000)))
     before, name = own.files("roots"), hub(images.busybox(crowded))
     until(lambda: not own.runners(), "the earlier builder to end")
+
+    def builder_with_a_layer():
+        # One that is killed before it has a layer is replaced, and the pull goes on.
+        with suppress(OSError):
+            for pid in own.runners():
+                opened = map(os.readlink, Path(f"/proc/{pid}/fd").iterdir())
+                if any(path.startswith(f"{own.data}/roots/") for path in opened):
+                    return pid
+
     with ThreadPoolExecutor() as pool:
         pulling = pool.submit(own.docker.attempt, "pull", name)
-        os.kill(until(own.runners, "a builder")[0], signal.SIGKILL)
+        os.kill(until(builder_with_a_layer, "a builder"), signal.SIGKILL)
         assert pulling.result().code == 1
     assert (own.files("roots"), own.docker("images", "-q", name)) == (before, "")
     until(lambda: not own.files("partial"), "the partial files to go")
