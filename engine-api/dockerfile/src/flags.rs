@@ -3,16 +3,8 @@
 use crate::words::split;
 use crate::{Error, Result};
 
-/// Flags that Docker takes only with BuildKit, and that we do not take. The error for one of these says so.
-const BUILDKIT_ONLY: [&str; 7] = [
-    "mount",
-    "security",
-    "device",
-    "parents",
-    "exclude",
-    "keep-git-dir",
-    "unpack",
-];
+/// Flags that BuildKit takes, and we do not. The error for one of these says so.
+const UNSUPPORTED: [&str; 2] = ["security", "device"];
 
 /// The flags of one instruction that have not been used yet. The instruction's parser takes those that it knows, and
 /// any that remain are an error.
@@ -57,6 +49,24 @@ impl<'a> Flags<'a> {
         }
     }
 
+    /// Takes a flag that may be given several times, and returns its values.
+    pub fn take_all(&mut self, name: &str) -> Result<Vec<String>> {
+        let given = self.0.extract_if(.., |flag| flag.name == name);
+        let values: Option<_> = given.map(|flag| flag.value.map(str::to_owned)).collect();
+        values.ok_or_else(|| Error(format!("missing a value on flag: {name}")))
+    }
+
+    /// Takes a flag that is true or false, and true if it has no value. Returns `None` if it was not given.
+    pub fn take_boolean(&mut self, name: &str) -> Result<Option<bool>> {
+        let Some(flag) = self.remove(name)? else {
+            return Ok(None);
+        };
+        match flag.value.unwrap_or("true").to_lowercase().parse() {
+            Ok(value) => Ok(Some(value)),
+            Err(_) => Err(Error(format!("--{name} must be true or false"))),
+        }
+    }
+
     /// Accepts a flag that has no effect here, with or without a value.
     pub fn ignore(&mut self, name: &str) -> Result<()> {
         self.remove(name)?;
@@ -75,8 +85,8 @@ impl<'a> Flags<'a> {
     pub fn finish(self) -> Result<()> {
         match self.0.first() {
             None => Ok(()),
-            Some(Flag { name, .. }) if BUILDKIT_ONLY.contains(name) => Err(Error(format!(
-                "the --{name} option requires BuildKit, which Bulkhead does not have"
+            Some(Flag { name, .. }) if UNSUPPORTED.contains(name) => Err(Error(format!(
+                "Bulkhead does not support the --{name} option"
             ))),
             Some(Flag { name, .. }) => Err(Error(format!("unknown flag: {name}"))),
         }

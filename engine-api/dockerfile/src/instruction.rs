@@ -1,11 +1,12 @@
 //! Parses the text of one statement into an [`Instruction`].
 
+use crate::expand::Expander;
 use crate::flags::Flags;
 use crate::lines::Lines;
 use crate::words::split;
 use crate::{
     ArgDeclaration, Base, Command, ConfigChange, Copy, Error, Healthcheck, Heredoc, Instruction,
-    KeyValue, Result, Run,
+    KeyValue, Mount, Result, Run,
 };
 
 /// The shortest duration, other than zero, that Docker takes for a health check: one millisecond.
@@ -180,6 +181,11 @@ fn parse_run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
             )));
         }
     };
+    let mounts = flags.take_all("mount")?;
+    // A mount with a variable in it can be checked only when its step runs.
+    for word in mounts.iter().filter(|word| !word.contains('$')) {
+        Mount::parse(&Expander::new(lines.escape, &[]).word(word)?)?;
+    }
     let mut is_script = false;
     let command = match parse_json_list(text)? {
         Some(words) if words.is_empty() => {
@@ -200,6 +206,7 @@ fn parse_run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
         command,
         is_script,
         is_offline,
+        mounts,
     })
 }
 
@@ -254,9 +261,13 @@ fn parse_copy(keyword: &str, text: &str, flags: &mut Flags, lines: &mut Lines) -
     };
     if copy.is_add {
         copy.checksum = flags.take("checksum")?;
+        copy.keeps_git_directory = flags.take_boolean("keep-git-dir")?.unwrap_or(false);
+        copy.unpacks = flags.take_boolean("unpack")?;
     } else {
+        copy.keeps_parents = flags.take_boolean("parents")?.unwrap_or(false);
         copy.from = flags.take("from")?;
     }
+    copy.excludes = flags.take_all("exclude")?;
     copy.owner = flags.take("chown")?;
     copy.mode = flags.take("chmod")?;
     Ok(copy)

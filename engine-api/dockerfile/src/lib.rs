@@ -8,6 +8,7 @@ mod expand;
 mod flags;
 mod instruction;
 mod lines;
+mod mount;
 mod pattern;
 mod syntax;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use std::fmt::Display;
 
 pub use self::expand::Expander;
 use self::lines::{Lines, LogicalLine};
+pub use self::mount::{Access, Mount, MountKind};
 pub use self::syntax::{
     ArgDeclaration, Base, Command, ConfigChange, Copy, Healthcheck, Heredoc, Instruction, KeyValue,
     Run,
@@ -30,6 +32,7 @@ pub const MAX_SIZE: u64 = 4 << 20;
 /// image that holds the history of all before it, so a build's cost grows with the square of their number.
 const MAX_INSTRUCTIONS: usize = 2000;
 const DEFAULT_ESCAPE: char = '\\';
+const LINE_PREFIX: &str = "dockerfile parse error on line ";
 
 /// What is wrong with a Dockerfile, in Docker's words where it has them.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -42,11 +45,17 @@ impl Error {
     fn new(message: &str) -> Self {
         Self(message.to_owned())
     }
+
+    /// Returns the line that [`error_at`] has put the error on.
+    pub fn line(&self) -> Option<usize> {
+        let (line, _) = self.0.strip_prefix(LINE_PREFIX)?.split_once(':')?;
+        line.parse().ok()
+    }
 }
 
 /// Returns an error in the statement that starts on `line`.
 pub fn error_at(line: usize, cause: impl Display) -> Error {
-    Error(format!("dockerfile parse error on line {line}: {cause}"))
+    Error(format!("{LINE_PREFIX}{line}: {cause}"))
 }
 
 /// An instruction, with where and how the Dockerfile has it.
@@ -54,6 +63,8 @@ pub fn error_at(line: usize, cause: impl Display) -> Error {
 pub struct Statement {
     /// The number of its first line, counting from 1.
     pub line: usize,
+    /// The number of its last line, which may be the one that ends a heredoc.
+    pub last_line: usize,
     /// Its text on one line and without its heredocs, which is how a build's progress shows it.
     pub text: String,
     /// The parsed form of that text.
@@ -65,6 +76,8 @@ pub struct Statement {
 pub struct Dockerfile {
     /// The character that continues a line, and that takes any special meaning from the character after it.
     pub escape: char,
+    /// The value of the `syntax` directive, which names the image of a BuildKit frontend.
+    pub syntax: Option<String>,
     /// The statements, in the file's order.
     pub statements: Vec<Statement>,
     /// The first line of each statement that is continued across an empty line, which Docker warns of.
@@ -93,12 +106,14 @@ impl Dockerfile {
             }
             statements.push(Statement {
                 line,
+                last_line: lines.last_read(),
                 text,
                 instruction,
             });
         }
         Ok(Self {
             escape: lines.escape,
+            syntax: lines.syntax,
             statements,
             empty_continuations: lines.empty_continuations,
         })

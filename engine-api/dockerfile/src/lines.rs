@@ -7,8 +7,7 @@ use crate::expand::Expander;
 use crate::words::split;
 use crate::{DEFAULT_ESCAPE, Error, Heredoc, Result, error_at};
 
-/// The parser directives that Docker knows. `syntax` and `check` are for BuildKit's front end, and we ignore them as
-/// Docker's classic builder does.
+/// The parser directives that Docker knows. `check` configures BuildKit's linter, which we do not have.
 const DIRECTIVES: [&str; 3] = ["escape", "syntax", "check"];
 /// The most heredocs that one instruction may have.
 const MAX_HEREDOCS: usize = 100;
@@ -18,6 +17,9 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 pub struct Lines<'a> {
     /// Each line, with its index from 0.
     rest: Peekable<Enumerate<std::str::Lines<'a>>>,
+    line_count: usize,
+    /// The value of the `syntax` directive.
+    pub syntax: Option<String>,
     /// The escape character, which the `escape` directive may have changed.
     pub escape: char,
     /// The first line of each statement so far that is continued across an empty line.
@@ -55,6 +57,8 @@ impl<'a> Lines<'a> {
         let text = text.trim_start_matches(BYTE_ORDER_MARK);
         let mut lines = Self {
             rest: text.lines().enumerate().peekable(),
+            line_count: text.lines().count(),
+            syntax: None,
             escape: DEFAULT_ESCAPE,
             empty_continuations: Vec::new(),
         };
@@ -82,10 +86,20 @@ impl<'a> Lines<'a> {
                     }
                 };
             }
+            if name == "syntax" {
+                self.syntax = Some(value.to_owned());
+            }
             seen.push(name);
             self.rest.next();
         }
         Ok(())
+    }
+
+    /// Returns the number of the last line that has been read.
+    pub fn last_read(&mut self) -> usize {
+        self.rest
+            .peek()
+            .map_or(self.line_count, |(index, _)| *index)
     }
 
     /// Reads the next statement, and skips the comments and empty lines before and within it.

@@ -20,6 +20,20 @@ pub enum Instruction {
     Config(ConfigChange),
 }
 
+impl Instruction {
+    /// Returns the name of one of its flags that Docker's classic builder does not have, and ours does not either.
+    pub fn buildkit_flag(&self) -> Option<&'static str> {
+        match self {
+            Self::Run(run) if !run.mounts.is_empty() => Some("mount"),
+            Self::Copy(copy) if copy.keeps_parents => Some("parents"),
+            Self::Copy(copy) if !copy.excludes.is_empty() => Some("exclude"),
+            Self::Copy(copy) if copy.keeps_git_directory => Some("keep-git-dir"),
+            Self::Copy(copy) if copy.unpacks.is_some() => Some("unpack"),
+            _ => None,
+        }
+    }
+}
+
 /// The arguments of `FROM`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Base {
@@ -67,6 +81,8 @@ pub struct Run {
     pub is_script: bool,
     /// Whether the step has `--network=none`.
     pub is_offline: bool,
+    /// The value of each `--mount`. Once expanded, it is for [`Mount::parse`](crate::Mount::parse).
+    pub mounts: Vec<String>,
 }
 
 /// The arguments of `COPY` or `ADD`.
@@ -82,6 +98,14 @@ pub struct Copy {
     pub mode: Option<String>,
     /// The value of `--checksum`, which only `ADD` takes.
     pub checksum: Option<String>,
+    /// The value of each `--exclude`.
+    pub excludes: Vec<String>,
+    /// Whether it has `--parents`, which only `COPY` takes.
+    pub keeps_parents: bool,
+    /// Whether it has `--keep-git-dir`, which only `ADD` takes.
+    pub keeps_git_directory: bool,
+    /// The value of `--unpack`, which only `ADD` takes.
+    pub unpacks: Option<bool>,
     /// The sources that are paths, which may have wildcards, or URLs.
     pub sources: Vec<String>,
     /// The sources whose text is in the Dockerfile.

@@ -59,10 +59,8 @@ fn an_error_names_the_line_on_which_its_statement_starts() {
         ("COPY alone", "at least two arguments"),
         ("COPY --owner=1 a b", "unknown flag: owner"),
         ("COPY --chown=1 --chown=2 a b", "duplicate flag"),
-        (
-            "RUN --mount=type=cache,target=/a true",
-            "--mount option requires BuildKit",
-        ),
+        ("RUN --mount=type=cache true", "needs a target"),
+        ("RUN --security=insecure true", "not support the --security"),
         ("RUN <<END\ntrue\nEND ", "no line is exactly \"END\""),
         ("CMD [1]", "strings only"),
         ("FROM a AS 1st", "invalid name for build stage"),
