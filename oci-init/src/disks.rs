@@ -10,7 +10,7 @@ use rustix::mount::{MountFlags, UnmountFlags, unmount};
 use crate::archive::{self, Mode};
 use crate::error::{Context, check};
 use crate::layer_input::LayerInput;
-use crate::{boot, root};
+use crate::{boot, loop_device, root};
 
 /// The block device that holds the image.
 pub const IMAGE_DRIVE: &str = "/dev/vda";
@@ -45,6 +45,12 @@ fn mount(device: &str, target: &str, flags: MountFlags, extra_options: &str) -> 
 pub fn mount_for_container() -> Reply<()> {
     mount(IMAGE_DRIVE, IMAGE, MountFlags::RDONLY, "")?;
     mount(SCRATCH_DRIVE, SCRATCH, MountFlags::empty(), ",discard")
+}
+
+/// Mounts the cache of a build step that lies at `offset` in the drive with the container's own disk.
+pub fn mount_cache(offset: u64, target: &str) -> Reply<()> {
+    let device = loop_device::attach(SCRATCH_DRIVE, offset).context("attach the cache's disk")?;
+    mount(&device, target, MountFlags::empty(), ",discard")
 }
 
 /// Writes the container's files to its disk. It does not use `sync`, which through a volume or a bind would wait for

@@ -155,6 +155,26 @@ fn names_in(directory: &Path) -> Vec<OsString> {
     }
 }
 
+/// Packs each of `paths` under the thread's root by that same path, after the directories above it. Links on the way to
+/// it are followed, and packed as what they lead to.
+pub fn pack_trees(paths: &[String], sink: &mut dyn Write) -> Reply<()> {
+    let mut packer = Packer::new(sink);
+    let follow = |path: &Path| resolve(path).and_then(fs::canonicalize);
+    for path in paths {
+        let path = rooted(path.as_ref());
+        let Ok(found) = follow(&path) else {
+            continue;
+        };
+        for parent in path.ancestors().skip(1) {
+            follow(parent)
+                .and_then(|directory| packer.add_one(&directory, parent))
+                .context(format_args!("pack {parent:?}"))?;
+        }
+        packer.add_tree(&found, &path)?;
+    }
+    packer.finish()
+}
+
 /// Packs what `patterns` name under the thread's root, each in a numbered directory of its own.
 pub fn pack_sources(patterns: &[String], sink: &mut dyn Write) -> Reply<()> {
     let matching = |pattern: &String| {

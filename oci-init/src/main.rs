@@ -16,6 +16,7 @@ mod disks;
 mod error;
 mod file_ops;
 mod layer_input;
+mod loop_device;
 mod mini_init;
 mod mounts;
 mod netlink;

@@ -8,6 +8,7 @@ use std::sync::RwLock;
 use std::sync::atomic::Ordering;
 
 use bulkhead_protocol::frame::{self, DataReader, DataWriter, MAX_DATA};
+use bulkhead_protocol::step::StepMounts;
 use bulkhead_protocol::warm::WarmRequest;
 use bulkhead_protocol::{
     Extraction, INIT_PORT, PathStatus, Placement, Preparation, READY_PORT, Reply, Request,
@@ -122,6 +123,8 @@ async fn handle(mut host: VsockStream) -> io::Result<()> {
         Request::ReadSources(patterns) => {
             on_thread(host, move |host| read_sources(host, &patterns))
         }
+        Request::ReadTrees(paths) => on_thread(host, move |host| read_trees(host, &paths)),
+        Request::MountForStep(wanted) => on_thread(host, move |host| mount_for_step(host, wanted)),
         Request::Finish => on_thread(host, finish),
     }
 }
@@ -224,6 +227,29 @@ fn read_sources(host: &Socket, patterns: &[String]) -> io::Result<()> {
                 file_ops::pack_sources(patterns, sink)
             })
         })
+    })
+}
+
+fn read_trees(host: &Socket, paths: &[String]) -> io::Result<()> {
+    reply_then(host, || {
+        disks::with_image(|| {
+            send_tar(host, disks::IMAGE_TREE, |sink| {
+                file_ops::pack_trees(paths, sink)
+            })
+        })
+    })
+}
+
+fn mount_for_step(host: &Socket, wanted: StepMounts) -> io::Result<()> {
+    let _committing = COMMITS.read();
+    frame::send(host, &Reply::Ok(()))?;
+    let mounted = match mounts::step::set_up(wanted, host) {
+        Ok(mounted) => mounted,
+        Err(failure) => return frame::send(host, &Reply::<()>::Err(failure)),
+    };
+    reply_then(host, || {
+        io::copy(&mut DataReader::new(host), &mut io::sink())?;
+        mounted.release()
     })
 }
 

@@ -14,6 +14,7 @@ pub mod layer;
 pub mod mounts;
 mod network;
 mod process;
+pub mod step;
 mod usage;
 pub mod warm;
 
@@ -95,6 +96,14 @@ pub enum Request {
     /// Reads what these patterns match on the image disk, for `COPY --from`. A tar follows as for `Export`, in which
     /// each match has a numbered directory to itself.
     ReadSources(Vec<String>),
+    /// Reads these paths of the image disk, with all that they hold and the directories above them. A tar follows as
+    /// for `Export`, with each under the path by which it was asked for. A path that leads to nothing is left out.
+    ReadTrees(Vec<String>),
+    /// Sets up the mounts of a Dockerfile's `RUN`, before its workload starts. After the reply, the host sends a tar
+    /// for each mount that has files, as for `WriteArchive`, and a second reply says that all are ready. Init then waits
+    /// for an end frame, and keeps the VM meanwhile as for `Commit`. A third reply says that the caches are on disk, and
+    /// that the mounts have left no trace among the container's changes.
+    MountForStep(step::StepMounts),
     /// Writes everything to disk, before the VM is ended. It fails if any of the container's writes has been lost.
     Finish,
 }

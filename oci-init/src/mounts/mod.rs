@@ -3,6 +3,7 @@
 
 mod lock_waiters;
 mod relay;
+pub mod step;
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -106,33 +107,45 @@ fn source_path(mount: &Mount) -> String {
 /// A clone of a mount's source that is not yet attached anywhere. It can be attached after a change of root has put
 /// init's own tree out of reach.
 pub struct DetachedMount {
-    pub mount: &'static Mount,
+    pub target: &'static str,
+    read_only: bool,
     tree: OwnedFd,
 }
 
 /// Clones the source of each of the container's mounts, parents first.
 pub fn detached_mounts() -> Reply<Vec<DetachedMount>> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-    let detach = |mount: &'static Mount| {
-        let tree = open_tree(CWD, source_path(mount), flags)
-            .context(format_args!("open the source of {}", mount.target))?;
-        Ok(DetachedMount { mount, tree })
-    };
-    MOUNTS.get().into_iter().flatten().map(detach).collect()
+    let mut detached = Vec::new();
+    for mount in MOUNTS.get().into_iter().flatten() {
+        let source = source_path(mount);
+        detached.push(DetachedMount::new(&source, &mount.target, mount.read_only)?);
+    }
+    detached.extend(step::detached_mounts()?);
+    detached.sort_by_key(|mount| depth(mount.target));
+    Ok(detached)
 }
 
 impl DetachedMount {
+    fn new(source: &str, target: &'static str, read_only: bool) -> Reply<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+        let tree =
+            open_tree(CWD, source, flags).context(format_args!("open the source of {target}"))?;
+        Ok(Self {
+            target,
+            read_only,
+            tree,
+        })
+    }
     /// Attaches the mount at its target. The calling thread's root must be the container's.
     pub fn attach(self) -> Reply<()> {
         self.move_to_target()
-            .context(format_args!("error mounting {:?}", self.mount.target))
+            .context(format_args!("error mounting {:?}", self.target))
             .map_err(|failure| Failure::new(FailureKind::Invalid, failure.message))
     }
 
     fn move_to_target(&self) -> io::Result<()> {
-        let target = resolve(self.mount.target.as_ref())?;
+        let target = resolve(self.target.as_ref())?;
         self.make_mount_point(&target)?;
         move_mount(
             &self.tree,
@@ -141,7 +154,7 @@ impl DetachedMount {
             &target,
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
         )?;
-        if self.mount.read_only {
+        if self.read_only {
             mount_remount(&target, MountFlags::BIND | MountFlags::RDONLY, "")?;
         }
         Ok(())

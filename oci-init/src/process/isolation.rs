@@ -216,8 +216,7 @@ fn mount_parents_first(tmpfs: &[Tmpfs], mounts: Vec<DetachedMount>) -> Reply<()>
     tmpfs.sort_by_key(|tmpfs| depth(&tmpfs.path));
     let mut tmpfs = tmpfs.into_iter().peekable();
     for detached in mounts {
-        while let Some(above) =
-            tmpfs.next_if(|tmpfs| depth(&tmpfs.path) <= depth(&detached.mount.target))
+        while let Some(above) = tmpfs.next_if(|tmpfs| depth(&tmpfs.path) <= depth(detached.target))
         {
             mount_tmpfs(above)?;
         }

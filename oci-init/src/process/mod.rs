@@ -60,7 +60,8 @@ pub fn exit_code(status: WaitStatus) -> u8 {
 }
 
 /// Serves a `Run` request, until the workload has ended.
-pub async fn run(host: VsockStream, workload: Box<Workload>) -> io::Result<()> {
+pub async fn run(host: VsockStream, mut workload: Box<Workload>) -> io::Result<()> {
+    crate::mounts::step::add_secrets(&mut workload.process.environment);
     supervise(host, ProcessName::Workload, Role::Workload(workload), None).await
 }
 

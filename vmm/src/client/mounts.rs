@@ -1,6 +1,7 @@
 //! The daemon's requests about mounts: it gives a runner its file server, and takes the connections that the guest
 //! makes to unix sockets of the host that are bind-mounted in it.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -36,6 +37,12 @@ impl Runner {
     pub async fn share(&self, shares: Vec<Share>) -> Reply<()> {
         let files = files::spawn(shares, self.directory.open_log().await?)?;
         self.call(&Request::AttachFiles, &files).await
+    }
+
+    /// Gives the guest the disks of a build step's caches. It finds the first at the offset
+    /// [`SIZE`](crate::disk::SIZE) in its container's drive, and each further one that much later.
+    pub async fn attach_caches(&self, disks: &[File]) -> Reply<()> {
+        self.call(&Request::AttachCaches, disks).await
     }
 
     /// Lets the guest connect to this many sockets, in place of those of any earlier call.

@@ -1,10 +1,12 @@
 //! The files behind the guest's block devices: an image's stack of deltas (`layered`), a container's own sparse file
-//! (`flat`), the empty file systems that both start from (`blank`), and a layer on its way to a builder (`stream`).
+//! (`flat`), the empty file systems that both start from (`blank`), a layer on its way to a builder (`stream`), and a
+//! build step's disk with its caches behind it (`concatenated`).
 //!
 //! The host only moves their bytes, and never reads them as a file system.
 
 mod blank;
 mod buffers;
+mod concatenated;
 mod flat;
 mod layered;
 mod stream;
@@ -15,6 +17,7 @@ use std::os::fd::AsRawFd;
 
 pub use blank::{BlankDisk, Purpose};
 pub(crate) use buffers::{Buffers, Wait};
+pub(crate) use concatenated::ConcatenatedDisk;
 pub(crate) use flat::FlatDisk;
 pub(crate) use layered::LayeredDisk;
 pub use layered::{BuildId, Lineage, is_intact, lineage};
@@ -22,6 +25,9 @@ pub(crate) use stream::StreamDisk;
 
 /// The size in bytes of an image's file system, and of a container's own unless that is limited.
 pub const SIZE: u64 = 64 << 30;
+
+/// The most cache disks that fit in a drive after the container's own disk, each of [`SIZE`].
+pub const MAX_CACHES: usize = 15;
 
 /// After how many new bytes a large file that will be synced is given to [`start_writeback`].
 pub const WRITEBACK_STEP: u64 = 16 << 20;

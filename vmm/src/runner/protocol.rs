@@ -106,6 +106,9 @@ pub enum Request {
     LayerInput,
     /// Makes the delta of `OpenLayer` final.
     SealLayer,
+    /// Puts a build step's caches into the drive that has the container's disk, the first at the offset
+    /// [`SIZE`](crate::disk::SIZE) and each further one that much later. Files: the disk of each.
+    AttachCaches,
     /// Ends the VM and the runner. There is no reply.
     Shutdown {
         /// Whether the guest first writes its cached data to its disk.
@@ -146,6 +149,7 @@ impl Request {
             Self::HoldTmpfs | Self::HeldTmpfs => Ability::TmpfsVolumes,
             Self::OpenLayer | Self::SealLayer => Ability::Layers,
             Self::Refresh | Self::LayerInput => Ability::ClonedBuilders,
+            Self::AttachCaches => Ability::StepMounts,
         }
     }
 }
@@ -180,6 +184,8 @@ pub enum Ability {
     TmpfsVolumes,
     /// Being a builder that is a clone, and reads its layers from a drive. Since version 3.
     ClonedBuilders,
+    /// The mounts of a build's `RUN` step, and reading whole trees of an image. Since version 3.
+    StepMounts,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -224,6 +230,7 @@ impl Ability {
             | InitRequest::Commit
             | InitRequest::MakeLayer(_)
             | InitRequest::ReadSources(_) => Self::Layers,
+            InitRequest::ReadTrees(_) | InitRequest::MountForStep(_) => Self::StepMounts,
             InitRequest::Warm(_) => Self::Snapshots,
         }
     }
@@ -245,6 +252,7 @@ impl fmt::Display for Ability {
             Self::ConsoleTail => "reading the guest's console",
             Self::SyncClock => "synchronizing the guest's clock",
             Self::TmpfsVolumes => "tmpfs volumes",
+            Self::StepMounts => "the mounts of a build step",
             Self::Unknown => "an unknown feature",
         })
     }
@@ -268,6 +276,7 @@ impl Hello {
             Ability::SyncClock,
             Ability::TmpfsVolumes,
             Ability::ClonedBuilders,
+            Ability::StepMounts,
         ];
         Self {
             version: PROTOCOL_VERSION,

@@ -19,7 +19,7 @@ use super::protocol::{Intent, Kill, Request};
 use super::streams::Streams;
 use super::supervisor::{Command, Supervisor, SupervisorHandle};
 use super::warm::{self, ContainerSlot};
-use crate::disk::{FlatDisk, LayeredDisk, StreamDisk};
+use crate::disk::{ConcatenatedDisk, FlatDisk, LayeredDisk, StreamDisk};
 use crate::gateway::Change;
 use crate::network::{Peer, Port};
 use crate::task::{Phase, RestartPolicy, Task};
@@ -119,6 +119,7 @@ impl Server {
             Request::Publish(ports) => self.publish(ports, files),
             Request::OpenLayer => self.open_layer(files),
             Request::SealLayer => self.seal_layer(),
+            Request::AttachCaches => self.attach_caches(files),
         };
         send_reply(&daemon, &reply)
     }
@@ -181,6 +182,17 @@ impl Server {
             .image_drive
             .insert(LayeredDisk::new(files, None)?);
         self.guest.container_drive.insert(FlatDisk::new(disk)?);
+        Ok(())
+    }
+
+    fn attach_caches(&self, files: Vec<File>) -> Reply<()> {
+        let drive = &self.guest.container_drive;
+        let own = drive.disk();
+        let mut disks = vec![own.ok_or_else(|| Failure::other("this VM has no container"))?];
+        for file in files {
+            disks.push(Arc::new(FlatDisk::new(file)?));
+        }
+        drive.insert(ConcatenatedDisk(disks));
         Ok(())
     }
 
