@@ -36,6 +36,7 @@ pub struct Engine {
     builders: Arc<Builders>,
     pub sandboxes: Arc<Sandboxes>,
     pub containers: Arc<Containers>,
+    build_cache: Arc<build::Cache>,
 }
 
 impl Engine {
@@ -91,6 +92,7 @@ impl Engine {
         volumes.remove_orphans()?;
         let engine = Self {
             id: load_or_create_id(&store)?,
+            build_cache: Arc::new(build::Cache::load(&store, &host.settings)?),
             host,
             store,
             events,
@@ -124,6 +126,8 @@ impl Engine {
             containers: self.containers.clone(),
             builders: self.builders.clone(),
             audit: self.audit.clone(),
+            sandboxes: self.sandboxes.clone(),
+            cache: self.build_cache.clone(),
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use bulkhead_protocol::{Failure, FailureKind};
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error with the message that the client gets. Clients match on some of these texts, so where Docker has one for
 /// a case, it is used.

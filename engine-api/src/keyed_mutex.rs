@@ -25,6 +25,11 @@ impl<K: Clone + Eq + Hash> KeyedMutex<K> {
         self.mutex_of(key).lock_owned().await
     }
 
+    /// Returns `None` if the key's mutex is held.
+    pub fn try_lock(&self, key: &K) -> Option<KeyGuard> {
+        self.mutex_of(key).try_lock_owned().ok()
+    }
+
     /// For synchronous code. The runtime's other tasks move to another thread while this one waits.
     pub fn blocking_lock(&self, key: &K) -> KeyGuard {
         let mutex = self.mutex_of(key);

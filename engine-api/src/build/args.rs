@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bulkhead_dockerfile::{ArgDeclaration, Expander, Instruction};
 
-use super::BuildRequest;
+use super::{Build, BuildRequest};
 use crate::containers::variable_name;
 use crate::error::{Error, Result};
 use crate::images::Platform;
@@ -24,9 +24,10 @@ const PROXY_ARGS: [&str; 5] = [
 const MAX_BYTES: usize = 4 << 20;
 
 /// Arguments' values by their names.
-type Values = BTreeMap<String, String>;
+pub type Values = BTreeMap<String, String>;
 
 /// The arguments of one build, as they stand at its current step.
+#[derive(Clone)]
 pub struct BuildArgs {
     /// The Dockerfile's escape character.
     escape: char,
@@ -73,9 +74,20 @@ impl BuildArgs {
         Ok(())
     }
 
-    /// Forgets the arguments of the last stage.
-    pub fn begin_stage(&mut self) {
-        self.stage.clear();
+    /// Predefines `TARGETSTAGE`, the name of the stage that the build is for.
+    pub fn set_target_stage(&mut self, name: Option<&str>) {
+        let name = name.unwrap_or("default").to_owned();
+        self.global.insert("TARGETSTAGE".to_owned(), name);
+    }
+
+    /// Replaces the arguments of the last stage with those that the next one inherits.
+    pub fn begin_stage(&mut self, inherited: Values) {
+        self.stage = inherited;
+    }
+
+    /// Returns the arguments that the current stage has declared.
+    pub fn of_stage(&self) -> Values {
+        self.stage.clone()
     }
 
     /// Declares an argument in the current stage. Returns the declaration as the image's history shows it, which is
@@ -145,6 +157,14 @@ impl BuildArgs {
             .filter(|name| !is_proxy(name) && !self.declared.contains(*name))
             .map(String::as_str)
             .collect()
+    }
+}
+
+impl Build {
+    /// Returns the request's proxy arguments, as `NAME=value` entries.
+    pub(super) fn proxy_variables(&self) -> Vec<String> {
+        let arguments = self.request.arguments.iter();
+        entries_not_in(&[], arguments.filter(|(name, _)| is_proxy(name)))
     }
 }
 

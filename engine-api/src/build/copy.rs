@@ -6,16 +6,19 @@ use std::sync::Arc;
 
 use bulkhead_dockerfile::{Copy, Expander};
 use bulkhead_protocol::Placement;
+use bulkhead_tar::has_wildcard;
 use serde_json::json;
 
-use super::bases::PinnedImage;
+use super::bases::{Origin, PinnedImage};
 use super::configure::absolute_path;
 use super::context::BuildContext;
 use super::fetch::{fetch, is_git, is_url};
 use super::file_ops::FileOps;
-use super::on_blocking_thread;
+use super::git::GitSource;
+use super::selection::{Selection, fixed_prefix, split_at_pivot};
 use super::source::{CopyMode, Source, content_summary};
 use super::stage::Stage;
+use super::{ContextSource, on_blocking_thread};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 
@@ -23,6 +26,7 @@ use crate::error::{Error, Result};
 const S_IALLUGO: u32 = 0o7777;
 
 /// A `COPY` or `ADD` whose variables have been expanded. A flag that expands to nothing counts as not given.
+#[derive(Default)]
 struct ExpandedCopy {
     is_add: bool,
     /// The sources that are not heredocs: paths, which may have wildcards, or URLs.
@@ -34,6 +38,10 @@ struct ExpandedCopy {
     mode: Option<String>,
     from: Option<String>,
     checksum: Option<String>,
+    excludes: Vec<String>,
+    keeps_parents: bool,
+    keeps_git_directory: bool,
+    unpacks: Option<bool>,
 }
 
 /// A source whose text is in the Dockerfile.
@@ -51,6 +59,10 @@ impl ExpandedCopy {
         let mut patterns = Vec::new();
         for word in &copy.sources {
             patterns.push(expander.word(word)?);
+        }
+        let mut excludes = Vec::new();
+        for word in &copy.excludes {
+            excludes.push(expander.word(word)?);
         }
         let expand_flag = |flag: &Option<String>| -> Result<Option<String>> {
             let value = expander.word(flag.as_deref().unwrap_or_default())?;
@@ -78,7 +90,40 @@ impl ExpandedCopy {
             mode,
             from: expand_flag(&copy.from)?,
             checksum: expand_flag(&copy.checksum)?,
+            excludes,
+            keeps_parents: copy.keeps_parents,
+            keeps_git_directory: copy.keeps_git_directory,
+            unpacks: copy.unpacks,
         })
+    }
+
+    /// Returns what one source of a `COPY --parents` matches in `files`.
+    fn select_with_parents(
+        &self,
+        files: &Arc<BuildContext>,
+        pattern: &str,
+        mode: CopyMode,
+    ) -> Result<Vec<Source>> {
+        let (directory, within) = split_at_pivot(pattern);
+        if !has_wildcard(pattern) {
+            Source::at(files, &directory.join(&within), mode)?;
+        }
+        let selection = Selection {
+            includes: vec![within],
+            excludes: self.excludes.clone(),
+        };
+        let directories = Source::select(files, &directory.to_string_lossy(), mode)?;
+        let narrow = |source: Source| source.narrowed(selection.clone());
+        Ok(directories.into_iter().filter_map(narrow).collect())
+    }
+
+    fn without_excluded(&self, sources: Vec<Source>) -> Vec<Source> {
+        let selection = Selection {
+            includes: Vec::new(),
+            excludes: self.excludes.clone(),
+        };
+        let narrow = |source: Source| source.narrowed(selection.clone());
+        sources.into_iter().filter_map(narrow).collect()
     }
 
     /// Whether the destination's spelling shows that it is a directory.
@@ -106,7 +151,11 @@ impl ExpandedCopy {
             .iter()
             .map(|heredoc| [&heredoc.name, &heredoc.text])
             .collect();
-        json!([layers, self.patterns, heredocs]).to_string()
+        let mut text = json!([layers, self.patterns, heredocs]).to_string();
+        if self.keeps_parents || !self.excludes.is_empty() {
+            text += &json!([self.keeps_parents, self.excludes]).to_string();
+        }
+        text
     }
 }
 
@@ -119,75 +168,104 @@ impl Stage<'_> {
 
     async fn expand_and_copy(&mut self, copy: &Copy) -> Result<()> {
         let copy = ExpandedCopy::new(copy, &self.args.expander_for_step(&self.config.env))?;
-        match &copy.from {
-            Some(name) => self.copy_from_image(&copy, name).await,
-            None => self.copy_from_context(&copy).await,
+        match self.resolve_from(copy.from.as_deref()).await? {
+            Origin::Image(image) => self.copy_from_image(&copy, &image).await,
+            Origin::Context(context) => self.copy_from_context(&copy, context).await,
         }
     }
 
-    async fn copy_from_context(&mut self, copy: &ExpandedCopy) -> Result<()> {
-        let checksum = copy.checksum.as_deref().map(str::parse).transpose()?;
+    /// Fills a stage whose `FROM` names a context.
+    pub async fn copy_whole_context(&mut self, context: &ContextSource) -> Result<()> {
+        let copy = ExpandedCopy {
+            patterns: vec![".".to_owned()],
+            destination: "/".to_owned(),
+            ..ExpandedCopy::default()
+        };
+        self.copy_from_context(&copy, context).await
+    }
+
+    async fn copy_from_context(
+        &mut self,
+        copy: &ExpandedCopy,
+        context: &ContextSource,
+    ) -> Result<()> {
+        let mut local = copy.patterns.clone();
+        local.retain(|pattern| !is_remote(pattern));
+        let files = match local[..] {
+            [] => None,
+            _ => Some(self.build.files(context, &local).await?),
+        };
         let mut sources = Vec::new();
         for pattern in &copy.patterns {
-            if is_remote(pattern) {
-                sources.push(self.download(copy, pattern, checksum.as_ref()).await?);
-            } else {
-                sources.extend(self.select_in_context(copy, pattern)?);
+            match &files {
+                Some(files) if !is_remote(pattern) => {
+                    sources.extend(self.select_in_context(copy, files, pattern)?);
+                }
+                _ => {
+                    sources.extend(copy.without_excluded(vec![self.download(copy, pattern).await?]))
+                }
             }
         }
         self.copy_sources(copy, sources).await
     }
 
-    /// Does a `COPY --from=name`. Reading the files of another image takes a VM, so the step is cached under a second
-    /// key too, which goes by that image's layers and is tried first.
-    async fn copy_from_image(&mut self, copy: &ExpandedCopy, name: &str) -> Result<()> {
-        let image = self
-            .resolve_from_flag(name)
-            .await
-            .map_err(|error| error.prefixed(format_args!("invalid from flag value {name}")))?;
+    /// Does a `COPY --from` of a stage or an image. Reading its files takes a VM, so the step is cached under further
+    /// keys too, which go by that image's layers and are tried first.
+    async fn copy_from_image(&mut self, copy: &ExpandedCopy, image: &PinnedImage) -> Result<()> {
         let by_layers = self.nop(&copy.history_text(&copy.sources_by_layers(&image.layers)));
         if self.try_cache(&by_layers).await? {
             return Ok(());
         }
-        let key_by_layers = self.cache_key(&by_layers);
-        let matches = FileOps::new(&self.build.services)
-            .read_sources(&image.layers, copy.patterns.clone())
-            .await?;
-        // Each match is in a numbered directory of its own.
-        let sources = Source::select(&Arc::new(matches), "*/*", CopyMode::KeepOwners)?;
+        let keys = self.cache_keys(&by_layers);
+        let before = self.current_id().cloned();
+        let sources = self.read_from_image(copy, image).await?;
         self.copy_sources(copy, sources).await?;
-        if let Some(id) = self.current_id() {
-            self.build.cache.insert(&key_by_layers, id)?;
+        // A step whose wildcards match nothing makes no image.
+        if let Some(id) = self.current_id().filter(|id| Some(*id) != before.as_ref()) {
+            self.build.cache.insert(&keys, id)?;
         }
         Ok(())
     }
 
-    /// Finds what the value of `--from` means: an earlier stage by its number or its name, or else an image.
-    async fn resolve_from_flag(&self, name: &str) -> Result<PinnedImage> {
-        if let Ok(number) = name.parse::<usize>() {
-            return match self.earlier.get(number) {
-                Some(stage) => Ok(stage.result.clone()),
-                None => Err(Error::invalid("no earlier stage has that number")),
-            };
-        }
-        if self.name == Some(name.to_lowercase()) {
-            return Err(Error::invalid("refers to current build stage"));
-        }
-        self.build.resolve_base(name, None, self.earlier).await
-    }
-
-    async fn download(
+    async fn read_from_image(
         &self,
         copy: &ExpandedCopy,
-        url: &str,
-        checksum: Option<&Digest>,
-    ) -> Result<Source> {
+        image: &PinnedImage,
+    ) -> Result<Vec<Source>> {
+        let mode = CopyMode::KeepOwners;
+        if !copy.keeps_parents {
+            let matches = FileOps::new(&self.build.services)
+                .read_sources(&image.layers, copy.patterns.clone())
+                .await?;
+            // Each match is in a numbered directory of its own.
+            let sources = Source::select(&Arc::new(matches), "*/*", mode)?;
+            return Ok(copy.without_excluded(sources));
+        }
+        let paths = copy.patterns.iter().map(|pattern| fixed_prefix(pattern));
+        let files = self.build.read_trees(image, paths.collect()).await?;
+        let mut sources = Vec::new();
+        for pattern in &copy.patterns {
+            sources.extend(copy.select_with_parents(&files, pattern, mode)?);
+        }
+        Ok(sources)
+    }
+
+    async fn download(&self, copy: &ExpandedCopy, url: &str) -> Result<Source> {
         if !copy.is_add {
             return Err(Error::invalid("source can't be a URL for COPY"));
         }
+        if self.build.is_buildkit()
+            && let Some(mut repository) = GitSource::parse(url)?
+        {
+            repository.keeps_git_directory = copy.keeps_git_directory;
+            repository.checksum = copy.checksum.clone().unwrap_or_default();
+            let files = self.build.clone_repository(&repository).await?;
+            return Source::at(&files, "".as_ref(), CopyMode::Plain);
+        }
+        let checksum: Option<Digest> = copy.checksum.as_deref().map(str::parse).transpose()?;
         let fetched = fetch(&self.build.services.store, &self.build.policy, url).await?;
         if let Some(wanted) = checksum
-            && *wanted != fetched.digest
+            && wanted != fetched.digest
         {
             return Err(Error::Invalid(format!(
                 "digest mismatch: the download has {}, not {wanted}",
@@ -199,36 +277,60 @@ impl Stage<'_> {
                 "cannot determine filename for source {url}"
             )));
         }
-        Source::single_file(BuildContext::from_download(fetched))
+        let mode = match copy.unpacks {
+            Some(true) => CopyMode::UnpackArchives,
+            _ => CopyMode::Plain,
+        };
+        Source::single_file(BuildContext::from_download(fetched), mode)
     }
 
-    fn select_in_context(&self, copy: &ExpandedCopy, pattern: &str) -> Result<Vec<Source>> {
+    fn select_in_context(
+        &self,
+        copy: &ExpandedCopy,
+        files: &Arc<BuildContext>,
+        pattern: &str,
+    ) -> Result<Vec<Source>> {
+        let is_classic = !self.build.is_buildkit();
         if copy.checksum.is_some() {
             return Err(Error::invalid("--checksum is for URLs only"));
         }
-        if bulkhead_tar::clean(Path::new(pattern)).is_err() {
+        // For BuildKit, `..` at the context's root stays there.
+        if is_classic && bulkhead_tar::clean(Path::new(pattern)).is_err() {
             return Err(Error::Invalid(format!(
                 "forbidden path outside the build context: {pattern}"
             )));
         }
-        let mode = if copy.is_add {
+        let mode = if copy.unpacks.unwrap_or(copy.is_add) {
             CopyMode::UnpackArchives
         } else {
             CopyMode::Plain
         };
-        Source::select(&self.build.context, pattern, mode)
+        if copy.keeps_parents {
+            return copy.select_with_parents(files, pattern, mode);
+        }
+        match Source::select(files, pattern, mode) {
+            Err(Error::NotFound(_)) if is_classic => Err(Error::Invalid(format!(
+                "file not found in build context or excluded by .dockerignore: stat {}: file does not exist",
+                bulkhead_tar::rooted(pattern.as_ref()).display()
+            ))),
+            selected => Ok(copy.without_excluded(selected?)),
+        }
     }
 
     /// Puts `sources` and the step's heredocs into the image, unless the cache has the step with the same contents.
     async fn copy_sources(&mut self, copy: &ExpandedCopy, mut sources: Vec<Source>) -> Result<()> {
         for HeredocFile { name, text } in &copy.heredocs {
             let context = BuildContext::from_heredoc(&self.build.services.store, name, text)?;
-            sources.push(Source::single_file(context)?);
+            sources.push(Source::single_file(context, CopyMode::Plain)?);
         }
-        if sources.is_empty() {
+        if self.build.is_buildkit() {
+            // A wildcard may match nothing, and several sources make the destination a directory.
+            if sources.is_empty() {
+                return Ok(());
+            }
+        } else if sources.is_empty() {
             return Err(Error::invalid("no source files were specified"));
-        }
-        if sources.len() > 1 && !copy.is_into_directory() {
+        } else if sources.len() > 1 && !copy.is_into_directory() {
             return Err(Error::Invalid(format!(
                 "When using {} with more than one source file, \
                  the destination must be a directory and end with a /",
@@ -262,13 +364,19 @@ impl Stage<'_> {
     /// Ends a `WORKDIR` step, which creates the directory if the image lacks it. `text` is the instruction as the
     /// history shows it.
     pub async fn create_working_directory(&mut self, text: &str) -> Result<()> {
-        let created_by = self.nop(text);
+        let mut created_by = self.nop(text);
+        // BuildKit gives the directory to the stage's user, and the classic builder to root.
+        let owner = Some(self.config.user.clone());
+        let owner = owner.filter(|user| self.build.is_buildkit() && !user.is_empty());
+        if owner.is_some() {
+            created_by = created_by.for_buildkit_only();
+        }
         if self.try_cache(&created_by).await? {
             return Ok(());
         }
         let placement = Placement {
             destination: self.config.working_dir.clone(),
-            owner: None,
+            owner,
             mode: None,
             sources: Vec::new(),
         };

@@ -150,7 +150,7 @@ fn file_name(url: &Url, disposition: Option<&str>) -> Option<String> {
 pub async fn fetch(store: &Store, policy: &Policy, text: &str) -> Result<Fetched> {
     if is_git(text) {
         return Err(Error::invalid(
-            "Bulkhead does not support Git sources, which would be unpacked on the host: clone it and send the files",
+            "Bulkhead does not support Git sources here, only in builds with BuildKit: use docker buildx build",
         ));
     }
     let url = Url::parse(text).ok().filter(|_| is_url(text));

@@ -3,6 +3,7 @@
 //! file system.
 
 use std::io::{self, BufWriter, Cursor, Read, Write};
+use std::sync::Arc;
 
 use bulkhead_protocol::frame::MAX_DATA;
 use bulkhead_protocol::{Placement, Request};
@@ -14,13 +15,26 @@ use tokio::task::block_in_place;
 use super::context::BuildContext;
 use super::source::Source;
 use super::stage_disk::StageDisk;
-use super::{Services, on_blocking_thread};
+use super::tree_layer::Tree;
+use super::{Build, PinnedImage, Services, on_blocking_thread};
 use crate::digest::Digest;
 use crate::error::{Context, Result};
 use crate::images::{BuilderVm, LeasedLayer};
 
 /// How many chunks of the sources may wait for the guest to read them.
 const QUEUED_CHUNKS: usize = 8;
+
+/// Something that a guest is sent as a tar.
+pub trait Tar: Send + 'static {
+    /// Writes the tar. This may block.
+    fn write_tar(&self, sink: &mut impl Write) -> io::Result<()>;
+}
+
+impl Tar for Source {
+    fn write_tar(&self, sink: &mut impl Write) -> io::Result<()> {
+        Source::write_tar(self, sink)
+    }
+}
 
 /// A builder VM, which starts when it is first needed and ends when this is dropped.
 pub struct FileOps<'a> {
@@ -40,13 +54,24 @@ impl<'a> FileOps<'a> {
         disk: &mut StageDisk<'_>,
         layers: &[Digest],
         placement: Placement,
-        sources: Vec<Source>,
+        mut sources: Vec<Source>,
     ) -> Result<Option<LeasedLayer>> {
+        let is_one_directory = matches!(&sources[..], [only] if only.is_directory());
+        let tree = sources.pop_if(|_| is_one_directory);
+        let tree = tree.map(|source| Tree::new(source, &placement));
         let request = Request::MakeLayer(placement);
         let Connection {
             mut reader,
             mut writer,
         } = self.send_request(disk, layers, &request).await?;
+        if let Some(tree) = tree {
+            let ((), directories) = tokio::try_join!(
+                send_sources(vec![tree.clone()], &mut writer),
+                BuildContext::from_tar(&self.services.store, GuestReader::new(reader))
+            )?;
+            let images = self.services.images.clone();
+            return on_blocking_thread(move || tree.store(directories, &images).map(Some)).await;
+        }
         let ((), layer) = tokio::try_join!(
             send_sources(sources, &mut writer),
             self.services.images.receive_layer(&mut reader)
@@ -57,12 +82,15 @@ impl<'a> FileOps<'a> {
     /// Reads what `patterns` match in the image with these `layers`. In the context that this returns, each match is
     /// in a numbered directory of its own.
     pub async fn read_sources(
-        mut self,
+        self,
         layers: &[Digest],
         patterns: Vec<String>,
     ) -> Result<BuildContext> {
+        self.read(layers, Request::ReadSources(patterns)).await
+    }
+
+    async fn read(mut self, layers: &[Digest], request: Request) -> Result<BuildContext> {
         let mut disk = StageDisk::new(&self.services.images);
-        let request = Request::ReadSources(patterns);
         // The writer is kept, so that the connection stays open in both directions until the tar has been read.
         let Connection {
             reader,
@@ -94,8 +122,21 @@ impl<'a> FileOps<'a> {
     }
 }
 
+impl Build {
+    /// Reads these `paths` of an image, with all that they hold, into a context in which they have the same paths.
+    pub(super) async fn read_trees(
+        &self,
+        image: &PinnedImage,
+        paths: Vec<String>,
+    ) -> Result<Arc<BuildContext>> {
+        let file_ops = FileOps::new(&self.services);
+        let files = file_ops.read(&image.layers, Request::ReadTrees(paths));
+        files.await.map(Arc::new)
+    }
+}
+
 /// Sends the guest one tar for each source. The tars are written on a blocking thread, since that reads the context.
-async fn send_sources(sources: Vec<Source>, guest: &mut FrameWriter) -> Result<()> {
+pub async fn send_sources(sources: Vec<impl Tar>, guest: &mut FrameWriter) -> Result<()> {
     let (sender, mut chunks) = mpsc::channel(QUEUED_CHUNKS);
     let write = on_blocking_thread(move || {
         write_tars(&sources, ChunkSender(sender)).context("read a source")
@@ -114,7 +155,7 @@ async fn send_sources(sources: Vec<Source>, guest: &mut FrameWriter) -> Result<(
     Ok(())
 }
 
-fn write_tars(sources: &[Source], sender: ChunkSender) -> io::Result<()> {
+fn write_tars(sources: &[impl Tar], sender: ChunkSender) -> io::Result<()> {
     let mut sink = BufWriter::with_capacity(MAX_DATA, sender);
     for source in sources {
         source.write_tar(&mut sink)?;

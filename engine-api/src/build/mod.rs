@@ -1,50 +1,72 @@
 //! `docker build`: runs the stages and steps of a Dockerfile.
 //!
-//! A front end (`http/build/`) receives the [`BuildContext`], makes a [`Plan`] from its Dockerfile, runs a [`Build`],
-//! and renders the [`Report`]s that this sends. Each step makes an image on top of the last one: `stage.rs` has what
-//! all steps share, `run.rs` does `RUN`, `copy.rs` the steps that write files, and `configure.rs` the rest.
+//! There are two front ends: the classic one (`http/build/`), which receives a whole context, and BuildKit's
+//! (`http/buildkit/`), whose [`Client`] sends files and secrets when they are needed. Each makes a [`Plan`] from the
+//! Dockerfile, runs a [`Build`], and renders the [`Report`]s that this sends.
+//!
+//! `stages.rs` decides which stages run when. Each step makes an image on top of the last one: `stage.rs` has what all
+//! steps share, `run.rs` does `RUN`, `copy.rs` the steps that write files, and `configure.rs` the rest.
 
 mod args;
 mod bases;
 mod cache;
+mod client;
 mod configure;
 mod context;
 mod copy;
 mod fetch;
 mod file_ops;
+mod git;
+mod inputs;
 mod plan;
 mod report;
 mod request;
 mod run;
+mod run_mounts;
+mod selection;
 mod source;
 mod stage;
 mod stage_disk;
+mod stages;
+mod step_container;
+mod tree_layer;
 
 use std::sync::Arc;
 
-use bulkhead_dockerfile::Statement;
-use tokio::sync::mpsc;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
 
 use self::args::BuildArgs;
-use self::cache::Cache;
-pub use self::cache::{PruneRequest, Pruned, prune_cache};
+pub use self::bases::PinnedImage;
+use self::cache::CacheView;
+pub use self::cache::{
+    Cache, CacheEntry, EntryKind, EntrySelector, PruneRequest, cache_usage, prune_cache,
+};
+pub use self::client::{Client, FolderRequest, Transferred};
 pub use self::configure::apply_changes;
-pub use self::context::BuildContext;
+pub use self::context::{BuildContext, FolderTransfer};
 pub use self::fetch::fetch;
+pub use self::inputs::{BuildKitInputs, ContextSource, Inputs, NamedContext};
 pub use self::plan::Plan;
-use self::report::BuildResult;
-pub use self::report::{BuildError, Report};
+pub use self::report::{BuildError, BuildResult, Report, Reporter, Track};
 pub use self::request::{BuildRequest, CacheUse, Cleanup, RunOptions};
-use self::stage::{FinishedStage, Stage};
+pub use self::source::Source;
+use self::stages::Stages;
 use crate::audit::Audit;
 use crate::containers::Containers;
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
-use crate::images::{BuilderVms, Images};
+use crate::images::{BuilderVms, Image, Images};
 use crate::policy::Policy;
+use crate::reference::Reference;
+use crate::sandboxes::Sandboxes;
 use crate::store::Store;
 
+/// The most `RUN` steps of one build that run at a time.
+const MAX_RUNNING_STEPS: usize = 8;
+
 /// The parts of the daemon that builds use.
+#[derive(Clone)]
 pub struct Services {
     /// Holds the cache's records, and the directory for temporary files.
     pub store: Arc<Store>,
@@ -53,21 +75,24 @@ pub struct Services {
     pub containers: Arc<Containers>,
     /// Starts the VMs for `COPY`, `ADD` and `WORKDIR`.
     pub builders: Arc<dyn BuilderVms>,
+    /// Makes the disks of cache mounts.
+    pub sandboxes: Arc<Sandboxes>,
     /// Is told when policy refuses a step.
     pub audit: Arc<Audit>,
+    pub cache: Arc<Cache>,
 }
 
-/// One build. Dropping the future of [`Build::run`] cancels it: its VMs end, and the steps that it has finished stay
-/// in the cache.
+/// One build. Dropping one of its futures cancels that: its VMs end, and the steps that it has finished stay in the
+/// cache. No step that a build has used is pruned while the build lives.
 pub struct Build {
     services: Services,
     request: BuildRequest,
-    context: Arc<BuildContext>,
-    cache: Cache,
+    inputs: Inputs,
+    cache: CacheView,
     /// The limits on the client that asked for the build.
     policy: Policy,
-    /// The channel is bounded, so a client that reads slowly slows the step that writes to it.
-    reports: mpsc::Sender<Report>,
+    reporter: Reporter,
+    running_steps: Semaphore,
 }
 
 /// Runs `work` on one of the runtime's blocking threads. Unlike with `block_in_place`, the build can be cancelled
@@ -81,28 +106,30 @@ async fn on_blocking_thread<T: Send + 'static>(
 }
 
 impl Build {
-    /// Loads the cache and the caller's policy, so that a failure of either comes before any progress is reported.
-    pub fn prepare(
+    pub fn new(
         services: Services,
         request: BuildRequest,
-        context: BuildContext,
-        reports: mpsc::Sender<Report>,
-    ) -> Result<Self> {
-        let cache = Cache::load(&services, &request.cache)?;
-        let policy = services.containers.policy_for(&request.run_options.caller);
-        Ok(Self {
+        inputs: Inputs,
+        reporter: Reporter,
+    ) -> Self {
+        Self {
+            cache: CacheView::new(&services, &request.cache, inputs.buildkit.is_some()),
+            policy: services.containers.policy_for(&request.run_options.caller),
+            running_steps: Semaphore::new(MAX_RUNNING_STEPS),
             services,
             request,
-            context: Arc::new(context),
-            cache,
-            policy,
-            reports,
-        })
+            inputs,
+            reporter,
+        }
     }
 
-    /// Builds every stage of the plan, and tags the last one's image.
-    pub async fn run(self, plan: Plan) -> BuildResult<()> {
-        let outcome = self.run_plan(&plan).await;
+    fn is_buildkit(&self) -> bool {
+        self.inputs.buildkit.is_some()
+    }
+
+    /// Builds as the classic builder does: every stage up to the target, whose image is then tagged.
+    pub async fn run_classic(self, plan: Plan) -> BuildResult<()> {
+        let outcome = self.run_and_tag(&plan).await;
         // The answer began with a success status, so the HTTP layer cannot audit a refusal as it does for others.
         if let Err(BuildError { error, .. }) = &outcome {
             let who = &self.request.run_options.caller.who;
@@ -113,79 +140,77 @@ impl Build {
         outcome
     }
 
-    async fn run_plan(&self, plan: &Plan) -> BuildResult<()> {
-        for warning in &plan.warnings {
-            self.report(Report::Warning(warning.clone())).await;
-        }
-        let mut args = BuildArgs::new(&self.request, plan.escape);
-        let stages = self.run_stages(plan, &mut args).await?;
+    async fn run_and_tag(&self, plan: &Plan) -> BuildResult<()> {
+        let mut args = self.begin(plan).await;
+        let result = Stages::new(self, plan).run_in_order(&mut args).await?;
         let unused = args.unused();
         if !unused.is_empty() {
             let names = unused.join(" ");
             let warning = format!("One or more build-args [{names}] were not consumed");
-            self.report(Report::Warning(warning)).await;
+            self.reporter.send(Report::Warning(warning)).await;
         }
-        let Some(image) = stages.last().and_then(|stage| stage.result.image.as_ref()) else {
-            return Err(Error::invalid("No image was generated. Is your Dockerfile empty?").into());
-        };
-        self.services.images.publish_event(image, "create");
-        Ok(self.tag_result(&image.id).await?)
-    }
-
-    async fn run_stages(
-        &self,
-        plan: &Plan,
-        args: &mut BuildArgs,
-    ) -> BuildResult<Vec<FinishedStage>> {
-        let count = plan.step_count();
-        let mut number = 0;
-        let mut report_step = |statement: &Statement| {
-            number += 1;
-            self.report(Report::Step {
-                number,
-                count,
-                text: statement.text.clone(),
-            })
-        };
-        for statement in &plan.global_args {
-            report_step(statement).await;
-            args.declare_global(&statement.instruction)
-                .map_err(|error| BuildError::from(error).on_line(statement.line))?;
-        }
-        let mut finished = Vec::new();
-        for planned in &plan.stages {
-            report_step(&planned.from).await;
-            let mut stage = Stage::begin(self, &planned.base, &finished, args)
-                .await
-                .map_err(|error| error.on_line(planned.from.line))?;
-            for statement in &planned.steps {
-                report_step(statement).await;
-                stage
-                    .run_step(&statement.instruction)
-                    .await
-                    .map_err(|error| error.on_line(statement.line))?;
-            }
-            let stage = stage.finish().await?;
-            finished.push(stage);
-        }
-        Ok(finished)
-    }
-
-    async fn tag_result(&self, id: &Digest) -> Result<()> {
-        self.cache.record_success(id)?;
+        let image = image_of(&result)?;
+        self.cache.record_success(Some(&image.id))?;
+        self.services.images.release_from_cache(&image.id)?;
         // The tags are set before success is reported, because a client may hang up as soon as it reads that.
+        self.publish(image, &self.request.tags)?;
+        self.reporter.send(Report::Built(image.id.clone())).await;
         for tag in &self.request.tags {
-            self.services.images.tag(&id.to_string(), tag)?;
-        }
-        self.report(Report::Built(id.clone())).await;
-        for tag in &self.request.tags {
-            self.report(Report::Tagged(tag.clone())).await;
+            self.reporter.send(Report::Tagged(tag.clone())).await;
         }
         Ok(())
     }
 
-    async fn report(&self, report: Report) {
-        // Sending fails only if the front end has gone, and then it has dropped the build too.
-        let _ = self.reports.send(report).await;
+    /// Builds as BuildKit does: the stages that the target needs. The result is only in the cache until it is exported.
+    pub async fn solve(&self, plan: &Plan) -> BuildResult<PinnedImage> {
+        let mut args = self.begin(plan).await;
+        args.set_target_stage(plan.stages[plan.target].base.name.as_deref());
+        self.import_caches().await;
+        let result = Stages::new(self, plan).run_needed(&mut args).await?;
+        self.cache.record_success(None)?;
+        Ok(result)
     }
+
+    async fn begin(&self, plan: &Plan) -> BuildArgs {
+        for warning in &plan.warnings {
+            self.reporter.send(Report::Warning(warning.clone())).await;
+        }
+        BuildArgs::new(&self.request, plan.escape)
+    }
+
+    /// Makes an image with these `tags` of what [`solve`](Self::solve) has returned, and returns its id. `epoch` is the
+    /// value of `SOURCE_DATE_EPOCH`.
+    pub fn export_image(
+        &self,
+        result: &PinnedImage,
+        tags: &[Reference],
+        epoch: Option<Timestamp>,
+    ) -> Result<Digest> {
+        let images = &self.services.images;
+        let mut image = image_of(result)?.clone();
+        // A Dockerfile that has nothing but a `FROM` gives that image itself.
+        if image.is_cached_step() || image.parent().is_some() || epoch.is_some() {
+            image = images.derive_result(&image, epoch)?;
+        }
+        self.publish(&image, tags)?;
+        Ok(image.id.clone())
+    }
+
+    /// Reads all the files of what [`solve`](Self::solve) has returned.
+    pub async fn export_files(&self, result: &PinnedImage) -> Result<Source> {
+        let files = self.read_trees(result, vec![String::new()]).await?;
+        Source::at(&files, "".as_ref(), source::CopyMode::KeepOwners)
+    }
+
+    fn publish(&self, image: &Image, tags: &[Reference]) -> Result<()> {
+        let images = &self.services.images;
+        images.publish_event(image, "create");
+        let id = image.id.to_string();
+        tags.iter().try_for_each(|tag| images.tag(&id, tag))
+    }
+}
+
+fn image_of(result: &PinnedImage) -> Result<&Arc<Image>> {
+    let image = result.image.as_ref();
+    image.ok_or_else(|| Error::invalid("No image was generated. Is your Dockerfile empty?"))
 }

@@ -4,17 +4,22 @@ use bulkhead_dockerfile::{
     Base, ConfigChange, Dockerfile, Instruction, KeyValue, Statement, error_at, quote,
 };
 
+use super::BuildResult;
 use crate::error::{Error, Result};
 use crate::filters::Labels;
 
-/// The steps of one build, in the order in which they run.
+/// The steps of one build, in the Dockerfile's order.
 pub struct Plan {
     /// The Dockerfile's escape character.
     pub escape: char,
     /// The `ARG`s before the first `FROM`.
     pub global_args: Vec<Statement>,
-    /// The stages up to the target, which is the last. There is at least one.
+    /// The value of the `syntax` directive.
+    pub syntax: Option<String>,
+    /// Every stage of the Dockerfile. There is at least one.
     pub stages: Vec<StagePlan>,
+    /// The position of the stage that the build is for.
+    pub target: usize,
     /// What the user is told before the first step.
     pub warnings: Vec<String>,
 }
@@ -30,12 +35,14 @@ pub struct StagePlan {
 impl Plan {
     /// Parses `dockerfile`, and plans a build of the stage called `target`, or of the last one. The result is to get
     /// `labels`.
-    pub fn new(dockerfile: &str, target: Option<&str>, labels: &Labels) -> Result<Self> {
+    pub fn new(dockerfile: &str, target: Option<&str>, labels: &Labels) -> BuildResult<Self> {
         let dockerfile = Dockerfile::parse(dockerfile)?;
         let mut plan = Self {
             escape: dockerfile.escape,
             global_args: Vec::new(),
+            syntax: dockerfile.syntax,
             stages: Vec::new(),
+            target: 0,
             warnings: Vec::new(),
         };
         for line in dockerfile.empty_continuations {
@@ -45,16 +52,14 @@ impl Plan {
         for statement in dockerfile.statements {
             plan.add(statement)?;
         }
-        if let Some(target) = target {
-            let position = plan.position_of(&target.to_lowercase()).ok_or_else(|| {
-                Error::Invalid(format!("target stage {target:?} could not be found"))
-            })?;
-            plan.stages.truncate(position + 1);
-        }
-        let Some(last) = plan.stages.last_mut() else {
-            return Err(Error::invalid(
-                "the Dockerfile cannot be empty: it needs a FROM",
-            ));
+        plan.target = match target {
+            Some(name) => plan.position_of(&name.to_lowercase()).ok_or_else(|| {
+                Error::Invalid(format!("target stage {name:?} could not be found"))
+            })?,
+            None => plan.stages.len().saturating_sub(1),
+        };
+        let Some(last) = plan.stages.get_mut(plan.target) else {
+            return Err(Error::invalid("the Dockerfile cannot be empty: it needs a FROM").into());
         };
         for (name, value) in labels {
             last.steps.push(label_step(name, value, last.from.line));
@@ -62,8 +67,18 @@ impl Plan {
         Ok(plan)
     }
 
+    /// Fails if a step up to the target has a flag that the classic builder does not take.
+    pub fn check_classic(&self) -> Result<()> {
+        let stages = self.stages[..=self.target].iter();
+        for statement in stages.flat_map(|stage| &stage.steps) {
+            check_classic(&statement.instruction)
+                .map_err(|error| error_at(statement.line, error))?;
+        }
+        Ok(())
+    }
+
     /// Adds the Dockerfile's next statement.
-    fn add(&mut self, statement: Statement) -> Result<()> {
+    fn add(&mut self, statement: Statement) -> BuildResult<()> {
         if let Instruction::From(base) = &statement.instruction {
             if let Some(name) = &base.name
                 && self.position_of(name).is_some()
@@ -88,15 +103,26 @@ impl Plan {
     }
 
     /// Finds a stage by its name in lower case.
-    fn position_of(&self, name: &str) -> Option<usize> {
+    pub(super) fn position_of(&self, name: &str) -> Option<usize> {
         let is_named = |stage: &StagePlan| stage.base.name.as_deref() == Some(name);
         self.stages.iter().position(is_named)
     }
 
-    /// Counts the steps as the progress numbers them, with each `FROM` and each global `ARG`.
+    /// Counts the steps up to the target as the classic builder numbers them, with each `FROM` and each global `ARG`.
     pub fn step_count(&self) -> usize {
-        let in_stages: usize = self.stages.iter().map(|stage| 1 + stage.steps.len()).sum();
+        let stages = self.stages[..=self.target].iter();
+        let in_stages: usize = stages.map(|stage| 1 + stage.steps.len()).sum();
         self.global_args.len() + in_stages
+    }
+}
+
+/// Fails if the instruction has a flag that the classic builder does not take.
+pub fn check_classic(instruction: &Instruction) -> Result<()> {
+    match instruction.buildkit_flag() {
+        Some(flag) => Err(Error::Invalid(format!(
+            "the --{flag} option requires BuildKit: use docker buildx build"
+        ))),
+        None => Ok(()),
     }
 }
 
@@ -108,6 +134,7 @@ fn label_step(name: &str, value: &str, line: usize) -> Statement {
     };
     Statement {
         line,
+        last_line: line,
         text: format!("LABEL {name}={value}"),
         instruction: Instruction::Config(ConfigChange::Label(vec![label])),
     }
@@ -123,6 +150,7 @@ mod tests {
         Plan::new(dockerfile, target, &Labels::new())
             .map(drop)
             .unwrap_err()
+            .error
             .to_string()
     }
 
@@ -133,6 +161,7 @@ mod tests {
             Some("TWO"),
             &[("a".to_owned(), "b".to_owned())].into(),
         )
+        .ok()
         .unwrap();
         assert_eq!(
             (plan.step_count(), plan.stages[1].steps[0].text.as_str()),

@@ -9,7 +9,7 @@ use crate::reference::Reference;
 
 /// The options of `docker build`.
 pub struct BuildRequest {
-    /// The names to give the result.
+    /// The names to give the result of a classic build.
     pub tags: Vec<Reference>,
     /// The values of `--build-arg`, by name. They may be secrets, so they are never logged.
     pub arguments: BTreeMap<String, String>,
@@ -17,7 +17,7 @@ pub struct BuildRequest {
     pub platform: Option<Platform>,
     /// Whether to ask the registry even for a base image that we have.
     pub pull: bool,
-    /// The credentials with which to pull base images.
+    /// The credentials with which a classic build pulls base images.
     pub keyring: Keyring,
     pub cache: CacheUse,
     pub run_options: RunOptions,
@@ -30,8 +30,16 @@ pub enum CacheUse {
     Off,
     /// Any step in the cache is reused.
     On,
-    /// Only the steps in the histories of these images are, which may have been built elsewhere (`--cache-from`).
+    /// Only the steps in the histories of these images are, which may have been built elsewhere (the classic builder's
+    /// `--cache-from`).
     Only(Vec<String>),
+    /// BuildKit's finer choice.
+    Selected {
+        /// The steps in the histories of these images are reused too (`--cache-from`).
+        imports: Vec<String>,
+        /// No step is reused in the stages with these names, in lower case (`--no-cache-filter`).
+        uncached_stages: Vec<String>,
+    },
 }
 
 /// How the container of each `RUN` step is created. The fields are those of a request to create a container.

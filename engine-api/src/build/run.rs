@@ -1,57 +1,167 @@
 //! `RUN`: runs a command in an ordinary container, and makes a layer of what it changed.
 
 use std::io::Cursor;
-use std::sync::Arc;
+use std::slice;
 
-use bulkhead_dockerfile::{Command, Run};
+use bulkhead_dockerfile::{Command, Mount, MountKind, Run};
 use bulkhead_protocol::BUILD_SCRIPT;
 use bulkhead_tar::{Entry, EntryType};
 use futures_util::StreamExt;
 
-use super::configure::command_line;
+use super::bases::{Origin, PinnedImage};
+use super::configure::{absolute_path, command_line};
+use super::run_mounts::{AttachedMounts, RunMounts};
+use super::source::{CopyMode, Source, content_summary};
 use super::stage::{CreatedBy, Stage};
-use super::{Build, BuildError, BuildResult, Cleanup, Report, RunOptions};
+use super::step_container::StepContainer;
+use super::{BuildError, BuildResult, Report, on_blocking_thread};
 use crate::containers::{
-    AnonymousVolumes, Container, CreateRequest, Force, WaitCondition, WriteOptions, variable_name,
+    Container, CreateRequest, Purpose, WaitCondition, WriteOptions, variable_name,
 };
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::images::{Healthcheck, LeasedLayer, RunConfig};
 use crate::networks::{Attachment, NONE};
 
+/// The host name that BuildKit gives a step, unless this build argument sets another.
+const HOSTNAME: (&str, &str) = ("buildkitsandbox", "BUILDKIT_SANDBOX_HOSTNAME");
+
+/// A `--mount` of which enough is known to look the step up in the cache.
+struct PlannedMount {
+    mount: Mount,
+    /// What stands for it in the step's history: its text, and for a bind a digest of its files.
+    description: String,
+    files: BindFiles,
+}
+
+enum BindFiles {
+    /// The mount is no bind.
+    None,
+    Selected(Box<Source>),
+    /// They are at this path in an image, which takes a VM to read.
+    InImage(PinnedImage, String),
+}
+
 impl Stage<'_> {
     /// Does a `RUN` step, unless the cache has it.
     pub async fn run(&mut self, run: &Run) -> BuildResult<()> {
         let command = command_line(&run.command, &self.config);
-        let created_by = self.describe_run(&command);
+        let mut planned = Vec::new();
+        for word in &run.mounts {
+            planned.push(self.plan_mount(word).await?);
+        }
+        let created_by = self.describe_run(&planned, &command);
         if self.try_cache(&created_by).await? {
             return Ok(());
         }
-        let image = self
-            .current_id()
-            .ok_or_else(|| Error::invalid("RUN has nothing to run: the image is still empty"))?;
-        let config = self.container_config(image, run, &command);
+        // The semaphore is never closed.
+        let _turn = self.build.running_steps.acquire().await;
+        let mounts = self.gather_mounts(planned).await?;
+        let request = self.container_request(run, &command, mounts.as_ref())?;
         // The stage's VM applies the image's new layers. The container's start would otherwise boot another for that.
         self.disk.update(&self.current.layers).await?;
-        let layer = self.build.run_container(config, run, &command).await?;
-        Ok(self.commit(&created_by, layer)?)
+        let step = StepContainer::create(self.build, &self.reporter, request).await?;
+        let mut attached = match mounts {
+            Some(mounts) => Some(mounts.attach(self.build, &step.container).await?),
+            None => None,
+        };
+        let layer = self
+            .run_to_exit(&step.container, run, &command, attached.as_mut())
+            .await;
+        step.finish(layer.is_ok()).await;
+        Ok(self.commit(&created_by, layer?)?)
+    }
+
+    async fn plan_mount(&self, word: &str) -> Result<PlannedMount> {
+        let text = self.args.expander_for_step(&self.config.env).word(word)?;
+        let mount = Mount::parse(&text)?;
+        let mut description = format!("--mount={text}");
+        let mut files = BindFiles::None;
+        if let MountKind::Bind { from, source } = &mount.kind {
+            let summary;
+            (summary, files) = match self.resolve_from(from.as_deref()).await? {
+                Origin::Image(image) => {
+                    let layers = serde_json::json!(image.layers[..]).to_string();
+                    let summary = format!("layers:{}", Digest::of(layers.as_bytes()).id());
+                    (summary, BindFiles::InImage(image, source.clone()))
+                }
+                Origin::Context(context) => {
+                    let context = self.build.files(context, slice::from_ref(source)).await?;
+                    let source = Source::at(&context, source.as_ref(), CopyMode::Plain)?;
+                    on_blocking_thread(move || {
+                        let summary = content_summary(slice::from_ref(&source))?;
+                        Ok((summary, BindFiles::Selected(Box::new(source))))
+                    })
+                    .await?
+                }
+            };
+            description += &format!(",{summary}");
+        }
+        Ok(PlannedMount {
+            mount,
+            description,
+            files,
+        })
+    }
+
+    /// Returns `None` for a step that has no mounts.
+    async fn gather_mounts(&self, planned: Vec<PlannedMount>) -> Result<Option<RunMounts>> {
+        let mut mounts = None;
+        for PlannedMount { mount, files, .. } in planned {
+            let files = match files {
+                BindFiles::None => None,
+                BindFiles::Selected(source) => Some(*source),
+                BindFiles::InImage(image, path) => {
+                    let context = self.build.read_trees(&image, vec![path.clone()]).await?;
+                    Some(Source::at(&context, path.as_ref(), CopyMode::KeepOwners)?)
+                }
+            };
+            let target = mount.target.as_deref();
+            let target = target.map(|path| absolute_path(&self.config, path));
+            if target.as_deref() == Some("/") {
+                return Err(Error::invalid("invalid mount target \"/\""));
+            }
+            let mounts: &mut RunMounts = mounts.get_or_insert_default();
+            mounts.add(self.build, &mount, target, files).await?;
+        }
+        Ok(mounts)
     }
 
     /// Words the step as Docker does: the command, after the number and the values of its build arguments, as in
     /// `|1 A=b /bin/sh -c make`. Arguments that policy marks as secret are left out, since the image keeps this text.
-    fn describe_run(&self, command: &[String]) -> CreatedBy {
+    fn describe_run(&self, mounts: &[PlannedMount], command: &[String]) -> CreatedBy {
         let secret_names = &self.build.policy.secret_env;
         let mut words = self.args.stage_entries(&self.config.env);
         words.retain(|entry| !secret_names.contains(variable_name(entry)));
         if !words.is_empty() {
             words.insert(0, format!("|{}", words.len()));
         }
+        words.extend(mounts.iter().map(|mount| mount.description.clone()));
         words.extend_from_slice(command);
+        // Only BuildKit keeps what a step writes to a volume's path.
+        if self.build.is_buildkit() && self.config.volumes.is_some() {
+            return CreatedBy(words).for_buildkit_only();
+        }
         CreatedBy(words)
     }
 
-    /// Returns the configuration of the step's container. What it leaves unset comes from `image`.
-    fn container_config(&self, image: &Digest, run: &Run, command: &[String]) -> RunConfig {
+    /// Returns the request for the step's container. What its configuration leaves unset comes from the image.
+    fn container_request(
+        &self,
+        run: &Run,
+        command: &[String],
+        mounts: Option<&RunMounts>,
+    ) -> Result<CreateRequest> {
+        let image = match self.current_id() {
+            Some(id) => id.clone(),
+            // The program may be in a mount.
+            None if mounts.is_some() => self.build.cache.empty_image()?,
+            None => {
+                return Err(Error::invalid(
+                    "RUN has nothing to run: the image is still empty",
+                ));
+            }
+        };
         let mut env = self.config.env.clone();
         env.extend(self.args.stage_entries(&self.config.env));
         env.extend(self.args.proxy_entries(&self.config.env));
@@ -60,7 +170,7 @@ impl Stage<'_> {
         } else {
             command.to_vec()
         };
-        RunConfig {
+        let mut config = RunConfig {
             image: image.to_string(),
             env,
             cmd: Some(cmd),
@@ -71,76 +181,34 @@ impl Stage<'_> {
                 ..Healthcheck::default()
             }),
             ..RunConfig::default()
-        }
-    }
-}
-
-impl Build {
-    /// Creates a step's container, runs it, and removes it if the request says to. Returns the layer of its changes,
-    /// or `None` if it made none.
-    async fn run_container(
-        &self,
-        config: RunConfig,
-        run: &Run,
-        command: &[String],
-    ) -> BuildResult<Option<LeasedLayer>> {
-        let containers = &self.services.containers;
-        let (container, warnings) = containers.create(self.create_request(config, run))?;
-        let guard = RemoveOnCancel {
-            container: Some(container.clone()),
         };
-        for warning in warnings {
-            self.report(Report::Warning(warning)).await;
+        let mut purpose = Purpose::ClassicStep;
+        if self.build.is_buildkit() {
+            let has_secrets = mounts.is_some_and(RunMounts::has_secrets);
+            purpose = Purpose::BuildKitStep { has_secrets };
+            let (default, argument) = HOSTNAME;
+            let hostname = self.build.request.arguments.get(argument);
+            config.hostname = hostname.map_or(default, String::as_str).to_owned();
         }
-        self.report(Report::Running(container.id.clone())).await;
-        let outcome = self.run_to_exit(&container, run, command).await;
-        let should_remove = match self.request.cleanup {
-            Cleanup::Always => true,
-            Cleanup::OnSuccess => outcome.is_ok(),
-            Cleanup::Never => false,
-        };
-        if should_remove && remove(&container).await {
-            self.report(Report::Removed(container.id.clone())).await;
-        } else if let Err(error) = container.keep().await {
-            // The user may have removed it meanwhile.
-            tracing::debug!("keep the build's container {}: {error}", container.id);
-        }
-        guard.disarm();
-        outcome
-    }
-
-    fn create_request(&self, config: RunConfig, run: &Run) -> CreateRequest {
-        let RunOptions {
-            caller,
-            mut options,
-            resources,
-            mut attachments,
-        } = self.request.run_options.clone();
+        let mut request = self.build.create_request(purpose, config);
         if run.is_offline {
-            options.network_mode = NONE.to_owned();
-            attachments = vec![Attachment {
+            request.options.network_mode = NONE.to_owned();
+            request.attachments = vec![Attachment {
                 network: NONE.to_owned(),
                 ..Attachment::default()
             }];
         }
-        CreateRequest {
-            caller,
-            is_build_step: true,
-            name: None,
-            platform: None,
-            config,
-            options,
-            resources,
-            attachments,
-        }
+        Ok(request)
     }
 
-    /// Starts the container and reports its output. If its command succeeds, this stores the layer of its changes.
+    /// Starts the container and reports its output. If its command succeeds, this stores and returns the layer of its
+    /// changes, or `None` if it made none.
     async fn run_to_exit(
         &self,
         container: &Container,
         run: &Run,
         command: &[String],
+        attached: Option<&mut AttachedMounts>,
     ) -> BuildResult<Option<LeasedLayer>> {
         if run.is_script
             && let Command::Shell(script) = &run.command
@@ -153,14 +221,38 @@ impl Build {
         let exit = container.wait(WaitCondition::NextExit);
         container.start().await?;
         while let Some((stream, bytes)) = output.next().await {
-            self.report(Report::Output(stream, bytes)).await;
+            self.reporter.send(Report::Output(stream, bytes)).await;
         }
         let exit_code = exit.await;
+        // A cache keeps what a failed step has put there too.
+        let released = match attached {
+            Some(attached) => attached.release().await,
+            None => Ok(()),
+        };
         if exit_code != 0 {
-            return Err(command_failed(container, command, exit_code));
+            return Err(self.command_failed(container, command, exit_code));
         }
-        let images = &self.services.images;
+        released?;
+        let images = &self.build.services.images;
         Ok(container.store_changes(changes, images).await?)
+    }
+
+    /// Words a non-zero exit as Docker does, and adds the cause if the container's status has one.
+    fn command_failed(&self, container: &Container, command: &[String], code: u8) -> BuildError {
+        let command = command.join(" ");
+        let mut message = if self.build.is_buildkit() {
+            format!("process {command:?} did not complete successfully: exit code: {code}")
+        } else {
+            format!("The command '{command}' returned a non-zero code: {code}")
+        };
+        let cause = &container.view().status.error;
+        if !cause.is_empty() {
+            message = format!("{message}: {cause}");
+        }
+        BuildError {
+            exit_code: Some(code),
+            ..Error::Invalid(message).into()
+        }
     }
 }
 
@@ -186,49 +278,4 @@ async fn install_script(container: &Container, script: &str) -> Result<()> {
             Cursor::new(tar),
         )
         .await
-}
-
-/// Words a non-zero exit as Docker does, and adds the cause if the container's status has one.
-fn command_failed(container: &Container, command: &[String], exit_code: u8) -> BuildError {
-    let command = command.join(" ");
-    let mut message = format!("The command '{command}' returned a non-zero code: {exit_code}");
-    let cause = &container.view().status.error;
-    if !cause.is_empty() {
-        message = format!("{message}: {cause}");
-    }
-    BuildError {
-        error: Error::Invalid(message),
-        exit_code: Some(exit_code),
-    }
-}
-
-/// Removes a step's container by force, with its anonymous volumes. Returns whether that worked.
-async fn remove(container: &Container) -> bool {
-    let Err(error) = container.remove(Force::Yes, AnonymousVolumes::Remove).await else {
-        return true;
-    };
-    if !container.is_removed() {
-        tracing::warn!("remove the build's container {}: {error}", container.id);
-    }
-    false
-}
-
-/// Removes a step's container if the build is cancelled, which drops this, before the step has ended.
-struct RemoveOnCancel {
-    /// `None` once the step has ended.
-    container: Option<Arc<Container>>,
-}
-
-impl RemoveOnCancel {
-    fn disarm(mut self) {
-        self.container = None;
-    }
-}
-
-impl Drop for RemoveOnCancel {
-    fn drop(&mut self) {
-        if let Some(container) = self.container.take() {
-            tokio::spawn(async move { remove(&container).await });
-        }
-    }
 }

@@ -11,6 +11,7 @@ use bulkhead_protocol::SourceKind;
 use bulkhead_tar::{Entry, EntryType, expand, has_wildcard, padding, rooted};
 
 use super::context::{BUFFER_BYTES, BuildContext, Node, is_archive};
+use super::selection::Selection;
 use crate::compression::decompress;
 use crate::digest::{Digest, Hasher};
 use crate::error::{Context, Error, Result};
@@ -26,13 +27,6 @@ pub enum CopyMode {
     KeepOwners,
 }
 
-/// Whether a tar has its files' times of modification.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Times {
-    Kept,
-    Zeroed,
-}
-
 /// One file or directory that a step copies.
 pub struct Source {
     context: Arc<BuildContext>,
@@ -44,6 +38,10 @@ pub struct Source {
     keeps_owners: bool,
     /// Whether it is a tar that is to be unpacked.
     is_archive: bool,
+    /// Which of a directory's entries are copied.
+    selection: Selection,
+    /// The time of modification that every entry gets in place of its own.
+    modified: Option<i64>,
 }
 
 /// Returns the text that stands for a step's sources in the image's history, such as `file:` and a hash. It depends on
@@ -83,17 +81,18 @@ impl Source {
     }
 
     /// Returns the file of a context that has no other, which is that of a heredoc or a download.
-    pub fn single_file(context: BuildContext) -> Result<Self> {
-        Self::select(&Arc::new(context), "*", CopyMode::Plain)?
+    pub fn single_file(context: BuildContext, mode: CopyMode) -> Result<Self> {
+        Self::select(&Arc::new(context), "*", mode)?
             .pop()
             .ok_or_else(|| Error::invalid("no source files were specified"))
     }
 
-    fn at(context: &Arc<BuildContext>, path: &Path, mode: CopyMode) -> Result<Self> {
+    /// Returns what is at `path`, in which nothing is a wildcard.
+    pub fn at(context: &Arc<BuildContext>, path: &Path, mode: CopyMode) -> Result<Self> {
         let Some((resolved, node)) = context.index.find(path) else {
-            return Err(Error::Invalid(format!(
-                "file not found in build context or excluded by .dockerignore: stat {}: file does not exist",
-                path.display()
+            return Err(Error::NotFound(format!(
+                "{:?}: not found",
+                Path::new("/").join(path)
             )));
         };
         Ok(Self {
@@ -103,7 +102,24 @@ impl Source {
             node: node.clone(),
             keeps_owners: mode == CopyMode::KeepOwners,
             is_archive: mode == CopyMode::UnpackArchives && is_archive(context.content(node)),
+            selection: Selection::default(),
+            modified: None,
         })
+    }
+
+    /// Leaves out what `selection` does not have. A file is matched by its name, and gives `None` if it is left out.
+    pub fn narrowed(self, selection: Selection) -> Option<Self> {
+        let is_selected = self.node.is_directory() || selection.has(self.name.as_ref());
+        is_selected.then_some(Self { selection, ..self })
+    }
+
+    /// Gives every entry this time of modification, in seconds since the epoch, if there is one.
+    pub fn dated(self, modified: Option<i64>) -> Self {
+        Self { modified, ..self }
+    }
+
+    pub fn is_directory(&self) -> bool {
+        self.node.is_directory()
     }
 
     /// Says what the tar of [`Source::write_tar`] holds.
@@ -121,40 +137,110 @@ impl Source {
             io::copy(&mut decompress(self.context.content(&self.node))?, sink)?;
             return Ok(());
         }
-        self.pack(Times::Kept, sink)
+        self.pack(self.entries(), sink)
     }
 
     fn digest(&self) -> io::Result<Digest> {
-        let mut sink = BufWriter::with_capacity(BUFFER_BYTES, Hasher::default());
-        self.pack(Times::Zeroed, &mut sink)?;
-        let mut hasher = sink.into_inner().map_err(io::IntoInnerError::into_error)?;
-        // The same bytes give other files if they are unpacked than if they are not.
-        hasher.update(&[self.is_archive.into()]);
-        Ok(hasher.finish())
+        let timeless = || {
+            self.entries().map(|(entry, node)| {
+                (
+                    Entry {
+                        modified: 0,
+                        ..entry
+                    },
+                    node,
+                )
+            })
+        };
+        let mut listing = Hasher::default();
+        listing.update(&[self.is_archive.into()]);
+        for (entry, node) in timeless() {
+            // This is several times quicker than encoding the header. No path holds a NUL.
+            let Entry {
+                kind,
+                path,
+                link_target,
+                mode,
+                owner,
+                device,
+                xattrs,
+                size,
+                modified: _,
+            } = entry;
+            for path in [path, link_target] {
+                listing.update(path.as_os_str().as_encoded_bytes());
+                listing.update(&[0]);
+            }
+            let offset = node.offset;
+            listing.update(
+                format!("{:?}", (kind, mode, owner, device, xattrs, size, offset)).as_bytes(),
+            );
+        }
+        self.context.remembered_digest(listing.finish(), || {
+            let mut sink = BufWriter::with_capacity(BUFFER_BYTES, Hasher::default());
+            self.pack(timeless(), &mut sink)?;
+            let mut hasher = sink.into_inner().map_err(io::IntoInnerError::into_error)?;
+            // The same bytes give other files if they are unpacked than if they are not.
+            hasher.update(&[self.is_archive.into()]);
+            Ok(hasher.finish())
+        })
     }
 
-    /// Writes a tar of the file, or of what the directory holds.
-    fn pack(&self, times: Times, sink: &mut impl Write) -> io::Result<()> {
+    /// Writes `entries`, each with the bytes of one of its nodes. This blocks.
+    pub fn pack<'a>(
+        &self,
+        entries: impl Iterator<Item = (Entry, &'a Node)>,
+        sink: &mut impl Write,
+    ) -> io::Result<()> {
+        for (entry, node) in entries {
+            sink.write_all(&entry.header()?)?;
+            if entry.size > 0 {
+                io::copy(&mut self.content(node), sink)?;
+                sink.write_all(padding(entry.size))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns a reader of the bytes of one of its [`entries`](Self::entries). Reading it blocks.
+    pub fn content(&self, node: &Node) -> impl io::Read {
+        self.context.content(node)
+    }
+
+    /// Returns the name and node of the file, or of each selected entry of the directory and the directories above it.
+    fn selected(&self) -> Vec<(&Path, &Node)> {
+        if !self.node.is_directory() {
+            return vec![(self.name.as_ref(), &self.node)];
+        }
+        let mut selected = Vec::new();
+        // The directories above the current entry that are not selected, unless something within them is.
+        let mut parents: Vec<(&Path, &Node)> = Vec::new();
+        for (path, node) in self.context.index.walk(&self.path).skip(1) {
+            let name = path.strip_prefix(&self.path).unwrap_or(path);
+            parents.retain(|(parent, _)| name.starts_with(parent));
+            if self.selection.has(name) {
+                selected.append(&mut parents);
+                selected.push((name, node));
+            } else if node.is_directory() {
+                parents.push((name, node));
+            }
+        }
+        selected
+    }
+
+    /// Returns the entries of its tar, depth first and with names in byte order.
+    pub fn entries(&self) -> impl Iterator<Item = (Entry, &Node)> {
         let index = &self.context.index;
         // The first name in this tar of each file that has several, by the file's offset.
         let mut first_names = HashMap::<u64, &Path>::new();
-        for (path, node) in index.walk(&self.path) {
-            let name = if !self.node.is_directory() {
-                self.name.as_ref()
-            } else if *path == self.path {
-                continue;
-            } else {
-                path.strip_prefix(&self.path).unwrap_or(path)
-            };
+        self.selected().into_iter().map(move |(name, node)| {
             let mut entry = Entry {
                 path: name.to_owned(),
+                modified: self.modified.unwrap_or(node.entry.modified),
                 ..node.entry.clone()
             };
             if !self.keeps_owners {
                 entry.owner = (0, 0);
-            }
-            if times == Times::Zeroed {
-                entry.modified = 0;
             }
             if entry.kind == EntryType::Regular && index.is_hard_linked(node) {
                 let first_name = *first_names.entry(node.offset).or_insert(name);
@@ -164,13 +250,8 @@ impl Source {
                     entry.size = 0;
                 }
             }
-            sink.write_all(&entry.header()?)?;
-            if entry.size > 0 {
-                io::copy(&mut self.context.content(node), sink)?;
-                sink.write_all(padding(entry.size))?;
-            }
-        }
-        Ok(())
+            (entry, node)
+        })
     }
 }
 

@@ -3,43 +3,39 @@
 
 use std::sync::Arc;
 
-use bulkhead_dockerfile::{Base, ConfigChange, Dockerfile, Instruction};
+use bulkhead_dockerfile::{ConfigChange, Dockerfile, Instruction};
 
-use super::args::BuildArgs;
-use super::bases::PinnedImage;
-use super::cache::{CacheHit, CacheKey, CachedStep, KeyInputs};
+use super::args::{BuildArgs, Values};
+use super::bases::{Origin, PinnedImage};
+use super::cache::{CacheHit, KeyInputs, StepKeys};
 use super::configure::ConfigEditor;
 use super::file_ops::FileOps;
+use super::plan::check_classic;
 use super::stage_disk::StageDisk;
-use super::{Build, BuildResult, Report};
+use super::stages::Stages;
+use super::{Build, BuildResult, CacheUse, Report, Reporter};
 use crate::containers::{DEFAULT_PATH, variable_name};
 use crate::digest::Digest;
 use crate::error::{Error, Result};
 use crate::images::derive::Derivation;
 use crate::images::{HistoryStep, Image, LeasedLayer, Platform, RunConfig};
+use crate::keyed_mutex::KeyGuard;
 
-/// A stage whose steps have all run. Later stages can start from it, or copy from it.
+/// A stage whose steps have all run. Other stages can start from it, or copy from it.
 pub struct FinishedStage {
-    name: Option<String>,
     /// The image after the stage's last step.
     pub result: PinnedImage,
-}
-
-impl FinishedStage {
-    /// Whether `FROM … AS` gave the stage this name, in any letter case.
-    pub fn is_named(&self, name: &str) -> bool {
-        let own = self.name.as_ref();
-        own.is_some_and(|own| own.eq_ignore_ascii_case(name))
-    }
+    /// The arguments that it has declared. With BuildKit, a stage that starts from it has them too.
+    args: Values,
 }
 
 /// The stage that is being built. `run.rs` and `copy.rs` add the steps that change files.
 pub struct Stage<'a> {
     pub build: &'a Build,
-    /// The name that `FROM … AS` gave it, in lower case.
-    pub name: Option<String>,
-    /// The stages before it, in order.
-    pub earlier: &'a [FinishedStage],
+    stages: &'a Stages<'a>,
+    /// Its position among the Dockerfile's stages.
+    position: usize,
+    pub reporter: Reporter,
     pub args: &'a mut BuildArgs,
     /// The image that the steps so far have made.
     pub current: PinnedImage,
@@ -51,6 +47,10 @@ pub struct Stage<'a> {
     /// What `MAINTAINER` has set.
     author: String,
     config_editor: ConfigEditor,
+    /// Whether `--no-cache-filter` names it.
+    is_uncached: bool,
+    /// Makes other builds wait for the step that is under way, so that they need not run it too.
+    claims: Vec<KeyGuard>,
 }
 
 /// A step as the image's history shows it, word by word. Together with the image before the step, it decides the image
@@ -58,6 +58,11 @@ pub struct Stage<'a> {
 pub struct CreatedBy(pub Vec<String>);
 
 impl CreatedBy {
+    /// Marks a step that gives other files with BuildKit than with the classic builder, so that they do not share it.
+    pub fn for_buildkit_only(mut self) -> Self {
+        self.0.push("# buildkit".to_owned());
+        self
+    }
     fn text(&self) -> String {
         self.0.join(" ")
     }
@@ -67,11 +72,12 @@ impl<'a> Stage<'a> {
     /// Does the stage's `FROM`: finds its base image, and runs that image's `ONBUILD` instructions.
     pub async fn begin(
         build: &'a Build,
-        base: &Base,
-        earlier: &'a [FinishedStage],
+        stages: &'a Stages<'a>,
+        position: usize,
         args: &'a mut BuildArgs,
+        reporter: Reporter,
     ) -> BuildResult<Self> {
-        args.begin_stage();
+        let base = &stages.plan.stages[position].base;
         let expander = args.expander_for_from();
         let name = expander.word(&base.image)?;
         if name.is_empty() {
@@ -82,9 +88,22 @@ impl<'a> Stage<'a> {
             Some(word) => Some(expander.word(word)?.parse::<Platform>()?),
             None => None,
         };
-        let current = build
-            .resolve_base(&name, platform.as_ref(), earlier)
-            .await?;
+        let mut inherited = Values::new();
+        let origin = match stages.find_base(position, &name) {
+            Some(other) => {
+                let finished = stages.result(other).await;
+                if build.is_buildkit() {
+                    inherited.clone_from(&finished.args);
+                }
+                Origin::Image(finished.result.clone())
+            }
+            None => build.resolve(&name, platform.as_ref(), &reporter).await?,
+        };
+        args.begin_stage(inherited);
+        let (current, files) = match origin {
+            Origin::Image(image) => (image, None),
+            Origin::Context(files) => (build.scratch()?, Some(files)),
+        };
         let platform = match &current.image {
             Some(image) => image.config.platform(),
             None => platform
@@ -95,8 +114,9 @@ impl<'a> Stage<'a> {
         let triggers = config.on_build.take().unwrap_or_default();
         let mut stage = Self {
             build,
-            name: base.name.clone(),
-            earlier,
+            stages,
+            position,
+            reporter,
             args,
             current,
             config,
@@ -105,7 +125,16 @@ impl<'a> Stage<'a> {
             platform,
             author: String::new(),
             config_editor: ConfigEditor::default(),
+            is_uncached: matches!(
+                (&build.request.cache, &base.name),
+                (CacheUse::Selected { uncached_stages, .. }, Some(name)) if uncached_stages.contains(name)
+            ),
+            claims: Vec::new(),
         };
+        if let Some(files) = files {
+            stage.copy_whole_context(files).await?;
+            stage.claims.clear();
+        }
         stage.run_triggers(&triggers).await?;
         stage.report_image().await;
         Ok(stage)
@@ -118,28 +147,50 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
+    /// Finds what a step's `--from` means: another stage by its number or its name, or else a named context or an image.
+    /// Without a `name`, it is the build's own context.
+    pub async fn resolve_from(&self, name: Option<&str>) -> Result<Origin<'a>> {
+        let Some(name) = name else {
+            return Ok(Origin::Context(&self.build.inputs.context));
+        };
+        let resolve = async {
+            match self.stages.find_source(self.position, name)? {
+                Some(other) => {
+                    let finished = self.stages.result(other).await;
+                    Ok(Origin::Image(finished.result.clone()))
+                }
+                None => self.build.resolve(name, None, &self.reporter).await,
+            }
+        };
+        let resolved: Result<_> = resolve.await;
+        resolved.map_err(|error| error.prefixed(format_args!("invalid from flag value {name}")))
+    }
+
     /// Ends the stage's VMs, and reports its image.
     pub async fn finish(self) -> Result<FinishedStage> {
         drop(self.file_ops);
         self.disk.finish(&self.current.layers).await?;
         if let Some(image) = &self.current.image {
             let report = Report::StageBuilt(image.id.clone());
-            self.build.report(report).await;
+            self.reporter.send(report).await;
         }
         Ok(FinishedStage {
-            name: self.name,
+            args: self.args.of_stage(),
             result: self.current,
         })
     }
 
     async fn run_triggers(&mut self, triggers: &[String]) -> BuildResult<()> {
         if !triggers.is_empty() {
-            self.build.report(Report::Triggers(triggers.len())).await;
+            self.reporter.send(Report::Triggers(triggers.len())).await;
         }
         for trigger in triggers {
             let parsed = Dockerfile::parse(trigger)
                 .map_err(|error| Error::from(error).prefixed(format_args!("ONBUILD {trigger}")))?;
             for statement in &parsed.statements {
+                if !self.build.is_buildkit() {
+                    check_classic(&statement.instruction)?;
+                }
                 self.execute(&statement.instruction).await?;
             }
         }
@@ -148,7 +199,7 @@ impl<'a> Stage<'a> {
 
     async fn report_image(&self) {
         let id = self.current_id().cloned();
-        self.build.report(Report::Reached(id)).await;
+        self.reporter.send(Report::Reached(id)).await;
     }
 
     /// Returns the id of the current image, or `None` right after `FROM scratch`.
@@ -187,6 +238,7 @@ impl<'a> Stage<'a> {
                 }
             }
         }
+        self.claims.clear();
         Ok(())
     }
 
@@ -207,31 +259,46 @@ impl<'a> Stage<'a> {
         CreatedBy(words)
     }
 
-    /// Returns the cache key that this step has if it comes next.
-    pub fn cache_key(&self, created_by: &CreatedBy) -> CacheKey {
+    /// Returns the cache keys that this step has if it comes next.
+    pub fn cache_keys(&self, created_by: &CreatedBy) -> StepKeys {
         let inputs = KeyInputs {
             parent: self.current_id(),
             platform: &self.platform,
+            layers: &self.current.layers,
+            history: self
+                .current
+                .image
+                .as_ref()
+                .map_or(&[], |image| &image.config.history),
             config: &self.config,
             author: &self.author,
             created_by: &created_by.0,
         };
-        inputs.key()
+        inputs.keys(self.build.is_buildkit())
     }
 
     /// Looks the next step up in the cache. If it is there, its image becomes the current one, and this returns true.
+    /// Otherwise the caller has to run it and [`commit`](Self::commit).
     pub async fn try_cache(&mut self, created_by: &CreatedBy) -> Result<bool> {
-        let key = self.cache_key(created_by);
-        let parent = self.current.image.as_deref();
-        match self.build.cache.find(&key, parent, &created_by.text()) {
+        if self.is_uncached {
+            return Ok(false);
+        }
+        let keys = self.cache_keys(created_by);
+        let cache = &self.build.cache;
+        self.claims.extend(cache.claim(&keys).await);
+        match cache.find(&keys, self.current.image.as_deref(), &created_by.text()) {
             None => return Ok(false),
             Some(CacheHit::Image(image)) => self.current = image,
-            Some(CacheHit::History(CachedStep { step, layer })) => {
+            Some(CacheHit::Layer {
+                step,
+                layer,
+                _source,
+            }) => {
                 let image = self.derive_image(step, layer.as_ref())?;
-                self.advance_to(image, &key)?;
+                self.advance_to(image, &keys)?;
             }
         }
-        self.build.report(Report::Cached).await;
+        self.reporter.send(Report::Cached).await;
         Ok(true)
     }
 
@@ -243,7 +310,7 @@ impl<'a> Stage<'a> {
             ..HistoryStep::default()
         };
         let image = self.derive_image(step, layer.as_ref().map(|layer| &layer.diff_id))?;
-        self.advance_to(image, &self.cache_key(created_by))
+        self.advance_to(image, &self.cache_keys(created_by))
     }
 
     /// Stores a new image: the current one with the stage's configuration, one more `step`, and perhaps a `layer`.
@@ -252,19 +319,25 @@ impl<'a> Stage<'a> {
             image: self.current_id().map(Digest::to_string).unwrap_or_default(),
             ..self.config.clone()
         };
-        self.build.services.images.derive(Derivation {
+        let derivation = Derivation {
             parent: self.current.image.as_deref(),
             below: &self.current.layers,
             layer,
             platform: self.platform.clone(),
             config,
             step,
-        })
+        };
+        let images = &self.build.services.images;
+        if self.build.is_buildkit() {
+            images.derive_cached_step(derivation)
+        } else {
+            images.derive(derivation)
+        }
     }
 
-    /// Caches a new image under `key`, and makes it the current one.
-    fn advance_to(&mut self, image: Arc<Image>, key: &CacheKey) -> Result<()> {
-        self.build.cache.insert(key, &image.id)?;
+    /// Caches a new image under `keys`, and makes it the current one.
+    fn advance_to(&mut self, image: Arc<Image>, keys: &StepKeys) -> Result<()> {
+        self.build.cache.insert(keys, &image.id)?;
         let layers = self
             .build
             .services

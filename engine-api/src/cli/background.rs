@@ -45,8 +45,6 @@ pub fn up(options: &UpOptions) -> anyhow::Result<()> {
     }
     let docker_host = format!("unix://{}", socket.display());
     println!("export DOCKER_HOST={}", shell_quote(&docker_host));
-    // With buildx installed, clients would otherwise ask for BuildKit.
-    println!("export DOCKER_BUILDKIT=0");
 
     if options.context {
         docker_context::create_and_use(&docker_host)?;

@@ -20,11 +20,26 @@ use crate::policy::{Policy, Quotas};
 /// Linux's `HOST_NAME_MAX`.
 const MAX_HOSTNAME: usize = 64;
 
+/// What a container is for. All but an ordinary one belong to a build, and are of no use once that has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Ordinary,
+    /// A `RUN` of the classic builder.
+    ClassicStep,
+    /// A `RUN` of a BuildKit build. It gets no volumes for the image's `VOLUME`s, so what it writes there is kept.
+    BuildKitStep {
+        /// Whether it is to get secrets or an SSH agent, which puts it out of other containers' reach.
+        has_secrets: bool,
+    },
+    /// Runs a program of the host's for a build, such as `git`. It has the host's programs and libraries mounted
+    /// read-only on an empty image, and may get secrets. Neither `allowed-images` nor `allowed-binds` applies to it.
+    HostTool,
+}
+
 /// A parsed request for a container.
 pub struct CreateRequest {
     pub caller: Caller,
-    /// Whether the container runs a `RUN` step of a build.
-    pub is_build_step: bool,
+    pub purpose: Purpose,
     /// `None` for a random name.
     pub name: Option<Name>,
     /// The platform that the image must be for.
@@ -100,18 +115,32 @@ impl RecordFactory {
             attachments: request.attachments,
             mounts: Vec::new(),
             policy,
-            secrets: Secrets::None,
-            is_temporary: request.is_build_step,
+            secrets: match request.purpose {
+                Purpose::BuildKitStep { has_secrets: true } | Purpose::HostTool => Secrets::Mounted,
+                _ => Secrets::None,
+            },
+            is_temporary: request.purpose != Purpose::Ordinary,
             published: Vec::new(),
             links: Default::default(),
             status: Default::default(),
         };
+        match request.purpose {
+            Purpose::HostTool => {}
+            _ => self.images.check_allowed(&image, &record.config.image)?,
+        }
+        if let Purpose::BuildKitStep { .. } = request.purpose {
+            record.config.volumes = None;
+        }
         self.apply_policy(&mut record, &image)?;
         self.check(&mut record)?;
         // The mounts come last, since choosing them creates volumes.
         if let Err(error) = self.mounter.choose(&mut record, &request.caller) {
             self.mounter.undo(&record);
             return Err(error);
+        }
+        if request.purpose == Purpose::HostTool {
+            self.mounter
+                .add_host_programs(&mut record, &request.caller)?;
         }
         policy::add_scratch_directories(&mut record);
         Ok(NewContainer {
@@ -122,7 +151,6 @@ impl RecordFactory {
     }
 
     fn apply_policy(&self, record: &mut Record, image: &Image) -> Result<()> {
-        self.images.check_allowed(image, &record.config.image)?;
         let names = self.images.ancestral_names(image);
         let quotas = Quotas::for_image(&self.host.settings.resources, &names, record.policy.max);
         policy::apply(record, &quotas, &self.host)

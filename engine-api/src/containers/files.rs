@@ -86,7 +86,7 @@ impl Container {
         Ok((reply, connection, access))
     }
 
-    async fn lease_sandbox(&self) -> Result<Lease> {
+    pub(super) async fn lease_sandbox(&self) -> Result<Lease> {
         self.send(|reply| Command::LeaseSandbox { reply }).await
     }
 

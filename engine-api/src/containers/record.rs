@@ -57,6 +57,8 @@ pub enum Secrets {
     None,
     /// Each is `NAME=value`.
     Variables(Vec<String>),
+    /// It runs a build step, which gets its secrets as mounts.
+    Mounted,
     /// They could not be read back when the daemon started, so no process can be started in the container.
     Unreadable(Error),
 }
@@ -64,7 +66,7 @@ pub enum Secrets {
 impl Secrets {
     pub fn variables(&self) -> Result<&[String]> {
         match self {
-            Self::None => Ok(&[]),
+            Self::None | Self::Mounted => Ok(&[]),
             Self::Variables(variables) => Ok(variables),
             Self::Unreadable(error) => Err(error.clone()),
         }

@@ -54,7 +54,7 @@ async fn serve_requests(stream: UnixStream, engine: Arc<Engine>, who: &Who) -> i
                 Answer::Http(response) => {
                     Ok::<_, Infallible>(response::with_common_headers(response))
                 }
-                Answer::Hijack(hijack) => {
+                hijack @ (Answer::Hijack(_) | Answer::H2c(_)) => {
                     // This cannot fail: the receiver below lives for as long as this future is polled.
                     let _ = hijack_sender.send(hijack).await;
                     std::future::pending().await
@@ -80,9 +80,13 @@ async fn serve_requests(stream: UnixStream, engine: Arc<Engine>, who: &Who) -> i
         () = hung_up(&duplicate) => return Ok(()),
     };
     let parts = connection.into_parts();
-    hijack
-        .run(parts.io.into_inner(), parts.read_buf, hung_up(&duplicate))
-        .await
+    let (socket, buffered) = (parts.io.into_inner(), parts.read_buf);
+    match hijack {
+        Answer::Hijack(hijack) => hijack.run(socket, buffered, hung_up(&duplicate)).await,
+        Answer::H2c(upgrade) => upgrade.run(socket, buffered).await,
+        // hyper has been given every answer of this kind.
+        Answer::Http(_) => Ok(()),
+    }
 }
 
 /// Handles and logs a request on a task of its own, so that it is carried through even if its client leaves. If the

@@ -8,7 +8,7 @@ use super::request::{Request, decode};
 use super::response::{self, Answer};
 use super::unsupported::{is_used, refuse_field, unsupported};
 use super::version::ApiVersion;
-use crate::containers::{CreateRequest, Options};
+use crate::containers::{CreateRequest, Options, Purpose};
 use crate::error::{Error, Result};
 use crate::go_json::member;
 use crate::images::RunConfig;
@@ -89,7 +89,7 @@ pub async fn create(mut request: Request) -> Result<Answer> {
     let platform = request.parsed("platform")?;
     let creation = CreateRequest {
         caller: request.caller.clone(),
-        is_build_step: false,
+        purpose: Purpose::Ordinary,
         name,
         platform,
         config,

@@ -85,6 +85,6 @@ fn handle(
     match answer {
         Answer::Http(response) => response,
         // Neither of the answers above is a hijack.
-        Answer::Hijack(_) => Response::default(),
+        Answer::Hijack(_) | Answer::H2c(_) => Response::default(),
     }
 }

@@ -11,6 +11,7 @@ use hyper::{Response, StatusCode};
 use serde::Serialize;
 use tokio::sync::mpsc;
 
+use super::h2c::Upgrade;
 use super::hijack::Hijack;
 use super::version::API_VERSION;
 use crate::error::{Error, Result};
@@ -28,6 +29,8 @@ pub enum Answer {
     Http(Response<Body>),
     /// The connection stops being HTTP, and carries a process's streams.
     Hijack(Box<Hijack>),
+    /// The connection goes on as HTTP/2.
+    H2c(Upgrade),
 }
 
 impl Answer {
@@ -36,6 +39,7 @@ impl Answer {
         match self {
             Self::Http(response) => response.status(),
             Self::Hijack(hijack) => hijack.status(),
+            Self::H2c(_) => StatusCode::SWITCHING_PROTOCOLS,
         }
     }
 

@@ -10,9 +10,9 @@ use super::request::{PathParams, Request};
 use super::response::{self, Answer};
 use super::scope::{self, Scope};
 use super::{
-    archive, attach, build, checkpoints, commit, container_list, containers, create, events, exec,
-    image_archives, images, info, inspect, logs, metrics, networks, registries, stats, system, top,
-    version, volumes,
+    archive, attach, build, buildkit, checkpoints, commit, container_list, containers, create,
+    events, exec, image_archives, images, info, inspect, logs, metrics, networks, registries,
+    stats, system, top, version, volumes,
 };
 use crate::audit::Who;
 use crate::engine::Engine;
@@ -66,6 +66,8 @@ const ROUTES: &[Route] = routes![
     DELETE "/images/{name}" => images::remove, Unrestricted;
     POST "/build" => build::build, CheckedByBuild;
     POST "/build/prune" => build::prune, Unrestricted;
+    POST "/grpc" => buildkit::grpc, CheckedByBuild;
+    POST "/session" => buildkit::session, OwnSession;
     POST "/commit" => commit::commit, ContainerInQuery;
     GET "/containers/json" => container_list::list, Unrestricted;
     POST "/containers/create" => create::create, CheckedByContainerCreate;

@@ -40,6 +40,8 @@ pub enum Scope {
     CheckedByVolumeCreate,
     /// Nothing is checked here. The build pulls, fetches and creates its steps' containers under the caller's policy.
     CheckedByBuild,
+    /// Nothing is checked here. Only the builds of the same container can use the session that it opens.
+    OwnSession,
 }
 
 /// Refuses a container's request if it goes beyond `scope`.
@@ -56,7 +58,8 @@ pub fn check(scope: Scope, request: &mut Request) -> Result<()> {
         | Scope::AnyContainerInBody
         | Scope::CheckedByContainerCreate
         | Scope::CheckedByVolumeCreate
-        | Scope::CheckedByBuild => Ok(()),
+        | Scope::CheckedByBuild
+        | Scope::OwnSession => Ok(()),
         Scope::ContainerInPath => {
             let container = request.container()?;
             request.name = container.id.to_string();

@@ -9,6 +9,7 @@ use super::images;
 use super::request::Request;
 use super::response::{self, Answer};
 use super::volumes::{self, VolumeDetails};
+use crate::build::{CacheEntry, cache_usage};
 use crate::containers::ListRequest;
 use crate::error::{Error, Result};
 use crate::filters::Filters;
@@ -24,11 +25,26 @@ struct DiskUsage {
     images: Option<Vec<ImageSummary>>,
     containers: Option<Vec<ContainerSummary>>,
     volumes: Option<Vec<VolumeDetails>>,
-    /// This lists BuildKit's cache on Docker, and is always empty here.
     build_cache: Option<Vec<BuildCache>>,
 }
 
-/// Handles `/_ping`. Its headers tell the CLI to use the classic builder, and that there is no swarm.
+fn build_cache_entry(entry: CacheEntry) -> BuildCache {
+    let time = |time| Some(jiff::Timestamp::try_from(time).ok()?.to_string());
+    BuildCache {
+        id: Some(entry.id.to_string()),
+        typ: entry.kind.name().parse().ok(),
+        description: Some(entry.description),
+        in_use: Some(entry.is_in_use),
+        shared: Some(entry.is_shared),
+        size: entry.size.try_into().ok(),
+        created_at: time(entry.created),
+        last_used_at: time(entry.last_used),
+        ..BuildCache::default()
+    }
+}
+
+/// Handles `/_ping`. Its headers say that there is no swarm, and that `POST /build` is the classic builder. Clients that
+/// have buildx use that in any case. A 2 would send the others to `POST /build?version=2`, which we do not serve.
 pub async fn ping(_: Request) -> Result<Answer> {
     Ok(response::whole(StatusCode::OK, "OK")
         .with_header("content-type", "text/plain; charset=utf-8")
@@ -73,6 +89,9 @@ pub async fn disk_usage(request: Request) -> Result<Answer> {
     usage.volumes = wants("volume")
         .then(|| volumes::disk_usage(&engine.volumes))
         .transpose()?;
-    usage.build_cache = wants("build-cache").then(Vec::new);
+    usage.build_cache = wants("build-cache").then(|| {
+        let entries = cache_usage(&engine.build_services());
+        entries.into_iter().map(build_cache_entry).collect()
+    });
     Ok(response::json(&usage))
 }

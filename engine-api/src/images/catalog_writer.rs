@@ -179,6 +179,7 @@ mod tests {
 
     fn image(author: &str, parent: Option<&Image>) -> Arc<Image> {
         Image::from_record(ImageRecord {
+            is_cached_step: false,
             config: format!(r#"{{"author":"{author}"}}"#),
             tagged: None,
             parent: parent.map(|parent| parent.id.clone()),

@@ -3,14 +3,18 @@
 use std::sync::Arc;
 
 use bulkhead_vmm::client::FrameReader;
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::config::HistoryStep;
+use super::layer_writer::{LayerWriter, check_layer_size};
+use super::records::ImageRecord;
 use super::register::LeasedLayer;
 pub use super::roots::DeltaStack;
 use super::{Image, Images, Platform, RunConfig, to_sorted_json};
 use crate::digest::Digest;
 use crate::error::Result;
+use crate::lock;
 
 /// What a new image is made of. The caller holds a lease on all its layers.
 pub struct Derivation<'a> {
@@ -95,6 +99,60 @@ impl Images {
         self.register(derivation.encode()?, parent)
     }
 
+    /// Does as [`derive`](Self::derive), for an image that only the build cache is to keep.
+    pub fn derive_cached_step(&self, derivation: Derivation) -> Result<Arc<Image>> {
+        let image = Image::from_record(ImageRecord {
+            config: derivation.encode()?,
+            tagged: None,
+            parent: None,
+            is_cached_step: true,
+        })?;
+        self.register_image(image, derivation.parent.map(|parent| &parent.id))
+    }
+
+    /// Records the result of a BuildKit build, whose last step made `last`. It is an image of its own, which the user
+    /// and the build cache can each remove without the other, and has the same id whenever `last` is the same.
+    ///
+    /// With an `epoch`, that is its time of creation, and no step in its history is later.
+    pub fn derive_result(&self, last: &Image, epoch: Option<Timestamp>) -> Result<Arc<Image>> {
+        let mut history = last.config.history.clone();
+        let mut created = last.config.created.clone();
+        if let Some(epoch) = epoch {
+            created = epoch.to_string();
+            for step in &mut history {
+                if step
+                    .created
+                    .parse()
+                    .is_ok_and(|time: Timestamp| time > epoch)
+                {
+                    step.created.clone_from(&created);
+                }
+            }
+        }
+        let config = to_sorted_json(&ConfigDocument {
+            platform: &last.config.platform(),
+            created: &created,
+            author: &last.config.author,
+            comment: "",
+            config: &RunConfig {
+                image: String::new(),
+                ..last.config.config.clone()
+            },
+            rootfs: RootFsDocument {
+                diff_ids: last.diff_ids().iter().collect(),
+            },
+            history,
+        })?;
+        // Policy goes by an image's ancestors, so the result descends from the image that the steps began with.
+        let base = lock(&self.catalog)
+            .lineage(&last.id)
+            .find(|image| !image.is_cached_step())
+            .map(|image| image.id.clone());
+        let result = self.register(config, base.as_ref())?;
+        self.release_from_cache(&result.id)?;
+        Ok(result)
+    }
+
     /// Stores the layer that a guest sends, or returns `None` if it sends nothing.
     ///
     /// The host only counts and hashes the bytes: they are trusted no more than a registry's.
@@ -107,6 +165,17 @@ impl Images {
             return Ok(None);
         }
         self.add_layer(writer).map(Some)
+    }
+
+    /// Stores the tar that `write` writes as a layer.
+    pub fn write_layer(
+        &self,
+        write: impl FnOnce(&mut LayerWriter) -> Result<()>,
+    ) -> Result<LeasedLayer> {
+        let mut writer = self.layers.writer()?;
+        write(&mut writer)?;
+        check_layer_size(writer.length())?;
+        self.add_layer(writer)
     }
 
     /// Starts an image's disk with no layers, for a caller that adds them one at a time.

@@ -43,7 +43,16 @@ impl Images {
             });
         }
         entries.reverse();
-        for (entry, ancestor) in entries.iter_mut().zip(catalog.lineage(&image.id)) {
+        let count = entries.len();
+        let mut next = 0;
+        for ancestor in catalog.lineage(&image.id) {
+            // A parent is one step back, except that of a BuildKit build's result, which is its base image.
+            let own_steps = ancestor.config.history.len().max(ancestor.diff_ids().len());
+            let position = next.max(count.saturating_sub(own_steps));
+            let Some(entry) = entries.get_mut(position) else {
+                break;
+            };
+            next = position + 1;
             entry.image = Some(ancestor.id.clone());
             entry.tags = catalog.references_to(&ancestor.id);
             entry.tags.retain(Reference::is_tag);

@@ -51,6 +51,7 @@ impl Image {
             config,
             tagged: None,
             parent: None,
+            is_cached_step: false,
         })
     }
 
@@ -67,6 +68,11 @@ impl Image {
     /// Returns the id of the image that this one was built or committed from, on this engine.
     pub fn parent(&self) -> Option<&Digest> {
         self.record.parent.as_ref()
+    }
+
+    /// Whether it is a step of a BuildKit build, which only the build cache keeps.
+    pub fn is_cached_step(&self) -> bool {
+        self.record.is_cached_step
     }
 
     /// Returns the time of creation, unless the configuration has none that can be parsed.

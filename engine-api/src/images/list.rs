@@ -87,7 +87,8 @@ impl Images {
             let mut description = self.description(&catalog, image.clone());
             let references = &mut description.references;
             let is_tagged = references.iter().any(Reference::is_tag);
-            let is_parent = parents.contains(&image.id);
+            // The build cache needs its steps as a child needs its parent.
+            let is_parent = parents.contains(&image.id) || image.is_cached_step();
             let is_intermediate = is_parent && references.is_empty();
             let matches_dangling = match dangling {
                 Some(true) => !is_tagged && !is_parent,

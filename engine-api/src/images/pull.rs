@@ -277,7 +277,7 @@ impl Images {
                     .await?;
                 // Nobody listens if the build has failed, and that error ends the pull.
                 let _ = signal.send(());
-                Result::Ok(())
+                Ok::<_, Error>(())
             });
             pending.push(PendingLayer {
                 diff_id,
@@ -354,7 +354,7 @@ impl Images {
         let download = async {
             let file = client.download(blob, writer, progress).await?;
             report_step(LayerStep::Verifying);
-            Result::Ok(file)
+            Ok::<_, Error>(file)
         };
         // A download that is not the blob explains a bad tar, so its error comes first.
         let (file, size) = tokio::try_join!(download, async { Ok(tar.verify().await) })?;

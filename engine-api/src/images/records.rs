@@ -23,6 +23,10 @@ pub struct ImageRecord {
     pub tagged: Option<SystemTime>,
     /// The image that this one was built or committed from, on this engine.
     pub parent: Option<Digest>,
+    /// Whether it is a step of a BuildKit build. While such an image has no name, it belongs to the build cache and not
+    /// to the user: `docker images` leaves it out, and so do `docker image prune` and the removal of its children.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_cached_step: bool,
 }
 
 /// What a tag or digest reference points to. It is stored as a bare string.

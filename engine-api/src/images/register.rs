@@ -39,7 +39,15 @@ impl Images {
 
     /// Records an image without a name, or gives a known image a parent. Its layers must be stored.
     pub(super) fn register(&self, config: String, parent: Option<&Digest>) -> Result<Arc<Image>> {
-        let mut image = Image::from_config(config)?;
+        self.register_image(Image::from_config(config)?, parent)
+    }
+
+    /// Does as [`register`](Self::register), for an image that is already in memory.
+    pub(super) fn register_image(
+        &self,
+        mut image: Arc<Image>,
+        parent: Option<&Digest>,
+    ) -> Result<Arc<Image>> {
         image
             .validate(image.diff_ids().len())
             .map_err(|reason| Error::Invalid(format!("the image {reason}")))?;
@@ -59,6 +67,21 @@ impl Images {
             Ok(Edit::put(&image, &[]))
         })?;
         Ok(image)
+    }
+
+    /// Makes a step of the build cache an ordinary image. Any other image stays as it is.
+    pub fn release_from_cache(&self, id: &Digest) -> Result<()> {
+        if !self.get(id).is_some_and(|image| image.is_cached_step()) {
+            return Ok(());
+        }
+        self.catalog_writer.apply(|catalog| {
+            let image = Image::from_record(ImageRecord {
+                is_cached_step: false,
+                ..catalog.find(&id.to_string())?.image.record.clone()
+            })?;
+            Ok(Edit::put(&image, &[]))
+        })?;
+        Ok(())
     }
 
     /// Points `tag` at the image called `name`, if the operator's `allowed-images` permits that.

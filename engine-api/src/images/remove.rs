@@ -121,7 +121,8 @@ fn untag(image: &Arc<Image>, names: Vec<Reference>) -> Vec<Edit> {
 fn delete_unused_ancestors(catalog: &Catalog, image: &Image, users: &[ImageUser]) -> Vec<Edit> {
     // Each ancestor's one child is the image that is deleted before it.
     let is_unused = |ancestor: &&Arc<Image>| {
-        catalog.children(&ancestor.id).count() == 1
+        !ancestor.is_cached_step()
+            && catalog.children(&ancestor.id).count() == 1
             && catalog.references_to(&ancestor.id).is_empty()
             && user_of(ancestor, users).is_none()
     };

@@ -42,6 +42,10 @@ const WARM_VM_TIMEOUT: Duration = Duration::from_secs(60);
 /// for it.
 const PRIORITY_AFTER_BOOT: Duration = Duration::from_secs(2);
 
+/// How much longer it does so after that. The next step of a build or a script often follows at once, and is quicker with
+/// a clone of its own than with a VM whose refill has only just begun.
+const PRIORITY_AFTER_END: Duration = Duration::from_millis(150);
+
 /// Boots sandboxes, and disposes of what they leave behind.
 pub struct Sandboxes {
     images: Arc<Images>,
@@ -135,6 +139,7 @@ impl Sandboxes {
         tokio::spawn(async move {
             // Either outcome ends the priority.
             let _ = tokio::time::timeout(PRIORITY_AFTER_BOOT, runner.ended()).await;
+            tokio::time::sleep(PRIORITY_AFTER_END).await;
             drop(priority);
         });
         Ok(sandbox)
@@ -234,6 +239,17 @@ impl Sandboxes {
             }
         };
         sandbox.timer.end_phase(StartPhase::Guest, mounted)
+    }
+
+    /// Opens and locks the writable disk in `directory`, for a VM to get beside its own. If there is none, an empty one
+    /// is made, with `size` if that is given.
+    pub async fn open_disk(
+        &self,
+        directory: &SandboxDirectory,
+        size: Option<Size>,
+    ) -> Result<std::fs::File> {
+        directory.create()?;
+        self.factory.disks.open(directory, size).await
     }
 
     /// Logs and counts the times of a start that has succeeded in this sandbox.

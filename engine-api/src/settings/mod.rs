@@ -1,6 +1,7 @@
 //! The operator's settings, from a TOML file.
 
 mod binds;
+mod build;
 mod daemon;
 mod image_pattern;
 mod labels;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::binds::AllowedBind;
+use self::build::BuildSettings;
 pub use self::daemon::{EngineChoice, LogLevel};
 pub use self::image_pattern::ImagePattern;
 pub use self::labels::{LabelSettings, parse_egress, parse_secret_names};
@@ -50,6 +52,7 @@ pub struct Settings {
     pub admission: AdmissionSettings,
     pub registries: RegistrySettings,
     pub start: StartSettings,
+    pub build: BuildSettings,
     /// Tells files with different keys or values apart, whatever their layout and comments.
     #[serde(skip)]
     pub digest: String,

@@ -3,14 +3,18 @@
 //! Keys are stored, and a cache that an earlier release filled has to keep hitting. So the bytes that are hashed here
 //! must not change, and neither must the text of any step's `created_by`.
 
-use crate::digest::Digest;
-use crate::images::{Platform, RunConfig};
+use crate::digest::{Digest, Id};
+use crate::images::{HistoryStep, Platform, RunConfig};
 
 /// All that decides which image a step gives.
 pub struct KeyInputs<'a> {
     /// The id of the image before the step, or `None` after `FROM scratch`.
     pub parent: Option<&'a Digest>,
     pub platform: &'a Platform,
+    /// The diff ids of that image's layers.
+    pub layers: &'a [Digest],
+    /// That image's history.
+    pub history: &'a [HistoryStep],
     /// The configuration, with the step's own change made.
     pub config: &'a RunConfig,
     /// What `MAINTAINER` has set in this stage.
@@ -19,12 +23,64 @@ pub struct KeyInputs<'a> {
     pub created_by: &'a [String],
 }
 
-/// The SHA-256 of a step's [`KeyInputs`], in hex.
+/// The SHA-256 of some of a step's [`KeyInputs`].
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct CacheKey(pub(super) String);
+pub struct CacheKey(pub(super) Id);
+
+impl CacheKey {
+    pub(super) fn id(&self) -> &Id {
+        &self.0
+    }
+
+    fn of(document: &serde_json::Value) -> Self {
+        Self(Digest::of(document.to_string().as_bytes()).id().clone())
+    }
+}
+
+/// The keys under which a build looks for a step, and stores it.
+pub struct StepKeys {
+    /// Finds the image that the step gave on top of the very same image.
+    pub(super) by_image: CacheKey,
+    /// Finds the layer that it gave after the same commands and layers. Only BuildKit builds have this key, so that with them a
+    /// changed `LABEL` or `CMD` does not make the later steps run again.
+    pub(super) by_layers: Option<CacheKey>,
+}
+
+impl StepKeys {
+    pub(super) fn all(&self) -> impl Iterator<Item = &CacheKey> {
+        std::iter::once(&self.by_image).chain(&self.by_layers)
+    }
+}
 
 impl KeyInputs<'_> {
-    pub fn key(&self) -> CacheKey {
+    pub fn keys(&self, is_buildkit: bool) -> StepKeys {
+        StepKeys {
+            by_image: self.key_by_image(),
+            by_layers: is_buildkit.then(|| self.key_by_layers()),
+        }
+    }
+
+    fn key_by_layers(&self) -> CacheKey {
+        let RunConfig {
+            env,
+            user,
+            working_dir,
+            ..
+        } = self.config;
+        let process = (env, user, working_dir);
+        // A command that has changed no layer may still have changed a cache mount, which this step may read.
+        let is_command = |step: &&HistoryStep| !step.created_by.contains(" #(nop) ");
+        let commands: Vec<_> = self.history.iter().filter(is_command).collect();
+        CacheKey::of(&serde_json::json!([
+            self.layers,
+            commands,
+            self.platform,
+            process,
+            self.created_by
+        ]))
+    }
+
+    fn key_by_image(&self) -> CacheKey {
         // Going through a `Value` sorts the keys of each object, so the order of a struct's fields does not matter.
         let document = serde_json::json!([
             self.parent,
@@ -33,7 +89,7 @@ impl KeyInputs<'_> {
             self.author,
             self.created_by,
         ]);
-        CacheKey(Digest::of(document.to_string().as_bytes()).id().to_string())
+        CacheKey::of(&document)
     }
 }
 
@@ -65,6 +121,8 @@ mod tests {
         for config in CONFIGS {
             let inputs = KeyInputs {
                 parent: Some(&parent),
+                layers: &[],
+                history: &[],
                 platform: &serde_json::from_str(platform).unwrap(),
                 config: &serde_json::from_str(config).unwrap(),
                 author: "me",
@@ -72,7 +130,7 @@ mod tests {
             };
             let hashed = format!(r#"["{parent}",{platform},{config},"me",["echo","a b"]]"#);
             let wanted = Digest::of(hashed.as_bytes()).id().to_string();
-            assert_eq!(inputs.key().0, wanted, "{config}");
+            assert_eq!(inputs.key_by_image().0.as_str(), wanted, "{config}");
         }
     }
 }

@@ -1,14 +1,17 @@
 //! The build cache's table in the database.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
 use super::CacheKey;
-use crate::build::Services;
 use crate::digest::Digest;
 use crate::error::Result;
-use crate::store::{Table, Write};
+use crate::images::Images;
+use crate::lock;
+use crate::store::{Store, Table, Write};
 
 /// The stored form of one cached step, which is kept as JSON under the step's key. Later releases read what this one
 /// writes: a field keeps its stored name, and a new one needs a default.
@@ -24,29 +27,57 @@ pub struct CacheRecord {
     pub is_result: bool,
 }
 
-/// Returns the write that stores `record`.
-pub fn put(key: &CacheKey, record: &CacheRecord) -> Result<Write> {
-    Write::put(Table::BuildCache, &key.0, record)
+/// The table, with a copy of it in memory. Each change returns once it is on disk.
+pub struct Records {
+    store: Arc<Store>,
+    records: Mutex<HashMap<CacheKey, CacheRecord>>,
 }
 
-/// Returns the write that deletes the record of `key`.
-pub fn delete(key: &CacheKey) -> Write {
-    Write::delete(Table::BuildCache, &key.0)
-}
-
-/// Returns the records whose images still exist, and deletes the others.
-pub fn load_live(services: &Services) -> Result<Vec<(CacheKey, CacheRecord)>> {
-    let mut live = Vec::new();
-    let mut deletions = Vec::new();
-    for (key, record) in services.store.load::<CacheRecord>(Table::BuildCache)? {
-        let key = CacheKey(key);
-        match services.images.get(&record.image) {
-            Some(_) => live.push((key, record)),
-            None => deletions.push(delete(&key)),
-        }
+impl Records {
+    pub fn load(store: &Arc<Store>) -> Result<Self> {
+        let records = store.load_with(Table::BuildCache, |key, record| {
+            Ok((CacheKey(key.to_owned().try_into()?), record))
+        })?;
+        Ok(Self {
+            store: store.clone(),
+            records: Mutex::new(records.into_iter().collect()),
+        })
     }
-    services.store.commit(deletions)?;
-    Ok(live)
+
+    pub fn get(&self, key: &CacheKey) -> Option<CacheRecord> {
+        lock(&self.records).get(key).cloned()
+    }
+
+    pub fn all(&self) -> HashMap<CacheKey, CacheRecord> {
+        lock(&self.records).clone()
+    }
+
+    pub fn put(&self, records: Vec<(CacheKey, CacheRecord)>) -> Result<()> {
+        let mut writes = Vec::new();
+        for (key, record) in &records {
+            writes.push(Write::put(Table::BuildCache, key.id(), record)?);
+        }
+        self.store.commit(writes)?;
+        lock(&self.records).extend(records);
+        Ok(())
+    }
+
+    pub fn delete(&self, keys: &[CacheKey]) -> Result<()> {
+        let delete = |key: &CacheKey| Write::delete(Table::BuildCache, key.id());
+        self.store.commit(keys.iter().map(delete))?;
+        let mut records = lock(&self.records);
+        for key in keys {
+            records.remove(key);
+        }
+        Ok(())
+    }
+
+    /// Deletes the records whose images have been removed.
+    pub fn delete_dead(&self, images: &Images) -> Result<()> {
+        let mut dead = self.all();
+        dead.retain(|_, record| images.get(&record.image).is_none());
+        self.delete(&dead.into_keys().collect::<Vec<_>>())
+    }
 }
 
 #[cfg(test)]

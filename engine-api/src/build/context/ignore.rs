@@ -1,30 +1,41 @@
-//! The rules of `.dockerignore`. The client has applied them to every file but the Dockerfile and `.dockerignore`
-//! itself, which it must send, so the daemon needs them only for those two.
+//! The rules of `.dockerignore` and `COPY --exclude`.
+//!
+//! It is the client that applies a `.dockerignore`. A BuildKit client is told the rules. A classic one reads them itself,
+//! but has to send the Dockerfile and `.dockerignore` in any case, and leaves it to the daemon to drop those.
 
 use std::path::Path;
 
-use bulkhead_tar::{matches, rooted};
+use bulkhead_tar::{clean, matches, rooted};
 
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
-/// Whether the text of a `.dockerignore` excludes `path`. The last rule that covers the path decides, and a rule that
-/// starts with `!` is an exception.
-pub fn excludes(rules: &str, path: &Path) -> bool {
-    for line in rules.trim_start_matches(BYTE_ORDER_MARK).lines().rev() {
-        if line.starts_with('#') {
-            continue;
-        }
-        let rule = line.trim();
-        let exception = rule.strip_prefix('!').map(str::trim);
-        if covers(exception.unwrap_or(rule), path) {
-            return exception.is_none();
+/// Returns the rules in the text of a `.dockerignore`, each a clean path, after a `!` if it is an exception.
+pub fn ignore_rules(text: &str) -> Vec<String> {
+    let lines = text.trim_start_matches(BYTE_ORDER_MARK).lines();
+    let mut rules = Vec::new();
+    for line in lines.filter(|line| !line.starts_with('#')).map(str::trim) {
+        let (mark, pattern) = match line.strip_prefix('!') {
+            Some(pattern) => ("!", pattern.trim()),
+            None => ("", line),
+        };
+        // A pattern that leads out of the context matches nothing.
+        let pattern = clean(pattern.as_ref()).unwrap_or_default();
+        if !pattern.as_os_str().is_empty() {
+            rules.push(format!("{mark}{}", pattern.display()));
         }
     }
-    false
+    rules
+}
+
+/// Whether `rules` exclude `path`. The last rule that covers the path decides.
+pub fn is_excluded(rules: &[String], path: &Path) -> bool {
+    let covers_path = |rule: &&String| covers(rule.strip_prefix('!').unwrap_or(rule), path);
+    let last = rules.iter().rev().find(covers_path);
+    last.is_some_and(|rule| !rule.starts_with('!'))
 }
 
 /// Whether `pattern` matches `path` or a directory above it.
-fn covers(pattern: &str, path: &Path) -> bool {
+pub fn covers(pattern: &str, path: &Path) -> bool {
     let names: Vec<_> = path.iter().map(|name| name.to_string_lossy()).collect();
     // Each number of the path's names that the pattern's parts so far can have matched, in ascending order.
     let mut depths = vec![0];
@@ -53,6 +64,7 @@ mod tests {
     #[test]
     fn rules_are_dockers() {
         let path = Path::new("build/app/Dockerfile");
+        let excludes = |text, path| is_excluded(&ignore_rules(text), path);
         for rules in [
             "*",
             "build",

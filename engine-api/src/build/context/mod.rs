@@ -4,27 +4,35 @@
 //! stands for the tree. A heredoc, a download and the files that `COPY --from` reads are each held as a context too.
 
 mod dockerfile;
+mod folders;
 mod ignore;
 mod index;
 #[cfg(test)]
 pub mod tests;
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use bulkhead_protocol::Failure;
 use bulkhead_tar::{Entry, EntryType, Reader};
 use tokio::task::block_in_place;
 
+pub use self::dockerfile::IGNORE_FILE;
+pub use self::folders::{FolderTransfer, Folders};
+pub use self::ignore::{covers, ignore_rules, is_excluded};
 use self::index::Index;
 pub use self::index::Node;
 use super::fetch::{Fetched, fetch};
 use super::{Services, on_blocking_thread};
 use crate::compression::decompress;
 use crate::containers::Caller;
+use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
+use crate::lock;
 use crate::store::Store;
 
 /// The most bytes that a context's files may add up to. No image could hold more.
@@ -37,10 +45,29 @@ const MAX_PROBE_BYTES: u64 = 2 << 20;
 /// The one extended attribute that is copied into images. It holds a program's file capabilities.
 const XATTR_NAME_CAPS: &[u8] = b"security.capability";
 
+/// How many digests one file of contents remembers.
+const MAX_KNOWN_DIGESTS: usize = 1000;
+
 /// A tree of files, from which steps copy.
 pub struct BuildContext {
-    contents: File,
+    contents: Arc<Contents>,
     pub(super) index: Index,
+}
+
+/// The bytes of one or more contexts' files. Those at an offset never change.
+struct Contents {
+    file: File,
+    /// The digests of sources that have been hashed, by the digests of their listings.
+    digests: Mutex<HashMap<Digest, Digest>>,
+}
+
+impl Contents {
+    fn new(file: File) -> Arc<Self> {
+        Arc::new(Self {
+            file,
+            digests: Mutex::default(),
+        })
+    }
 }
 
 /// Reads a file from an offset onwards. It leaves the file's own position alone, so that several can read at once.
@@ -98,7 +125,7 @@ impl BuildContext {
             ..Entry::new(EntryType::Regular, "", 0o600)
         };
         Self {
-            contents: fetched.file,
+            contents: Contents::new(fetched.file),
             index: Index::with_one_file(&fetched.name.unwrap_or_default(), entry),
         }
     }
@@ -117,7 +144,7 @@ impl BuildContext {
             ..Entry::new(EntryType::Regular, "", 0o644)
         };
         Ok(Self {
-            contents: block_in_place(write).context("store a heredoc")?,
+            contents: Contents::new(block_in_place(write).context("store a heredoc")?),
             index: Index::with_one_file(name, entry),
         })
     }
@@ -127,7 +154,10 @@ impl BuildContext {
         let contents =
             tempfile::tempfile_in(directory).context("create a file for the build's context")?;
         match index_tar(source, &contents) {
-            Ok(index) => Ok(Self { contents, index }),
+            Ok(index) => Ok(Self {
+                contents: Contents::new(contents),
+                index,
+            }),
             Err(error) => Err(match error.downcast::<Failure>() {
                 // For `COPY --from` the tar comes from a guest, which may send an error of its own instead.
                 Ok(guest_failure) => guest_failure.into(),
@@ -136,21 +166,40 @@ impl BuildContext {
         }
     }
 
+    /// Returns what `hash` gives, or gave before for the same `listing`. That must be a digest of all that `hash` depends
+    /// on, with the files' offsets in place of their bytes.
+    pub(super) fn remembered_digest(
+        &self,
+        listing: Digest,
+        hash: impl FnOnce() -> io::Result<Digest>,
+    ) -> io::Result<Digest> {
+        if let Some(known) = lock(&self.contents.digests).get(&listing) {
+            return Ok(known.clone());
+        }
+        let digest = hash()?;
+        let mut digests = lock(&self.contents.digests);
+        if digests.len() == MAX_KNOWN_DIGESTS {
+            digests.clear();
+        }
+        digests.insert(listing, digest.clone());
+        Ok(digest)
+    }
+
     /// Returns a reader of one file's bytes. Reading it blocks.
     pub(super) fn content(&self, node: &Node) -> impl Read {
         let reader = OffsetReader {
-            file: &self.contents,
+            file: &self.contents.file,
             offset: node.offset,
         };
         reader.take(node.entry.size)
     }
 }
 
-impl Drop for BuildContext {
+impl Drop for Contents {
     /// Closing an unnamed file frees its blocks, which takes long for a large one. They are freed here instead, where
     /// that holds up no other task.
     fn drop(&mut self) {
-        if let Err(error) = block_in_place(|| self.contents.set_len(0)) {
+        if let Err(error) = block_in_place(|| self.file.set_len(0)) {
             tracing::debug!("empty the file of a build's context: {error}");
         }
     }

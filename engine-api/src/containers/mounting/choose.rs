@@ -17,7 +17,34 @@ use crate::policy::admit_bind;
 /// The default paths of Docker's socket. A bind of one gives the container this daemon's API, whatever the host has there.
 const DOCKER_SOCKET_PATHS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
 
+/// Where distributions keep programs, their libraries and the certificates of authorities. None holds a private key.
+const HOST_PROGRAM_PATHS: [&str; 8] = [
+    "/usr",
+    "/bin",
+    "/lib",
+    "/lib64",
+    "/etc/ssl/certs",
+    "/etc/ca-certificates",
+    "/etc/pki/ca-trust",
+    "/etc/pki/tls/certs",
+];
+
 impl Mounter {
+    /// Binds those of [`HOST_PROGRAM_PATHS`] that the host has, read-only and at the same paths.
+    pub(in crate::containers) fn add_host_programs(
+        &self,
+        record: &mut Record,
+        caller: &Caller,
+    ) -> Result<()> {
+        for path in HOST_PROGRAM_PATHS {
+            if block_in_place(|| Path::new(path).is_dir()) {
+                let request = MountRequest::from_bind(&format!("{path}:{path}:ro"), "")?;
+                let mount = self.make_mount(request, record, caller)?;
+                record.mounts.push(mount);
+            }
+        }
+        Ok(())
+    }
     /// Fills in a new record's mounts, and creates the volumes that do not exist. Where two claim one target, the
     /// request's own mounts come first, then those of `--volumes-from`, then the image's `VOLUME`s.
     ///

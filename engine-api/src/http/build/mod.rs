@@ -4,13 +4,12 @@
 mod transcript;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use bollard_stubs::models::HostConfigLogConfig;
 use futures_util::FutureExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::mpsc;
 
 use self::transcript::Transcript;
 use super::credentials::credentials_by_registry;
@@ -20,9 +19,11 @@ use super::request::{Request, decode};
 use super::response::{self, Answer, JSON};
 use super::unsupported::unsupported;
 use crate::build::{
-    self, Build, BuildContext, BuildRequest, CacheUse, Cleanup, Plan, PruneRequest, Pruned,
-    RunOptions,
+    self, Build, BuildContext, BuildRequest, CacheUse, Cleanup, ContextSource, Inputs, Plan,
+    PruneRequest, Reporter, RunOptions,
 };
+use crate::containers::{Caller, Options, Ulimit};
+use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
 use crate::filters::Labels;
 use crate::reference::Reference;
@@ -30,23 +31,37 @@ use crate::reference::Reference;
 /// The query's parameters that only get a warning, as their fields do in a request to create a container.
 const DISCARDED_PARAMS: [&str; 2] = ["cpushares", "cpusetmems"];
 
-/// The query's options for the containers of `RUN` steps. They are put in the form of a create request's `HostConfig`,
-/// so that they are decoded by the same rules.
-#[derive(Serialize)]
+/// A build's options for the containers of `RUN` steps. They are put in the form of a create request's `HostConfig`, so
+/// that they are decoded by the same rules.
+#[derive(Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct StepHostConfig<'a> {
-    ulimits: Value,
-    extra_hosts: Vec<String>,
-    security_opt: Vec<String>,
-    log_config: HostConfigLogConfig,
-    memory: Option<i64>,
-    memory_swap: Option<i64>,
-    cpu_period: Option<i64>,
-    cpu_quota: Option<i64>,
-    shm_size: Option<i64>,
-    network_mode: Option<&'a str>,
-    cpuset_cpus: Option<&'a str>,
-    isolation: Option<&'a str>,
+pub struct StepHostConfig {
+    pub ulimits: Vec<Ulimit>,
+    pub extra_hosts: Vec<String>,
+    pub security_opt: Vec<String>,
+    pub memory: Option<i64>,
+    pub memory_swap: Option<i64>,
+    pub cpu_period: Option<i64>,
+    pub cpu_quota: Option<i64>,
+    pub shm_size: Option<i64>,
+    pub network_mode: Option<String>,
+    pub cpuset_cpus: Option<String>,
+    pub isolation: Option<String>,
+}
+
+impl StepHostConfig {
+    pub fn into_run_options(self, engine: &Engine, caller: Caller) -> Result<RunOptions> {
+        let host_config = serde_json::to_value(self).context("encode the build's options")?;
+        let mut options: Options = decode(&host_config)?;
+        // The output goes to the client only. It may hold a secret.
+        "none".clone_into(&mut options.log_config.driver);
+        Ok(RunOptions {
+            caller,
+            attachments: attachments(&engine.networks, &Value::Null, &options)?,
+            options,
+            resources: decode(&host_config)?,
+        })
+    }
 }
 
 /// The answer of `POST /build/prune`.
@@ -68,37 +83,25 @@ fn json_param<T: DeserializeOwned + Default>(request: &Request, key: &str) -> Re
 /// Parses the options for the containers of `RUN` steps.
 fn run_options(request: &Request) -> Result<RunOptions> {
     let host_config = StepHostConfig {
-        ulimits: json_param(request, "ulimits")?,
+        ulimits: decode::<Option<_>>(&json_param(request, "ulimits")?)?.unwrap_or_default(),
         extra_hosts: request.params("extrahosts"),
         security_opt: request.params("securityopt"),
-        log_config: HostConfigLogConfig {
-            typ: Some("none".to_owned()),
-            config: None,
-        },
         memory: request.number("memory")?,
         memory_swap: request.number("memswap")?,
         cpu_period: request.number("cpuperiod")?,
         cpu_quota: request.number("cpuquota")?,
         shm_size: request.number("shmsize")?,
-        network_mode: request.param("networkmode"),
-        cpuset_cpus: request.param("cpusetcpus"),
-        isolation: request.param("isolation"),
+        network_mode: request.param("networkmode").map(str::to_owned),
+        cpuset_cpus: request.param("cpusetcpus").map(str::to_owned),
+        isolation: request.param("isolation").map(str::to_owned),
     };
-    let host_config = serde_json::to_value(host_config).context("encode the build's options")?;
     if request.param("cgroupparent").is_some() {
         return Err(unsupported(
             "cgroupparent",
             "each step has a kernel of its own",
         ));
     }
-    let options = decode(&host_config)?;
-    let attachments = attachments(&request.engine.networks, &Value::Null, &options)?;
-    Ok(RunOptions {
-        caller: request.caller.clone(),
-        options,
-        resources: decode(&host_config)?,
-        attachments,
-    })
+    host_config.into_run_options(&request.engine, request.caller.clone())
 }
 
 /// Returns a warning for each parameter that is used but discarded.
@@ -111,12 +114,13 @@ fn warnings(request: &Request) -> Vec<String> {
 }
 
 fn check_supported(request: &Request) -> Result<()> {
-    let no_buildkit = "it has the classic builder only; set DOCKER_BUILDKIT=0";
+    let no_buildkit =
+        "this route is the classic builder; use docker buildx, or set DOCKER_BUILDKIT=0";
     if request
         .param("version")
         .is_some_and(|version| version != "1")
     {
-        return Err(unsupported("BuildKit", no_buildkit));
+        return Err(unsupported("BuildKit through POST /build", no_buildkit));
     }
     if !json_param::<Vec<Value>>(request, "outputs")?.is_empty() {
         return Err(unsupported("outputs", no_buildkit));
@@ -187,16 +191,22 @@ pub async fn build(request: Request) -> Result<Answer> {
         &context.take_dockerfile(dockerfile.as_deref())?,
         target.as_deref(),
         &labels,
-    )?;
+    )
+    .map_err(|failure| failure.error)?;
+    plan.check_classic()?;
     plan.warnings.extend(warnings);
-    let (sender, mut reports) = mpsc::channel(8);
-    let building = Build::prepare(services, wanted, context, sender)?
-        .run(plan)
+    let inputs = Inputs {
+        context: ContextSource::Received(Arc::new(context)),
+        buildkit: None,
+    };
+    let (reporter, mut reports) = Reporter::channel();
+    let building = Build::new(services, wanted, inputs, reporter)
+        .run_classic(plan)
         .boxed();
     Ok(response::streamed(JSON, async move |sink| {
         let mut transcript = Transcript::new(sink, is_quiet);
         let relay = async {
-            while let Some(report) = reports.recv().await {
+            while let Some((_, report)) = reports.recv().await {
                 transcript.report(report).await;
             }
         };
@@ -209,24 +219,23 @@ pub async fn build(request: Request) -> Result<Answer> {
 
 /// Handles `POST /build/prune`.
 pub async fn prune(request: Request) -> Result<Answer> {
-    for key in ["max-used-space", "min-free-space"] {
-        if request.number::<u64>(key)?.is_some_and(|bytes| bytes > 0) {
-            return Err(unsupported(key, "use keep-storage"));
-        }
+    if request.number::<u64>("min-free-space")? > Some(0) {
+        return Err(unsupported("min-free-space", "use max-used-space"));
     }
     // `reserved-space` is the newer name of `keep-storage`.
-    let keep = request
-        .number("keep-storage")?
-        .max(request.number("reserved-space")?)
-        .unwrap_or(0);
+    let mut keep = 0;
+    for key in ["keep-storage", "reserved-space", "max-used-space"] {
+        keep = keep.max(request.number(key)?.unwrap_or(0));
+    }
     let prune = PruneRequest {
         all: request.flag("all"),
         filters: &request.filters()?,
         keep_storage: keep,
     };
-    let Pruned { keys, bytes } = build::prune_cache(&request.engine.build_services(), &prune)?;
+    let pruned = build::prune_cache(&request.engine.build_services(), &prune)?;
+    let ids = pruned.entries.iter().map(|entry| entry.id.to_string());
     Ok(response::json(&PruneResponse {
-        caches_deleted: non_empty(keys),
-        space_reclaimed: bytes,
+        caches_deleted: non_empty(ids.collect()),
+        space_reclaimed: pruned.bytes(),
     }))
 }

@@ -6,6 +6,7 @@ use bollard_stubs::models::ImageId;
 use bulkhead_vmm::records::Stream;
 
 use crate::build::{BuildError, Report};
+use crate::error::Error;
 use crate::http::progress::Line;
 use crate::http::pull::render;
 use crate::http::response::Sink;
@@ -82,6 +83,7 @@ impl Transcript {
                 return self.sink.json(&Line::Stream { stream }).await;
             }
             Report::Step {
+                stage: _,
                 number,
                 count,
                 text,
@@ -90,6 +92,10 @@ impl Transcript {
                 let stream = format!("Step {number}/{count} : {text}");
                 self.write(Line::Stream { stream }).await;
                 "\n".to_owned()
+            }
+            // Only BuildKit builds have tasks.
+            Report::Task(_) | Report::Transferred { .. } | Report::Done(_) | Report::Failed(_) => {
+                return;
             }
             Report::Triggers(count) => format!(
                 "# Executing {count} build trigger{}\n",
@@ -116,7 +122,18 @@ impl Transcript {
     }
 
     /// Ends the output with the build's error, after all that a quiet build had withheld.
-    pub async fn fail(mut self, BuildError { error, exit_code }: BuildError) {
+    pub async fn fail(mut self, failure: BuildError) {
+        let BuildError {
+            mut error,
+            exit_code,
+            location,
+        } = failure;
+        if let Some(location) = location {
+            error = Error::Invalid(format!(
+                "{error} (Dockerfile line {})",
+                location.lines.start()
+            ));
+        }
         self.write(Line::error(&error, exit_code)).await;
         for line in self.withheld {
             self.sink.send(line).await;

@@ -136,7 +136,7 @@ impl Images {
         let spool = move || {
             let members = Members::spool(source, &store.partial()?)?;
             let images = read_index(&members, platform.as_ref())?;
-            Result::Ok((members, images))
+            Ok::<_, Error>((members, images))
         };
         let (mut members, images) = spawn_blocking(spool).await.context("read the archive")??;
         for archived in &images {

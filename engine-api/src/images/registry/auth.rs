@@ -33,6 +33,20 @@ pub struct Credentials {
     registry_token: String,
 }
 
+impl Credentials {
+    /// Takes the credentials as a BuildKit client gives them, where a secret without a user is an identity token.
+    pub fn from_secret(username: String, secret: String) -> Self {
+        let mut credentials = Self::default();
+        if username.is_empty() {
+            credentials.identity_token = secret;
+        } else {
+            credentials.username = username;
+            credentials.password = secret;
+        }
+        credentials
+    }
+}
+
 /// Credentials by the address of their registry, as clients keep them and send them with a build.
 #[derive(Clone, Default)]
 pub struct Keyring(pub BTreeMap<String, Credentials>);
