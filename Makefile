@@ -78,6 +78,7 @@ bench: prepare build
 	scripts/bench-network $(ARGS)
 	scripts/bench-network 3 32 kvm
 	scripts/bench-layers
+	scripts/bench-builds
 	compat-tests/prepare --bench
 	scripts/bench-files $(ARGS:%=--rounds %)
 	scripts/bench-files --scale

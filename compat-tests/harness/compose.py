@@ -14,15 +14,19 @@ TIMEOUT_FACTOR = 8
 
 
 @cache
-def _docker_config() -> Path:
-    """Returns a DOCKER_CONFIG directory that has the plugin.
-
-    The plugin is copied there, because the engine's user may be unable to read the cache.
-    """
+def _plugins() -> Path:
+    """Returns a directory with copies of the CLI's plugins, which the engine's user can read."""
     directory = settings.user_directory()
-    (directory / "cli-plugins").mkdir()
-    shutil.copy(settings.CACHE / "clients" / "docker-compose", directory / "cli-plugins")
+    for name in ("docker-compose", "docker-buildx"):
+        shutil.copy(settings.CACHE / "clients" / name, directory)
     return directory
+
+
+def with_plugins(environment: dict[str, str]) -> dict[str, str]:
+    """Returns an environment in which the CLI has compose and buildx, and settings of its own."""
+    directory = settings.user_directory()
+    (directory / "cli-plugins").symlink_to(_plugins())
+    return {**environment, "DOCKER_CONFIG": str(directory)}
 
 
 class Compose:
@@ -34,9 +38,7 @@ class Compose:
         self.directory = settings.user_directory()
         # Any JSON document is valid YAML.
         (self.directory / "compose.yaml").write_text(json.dumps({"name": self.name, **model}))
-        # Without DOCKER_BUILDKIT=0, compose 2 builds through a BuildKit client of its own.
-        variables = {"DOCKER_CONFIG": str(_docker_config()), "DOCKER_BUILDKIT": "0"}
-        self.environment = {**docker.environment, **variables}
+        self.environment = with_plugins(docker.environment)
 
     def attempt(self, *arguments: str, stdin: bytes = b"") -> Result:
         """Runs a command that may fail."""

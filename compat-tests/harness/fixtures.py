@@ -9,6 +9,7 @@ import pytest
 
 from harness import images, settings
 from harness.api import Api
+from harness.buildx import Project
 from harness.client import Container, Docker
 from harness.compose import Compose
 from harness.daemon import Daemon
@@ -138,6 +139,12 @@ def hub(registry: Registry) -> Callable[[images.Image], str]:
 def scratch() -> Path:
     """A directory that the docker CLI may write to."""
     return settings.user_directory()
+
+
+@pytest.fixture
+def project(docker: Docker) -> Project:
+    """An empty directory to build with buildx, on the shared engine."""
+    return Project(docker)
 
 
 @pytest.fixture

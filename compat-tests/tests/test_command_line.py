@@ -28,9 +28,9 @@ def driver_status(docker):
     return dict(docker.api.get("/info").json["DriverStatus"])
 
 
-def test_up_prints_the_export_lines_and_how_to_stop(at_home, scratch):
+def test_up_prints_the_export_line_and_how_to_stop(at_home, scratch):
     result = at_home("up", ENGINE)
-    lines = [f"export DOCKER_HOST=unix://{scratch}/bulkhead.sock", "export DOCKER_BUILDKIT=0"]
+    lines = [f"export DOCKER_HOST=unix://{scratch}/bulkhead.sock"]
     assert (result.code, result.out.splitlines()) == (0, lines)
     assert "down" in result.err
     assert Docker(f"unix://{scratch}/bulkhead.sock").api.answers()

@@ -13,6 +13,8 @@ from harness.upgrade_answers import assert_keys_kept, assert_values_kept, descri
 from harness.upgrade_routes import call_every_route, served_routes
 
 pytestmark = pytest.mark.ours
+# These have no JSON to compare. The tests with buildx call them.
+GRPC_ROUTES = {"POST /grpc", "POST /session"}
 # These succeed only on KVM, where test_upgrade.py compares their answers.
 KVM_ROUTES = {
     "POST /containers/{name}/checkpoints",
@@ -78,4 +80,4 @@ def test_every_route_is_called_with_success(keys):
         for request, paths in keys.today.items()
         if any(path.startswith(("status 1", "status 2")) for path in paths)
     }
-    assert succeeded == served_routes() - KVM_ROUTES
+    assert succeeded == served_routes() - KVM_ROUTES - GRPC_ROUTES
