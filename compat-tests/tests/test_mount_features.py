@@ -47,6 +47,19 @@ def test_rename_can_leave_a_whiteout(sharers, mount):
         assert (actor.status("file", "st_rdev"), actor.get("new")) == (0, "moved")
 
 
+@pytest.mark.parametrize("mount", ["bind", "volume"])
+def test_running_program_cannot_be_truncated(sharers, mount):
+    guest = sharers.guest
+    place = f"-w/{mount}/{sharers.enter(mount)}"
+    start = """cp /bin/busybox sleep; ./sleep 600 >/dev/null 2>&1 &
+        until [ /proc/$!/exe -ef sleep ]; do sleep 0.05; done; echo $!"""
+    pid = guest.container.sh(start, place)
+    for access in (os.O_RDONLY, os.O_WRONLY):
+        with pytest.raises(OSError, match="Text file busy"):
+            guest.open("sleep", access | os.O_TRUNC)
+    guest.container.sh(f"cmp /bin/busybox sleep && kill {pid}", place)
+
+
 def test_overlay_keeps_its_upper_layer_on_a_volume(sharers):
     container = sharers.guest.container
     place = f"-w/volume/{sharers.enter('volume', {'upper/': '', 'work/': ''})}"

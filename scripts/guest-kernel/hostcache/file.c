@@ -15,6 +15,21 @@ static unsigned long *state_of(struct file *file)
 	return &get_fuse_inode(file_inode(file))->state;
 }
 
+/*
+ * FUSE truncates a file as it opens it. With O_RDONLY, the VFS would find out
+ * only afterwards that the file is a running program, which must stay whole.
+ */
+static int open_and_truncate(struct inode *inode, struct file *file)
+{
+	int err = get_write_access(inode);
+
+	if (err)
+		return err;
+	err = fuse_file->open(inode, file);
+	put_write_access(inode);
+	return err;
+}
+
 static int open(struct inode *inode, struct file *file)
 {
 	struct fuse_file *ff;
@@ -22,7 +37,10 @@ static int open(struct inode *inode, struct file *file)
 
 	if (hostcache_may_open_locally(inode, file))
 		return hostcache_open_locally(inode, file);
-	err = fuse_file->open(inode, file);
+	if (file->f_flags & O_TRUNC)
+		err = open_and_truncate(inode, file);
+	else
+		err = fuse_file->open(inode, file);
 	if (err)
 		return err;
 	ff = file->private_data;
