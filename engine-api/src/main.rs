@@ -4,6 +4,7 @@
 
 mod audit;
 mod build;
+mod chunks;
 mod cli;
 mod compression;
 mod containers;

@@ -13,7 +13,7 @@ const ORDER: &str = "
     sandboxes
     images policy networks mounts volumes
     audit host store events settings metrics
-    kernel host_path reference compression digest filters go_json keyed_mutex procfs xdg error";
+    kernel host_path reference chunks compression digest filters go_json keyed_mutex procfs xdg error";
 
 fn rust_files(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !path.is_dir() {

@@ -160,9 +160,7 @@ pub async fn fetch(store: &Store, policy: &Policy, text: &str) -> Result<Fetched
     let name = file_name(&url, header(&response, CONTENT_DISPOSITION));
     let modified = header(&response, LAST_MODIFIED)
         .and_then(|time| DateTimeParser::new().parse_timestamp(time).ok());
-    let directory = store.partial()?;
-    let mut file = block_in_place(|| tempfile::tempfile_in(directory))
-        .context("create a file for the download")?;
+    let mut file = store.temporary_file("the download")?;
     let mut hasher = Hasher::default();
     while let Some(chunk) = response.chunk().await.context("download")? {
         hasher.update(&chunk);

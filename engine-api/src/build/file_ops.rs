@@ -2,7 +2,7 @@
 //! sources of `COPY --from`. They happen in a guest because the host never unpacks an archive or reads an image's
 //! file system.
 
-use std::io::{self, BufWriter, Cursor, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::sync::Arc;
 
 use bulkhead_protocol::frame::MAX_DATA;
@@ -10,13 +10,13 @@ use bulkhead_protocol::{Placement, Request};
 use bulkhead_vmm::client::{Connection, FrameReader, FrameWriter};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::task::block_in_place;
 
 use super::context::BuildContext;
 use super::source::Source;
 use super::stage_disk::StageDisk;
 use super::tree_layer::Tree;
 use super::{Build, PinnedImage, Services, on_blocking_thread};
+use crate::chunks::{ChunkReader, ChunkWriter, blocking_send};
 use crate::digest::Digest;
 use crate::error::{Context, Result};
 use crate::images::{BuilderVm, LeasedLayer};
@@ -67,7 +67,7 @@ impl<'a> FileOps<'a> {
         if let Some(tree) = tree {
             let ((), directories) = tokio::try_join!(
                 send_sources(vec![tree.clone()], &mut writer),
-                BuildContext::from_tar(&self.services.store, GuestReader::new(reader))
+                BuildContext::from_tar(&self.services.store, guest_reader(reader))
             )?;
             let images = self.services.images.clone();
             return on_blocking_thread(move || tree.store(directories, &images).map(Some)).await;
@@ -96,7 +96,7 @@ impl<'a> FileOps<'a> {
             reader,
             writer: _writer,
         } = self.send_request(&mut disk, layers, &request).await?;
-        BuildContext::from_tar(&self.services.store, GuestReader::new(reader)).await
+        BuildContext::from_tar(&self.services.store, guest_reader(reader)).await
     }
 
     /// Gives the VM the image with these `layers` as its disk, and sends `request` to its init. What the guest writes
@@ -112,9 +112,7 @@ impl<'a> FileOps<'a> {
             None => self.services.builders.start().await?,
         };
         let deltas = disk.open(layers).await?;
-        let directory = self.services.store.partial()?;
-        let scratch = block_in_place(|| tempfile::tempfile_in(directory))
-            .context("create a file for the step's disk")?;
+        let scratch = self.services.store.temporary_file("the step's disk")?;
         let runner = self.vm.insert(vm).runner();
         runner.open_layer(scratch, deltas).await?;
         let ((), connection) = runner.call_init(request).await?;
@@ -138,9 +136,7 @@ impl Build {
 /// Sends the guest one tar for each source. The tars are written on a blocking thread, since that reads the context.
 pub async fn send_sources(sources: Vec<impl Tar>, guest: &mut FrameWriter) -> Result<()> {
     let (sender, mut chunks) = mpsc::channel(QUEUED_CHUNKS);
-    let write = on_blocking_thread(move || {
-        write_tars(&sources, ChunkSender(sender)).context("read a source")
-    });
+    let write = on_blocking_thread(move || write_tars(&sources, &sender).context("read a source"));
     let relay = async {
         while let Some(chunk) = chunks.recv().await {
             // Sending fails if the guest has given up, and then its reply says why.
@@ -155,12 +151,17 @@ pub async fn send_sources(sources: Vec<impl Tar>, guest: &mut FrameWriter) -> Re
     Ok(())
 }
 
-fn write_tars(sources: &[impl Tar], sender: ChunkSender) -> io::Result<()> {
-    let mut sink = BufWriter::with_capacity(MAX_DATA, sender);
+fn write_tars(sources: &[impl Tar], sender: &mpsc::Sender<Chunk>) -> io::Result<()> {
+    let writer = ChunkWriter {
+        sender,
+        max_bytes: MAX_DATA,
+        message: Chunk::Data,
+    };
+    let mut sink = BufWriter::with_capacity(MAX_DATA, writer);
     for source in sources {
         source.write_tar(&mut sink)?;
         sink.flush()?;
-        sink.get_ref().send(Chunk::EndOfTar)?;
+        blocking_send(sender, Chunk::EndOfTar)?;
     }
     Ok(())
 }
@@ -170,54 +171,11 @@ enum Chunk {
     EndOfTar,
 }
 
-/// Passes what a blocking thread writes to the task that has the guest's connection.
-struct ChunkSender(mpsc::Sender<Chunk>);
-
-impl ChunkSender {
-    fn send(&self, chunk: Chunk) -> io::Result<()> {
-        self.0
-            .blocking_send(chunk)
-            .map_err(|_| io::ErrorKind::BrokenPipe.into())
-    }
-}
-
-impl Write for ChunkSender {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.send(Chunk::Data(bytes.to_vec()))?;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 /// Reads a guest's data frames as one stream of bytes. It may be used only on one of the runtime's blocking threads.
-struct GuestReader {
-    frames: FrameReader,
-    /// The frame that is being read, or `None` after the last one.
-    current: Option<Cursor<Vec<u8>>>,
-}
-
-impl GuestReader {
-    fn new(frames: FrameReader) -> Self {
-        Self {
-            frames,
-            current: Some(Cursor::default()),
-        }
-    }
-}
-
-impl Read for GuestReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while let Some(current) = &mut self.current {
-            let count = current.read(buffer)?;
-            if count > 0 || buffer.is_empty() {
-                return Ok(count);
-            }
-            let next = Handle::current().block_on(self.frames.data());
-            self.current = next.map_err(io::Error::other)?.map(Cursor::new);
-        }
-        Ok(0)
-    }
+fn guest_reader(mut frames: FrameReader) -> impl Read {
+    ChunkReader::new(move || {
+        Handle::current()
+            .block_on(frames.data())
+            .map_err(io::Error::other)
+    })
 }

@@ -159,9 +159,7 @@ impl Build {
         mounts: RunMounts,
         reporter: &Reporter,
     ) -> Result<std::fs::File> {
-        let directory = self.services.store.partial()?;
-        let mut tar = block_in_place(|| tempfile::tempfile_in(directory))
-            .context("create a file for the repository")?;
+        let mut tar = self.services.store.temporary_file("the repository")?;
         let _attached = mounts.attach(self, container).await?;
         let mut output = container.attach(container.id.as_str())?;
         let exit = container.wait(WaitCondition::NextExit);

@@ -90,7 +90,7 @@ impl RunMounts {
         &mut self,
         build: &Build,
         mount: &Mount,
-        target: Option<String>,
+        mut target: Option<String>,
         files: Option<Source>,
     ) -> Result<()> {
         if self.for_guest.mounts.len() + self.for_guest.secrets.len() >= MAX_MOUNTS {
@@ -98,7 +98,6 @@ impl RunMounts {
                 "the step is over the limit of {MAX_MOUNTS} mounts"
             )));
         }
-        let mut target = target;
         let (source, access) = match &mount.kind {
             MountKind::Bind { source, .. } => {
                 let files =

@@ -63,6 +63,7 @@ impl CreatedBy {
         self.0.push("# buildkit".to_owned());
         self
     }
+
     fn text(&self) -> String {
         self.0.join(" ")
     }

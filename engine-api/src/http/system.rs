@@ -29,7 +29,7 @@ struct DiskUsage {
 }
 
 fn build_cache_entry(entry: CacheEntry) -> BuildCache {
-    let time = |time| Some(jiff::Timestamp::try_from(time).ok()?.to_string());
+    let time = |time| Some(super::format::timestamp(time).to_string());
     BuildCache {
         id: Some(entry.id.to_string()),
         typ: entry.kind.name().parse().ok(),

@@ -177,6 +177,13 @@ impl Store {
         Ok(self.partial.clone())
     }
 
+    /// Creates a file with no name in [`partial`](Self::partial). An error says that it was for `purpose`.
+    pub fn temporary_file(&self, purpose: &str) -> Result<File> {
+        let directory = self.partial()?;
+        block_in_place(|| tempfile::tempfile_in(directory))
+            .context(format_args!("create a file for {purpose}"))
+    }
+
     /// Reads all of a table's records, each with its key. One that cannot be decoded is set aside, and left out.
     pub fn load<T: DeserializeOwned>(&self, table: Table) -> Result<Vec<(String, T)>> {
         self.load_with(table, |key, record| Ok((key.to_owned(), record)))

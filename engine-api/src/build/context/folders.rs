@@ -11,7 +11,6 @@ use std::sync::{Arc, Mutex};
 
 use bulkhead_tar::{Entry, EntryType};
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
-use tokio::task::block_in_place;
 
 use super::index::Index;
 use super::{BuildContext, Contents, MAX_BYTES, Node, XATTR_NAME_CAPS};
@@ -71,16 +70,11 @@ impl Folders {
         let mut slot = copy.lock_owned().await;
         let copy = match slot.take().filter(|copy| !copy.is_mostly_stale()) {
             Some(copy) => copy,
-            None => {
-                let directory = store.partial()?;
-                let file = block_in_place(|| tempfile::tempfile_in(directory))
-                    .context("create a file for the build's context")?;
-                FolderCopy {
-                    contents: Contents::new(file),
-                    end: 0,
-                    files: HashMap::new(),
-                }
-            }
+            None => FolderCopy {
+                contents: Contents::new(store.temporary_file("the build's context")?),
+                end: 0,
+                files: HashMap::new(),
+            },
         };
         Ok(FolderTransfer {
             slot,

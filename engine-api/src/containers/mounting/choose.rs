@@ -45,6 +45,7 @@ impl Mounter {
         }
         Ok(())
     }
+
     /// Fills in a new record's mounts, and creates the volumes that do not exist. Where two claim one target, the
     /// request's own mounts come first, then those of `--volumes-from`, then the image's `VOLUME`s.
     ///

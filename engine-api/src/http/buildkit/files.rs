@@ -16,6 +16,7 @@ use tonic::metadata::MetadataMap;
 
 use super::session::{Session, failed, header_value};
 use crate::build::{BuildContext, FolderRequest, FolderTransfer, Source, Transferred};
+use crate::chunks::{ChunkReader, ChunkWriter, blocking_send};
 use crate::error::{Context, Error, Result};
 
 /// The start of the URL under which a client offers the tar on its standard input.
@@ -141,10 +142,7 @@ impl Session {
         let nothing = stream::pending::<BytesMessage>();
         let failed = failed("read the client's standard input");
         let chunks = self.open("/moby.upload.v1.Upload/Pull", headers, nothing);
-        let reader = ChunkReader {
-            chunks: chunks.await.map_err(&failed)?,
-            current: io::Cursor::default(),
-        };
+        let reader = client_reader(chunks.await.map_err(&failed)?);
         let files = BuildContext::from_tar(&self.services.store, reader).await?;
         Ok(Some(files))
     }
@@ -153,8 +151,7 @@ impl Session {
     pub(super) async fn send_tar(&self, number: usize, files: Arc<Source>) -> Result<()> {
         let (sender, mut queue) = mpsc::channel(QUEUED_MESSAGES);
         let write = spawn_blocking(move || {
-            let message = |data| BytesMessage { data };
-            let mut sink = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(&sender, message));
+            let mut sink = client_writer(&sender, |data| BytesMessage { data });
             files.write_tar(&mut sink)?;
             sink.write_all(END_OF_ARCHIVE)?;
             sink.flush()
@@ -209,10 +206,7 @@ fn serve_folder(
     mut requested: mpsc::Receiver<Option<u32>>,
     client: &mpsc::Sender<Packet>,
 ) -> io::Result<()> {
-    let send = |packet| {
-        let sent = client.blocking_send(packet);
-        sent.map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
-    };
+    let send = |packet| blocking_send(client, packet);
     let mut contents = Vec::new();
     for (mut entry, node) in files.entries() {
         // A client that is not root could not make a device.
@@ -235,7 +229,7 @@ fn serve_folder(
         let node =
             node.ok_or_else(|| io::Error::other("the client asked for no file of the list"))?;
         let data = |bytes| packet(PacketType::PacketData, id, bytes);
-        let mut sink = BufWriter::with_capacity(CHUNK_BYTES, ChunkWriter(client, data));
+        let mut sink = client_writer(client, data);
         io::copy(&mut files.content(node), &mut sink)?;
         sink.flush()?;
         send(data(Vec::new()))?;
@@ -243,40 +237,21 @@ fn serve_folder(
     send(packet(PacketType::PacketFin, 0, Vec::new()))
 }
 
-/// Sends what a blocking thread writes, as the messages that its function makes.
-struct ChunkWriter<'a, M, F>(&'a mpsc::Sender<M>, F);
-
-impl<M, F: Fn(Vec<u8>) -> M> Write for ChunkWriter<'_, M, F> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
-        let sent = self.0.blocking_send(self.1(chunk.to_vec()));
-        sent.map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(chunk.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+/// Sends the client what a blocking thread writes, as the messages that `message` makes.
+fn client_writer<M>(sender: &mpsc::Sender<M>, message: impl Fn(Vec<u8>) -> M) -> impl Write {
+    let writer = ChunkWriter {
+        sender,
+        max_bytes: CHUNK_BYTES,
+        message,
+    };
+    BufWriter::with_capacity(CHUNK_BYTES, writer)
 }
 
 /// Reads a client's messages as one stream of bytes. It may be used only on one of the runtime's blocking threads.
-struct ChunkReader {
-    chunks: Streaming<BytesMessage>,
-    current: io::Cursor<Vec<u8>>,
-}
-
-impl Read for ChunkReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let count = self.current.read(buffer)?;
-            if count > 0 || buffer.is_empty() {
-                return Ok(count);
-            }
-            let next = Handle::current().block_on(self.chunks.message());
-            match next.map_err(|status| io::Error::other(status.message()))? {
-                Some(BytesMessage { data }) => self.current = io::Cursor::new(data),
-                None => return Ok(0),
-            }
-        }
-    }
+fn client_reader(mut messages: Streaming<BytesMessage>) -> impl Read {
+    ChunkReader::new(move || {
+        let next = Handle::current().block_on(messages.message());
+        let next = next.map_err(|status| io::Error::other(status.message()))?;
+        Ok(next.map(|message| message.data))
+    })
 }

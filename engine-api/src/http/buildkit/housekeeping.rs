@@ -13,10 +13,11 @@ use tonic::Status;
 
 use super::failure::status_of;
 use super::rpc::Server;
-use super::{signed, timestamp};
+use super::timestamp;
 use crate::build::{self, CacheEntry, EntrySelector};
 use crate::error::Result;
 use crate::filters::Filters;
+use crate::http::models::int64;
 use crate::http::unsupported::unsupported;
 use crate::images::Platform;
 use crate::networks::BRIDGE;
@@ -63,7 +64,7 @@ fn usage_record(entry: CacheEntry) -> UsageRecord {
         id: entry.id.as_str()[..ID_LENGTH].to_owned(),
         mutable: entry.kind == build::EntryKind::Mount,
         in_use: entry.is_in_use,
-        size: signed(entry.size),
+        size: int64(entry.size),
         created_at: timestamp(entry.created),
         last_used_at: timestamp(entry.last_used),
         description: entry.description,
@@ -91,7 +92,7 @@ impl Server {
             }],
             gc_policy: vec![GcPolicy {
                 all: true,
-                max_used_space: signed(self.engine.host.settings.build.cache_size.0),
+                max_used_space: int64(self.engine.host.settings.build.cache_size.0),
                 ..GcPolicy::default()
             }],
             buildkit_version: version(),

@@ -74,8 +74,3 @@ fn timestamp(time: SystemTime) -> Option<Timestamp> {
         nanos: time.subsec_nanosecond(),
     })
 }
-
-/// Converts a count to the protocol's type for it.
-fn signed(count: u64) -> i64 {
-    count.try_into().unwrap_or(i64::MAX)
-}

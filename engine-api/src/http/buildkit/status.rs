@@ -11,9 +11,10 @@ use bollard_buildkit_proto::moby::buildkit::v1::{Vertex, VertexLog, VertexStatus
 use bulkhead_vmm::records::Stream;
 use tokio::sync::mpsc;
 
-use super::{signed, timestamp};
+use super::timestamp;
 use crate::build::{BuildError, BuildResult, Report, Reporter, Track};
 use crate::digest::Digest;
+use crate::http::models::int64;
 use crate::images::{LayerStep, PullProgress};
 use crate::lock;
 
@@ -137,7 +138,7 @@ impl Renderer {
                 msg: bytes.into(),
             }),
             Report::Transferred { subject, bytes } => message.statuses.push(VertexStatus {
-                current: signed(bytes),
+                current: int64(bytes),
                 ..self.done(track, format!("transferring {subject}:"))?
             }),
             Report::Done(part) => message.statuses.push(self.done(track, part)?),
@@ -206,7 +207,7 @@ impl Renderer {
         status.timestamp = now();
         match step {
             LayerStep::Downloading { done, total } => {
-                (status.current, status.total) = (signed(done), signed(total));
+                (status.current, status.total) = (int64(done), int64(total));
             }
             LayerStep::Present | LayerStep::Complete => {
                 (status.current, status.completed) = (status.total, now());
