@@ -22,6 +22,8 @@ def test_python_runs_from_a_multi_layer_debian_image(docker, pulled):
 
 
 @pytest.mark.ours
-@pytest.mark.usefixtures("pulled")
-def test_daemon_stays_under_100_mebibytes_throughout_the_pull(daemon):
+def test_daemon_stays_under_100_mebibytes_throughout_the_pull(new_daemon, pulled):
+    # The shared daemon's peak would be that of whichever tests it has served before.
+    daemon = new_daemon()
+    daemon.docker("pull", pulled, timeout_factor=TIMEOUT_FACTOR)
     assert 0 < processes.mebibytes(daemon.process.pid, "VmHWM") < 100
