@@ -51,6 +51,11 @@ def test_volume_has_its_owner_mode_and_size(docker, volume):
     assert container.sh(f"{made}; stat -Lc %u:%g link", "--user=0") == "3:4"
 
 
+def test_room_of_a_deleted_file_is_free_at_once(docker, volume):
+    script = "for i in $(seq 60); do fallocate -l 1500000 /v/f && rm /v/f || exit; done; echo done"
+    assert docker("run", "--rm", f"-v{volume}:/v", "busybox", "sh", "-c", script) == "done"
+
+
 def test_volume_is_shared_while_any_container_runs_and_empty_after_the_last(docker, volume):
     first, second = (docker.create(f"-v{volume}:/v", "busybox", *IDLE) for _ in range(2))
     with ThreadPoolExecutor() as pool:

@@ -19,7 +19,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::queue::Chain;
 use super::{COMMON_FEATURES, Description, Device, DeviceError, MAX_QUEUE_SIZE, Virtqueue};
 
-use crate::files::wire::{InHeader, MAX_MESSAGE, OutHeader};
+use crate::files::wire::*;
 use crate::frames::{self, Inbox, Outbox};
 use crate::lock;
 
@@ -28,9 +28,24 @@ const TAG_LENGTH: usize = 36;
 const NUM_REQUEST_QUEUES: u32 = 1;
 /// The index of the `hiprio` queue (5.11.2), on which Linux sends only `FUSE_FORGET`. The request queue follows it.
 const HIPRIO_QUEUE: usize = 0;
-/// How often the `hiprio` queue is served at most. A `FUSE_FORGET` follows every deletion and every uncached lookup, and
-/// nothing waits for it, so taking them in batches saves the guest a kick and an interrupt for each.
+/// How often the `hiprio` queue is served, unless a request needs room. A `FUSE_FORGET` follows every deletion and every
+/// uncached lookup, so taking them in batches saves the guest a kick and an interrupt for each.
 const FORGET_INTERVAL: Duration = Duration::from_millis(10);
+/// The requests that take or count room on the host's disk. A deleted file keeps its room until the server has had its
+/// `FUSE_FORGET`, so those that wait are sent first.
+const NEEDS_ROOM: [u32; 11] = [
+    FUSE_CREATE,
+    FUSE_FALLOCATE,
+    FUSE_LINK,
+    FUSE_MKDIR,
+    FUSE_MKNOD,
+    FUSE_SETATTR,
+    FUSE_SETXATTR,
+    FUSE_STATFS,
+    FUSE_SYMLINK,
+    FUSE_TMPFILE,
+    FUSE_WRITE,
+];
 
 /// The slot for the device's connection to its file server. The runner fills it after boot, if the container has
 /// mounts. Until then every request fails with `EIO`.
@@ -142,17 +157,21 @@ impl FileSystem {
     fn forward_requests(
         &mut self,
         queue_index: usize,
-        queue: &mut Virtqueue,
+        queues: &mut [Virtqueue],
         server: &mut Option<ServerConnection>,
     ) -> Result<(), DeviceError> {
         while !server
             .as_ref()
             .is_some_and(|server| server.requests.is_congested())
-            && let Some(chain) = queue.pop()?
+            && let Some(chain) = queues[queue_index].pop()?
         {
             let mut input = chain.clone().reader(chain.memory())?;
             let length = input.available_bytes();
             let header = InHeader::read_from_io(&mut input)?;
+            if queue_index != HIPRIO_QUEUE && NEEDS_ROOM.contains(&header.opcode) {
+                self.forward_requests(HIPRIO_QUEUE, queues, server)?;
+            }
+            let queue = &mut queues[queue_index];
             let server = match server {
                 Some(server) if length <= MAX_MESSAGE => server,
                 _ => {
@@ -254,9 +273,9 @@ impl Device for FileSystem {
         let mut connection = lock(&slot.connection);
         let pending_before = self.pending.len();
         loop {
-            for (index, queue) in queues.iter_mut().enumerate() {
+            for index in 0..queues.len() {
                 if index != HIPRIO_QUEUE || !self.has_deferred_forgets {
-                    self.forward_requests(index, queue, &mut connection)?;
+                    self.forward_requests(index, queues, &mut connection)?;
                 }
             }
             let Some(server) = &mut *connection else {
@@ -318,6 +337,25 @@ mod tests {
         driver.run(&mut device).unwrap();
         assert_eq!(driver.take(1).unwrap(), reply.as_bytes());
         assert_eq!(driver.take(1), None);
+    }
+
+    #[test]
+    fn a_deleted_file_is_forgotten_before_the_next_write() {
+        let (mut device, server) = attached();
+        let mut driver = Driver::new(2);
+        let with_opcode = |opcode| InHeader {
+            opcode,
+            ..InHeader::default()
+        };
+        device.forgets_due += Duration::from_secs(3600);
+        driver.offer(0, with_opcode(FUSE_FORGET).as_bytes(), 0);
+        driver.offer(1, with_opcode(FUSE_WRITE).as_bytes(), 64);
+        driver.run(&mut device).unwrap();
+        let (mut requests, _) = frames::split(server).unwrap();
+        for opcode in [FUSE_FORGET, FUSE_WRITE] {
+            let request = requests.receive().unwrap().unwrap();
+            assert_eq!(request, with_opcode(opcode).as_bytes());
+        }
     }
 
     #[test]
