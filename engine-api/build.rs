@@ -33,9 +33,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if !status.success() {
         return Err("oci-init did not build".into());
     }
+    // Checkouts may share a target directory through links, and cargo keeps this path for all of them.
+    let init = directory.join(TARGET).join("guest/oci-init");
     println!(
         "cargo::rustc-env=OCI_INIT={}",
-        directory.join(TARGET).join("guest/oci-init").display()
+        init.canonicalize()?.display()
     );
     Ok(())
 }
