@@ -4,8 +4,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use bulkhead_vmm::jail::{has_landlock, has_landlock_for_mounts};
-use bulkhead_vmm::machine::{self, Engine, MAX_CPUS, MachineConfig, QEMU_PROGRAM, Qemu};
+use bulkhead_vmm::machine::{
+    self, Engine, MAX_CPUS, MachineConfig, QEMU_MAX_GROWN_MEMORY_MIB, QEMU_PROGRAM, Qemu,
+    memory_mib_for,
+};
 
+use crate::cpu_set::CpuSet;
 use crate::error::{Context, Error, Result};
 use crate::settings::{EngineChoice, Settings};
 
@@ -23,6 +27,8 @@ pub struct Host {
     pub mke2fs: PathBuf,
     /// How many CPUs the daemon may run on.
     pub cpus: u32,
+    /// Which those are.
+    pub cpu_set: CpuSet,
     /// The machine's memory in bytes.
     pub memory: u64,
     pub settings: Settings,
@@ -106,28 +112,18 @@ fn landlock_warning(has_landlock: bool, confines_mounts: bool) -> Option<&'stati
     }
 }
 
-/// The MiB that a VM needs to hold a workload of `memory` bytes beside its kernel, its page metadata and init.
-pub fn vm_memory_mib_for(memory: u64) -> u32 {
-    let needed = memory + memory / 32 + (256 << 20);
-    (needed >> 20)
-        .next_multiple_of(2)
-        .try_into()
-        .unwrap_or(u32::MAX)
-}
-
 impl Host {
     pub fn probe(settings: Settings) -> Result<Self> {
         let (engine, engine_reason) = choose_engine(settings.engine.unwrap_or_default())?;
-        let cpus = rustix::thread::sched_getaffinity(None)
-            .context("count the CPUs")?
-            .count();
+        let cpu_set = CpuSet::of_this_process().context("count the CPUs")?;
         let memory = rustix::system::sysinfo().totalram;
         Ok(Self {
             engine,
             engine_reason,
             kernel: crate::kernel::find()?,
             mke2fs: find_mke2fs()?,
-            cpus,
+            cpus: cpu_set.0.len().try_into().unwrap_or(u32::MAX),
+            cpu_set,
             memory,
             settings,
             socket: PathBuf::new(),
@@ -170,20 +166,23 @@ impl Host {
     }
 
     /// The default VM, or a larger one if the workload is allowed `memory` bytes and `cpus` that would not fit in it.
+    /// It can grow to the size of the host.
     pub fn machine(&self, memory: u64, cpus: u32) -> MachineConfig {
-        let memory = memory.min(self.memory);
-        let usual = self
-            .settings
-            .start
-            .memory_mib
-            .min(u32::try_from(self.memory >> 20).unwrap_or(u32::MAX));
+        let host_mib = u32::try_from(self.memory >> 20).unwrap_or(u32::MAX);
+        let usual = self.settings.start.memory_mib.min(host_mib);
+        let memory_mib = memory_mib_for(memory.min(self.memory)).max(usual.next_multiple_of(2));
+        let max_memory_mib = match self.engine {
+            Engine::Kvm => host_mib,
+            Engine::Qemu(_) => host_mib.min(QEMU_MAX_GROWN_MEMORY_MIB),
+        };
         let cpus = cpus
             .max(self.settings.start.cpus.get().into())
             .min(self.cpus);
         MachineConfig {
             engine: self.engine.clone(),
             kernel: self.kernel.clone(),
-            memory_mib: vm_memory_mib_for(memory).max(usual.next_multiple_of(2)),
+            memory_mib,
+            max_memory_mib: max_memory_mib.max(memory_mib),
             cpus: cpus
                 .try_into()
                 .map_or(MAX_CPUS, |cpus: u8| cpus.min(MAX_CPUS)),
@@ -196,6 +195,7 @@ impl Host {
     pub fn builder_machine(&self) -> MachineConfig {
         MachineConfig {
             memory_mib: BUILDER_MEMORY_MIB,
+            max_memory_mib: BUILDER_MEMORY_MIB,
             cpus: 1,
             network: false,
             ..self.machine(0, 0)
@@ -215,6 +215,7 @@ mod tests {
             engine_reason,
             mke2fs,
             cpus: host_cpus,
+            cpu_set: CpuSet::default(),
             memory: host_gib << 30,
             settings: Settings::default(),
             socket: PathBuf::new(),

@@ -32,6 +32,13 @@ pub const INPUTS: &[(&str, &str)] = scripts![
     "guest-kernel/hostcache/poll.c",
     "guest-kernel/hostcache/protocol.h",
     "guest-kernel/hostcache/write.c",
+    "guest-kernel/hostnet/Makefile",
+    "guest-kernel/hostnet/attach.c",
+    "guest-kernel/hostnet/hooks.h",
+    "guest-kernel/hostnet/internal.h",
+    "guest-kernel/hostnet/loopback.c",
+    "guest-kernel/hostnet/ports.c",
+    "guest-kernel/hostnet/protocol.h",
 ];
 /// The kernel that `bulkhead setup` of the first release built. It lacks our changes, so mounts are slower with it.
 const FIRST_RELEASE_SETUP_PATH: &str = "kernel/vmlinux-9e3640981dc6";

@@ -8,7 +8,9 @@ mod chunks;
 mod cli;
 mod compression;
 mod containers;
+mod cpu_set;
 mod digest;
+mod emulators;
 mod engine;
 mod error;
 mod events;
@@ -35,7 +37,7 @@ mod xdg;
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bulkhead_vmm::{files, heap, runner, tmpfs};
+use bulkhead_vmm::{binder, files, heap, runner, tmpfs};
 
 static OCI_INIT: &[u8] = include_bytes!(env!("OCI_INIT"));
 
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
         match subcommand.to_str() {
             Some(runner::SUBCOMMAND) => runner::main(&argument.to_string_lossy(), OCI_INIT),
             Some(files::SUBCOMMAND) => files::main(&argument.to_string_lossy()),
+            Some(binder::SUBCOMMAND) => binder::main(&argument.to_string_lossy()),
             Some(tmpfs::SUBCOMMAND) => tmpfs::main(&argument.to_string_lossy()),
             _ => {}
         }

@@ -12,8 +12,8 @@ const ORDER: &str = "
     containers
     sandboxes
     images policy networks mounts volumes
-    audit host store events settings metrics
-    kernel host_path reference chunks compression digest filters go_json keyed_mutex procfs xdg error";
+    emulators audit host store events settings metrics
+    kernel host_path reference chunks compression cpu_set digest filters go_json keyed_mutex procfs xdg error";
 
 fn rust_files(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !path.is_dir() {

@@ -4,13 +4,12 @@
 //! metadata for every 4 MiB, and so would cost a small container more than it could ever return.
 
 use std::fs;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use bulkhead_protocol::Reply;
-use rustix::mount::MountFlags;
 
 use crate::error::{self, Context};
-use crate::{boot, cgroup};
+use crate::{lock, memory};
 
 const DRIVER: &str = "/sys/bus/virtio/drivers/virtio_balloon";
 /// Reporting is turned back on once the workload's memory has peaked at this many bytes.
@@ -21,7 +20,6 @@ static DETACHED: Mutex<Option<String>> = Mutex::new(None);
 
 /// Unbinds the balloon from its driver, before the guest is saved as a template.
 pub fn detach() -> Reply<()> {
-    boot::mount("sysfs", "/sys", "sysfs", MountFlags::empty(), "")?;
     let mut names = fs::read_dir(DRIVER)
         .context("find the balloon")?
         .flatten()
@@ -30,18 +28,18 @@ pub fn detach() -> Reply<()> {
         .find(|name| name.starts_with("virtio"))
         .unwrap_or_default();
     fs::write(format!("{DRIVER}/unbind"), &device).context("detach the balloon")?;
-    *DETACHED.lock().unwrap_or_else(PoisonError::into_inner) = Some(device);
+    *lock(&DETACHED) = Some(device);
     Ok(())
 }
 
 /// Binds a detached balloon to its driver again, if the workload has used enough memory. After a failure, the next
 /// call tries again.
 pub fn attach_if_worthwhile() {
-    let mut detached = DETACHED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut detached = lock(&DETACHED);
     let Some(device) = &*detached else {
         return;
     };
-    if cgroup::peak_memory() < REPORTING_THRESHOLD {
+    if memory::peak() < REPORTING_THRESHOLD {
         return;
     }
     match fs::write(format!("{DRIVER}/bind"), device).context("attach the balloon") {

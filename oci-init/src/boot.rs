@@ -3,18 +3,18 @@
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
-use bulkhead_protocol::Reply;
+use bulkhead_protocol::{Reply, Slot};
 use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::process::{Resource, Rlimit, chdir, chroot, setrlimit};
 
+use crate::container::Container;
 use crate::error::{Context, check};
 use crate::{affinity, cgroup, network};
 
-/// Docker's own settings, and those of a usual distribution on which programs in containers rely.
-const SYSCTLS: [(&str, &str); 5] = [
-    ("net.ipv4.ip_unprivileged_port_start", "0"),
-    ("net.ipv4.ping_group_range", "0 2147483647"),
+/// The settings of a usual distribution on which programs in containers rely.
+const SYSCTLS: [(&str, &str); 3] = [
     ("kernel.pid_max", "4194304"),
     ("fs.file-max", "9223372036854775807"),
     ("vm.max_map_count", "1048576"),
@@ -23,14 +23,14 @@ const SYSCTLS: [(&str, &str); 5] = [
 /// The `RLIMIT_NOFILE` of init, which a container's processes inherit unless they are given another.
 const OPEN_FILE_LIMIT: u64 = 1 << 20;
 
-/// Prepares the guest, once, at boot. Init must have no other thread yet.
-pub fn set_up() -> Reply<()> {
+/// Prepares the guest, once, at boot, and returns the empty first slot. Init must have no other thread yet.
+pub fn set_up() -> Reply<Arc<Container>> {
     affinity::pin_to_first_cpu();
     leave_initramfs()?;
     mount("devtmpfs", "/dev", "devtmpfs", MountFlags::NOSUID, "")?;
     mount("proc", "/proc", "proc", MountFlags::empty(), "")?;
-    // First, because it moves us to the namespace that the network settings are for.
-    network::set_up()?;
+    mount("sysfs", "/sys", "sysfs", MountFlags::empty(), "")?;
+    let network = network::set_up()?;
     for (name, value) in SYSCTLS {
         set_sysctl(name, value)?;
     }
@@ -43,7 +43,8 @@ pub fn set_up() -> Reply<()> {
         },
     )
     .context("raise the file limit")?;
-    cgroup::set_up()
+    cgroup::set_up()?;
+    Container::new(Slot::FIRST, Some(network))
 }
 
 /// Makes a bind mount of the initramfs the root. The workload needs `pivot_root`, which refuses to leave the initial

@@ -11,6 +11,7 @@ use std::path::Path;
 use bulkhead_protocol::{Change, ChangeKind, Reply};
 
 use crate::archive::Packer;
+use crate::container::Container;
 use crate::disks::IMAGE_TREE;
 use crate::error::Context;
 use crate::root::{self, MOUNT_POINTS, UPPER};
@@ -20,31 +21,34 @@ use crate::root::{self, MOUNT_POINTS, UPPER};
 type Visitor<'a> = &'a mut dyn FnMut(&Path, ChangeKind, u64) -> io::Result<()>;
 
 /// The directories that make up an overlay file system.
-pub struct Overlay {
+pub struct Overlay<'a> {
     /// The layer that takes the writes.
-    pub upper: &'static str,
+    pub upper: &'a str,
     /// The read-only layers, the topmost first.
-    pub lowers: &'static [&'static str],
+    pub lowers: &'a [&'a str],
 }
 
-/// The overlay that is the container's root.
-pub const CONTAINER: Overlay = Overlay {
-    upper: UPPER,
-    lowers: &[MOUNT_POINTS, IMAGE_TREE],
-};
-
-/// Calls `visitor` for each of the container's changes, with a directory before what it holds.
-pub fn list(visitor: &mut dyn FnMut(Change) -> io::Result<()>) -> Reply<()> {
-    CONTAINER.walk(&mut |path, kind, size| {
-        visitor(Change {
-            path: format!("/{}", path.display()),
-            kind,
-            size,
-        })
+/// Calls `work` with the overlay that is the container's root.
+pub fn with_overlay<T>(container: &Container, work: impl FnOnce(Overlay) -> T) -> T {
+    let [upper, mount_points, image] =
+        [UPPER, MOUNT_POINTS, IMAGE_TREE].map(|path| container.path(path));
+    work(Overlay {
+        upper: &upper,
+        lowers: &[&mount_points, &image],
     })
 }
 
-impl Overlay {
+impl Overlay<'_> {
+    /// Calls `visitor` for each change, with a directory before what it holds.
+    pub fn list(&self, visitor: &mut dyn FnMut(Change) -> io::Result<()>) -> Reply<()> {
+        self.walk(&mut |path, kind, size| {
+            visitor(Change {
+                path: format!("/{}", path.display()),
+                kind,
+                size,
+            })
+        })
+    }
     /// Writes the changes as an image layer, or nothing at all if there are none.
     pub fn pack(&self, sink: &mut dyn Write) -> Reply<()> {
         let mut packer = Packer::new(sink);

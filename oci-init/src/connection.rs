@@ -2,18 +2,52 @@
 //! blocking functions of [`bulkhead_protocol::frame`].
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 
+use bulkhead_protocol::Reply;
 use bulkhead_protocol::frame::{self, Frame, HEADER_LENGTH};
 use serde::Serialize;
-use socket2::{SockRef, Socket};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
-use tokio_vsock::VsockStream;
+use tokio_vsock::{VMADDR_CID_HOST, VsockStream};
+
+use crate::error::{Context, check};
 
 /// How often a write that waits for room checks that the host is still there.
 const RESET_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Connects to one of the host's ports. This blocks, and so does the connection.
+pub fn dial(port: u32) -> Reply<Socket> {
+    let connect = || {
+        let socket = Socket::new(Domain::VSOCK, Type::STREAM, None)?;
+        // The default of two seconds is too little for a host that is very busy.
+        set_connect_timeout(&socket)?;
+        socket.connect(&SockAddr::vsock(VMADDR_CID_HOST, port))?;
+        io::Result::Ok(socket)
+    };
+    connect().context("connect to the host")
+}
+
+fn set_connect_timeout(socket: &Socket) -> io::Result<()> {
+    const SO_VM_SOCKETS_CONNECT_TIMEOUT: libc::c_int = 6;
+    let timeout = libc::timeval {
+        tv_sec: 60,
+        tv_usec: 0,
+    };
+    let length = size_of_val(&timeout).try_into().map_err(io::Error::other)?;
+    // SAFETY: the kernel reads one `timeval`, which outlives the call.
+    check(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::AF_VSOCK,
+            SO_VM_SOCKETS_CONNECT_TIMEOUT,
+            (&raw const timeout).cast(),
+            length,
+        )
+    })
+}
 
 /// Reads one frame and not a byte more.
 pub async fn read_frame(host: &mut VsockStream) -> io::Result<Frame> {

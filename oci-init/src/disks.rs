@@ -1,27 +1,67 @@
-//! The guest's two drives: one for the image, and one for what the container writes. Both are empty at boot, and the
-//! host puts disks into them later.
+//! The guest's two drives: one for images, and one for what containers write. Both are empty at boot, and the host puts
+//! disks into them later, each container's into the windows of its slot.
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::Mutex;
 
-use bulkhead_protocol::Reply;
+use bulkhead_protocol::{Reply, Slot};
 use rustix::mount::{MountFlags, UnmountFlags, unmount};
 
 use crate::archive::{self, Mode};
+use crate::container::Container;
 use crate::error::{Context, check};
 use crate::layer_input::LayerInput;
-use crate::{boot, loop_device, root};
+use crate::{boot, lock, loop_device, root};
 
 /// The block device that holds the image.
-pub const IMAGE_DRIVE: &str = "/dev/vda";
+const IMAGE_DRIVE: &str = "/dev/vda";
 /// The block device that holds the container's own disk.
-pub const SCRATCH_DRIVE: &str = "/dev/vdb";
+const SCRATCH_DRIVE: &str = "/dev/vdb";
 /// The image's files. They sit in a directory so that ext4's `lost+found` is not among them.
 pub const IMAGE_TREE: &str = "/disks/image/tree";
 /// Where the image's disk is mounted.
 const IMAGE: &str = "/disks/image";
 /// Where the container's own disk is mounted.
 pub const SCRATCH: &str = "/disks/scratch";
+
+/// The loop devices of a container in a further slot. The first slot's container uses the drives themselves.
+#[derive(Default)]
+pub struct Disks(Mutex<Vec<String>>);
+
+impl Disks {
+    /// Returns the device for the window of `slot` in `drive`.
+    fn attach(&self, drive: &str, slot: Slot) -> Reply<String> {
+        if slot == Slot::FIRST {
+            return Ok(drive.to_owned());
+        }
+        let device = loop_device::attach(drive, slot.disk_offset()).context("attach a disk")?;
+        lock(&self.0).push(device.clone());
+        Ok(device)
+    }
+
+    /// Frees the loop devices. It fails if one is still mounted.
+    pub fn release(&self) -> Reply<()> {
+        for device in lock(&self.0).drain(..) {
+            loop_device::detach(&open_unmounted(&device)?).context("detach a disk")?;
+        }
+        Ok(())
+    }
+}
+
+/// Opens a block device, which fails while anything has it mounted.
+fn open_unmounted(device: &str) -> Reply<File> {
+    let mut options = File::options();
+    let opened = options.read(true).custom_flags(libc::O_EXCL).open(device);
+    opened.context(format_args!("release {device}"))
+}
+
+/// Fails if anything has a drive mounted, so that the host may not change its disk.
+pub fn check_unmounted() -> Reply<()> {
+    open_unmounted(IMAGE_DRIVE)?;
+    open_unmounted(SCRATCH_DRIVE).map(drop)
+}
 
 /// Mounts the ext4 on `device`. `extra_options` is empty, or starts with a comma.
 fn mount(device: &str, target: &str, flags: MountFlags, extra_options: &str) -> Reply<()> {
@@ -42,9 +82,16 @@ fn mount(device: &str, target: &str, flags: MountFlags, extra_options: &str) -> 
 }
 
 /// Mounts the image read-only, and the container's own disk for writing.
-pub fn mount_for_container() -> Reply<()> {
-    mount(IMAGE_DRIVE, IMAGE, MountFlags::RDONLY, "")?;
-    mount(SCRATCH_DRIVE, SCRATCH, MountFlags::empty(), ",discard")
+pub fn mount_for_container(container: &Container) -> Reply<()> {
+    let image = container.disks.attach(IMAGE_DRIVE, container.slot)?;
+    mount(&image, &container.path(IMAGE), MountFlags::RDONLY, "")?;
+    let own = container.disks.attach(SCRATCH_DRIVE, container.slot)?;
+    mount(
+        &own,
+        &container.path(SCRATCH),
+        MountFlags::empty(),
+        ",discard",
+    )
 }
 
 /// Mounts the cache of a build step that lies at `offset` in the drive with the container's own disk.
@@ -55,8 +102,9 @@ pub fn mount_cache(offset: u64, target: &str) -> Reply<()> {
 
 /// Writes the container's files to its disk. It does not use `sync`, which through a volume or a bind would wait for
 /// all of the host's disk.
-pub fn sync_scratch() -> Reply<()> {
-    rustix::fs::syncfs(File::open(SCRATCH)?).context("write the container's files to disk")
+pub fn sync_scratch(container: &Container) -> Reply<()> {
+    rustix::fs::syncfs(File::open(container.path(SCRATCH))?)
+        .context("write the container's files to disk")
 }
 
 /// Runs `work` with the image disk mounted for writing. The disk is clean and unmounted afterwards, so that the host

@@ -11,23 +11,33 @@ mod cgroup;
 mod changes;
 mod clock;
 mod connection;
+mod container;
 mod copy;
 mod disks;
+mod emulators;
 mod error;
 mod file_ops;
 mod layer_input;
 mod loop_device;
+mod memory;
 mod mini_init;
 mod mounts;
-mod netlink;
 mod network;
 mod process;
 mod root;
 mod runtime;
 mod server;
 mod top;
+mod transfers;
 mod users;
 mod warm;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex. A panic ends the guest, so no thread lives to see a poisoned one.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn main() {
     if std::env::args_os()
@@ -41,7 +51,7 @@ fn main() {
         eprintln!("oci-init runs only as PID 1 of a Bulkhead guest");
         std::process::exit(2);
     }
-    let Err(failure) = boot::set_up().and_then(|()| runtime::block_on(server::serve()));
+    let Err(failure) = boot::set_up().and_then(|first| runtime::block_on(server::serve(first)));
     // The kernel panics when PID 1 exits, and the host reports the console.
     error::log(failure);
     std::process::exit(1);

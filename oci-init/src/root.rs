@@ -4,17 +4,17 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
-use std::thread;
+use std::sync::Arc;
 
-use bulkhead_protocol::{BUILD_SCRIPT, EtcFiles, Failure, Reply};
+use bulkhead_protocol::{BUILD_SCRIPT, EtcFiles, Reply};
 use rustix::mount::{MountFlags, mount_bind};
 use rustix::process::{chdir, chroot};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
+use crate::container::Container;
 use crate::disks::{self, IMAGE_TREE, SCRATCH};
 use crate::error::Context;
-use crate::{boot, mini_init};
+use crate::{boot, lock, mini_init, runtime};
 
 /// The overlay with nothing mounted on it, which is what `docker export` sees.
 pub const OVERLAY: &str = "/container/overlay";
@@ -24,37 +24,53 @@ pub const ROOT: &str = "/container/root";
 pub const UPPER: &str = "/disks/scratch/upper";
 /// A layer between image and container with the mount points, so that they do not count as the container's changes.
 pub const MOUNT_POINTS: &str = "/container/mount-points";
-/// A link to the directory that has the daemon's `/etc` files, in the guest's memory.
-const ETC: &str = "/container/etc";
-/// That directory is named for the container and lies here. Tracing libraries and CI agents learn their container's id by
-/// looking for such a path in `/proc/self/mountinfo`.
+/// The daemon's `/etc` files are in the guest's memory, in a directory here that is named for the container. Tracing
+/// libraries and CI agents learn their container's id by looking for such a path in `/proc/self/mountinfo`.
 const ETC_PARENT: &str = "/var/lib/docker/containers";
+const ETC_NAMES: [&str; 3] = ["hostname", "hosts", "resolv.conf"];
 
-/// Mounts the two disks, and assembles the root at [`ROOT`].
-pub fn mount(files: &EtcFiles) -> Reply<()> {
-    disks::mount_for_container()?;
-    make_mount_points().context("make the mount points")?;
-    let work = format!("{SCRATCH}/work");
-    if !Path::new(UPPER).exists() {
+/// Returns the directory that has the `/etc` files of the container with this id.
+pub fn etc_directory(id: &str) -> String {
+    format!("{ETC_PARENT}/{id}")
+}
+
+/// Mounts the container's two disks, and assembles its root at [`ROOT`].
+pub fn mount(container: &Arc<Container>, files: &EtcFiles) -> Reply<()> {
+    let [image, mount_points, upper, overlay, root] =
+        [IMAGE_TREE, MOUNT_POINTS, UPPER, OVERLAY, ROOT].map(|path| container.path(path));
+    disks::mount_for_container(container)?;
+    make_mount_points(&mount_points, &image).context("make the mount points")?;
+    let work = format!("{}/work", container.path(SCRATCH));
+    if !Path::new(&upper).exists() {
         fs::create_dir_all(&work)
-            .and_then(|()| make_directory_like(UPPER, IMAGE_TREE))
+            .and_then(|()| make_directory_like(&upper, &image))
             .context("prepare the disk")?;
     }
     // With these four off the upper layer names nothing by inode, so it still fits a rebuilt image.
     let options = format!(
-        "lowerdir={MOUNT_POINTS}:{IMAGE_TREE},upperdir={UPPER},workdir={work},\
+        "lowerdir={mount_points}:{image},upperdir={upper},workdir={work},\
          index=off,xino=off,metacopy=off,redirect_dir=off"
     );
-    boot::mount("overlay", OVERLAY, "overlay", MountFlags::empty(), &options)?;
-    let etc = format!("{ETC_PARENT}/{}", files.container_id);
-    fs::create_dir(ROOT)
-        .and_then(|()| fs::create_dir_all(&etc))
-        .and_then(|()| symlink(&etc, ETC))
+    boot::mount(
+        "overlay",
+        &overlay,
+        "overlay",
+        MountFlags::empty(),
+        &options,
+    )?;
+    let own_etc = etc_directory(&files.container_id);
+    fs::create_dir(&root)
+        .and_then(|()| fs::create_dir_all(&own_etc))
         .context("create the root")?;
-    mount_bind(OVERLAY, ROOT).context("bind the root")?;
-    write_etc_files(files)?;
-    for name in ["hostname", "hosts", "resolv.conf"] {
-        mount_bind(format!("{ETC}/{name}"), format!("{ROOT}/etc/{name}"))
+    container.register(&files.container_id);
+    mount_bind(&overlay, &root).context("bind the root")?;
+    write_etc_files(container, files)?;
+    let shared_etc = files.shared_with.as_deref().map(etc_directory);
+    let etc = shared_etc
+        .filter(|etc| Path::new(etc).exists())
+        .unwrap_or(own_etc);
+    for name in ETC_NAMES {
+        mount_bind(format!("{etc}/{name}"), format!("{root}/etc/{name}"))
             .context(format_args!("mount /etc/{name}"))?;
     }
     Ok(())
@@ -62,31 +78,24 @@ pub fn mount(files: &EtcFiles) -> Reply<()> {
 
 /// Writes the daemon's `/etc` files. Each is written only when the daemon's version of it has changed, so that the
 /// workload's own edits last.
-pub fn write_etc_files(files: &EtcFiles) -> Reply<()> {
-    static WRITTEN: Mutex<[Option<String>; 3]> = Mutex::new([None, None, None]);
-    let named = [
-        ("hostname", &files.hostname),
-        ("hosts", &files.hosts),
-        ("resolv.conf", &files.resolv_conf),
-    ];
-    let mut written = WRITTEN.lock().unwrap_or_else(PoisonError::into_inner);
-    for ((name, content), earlier) in named.into_iter().zip(written.iter_mut()) {
+pub fn write_etc_files(container: &Container, files: &EtcFiles) -> Reply<()> {
+    let etc = etc_directory(container.id.get().unwrap_or(&files.container_id));
+    let contents = [&files.hostname, &files.hosts, &files.resolv_conf];
+    let mut written = lock(&container.etc_files);
+    for ((name, content), earlier) in ETC_NAMES.into_iter().zip(contents).zip(written.iter_mut()) {
         if earlier.replace(content.clone()).as_ref() != Some(content) {
-            fs::write(format!("{ETC}/{name}"), content)
+            fs::write(format!("{etc}/{name}"), content)
                 .context(format_args!("write /etc/{name}"))?;
         }
     }
     Ok(())
 }
 
-/// Fills the layer [`MOUNT_POINTS`] with the directories and files that every container has.
-fn make_mount_points() -> std::io::Result<()> {
-    fs::create_dir_all(MOUNT_POINTS)?;
+/// Fills `layer` with the directories and files that every container has. `image` is the layer below it.
+fn make_mount_points(layer: &str, image: &str) -> std::io::Result<()> {
+    fs::create_dir_all(layer)?;
     for name in ["dev", "dev/pts", "dev/shm", "etc", "proc", "sys"] {
-        make_directory_like(
-            &format!("{MOUNT_POINTS}/{name}"),
-            &format!("{IMAGE_TREE}/{name}"),
-        )?;
+        make_directory_like(&format!("{layer}/{name}"), &format!("{image}/{name}"))?;
     }
     for name in [
         ".dockerenv",
@@ -95,9 +104,9 @@ fn make_mount_points() -> std::io::Result<()> {
         "etc/hosts",
         "etc/resolv.conf",
     ] {
-        fs::write(format!("{MOUNT_POINTS}/{name}"), "")?;
+        fs::write(format!("{layer}/{name}"), "")?;
     }
-    symlink("/proc/mounts", format!("{MOUNT_POINTS}/etc/mtab"))
+    symlink("/proc/mounts", format!("{layer}/etc/mtab"))
 }
 
 /// Creates the directory `path` with the owner and mode of `original`, if that is a directory. In an overlay the
@@ -121,20 +130,12 @@ pub fn is_injected_file(path: &Path) -> bool {
 /// Runs `work` on a new thread whose root is `directory`, so that no symbolic link leads out of it. The thread ends
 /// with the work, so no other work ever finds its root changed.
 pub fn in_chroot<T: Send>(directory: &str, work: impl FnOnce() -> Reply<T> + Send) -> Reply<T> {
-    let confined = || {
+    runtime::on_own_thread(|| {
         // SAFETY: only the root and working directory are unshared; descriptors stay common to all threads.
         unsafe { unshare_unsafe(UnshareFlags::FS) }
             .and_then(|()| chroot(directory))
             .and_then(|()| chdir("/"))
             .context(format_args!("enter {directory}"))?;
         work()
-    };
-    thread::scope(|scope| {
-        let worker = thread::Builder::new()
-            .spawn_scoped(scope, confined)
-            .context("start a thread")?;
-        worker
-            .join()
-            .map_err(|_| Failure::other("a thread panicked"))?
     })
 }

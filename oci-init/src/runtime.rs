@@ -34,6 +34,18 @@ pub fn spawn_thread(work: Box<dyn FnOnce() + Send>) -> io::Result<()> {
     Ok(())
 }
 
+/// Runs `work` on a new thread, and blocks until its result. Whatever root or namespace it enters ends with that thread.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> Reply<T> + Send) -> Reply<T> {
+    thread::scope(|scope| {
+        let worker = thread::Builder::new()
+            .spawn_scoped(scope, work)
+            .context("start a thread")?;
+        worker
+            .join()
+            .map_err(|_| Failure::other("a thread panicked"))?
+    })
+}
+
 /// Runs `work` on a new thread, and waits for its result.
 pub async fn unblock(work: impl FnOnce() -> Reply<()> + Send + 'static) -> Reply<()> {
     let (sender, result) = oneshot::channel();

@@ -8,9 +8,10 @@ use bulkhead_protocol::{ProcessInfo, Reply};
 use rustix::param::{clock_ticks_per_second, page_size};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::container::Container;
 use crate::error::Context;
 use crate::users::Database;
-use crate::{cgroup, process, root};
+use crate::{memory, root};
 
 /// The major number of the terminals under `/dev/pts`.
 const UNIX98_PTY_SLAVE_MAJOR: u64 = 136;
@@ -29,13 +30,15 @@ mod field {
     pub const RSS: usize = 24;
 }
 
-/// Describes every process in the workload's PID namespace.
-pub fn list() -> Reply<Vec<ProcessInfo>> {
-    root::in_chroot(&format!("/proc/{}/root", process::workload_pid()?), || {
+/// Describes the processes in the container's control group. Its PID namespace may have others too.
+pub fn list(container: &Container) -> Reply<Vec<ProcessInfo>> {
+    let workload = container.processes.workload_pid()?;
+    root::in_chroot(&format!("/proc/{workload}/root"), || {
         let users = Database::load();
         let entries = fs::read_dir("/proc").context("list processes")?;
         let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        Ok(pids.filter_map(|pid| describe(pid, &users)).collect())
+        let own = pids.filter(|pid| container.group.contains(*pid));
+        Ok(own.filter_map(|pid| describe(pid, &users)).collect())
     })
 }
 
@@ -73,7 +76,7 @@ fn describe(pid: u32, users: &Database) -> Option<ProcessInfo> {
             .saturating_sub(ticks(number(field::STARTTIME)?)),
         virtual_memory: number(field::VSIZE)?,
         resident_memory,
-        memory_share: resident_memory as f64 / cgroup::total_memory() as f64,
+        memory_share: resident_memory as f64 / memory::total() as f64,
         command: if command.is_empty() {
             format!("[{name}]")
         } else {

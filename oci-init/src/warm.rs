@@ -3,11 +3,11 @@
 //! A *rehearsal* is a trial start of a container on empty disks, which is then undone. An emulator translates code when
 //! it first meets it, and a kernel fills its caches on first use, so the real start is faster afterwards.
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal};
@@ -17,9 +17,10 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio_vsock::VsockStream;
 
-use crate::disks::{self, IMAGE_DRIVE, IMAGE_TREE, SCRATCH_DRIVE};
+use crate::container::Container;
+use crate::disks::{self, IMAGE_TREE};
 use crate::error::{Context, check};
-use crate::{balloon, boot, cgroup, clock, network, process, root, runtime, server};
+use crate::{balloon, boot, cgroup, clock, process, root, runtime, server};
 
 /// Readies the guest to be saved as a template. Work that the kernel still has queued would be done again by every
 /// clone, so this waits for it to dismantle a rehearsal's control group. No event tells of that.
@@ -40,60 +41,50 @@ pub fn refresh(preparation: &Preparation) -> Reply<()> {
 }
 
 /// Replaces what a restored guest has kept from the time of its checkpoint.
-pub fn finish_restore(preparation: &Preparation) -> Reply<()> {
+pub fn finish_restore(container: &Container, preparation: &Preparation) -> Reply<()> {
     clock::advance_to(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
-    root::write_etc_files(&preparation.files)
+    root::write_etc_files(container, &preparation.files)
 }
 
 /// Runs a rehearsal. A forked child does the work, so that its mounts and its changes to init's own state end with it.
-pub fn rehearse(rehearsal: Rehearsal) -> Reply<()> {
+pub fn rehearse(container: &Arc<Container>, rehearsal: Rehearsal) -> Reply<()> {
     let (result_reader, result_writer) = io::pipe()?;
     // SAFETY: glibc keeps its allocator usable after `fork`, and no other request is under way to hold a lock.
     let pid = unsafe { libc::fork() };
     check(pid).context("fork")?;
     let Some(child) = Pid::from_raw(pid) else {
         // If this fails, the parent finds the pipe closed, and fails the request.
-        let _ = frame::send(result_writer, &start_trial_container(rehearsal));
+        let _ = frame::send(result_writer, &start_trial_container(container, rehearsal));
         // SAFETY: ends the child without running the parent's exit handlers.
         unsafe { libc::_exit(0) }
     };
     drop(result_writer);
     frame::receive::<Reply<()>>(result_reader)??;
     waitpid(Some(child), WaitOptions::empty()).context("end the rehearsal")?;
-    // This fails while anything has the drive mounted, and the host is about to change its disk.
-    for drive in [IMAGE_DRIVE, SCRATCH_DRIVE] {
-        OpenOptions::new()
-            .read(true)
-            .custom_flags(libc::O_EXCL)
-            .open(drive)
-            .context(format_args!("release {drive}"))?;
-    }
-    cgroup::recreate()
+    disks::check_unmounted()?;
+    container.group.recreate()
 }
 
 /// Does what the requests of a real start would do, and waits for the workload to exit.
-fn start_trial_container(rehearsal: Rehearsal) -> Reply<()> {
+fn start_trial_container(container: &Arc<Container>, rehearsal: Rehearsal) -> Reply<()> {
     // SAFETY: the descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.context("make a mount namespace")?;
-    for directory in ["/disks", "/container", "/var"] {
-        boot::mount("tmpfs", directory, "tmpfs", MountFlags::empty(), "")?;
-    }
+    container.mount_directories()?;
+    boot::mount("tmpfs", "/var", "tmpfs", MountFlags::empty(), "")?;
     make_image()?;
-    server::prepare(&rehearsal.preparation)?;
+    server::prepare(container, &rehearsal.preparation)?;
     let files = rehearsal.network.files.clone();
-    network::configure(rehearsal.network)?;
+    server::set_network(container, &rehearsal.network)?;
     // A unix socket stands in for the host. `VsockStream` only reads and writes it, so the same code runs as for a
     // real start. The runtime is a new one, since the parent's shares its epoll instance with this process.
     let (ours, _unread) = UnixStream::pair()?;
     runtime::block_on(async {
         let host = VsockStream::from(OwnedFd::from(ours));
-        Ok(process::run(host, Box::new(rehearsal.workload)).await?)
+        Ok(process::run(container, host, Box::new(rehearsal.workload)).await?)
     })?;
-    network::configure(Interfaces {
-        interfaces: Vec::new(),
-        files,
-    })
+    let interfaces = Vec::new();
+    server::set_network(container, &Interfaces { interfaces, files })
 }
 
 /// Writes an image whose only file is a copy of init.

@@ -4,15 +4,17 @@
 //! operator allows, and the gateway to judge each connection and DNS query.
 
 use std::fmt;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 /// The error for text that is not a valid [`Rule`].
 #[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not NAME, *.NAME, an IPv4 address or ADDRESS/BITS, with an optional :PORT")]
+#[error(
+    "{0:?} is not NAME, *.NAME, an IP address or ADDRESS/BITS, with an optional :PORT (after brackets, for IPv6)"
+)]
 pub struct BadRule(String);
 
 /// The hosts that a rule is about. Names are in lower case, without a final dot.
@@ -22,11 +24,11 @@ enum Target {
     Name(String),
     /// Every name that ends in this, which starts with a dot: `*.example.org` is `.example.org`.
     Suffix(String),
-    /// An address range, or one address as a range of 32 bits.
-    Network(Ipv4Net),
+    /// An address range, or one address as a range of all its bits.
+    Network(IpNet),
 }
 
-/// One entry of an allow-list, such as `example.com`, `*.example.org:443` or `192.0.2.0/24`.
+/// One entry of an allow-list, such as `example.com`, `*.example.org:443`, `192.0.2.0/24` or `[2001:db8::1]:443`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {
@@ -46,7 +48,28 @@ pub struct Egress {
 }
 
 /// Returns whether `address` is not on the public internet. The ranges reserved for documentation count as public.
-pub fn is_private(address: Ipv4Addr) -> bool {
+pub fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => is_private_ipv4(address),
+        // All public addresses are in 2000::/3 (RFC 4291), but for those that stand for IPv4 ones.
+        IpAddr::V6(address) => {
+            translated(address).map_or(address.segments()[0] >> 13 != 1, is_private_ipv4)
+        }
+    }
+}
+
+/// Returns the IPv4 address to which a router may pass on what is sent to `address`: by NAT64 (RFC 6052), or 6to4
+/// (RFC 3056).
+fn translated(address: Ipv6Addr) -> Option<Ipv4Addr> {
+    match address.segments() {
+        [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
+            Some((u32::from(high) << 16 | u32::from(low)).into())
+        }
+        _ => None,
+    }
+}
+
+fn is_private_ipv4(address: Ipv4Addr) -> bool {
     match address.octets() {
         // "This network" (RFC 1122), and multicast with the reserved range above it (RFC 1112).
         [0 | 224.., ..] => true,
@@ -62,8 +85,22 @@ pub fn is_private(address: Ipv4Addr) -> bool {
 
 /// Returns whether `address` is a unicast address that a guest may reach under any policy at all. That excludes the
 /// host's loopback, 0.0.0.0/8 (Linux takes 0.0.0.0 for loopback), and link-local addresses, where clouds serve their
-/// credentials.
-pub fn is_ordinary(address: Ipv4Addr) -> bool {
+/// credentials. For IPv6 it also excludes their addresses for that, and those that the host would take for IPv4.
+pub fn is_ordinary(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => is_ordinary_ipv4(address),
+        IpAddr::V6(address) => match address.segments() {
+            // The unspecified address, loopback, and IPv4 addresses in their compatible and mapped forms.
+            [0, ..] => false,
+            // The metadata services of AWS and of Google Cloud.
+            [0xfd00, 0xec2, ..] | [0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254] => false,
+            _ if address.is_unicast_link_local() || address.is_multicast() => false,
+            _ => translated(address).is_none_or(is_ordinary_ipv4),
+        },
+    }
+}
+
+fn is_ordinary_ipv4(address: Ipv4Addr) -> bool {
     !(address.octets()[0] == 0
         || address.is_loopback()
         || address.is_link_local()
@@ -92,10 +129,16 @@ fn is_name(text: &str) -> bool {
 impl Target {
     /// Parses the part of a rule before its port, which must be in lower case.
     fn parse(host: &str) -> Option<Self> {
-        if let Ok(network) = host.parse::<Ipv4Net>() {
+        let bracketed = host
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'));
+        let host = bracketed
+            .filter(|inner| inner.contains(':'))
+            .unwrap_or(host);
+        if let Ok(network) = host.parse::<IpNet>() {
             return Some(Self::Network(network.trunc()));
         }
-        if let Ok(address) = host.parse::<Ipv4Addr>() {
+        if let Ok(address) = host.parse::<IpAddr>() {
             return Some(Self::Network(address.into()));
         }
         let name = host.strip_suffix('.').unwrap_or(host);
@@ -113,7 +156,9 @@ impl FromStr for Rule {
     fn from_str(text: &str) -> Result<Self, BadRule> {
         let bad_rule = || BadRule(text.to_owned());
         let lower = text.to_ascii_lowercase();
-        let (host, port) = match lower.split_once(':') {
+        // The colons of an IPv6 address start no port, unless its bracket has closed.
+        let has_port = |(host, _): &(&str, &str)| host.ends_with(']') || !host.contains(':');
+        let (host, port) = match lower.rsplit_once(':').filter(has_port) {
             Some((host, port)) => match port.parse() {
                 Ok(port @ 1..) => (host, Some(port)),
                 _ => return Err(bad_rule()),
@@ -141,18 +186,19 @@ impl From<Rule> for String {
 
 impl fmt::Display for Rule {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        match &self.target {
-            Target::Name(name) => write!(formatter, "{name}"),
-            Target::Suffix(suffix) => write!(formatter, "*{suffix}"),
-            Target::Network(network) if network.prefix_len() == 32 => {
-                write!(formatter, "{}", network.addr())
+        let host = match &self.target {
+            Target::Name(name) => name.clone(),
+            Target::Suffix(suffix) => format!("*{suffix}"),
+            Target::Network(network) if network.prefix_len() == network.max_prefix_len() => {
+                network.addr().to_string()
             }
-            Target::Network(network) => write!(formatter, "{network}"),
-        }?;
-        if let Some(port) = self.port {
-            write!(formatter, ":{port}")?;
+            Target::Network(network) => network.to_string(),
+        };
+        match self.port {
+            Some(port) if host.contains(':') => write!(formatter, "[{host}]:{port}"),
+            Some(port) => write!(formatter, "{host}:{port}"),
+            None => formatter.write_str(&host),
         }
-        Ok(())
     }
 }
 
@@ -207,7 +253,7 @@ impl Egress {
     }
 
     /// Returns whether `address` is allowed in its own right, and not through a name. `port` is `None` for ping.
-    pub fn allows_address(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
+    pub fn allows_address(&self, address: IpAddr, port: Option<u16>) -> bool {
         self.allows(&Rule {
             target: Target::Network(address.into()),
             port,
@@ -216,7 +262,7 @@ impl Egress {
 
     /// Returns whether a DNS answer may contain `address`. A private address must be allowed in its own right, or
     /// whoever controls an allowed name could point it into the host's network.
-    pub fn may_resolve_to(&self, address: Ipv4Addr) -> bool {
+    pub fn may_resolve_to(&self, address: IpAddr) -> bool {
         if !is_private(address) {
             return true;
         }
@@ -290,15 +336,16 @@ mod tests {
             rules: None,
             no_private: true,
         };
-        let private = "10.0.0.6 172.16.0.1 192.168.1.1 100.100.100.200 127.0.0.1 169.254.169.254 0.0.0.0 198.18.0.1 240.0.0.1";
+        let private = "10.0.0.6 172.16.0.1 192.168.1.1 100.100.100.200 127.0.0.1 169.254.169.254 0.0.0.0 198.18.0.1 240.0.0.1 \
+            ::1 fd12::1 fe80::1 ::ffff:198.51.100.1 64:ff9b::10.0.0.6 2002:a00:6::1";
         for address in private.split(' ').map(|address| address.parse().unwrap()) {
             assert!(
                 !egress.may_resolve_to(address) && !hardened.allows_address(address, Some(80)),
                 "{address}"
             );
         }
-        let listed = Ipv4Addr::new(10, 0, 0, 5);
-        let public = Ipv4Addr::new(198, 51, 100, 1);
+        let listed = IpAddr::from([10, 0, 0, 5]);
+        let public = IpAddr::from([198, 51, 100, 1]);
         assert!(
             egress.may_resolve_to(listed)
                 && egress.may_resolve_to(public)
@@ -308,6 +355,22 @@ mod tests {
             egress.allows_address(listed, Some(443)) && !egress.allows_address(listed, Some(80))
         );
         assert!(!egress.allows_address(public, Some(443)));
+    }
+
+    #[test]
+    fn an_ipv6_rule_has_its_port_after_brackets() {
+        let egress = list("[2001:DB8::1]:443 2001:db8:1::/48 0.0.0.0/0");
+        let allows =
+            |address: &str, port| egress.allows_address(address.parse().unwrap(), Some(port));
+        assert!(allows("2001:db8::1", 443) && allows("2001:db8:1::9", 22));
+        assert!(!allows("2001:db8::1", 80) && !allows("2001:db8::1:443", 443));
+        for text in [
+            "[2001:db8::1]:443",
+            "[2001:db8::/32]:443",
+            "2001:db8::1:443",
+        ] {
+            assert_eq!(text.parse::<Rule>().unwrap().to_string(), text);
+        }
     }
 
     #[test]
@@ -321,7 +384,8 @@ mod tests {
             "a.b:65536",
             "1.2.3",
             "1.2.3.4/33",
-            "::1",
+            "[::1]:",
+            "[a.b]:80",
             "a b",
             "a..b",
         ] {

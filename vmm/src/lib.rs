@@ -3,8 +3,9 @@
 //! [`runner`] is that process, and [`client`] is how the daemon starts it and speaks to it. A runner has a CPU engine
 //! (`kvm` or `qemu`, behind [`machine`]), the devices in `virtio`, and a `gateway` for its network. It runs a [`task`],
 //! writes [`records`] of it, and is confined by [`jail`]. [`files`] is a second process, which serves the mounts,
-//! and [`tmpfs`] makes those that live in the host's memory.
+//! and [`tmpfs`] makes those that live in the host's memory. [`binder`] is a third, for `--network host`.
 
+pub mod binder;
 pub mod client;
 mod console;
 mod descriptors;

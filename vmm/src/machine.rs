@@ -7,22 +7,43 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
+use bulkhead_protocol::memory::Grant;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use crate::console::{Console, Termination, with_console_tail};
 pub use crate::kvm::{Unusable as KvmUnusable, check as check_kvm, processor as kvm_processor};
-pub use crate::qemu::{PROGRAM as QEMU_PROGRAM, Qemu};
+pub use crate::qemu::{
+    MAX_GROWN_MEMORY_MIB as QEMU_MAX_GROWN_MEMORY_MIB, PROGRAM as QEMU_PROGRAM, Qemu,
+};
 use crate::virtio::Device;
 use crate::{kvm, qemu};
 
 /// The most CPUs that the guest kernel is built for.
 pub const MAX_CPUS: u8 = 32;
 
-/// The part of the kernel's command line that both engines use. `reboot=t panic=-1` turn a panic into a triple fault,
+/// The fixed part of the kernel's command line. `reboot=t panic=-1` turn a panic into a triple fault,
 /// which ends the VM. Expedited RCU makes mounts and namespaces quick to undo. Nothing that a user typed is ever added.
-pub(crate) const KERNEL_ARGUMENTS: &str =
+const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet reboot=t panic=-1 no_timer_check rcupdate.rcu_expedited=1 swiotlb=noforce";
+/// Linux on x86-64 divides memory into sections of this size, and can add no less.
+pub(crate) const SECTION_MIB: u32 = 128;
+const PAGES_PER_MIB: u64 = 256;
+
+/// Returns the part of the kernel's command line that both engines use, for a VM that can grow to `max_memory_mib`.
+pub(crate) fn kernel_arguments(max_memory_mib: u32) -> String {
+    let pages = u64::from(max_memory_mib) * PAGES_PER_MIB;
+    format!("{KERNEL_ARGUMENTS} max_ram_pages={pages}")
+}
+
+/// The MiB that a VM needs to hold workloads of `memory` bytes beside its kernel, its page metadata and init.
+pub fn memory_mib_for(memory: u64) -> u32 {
+    let needed = memory.saturating_add(memory / 32).saturating_add(256 << 20);
+    (needed >> 20)
+        .next_multiple_of(2)
+        .try_into()
+        .unwrap_or(u32::MAX)
+}
 
 /// What executes the guest's instructions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -59,8 +80,10 @@ pub struct MachineConfig {
     pub engine: Engine,
     /// The guest kernel, as an uncompressed `vmlinux`.
     pub kernel: PathBuf,
-    /// The size of the VM's memory, which takes room on the host only once touched.
+    /// The memory that the guest boots with, which takes room on the host only once touched.
     pub memory_mib: u32,
+    /// The most memory that it can grow to. What the guest has not added yet costs it no page metadata.
+    pub max_memory_mib: u32,
     /// The number of vCPUs, at most [`MAX_CPUS`].
     pub cpus: u8,
     /// Whether the VM has a network device.
@@ -68,6 +91,13 @@ pub struct MachineConfig {
     /// A snapshot to restore in place of booting the kernel. The VM is halted until it is resumed.
     #[serde(default)]
     pub snapshot: Option<PathBuf>,
+}
+
+impl MachineConfig {
+    /// Returns how much memory the guest can add, in whole sections.
+    pub fn growth_mib(&self) -> u32 {
+        self.max_memory_mib.saturating_sub(self.memory_mib) / SECTION_MIB * SECTION_MIB
+    }
 }
 
 /// A running VM, as each CPU engine provides it.
@@ -85,9 +115,13 @@ pub(crate) trait Machine: Send + Sync {
     }
     /// Lets a VM that has been saved or restored run.
     fn resume_clone(&self) -> anyhow::Result<()>;
+    /// Returns the memory that the guest booted with.
+    fn boot_memory_mib(&self) -> u32;
+    /// Lets the guest have this much memory beyond that, or as much as the VM has, and returns where it is.
+    fn grow(&self, mebibytes: u32) -> anyhow::Result<Grant>;
 }
 
-/// Fails unless a saved VM of this size has at least the memory and the CPUs that `config` asks for.
+/// Fails unless a saved VM that can grow to this size has at least the memory and the CPUs that `config` asks for.
 pub(crate) fn check_saved_size(
     config: &MachineConfig,
     memory_mib: u32,

@@ -5,11 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
 use bulkhead_protocol::Interface;
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,10 @@ pub struct Settings {
     /// The subnets of all the daemon's networks. The gateway never dials these addresses, because from the host they
     /// lead to something other than containers.
     pub subnets: Vec<Ipv4Net>,
+    /// The same as `host`, for IPv6.
+    pub ipv6_host: Option<Ipv6Addr>,
+    /// The same as `subnets`, for IPv6.
+    pub ipv6_subnets: Vec<Ipv6Net>,
     /// The destinations that the container may reach.
     pub egress: Egress,
     /// The VLAN of the default network, which containers are on unless they choose another. On that network `egress`
@@ -43,6 +47,12 @@ impl Settings {
     /// Returns the guest's interface on each network, in the order of the endpoints.
     pub(crate) fn interfaces(&self) -> impl Iterator<Item = &Interface> {
         self.endpoints.iter().map(|endpoint| &endpoint.interface)
+    }
+
+    /// Returns the subnets of all the daemon's networks, of both families.
+    pub(crate) fn all_subnets(&self) -> impl Iterator<Item = IpNet> {
+        let ipv6 = self.ipv6_subnets.iter().copied().map(IpNet::V6);
+        self.subnets.iter().copied().map(IpNet::V4).chain(ipv6)
     }
 }
 
@@ -64,12 +74,27 @@ pub struct Endpoint {
 pub struct Peer {
     /// This container's VLAN for that network. The peer may have another.
     pub vlan: u16,
-    /// The peer's address. Its packets are dropped if they have any other source.
+    /// The peer's IPv4 address.
     pub address: Ipv4Addr,
+    /// Its other addresses on that network. Its packets are dropped unless they come from one of all these.
+    #[serde(default)]
+    pub further_addresses: Vec<IpAddr>,
     /// The peer's MAC address.
     pub mac: [u8; 6],
     /// The peer's DNS names on that network.
     pub names: Vec<String>,
+}
+
+impl Peer {
+    /// Returns all of the peer's addresses.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let further = self.further_addresses.iter().copied();
+        [self.address.into()].into_iter().chain(further)
+    }
+
+    pub(crate) fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses().any(|own| own == address)
+    }
 }
 
 /// The transport protocol of a port.
@@ -98,10 +123,4 @@ pub fn link() -> io::Result<(OwnedFd, OwnedFd)> {
         SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
         None,
     )?)
-}
-
-/// Returns the MAC address for an IP address, by Docker's scheme: `02:42` and then the four octets.
-pub fn mac_for(address: Ipv4Addr) -> [u8; 6] {
-    let [a, b, c, d] = address.octets();
-    [0x02, 0x42, a, b, c, d]
 }

@@ -101,7 +101,7 @@ pub enum Phase {
     Created,
     /// Its process is running.
     Running,
-    /// Its processes are frozen, and its VM's CPUs are stopped.
+    /// Its processes are frozen, and its VM's CPUs are stopped unless another container needs them.
     Paused,
     /// It has exited, and waits out its back-off.
     Restarting,
@@ -231,6 +231,9 @@ pub enum Cause {
     DiskHasRoom,
     /// After the last exit, writes of the container's turned out to be lost. The status's error says why.
     WritesLost,
+    /// The workload is due for a restart, and a container whose namespaces it joins no longer runs in this VM. The daemon
+    /// starts it wherever that runs now.
+    Displaced,
     /// Anything that is no event for clients, and any cause that a newer runner adds.
     #[serde(other)]
     Other,

@@ -172,15 +172,15 @@ fn is_valid_stage_name(name: &str) -> bool {
 }
 
 fn parse_run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
-    let is_offline = match flags.take("network")?.as_deref() {
-        None | Some("default") => false,
-        Some("none") => true,
-        Some(other) => {
-            return Err(Error(format!(
-                "Bulkhead does not support RUN --network={other}, only default and none"
-            )));
-        }
-    };
+    let network = flags.take("network")?.filter(|mode| mode != "default");
+    if let Some(mode) = network
+        .as_deref()
+        .filter(|mode| !["none", "host"].contains(mode))
+    {
+        return Err(Error(format!(
+            "invalid network mode {mode:?}: it must be default, none or host"
+        )));
+    }
     let mounts = flags.take_all("mount")?;
     // A mount with a variable in it can be checked only when its step runs.
     for word in mounts.iter().filter(|word| !word.contains('$')) {
@@ -205,7 +205,7 @@ fn parse_run(text: &str, flags: &mut Flags, lines: &mut Lines) -> Result<Run> {
     Ok(Run {
         command,
         is_script,
-        is_offline,
+        network,
         mounts,
     })
 }

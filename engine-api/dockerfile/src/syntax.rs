@@ -79,8 +79,8 @@ pub struct Run {
     pub command: Command,
     /// Whether the command is a whole script whose `#!` line names its interpreter.
     pub is_script: bool,
-    /// Whether the step has `--network=none`.
-    pub is_offline: bool,
+    /// The value of `--network`, which is `none` or `host`, unless it is the default.
+    pub network: Option<String>,
     /// The value of each `--mount`. Once expanded, it is for [`Mount::parse`](crate::Mount::parse).
     pub mounts: Vec<String>,
 }

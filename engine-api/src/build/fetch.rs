@@ -55,12 +55,7 @@ pub fn is_git(text: &str) -> bool {
 /// Whether the daemon refuses to fetch from this address. It fetches on a Dockerfile's behalf, so it goes nowhere that
 /// the gateway keeps a `RUN` from going.
 fn is_off_limits(address: IpAddr) -> bool {
-    match address.to_canonical() {
-        IpAddr::V4(address) => !is_ordinary(address),
-        IpAddr::V6(address) => {
-            address.is_loopback() || address.is_unicast_link_local() || address.is_unspecified()
-        }
-    }
+    !is_ordinary(address.to_canonical())
 }
 
 /// Makes one request, without following a redirect. The host's name is resolved here, and the client dials only the
@@ -71,11 +66,11 @@ async fn get(url: &Url, policy: &Policy) -> Result<Response> {
     let found = tokio::net::lookup_host((host.trim_matches(['[', ']']), 0)).await;
     let mut addresses: Vec<SocketAddr> = found.into_iter().flatten().collect();
     if !policy.egress.is_open() && !addresses.is_empty() {
-        addresses.retain(|address| matches!(address.ip(), IpAddr::V4(address) if policy.egress.may_resolve_to(address)));
+        addresses.retain(|address| policy.egress.may_resolve_to(address.ip().to_canonical()));
         if addresses.is_empty() {
             return Err(Error::refused(
                 "egress",
-                format_args!("{host} has no public IPv4 address"),
+                format_args!("{host} has no public address"),
             ));
         }
     }

@@ -50,6 +50,8 @@ pub struct RunOptions {
     pub options: Options,
     pub resources: Resources,
     pub attachments: Vec<Attachment>,
+    /// Whether the client lets the Dockerfile ask for `RUN --network=host`.
+    pub allows_host_network: bool,
 }
 
 /// When the container of a `RUN` step is removed.

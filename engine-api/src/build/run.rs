@@ -21,7 +21,7 @@ use crate::containers::{
 use crate::digest::Digest;
 use crate::error::{Context, Error, Result};
 use crate::images::{Healthcheck, LeasedLayer, RunConfig};
-use crate::networks::{Attachment, NONE};
+use crate::networks::{Attachment, HOST};
 
 /// The host name that BuildKit gives a step, unless this build argument sets another.
 const HOSTNAME: (&str, &str) = ("buildkitsandbox", "BUILDKIT_SANDBOX_HOSTNAME");
@@ -191,10 +191,16 @@ impl Stage<'_> {
             config.hostname = hostname.map_or(default, String::as_str).to_owned();
         }
         let mut request = self.build.create_request(purpose, config);
-        if run.is_offline {
-            request.options.network_mode = NONE.to_owned();
+        if let Some(network) = &run.network {
+            // A Dockerfile does not get the host's network by its own word.
+            if network == HOST && !self.build.request.run_options.allows_host_network {
+                return Err(Error::invalid(
+                    "network.host is not allowed: RUN --network=host needs a build with --allow network.host",
+                ));
+            }
+            request.options.network_mode.clone_from(network);
             request.attachments = vec![Attachment {
-                network: NONE.to_owned(),
+                network: network.clone(),
                 ..Attachment::default()
             }];
         }

@@ -16,6 +16,7 @@ impl Build {
             options,
             resources,
             attachments,
+            ..
         } = self.request.run_options.clone();
         CreateRequest {
             caller,

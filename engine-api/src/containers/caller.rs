@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::index::Index;
 use super::{Record, View};
 use crate::audit::Who;
 use crate::error::{Error, Result};
@@ -21,6 +22,8 @@ pub struct Caller {
     pub container: Option<Arc<View>>,
     /// Whether such a container is kept to the host paths that it has itself. `socket-relay = "full"` turns that off.
     pub(super) is_scoped: bool,
+    /// For finding the containers that share a VM.
+    pub(super) index: Arc<Index>,
 }
 
 fn out_of_scope(path: &HostPath) -> Error {
@@ -43,8 +46,48 @@ impl Caller {
     }
 
     /// Refuses to let a container enter, read or change another that has more than it has: a wider egress list,
-    /// secrets from elsewhere, or further host paths.
+    /// secrets from elsewhere, the host's network, or further host paths. To enter a container is to enter its VM, so
+    /// those that share that count too, unless the caller is among them.
     pub fn check_reach(&self, other: &Record) -> Result<()> {
+        let Some(own) = &self.container else {
+            return Ok(());
+        };
+        self.check_reach_of_one(other)?;
+        let sharers = self.index.sharers_of(other);
+        if own.id == other.id || sharers.iter().any(|sharer| sharer.id == own.id) {
+            return Ok(());
+        }
+        sharers
+            .iter()
+            .try_for_each(|sharer| self.check_reach_of_one(sharer))
+    }
+
+    /// Refuses a container on the host's network to a caller that is scoped, and is not on it.
+    pub(super) fn check_host_network(&self, other: &Record) -> Result<()> {
+        let Some(own) = self
+            .container
+            .as_ref()
+            .filter(|_| self.is_scoped && other.is_on_host_network())
+        else {
+            return Ok(());
+        };
+        if self
+            .index
+            .network_owner_of(own)
+            .as_ref()
+            .unwrap_or(own)
+            .is_on_host_network()
+        {
+            return Ok(());
+        }
+        Err(Error::refused(
+            "socket-relay",
+            "the calling container is not on the host's network",
+        ))
+    }
+
+    fn check_reach_of_one(&self, other: &Record) -> Result<()> {
+        self.check_host_network(other)?;
         if let Some(own) = self.container.as_ref().filter(|own| own.id != other.id) {
             if !own.policy.egress.includes(&other.policy.egress) {
                 return Err(Error::refused(

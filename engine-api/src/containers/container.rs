@@ -34,6 +34,13 @@ pub struct View {
     pub(super) is_being_removed: bool,
 }
 
+impl View {
+    /// The pid of the runner that has its task, which is the same for all containers in one VM.
+    pub(super) fn runner_pid(&self) -> Option<u32> {
+        self.task_runner.as_ref().map(|runner| runner.pid())
+    }
+}
+
 impl Deref for View {
     type Target = Record;
 

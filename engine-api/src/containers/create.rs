@@ -5,16 +5,17 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::environment::check_environment;
+use super::index::Index;
 use super::mounting::Mounter;
 use super::networking::check_attachment;
 use super::record::Secrets;
-use super::{Caller, Name, Options, Record, Resources, Services, policy, variable_name};
+use super::{Caller, Name, Options, Record, Resources, Services, policy, sharing, variable_name};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::host_path;
 use crate::images::{Healthcheck, Image, Images, LayerLease, Platform, RunConfig};
-use crate::networks::{Attachment, Networks};
+use crate::networks::{self, Attachment, HOST, Networks};
 use crate::policy::{Policy, Quotas};
 
 /// Linux's `HOST_NAME_MAX`.
@@ -65,16 +66,18 @@ pub struct RecordFactory {
     host: Arc<Host>,
     images: Arc<Images>,
     networks: Arc<Networks>,
+    index: Arc<Index>,
     mounter: Arc<Mounter>,
 }
 
 impl RecordFactory {
-    pub fn new(services: &Services, mounter: Arc<Mounter>) -> Result<Self> {
+    pub fn new(services: &Services, index: Arc<Index>, mounter: Arc<Mounter>) -> Result<Self> {
         Ok(Self {
             operator_policy: Policy::from_settings(&services.host.settings)?,
             host: services.host.clone(),
             images: services.images.clone(),
             networks: services.networks.clone(),
+            index,
             mounter,
         })
     }
@@ -94,6 +97,19 @@ impl RecordFactory {
         let (image, layers) = self.images.find_and_lease(&request.config.image)?;
         let warning = check_platform(&request, &image, &self.images.best_platform)?;
         check_config(&mut request.config)?;
+        // Policy goes by the networks' names, so ids are replaced first.
+        for attachment in &mut request.attachments {
+            check_attachment(&self.networks, attachment)?;
+        }
+        request
+            .options
+            .check_conflicts(&request.config, &request.attachments)?;
+        request.options.name_owners_by_id(&self.index);
+        if request.options.uts_mode == "host"
+            || request.attachments.iter().any(|one| one.network == HOST)
+        {
+            inherit(&mut request.config.hostname, &networks::host::name());
+        }
         // Only the request's labels set policy, so this comes before the image's are merged in.
         let policy = self
             .policy_for(&request.caller)
@@ -106,6 +122,7 @@ impl RecordFactory {
             created: SystemTime::now(),
             image: image.id.clone(),
             layers: layers.to_vec(),
+            architecture: image.config.platform().normalized_architecture().to_owned(),
             options: request.options.with_defaults(),
             resources: Resources {
                 // Docker shows every way of saying "no limit" as `null`.
@@ -132,7 +149,8 @@ impl RecordFactory {
             record.config.volumes = None;
         }
         self.apply_policy(&mut record, &image)?;
-        self.check(&mut record)?;
+        self.admit_sharing(&mut record, &request.caller)?;
+        self.check(&record)?;
         // The mounts come last, since choosing them creates volumes.
         if let Err(error) = self.mounter.choose(&mut record, &request.caller) {
             self.mounter.undo(&record);
@@ -144,9 +162,9 @@ impl RecordFactory {
         }
         policy::add_scratch_directories(&mut record);
         Ok(NewContainer {
+            warnings: warning.into_iter().chain(warnings_about(&record)).collect(),
             record,
             layers,
-            warnings: warning.into_iter().collect(),
         })
     }
 
@@ -156,20 +174,60 @@ impl RecordFactory {
         policy::apply(record, &quotas, &self.host)
     }
 
-    fn check(&self, record: &mut Record) -> Result<()> {
+    /// Checks a container that shares a namespace with the host or another container. To join one counts as entering it.
+    fn admit_sharing(&self, record: &mut Record, caller: &Caller) -> Result<()> {
+        caller.check_host_network(record)?;
+        // An owner that is made later could not be checked against the caller.
+        if caller.container.is_some() {
+            (record.options.joins()).try_for_each(|(_, name)| self.index.find(name).map(drop))?;
+        }
+        for owner in self.index.owners_of(record) {
+            caller.check_reach(&owner)?;
+            // Its packets pass the owner's gateway, so the owner's list is the one that it has.
+            if record.joins_network() && record.policy.egress.includes(&owner.policy.egress) {
+                record.policy.egress = owner.policy.egress.clone();
+            }
+            sharing::check_policies(record, &owner)?;
+        }
+        Ok(())
+    }
+
+    fn check(&self, record: &Record) -> Result<()> {
         record.options.check()?;
         record.resources.check(&self.host)?;
-        for attachment in &mut record.attachments {
-            check_attachment(&self.networks, attachment)?;
-        }
         record.check_networking()?;
         record.stop_signal()?;
         record.log_details()?;
-        if record.task()?.workload.process.arguments.is_empty() {
+        if record
+            .task(&self.host)?
+            .workload
+            .process
+            .arguments
+            .is_empty()
+        {
             return Err(Error::invalid("no command specified"));
         }
         Ok(())
     }
+}
+
+/// Returns the warnings about options that do less than they seem to.
+fn warnings_about(record: &Record) -> impl Iterator<Item = String> + use<> {
+    let options = &record.options;
+    let warnings = [
+        (
+            record.is_on_host_network() && !options.port_bindings.is_empty(),
+            "Published ports are discarded when using host network mode",
+        ),
+        (
+            options.pid_mode == "host",
+            "PidMode host shows the processes of the container's VM, and none of the host's",
+        ),
+    ];
+    let given = warnings.into_iter().filter(|(applies, _)| *applies);
+    given
+        .map(|(_, text)| text.to_owned())
+        .chain(record.missing_emulator())
 }
 
 /// Fails if the image is not for the platform that was asked for. If none was, returns a warning for an image that is

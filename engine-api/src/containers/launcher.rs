@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use bulkhead_protocol::EtcFiles;
 use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::machine::MachineConfig;
 
 use super::index::Index;
 use super::mounting::Mounter;
-use super::{Record, Resources, Services};
+use super::{Record, Resources, Services, policy};
+use crate::cpu_set::CpuSet;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::images::LayerLease;
 use crate::networks::Networks;
 use crate::policy::{Admission, AdmissionPermit, Quota, Quotas};
-use crate::sandboxes::{BootRequest, Checkpoint, Sandbox, SandboxDirectory, Sandboxes};
+use crate::sandboxes::{self, BootRequest, Checkpoint, Sandbox, SandboxDirectory, Sandboxes};
 
 /// Owns the count of starts under way, which admission goes by.
 pub struct Launcher {
@@ -46,8 +48,9 @@ impl Launcher {
         }
     }
 
-    /// Refuses the start if the container has expired, or the host has no room for it.
+    /// Refuses the start if the container has expired, may no longer have the host's network, or finds no room.
     pub fn admit(&self, record: &Record) -> Result<AdmissionPermit> {
+        policy::check_host_network(record, &self.host)?;
         if record
             .policy
             .expires
@@ -77,20 +80,81 @@ impl Launcher {
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Sandbox> {
         let request = BootRequest {
+            checkpoint,
+            ..self.request(record, directory, layers)
+        };
+        self.boot_with_mounts(record, &request).await
+    }
+
+    /// Does as [`boot`](Self::boot), in the VM of the container whose namespaces this one joins.
+    pub async fn join(
+        &self,
+        record: &Record,
+        directory: &SandboxDirectory,
+        layers: &LayerLease,
+    ) -> Result<Sandbox> {
+        let runner = self.index.runner_to_join(record)?;
+        let mut request = BootRequest {
+            joins: runner.as_deref(),
+            ..self.request(record, directory, layers)
+        };
+        if let Some(owner) = self.index.network_owner_of(record) {
+            request.etc_files = EtcFiles {
+                container_id: record.id.to_string(),
+                shared_with: Some(owner.id.to_string()),
+                ..owner.etc_files(&self.networks)
+            };
+        }
+        self.boot_with_mounts(record, &request).await
+    }
+
+    /// Keeps the VM of `runner` to the host's CPUs that its containers may use, of which `record` is one.
+    pub fn pin(&self, runner: &Runner, record: &Record) -> Result<()> {
+        let mut sets = vec![record.resources.cpu_set()];
+        if runner.is_shared() {
+            let views = self.index.all().into_iter().map(|other| other.view());
+            let others = views
+                .filter(|other| other.id != record.id && other.runner_pid() == Some(runner.pid()));
+            sets.extend(others.map(|other| other.resources.cpu_set()));
+        }
+        if sets.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let cpus = sets
+            .into_iter()
+            .flat_map(|set| set.unwrap_or_else(|| self.host.cpu_set.clone()).0);
+        sandboxes::pin(runner.pid(), &CpuSet(cpus.collect()))
+    }
+
+    fn request<'a>(
+        &self,
+        record: &Record,
+        directory: &'a SandboxDirectory,
+        layers: &'a LayerLease,
+    ) -> BootRequest<'a> {
+        BootRequest {
             directory,
             machine: record.machine(&self.host),
             layers,
             disk_size: record.policy.disk,
             etc_files: record.etc_files(&self.networks),
-            checkpoint,
-        };
+            checkpoint: None,
+            joins: None,
+        }
+    }
+
+    async fn boot_with_mounts(
+        &self,
+        record: &Record,
+        request: &BootRequest<'_>,
+    ) -> Result<Sandbox> {
         let tmpfs = self.mounter.lease_tmpfs(record).await?;
         let leases = &tmpfs;
         let attach = |runner: Arc<Runner>| async move {
             Mounter::give_tmpfs(&runner, leases).await?;
             self.mounter.attach(&runner, record).await
         };
-        let mut sandbox = self.sandboxes.boot(&request, attach).await?;
+        let mut sandbox = self.sandboxes.boot(request, attach).await?;
         sandbox.tmpfs = tmpfs;
         Ok(sandbox)
     }

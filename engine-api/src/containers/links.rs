@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::index::Index;
+use super::lifecycle::Command;
 use super::{Containers, Record, View, transport_name};
 use crate::digest::Id;
 use crate::error::{Error, Result};
@@ -40,6 +41,22 @@ impl<'a> Link<'a> {
 }
 
 impl Record {
+    /// Removes its link on the default bridge that has this alias, and returns whether there was one.
+    pub(super) fn remove_link(&mut self, alias: &str) -> bool {
+        let had_link = self.bridge_links().any(|link| link.alias == alias);
+        let on_bridge = self
+            .attachments
+            .iter_mut()
+            .filter(|attachment| attachment.network == BRIDGE);
+        for links in on_bridge
+            .map(|attachment| &mut attachment.links)
+            .chain([&mut self.options.links])
+        {
+            links.retain(|text| !had_link || Link::parse(text).alias != alias);
+        }
+        had_link
+    }
+
     /// Its links on the default bridge. On other networks a link is only an alias in DNS.
     fn bridge_links(&self) -> impl Iterator<Item = Link<'_>> {
         let on_bridge = self
@@ -79,6 +96,21 @@ impl Containers {
             ))
         };
         record.bridge_links().filter_map(find).collect()
+    }
+
+    /// Removes the link that gives a container the name `/web/database`. As on Docker, a running `web` keeps its entry in
+    /// `/etc/hosts` and its variables until its next start.
+    pub async fn remove_link(&self, name: &str) -> Result<()> {
+        let Some((parent, alias)) = name.trim_start_matches('/').split_once('/') else {
+            self.find(name)?;
+            return Err(Error::Internal(
+                "Conflict, cannot remove the default link name of the container".to_owned(),
+            ));
+        };
+        let alias = alias.to_owned();
+        self.find(parent)?
+            .send(|reply| Command::RemoveLink { alias, reply })
+            .await
     }
 
     /// Returns the names that links give to containers, by the container's id.

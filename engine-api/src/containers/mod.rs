@@ -9,6 +9,7 @@ mod commit;
 mod console;
 mod container;
 mod create;
+mod devices;
 mod environment;
 mod exec;
 mod files;
@@ -22,12 +23,14 @@ mod log_config;
 mod logs;
 mod mounting;
 mod name;
+mod namespaces;
 mod networking;
 mod options;
 mod policy;
 mod record;
 mod records;
 mod resources;
+mod sharing;
 mod signals;
 mod step_mounts;
 mod stored;
@@ -63,6 +66,7 @@ pub use self::options::{Options, Restart, Ulimit};
 pub use self::record::Record;
 use self::records::Records;
 pub use self::resources::Resources;
+pub use self::sharing::owner_in;
 pub use self::signals::Stop;
 pub use self::step_mounts::StepGuest;
 use crate::audit::{Action, Audit, Who};
@@ -140,7 +144,7 @@ impl Containers {
         let mounter = Arc::new(mounter);
         let containers = Arc::new(Self {
             records: Records::new(&services)?,
-            factory: RecordFactory::new(&services, mounter.clone())?,
+            factory: RecordFactory::new(&services, index.clone(), mounter.clone())?,
             launcher: Launcher::new(&services, index.clone(), mounter.clone()),
             execs: Arc::new(Execs::new(services.audit.clone())),
             index,
@@ -259,6 +263,7 @@ impl Containers {
             who,
             container,
             is_scoped: self.services.host.settings.socket_relay() != SocketRelay::Full,
+            index: self.index.clone(),
         })
     }
 

@@ -1,17 +1,19 @@
 //! What follows from a container's networks and DNS options: its names, its files in `/etc`, and its gateway's settings.
 
 use std::cmp::Reverse;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use bulkhead_protocol::{EtcFiles, RESOLVER};
+use bulkhead_protocol::{EtcFiles, RESOLVER, ROUTED_RESOLVER, is_link_local};
+use bulkhead_vmm::egress::Egress;
 use bulkhead_vmm::network::{self, Port, Settings, Transport};
+use ipnet::IpNet;
 
-use super::Record;
 use super::links::Link;
+use super::{Record, owner_in};
 use crate::error::{Error, Result};
 use crate::networks::host::{self, Resolver};
 use crate::networks::{
-    Attachment, BRIDGE, Endpoint, HOST, NONE, Networks, parse_ports, publications,
+    Addresses, Attachment, BRIDGE, Endpoint, HOST, NONE, Networks, parse_ports, publications,
 };
 
 const STANDARD_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\nfe00::0\tip6-localnet\n\
@@ -41,11 +43,8 @@ fn check_word(word: &str, field: &str) -> Result<()> {
 /// Checks a container's settings for a network, and replaces the network's id with its name. A network that does not
 /// exist is no error yet: as on Docker, it is looked for again at the start.
 pub fn check_attachment(networks: &Networks, attachment: &mut Attachment) -> Result<()> {
-    if attachment.network.starts_with("container:") {
-        return Err(Error::invalid(
-            "Bulkhead does not support NetworkMode container:NAME, since each container has a kernel of its own: \
-             put both on a user-defined network (docker network create) and reach the other by name",
-        ));
+    if owner_in(&attachment.network).is_some() {
+        return Err(Error::invalid("only NetworkMode can name a container"));
     }
     attachment
         .links
@@ -55,32 +54,50 @@ pub fn check_attachment(networks: &Networks, attachment: &mut Attachment) -> Res
         return Ok(());
     };
     attachment.network.clone_from(&network.spec.name);
-    match (
-        attachment.network.as_str(),
-        attachment.address.zip(network.addresses.as_ref()),
-    ) {
-        (HOST, _) => Err(Error::invalid(
-            "Bulkhead does not support NetworkMode host, since each container has a kernel of its own: publish \
-             ports with -p, and reach the host with --add-host host.docker.internal:host-gateway",
-        )),
-        (BRIDGE | NONE, _) if attachment.address.is_some() => Err(Error::invalid(
-            "user specified IP address is supported on user defined networks only",
-        )),
-        (BRIDGE | NONE, _) if !attachment.aliases.is_empty() => Err(Error::invalid(
-            "network-scoped alias is supported only for containers in user defined networks",
-        )),
-        (_, Some((address, addresses))) => addresses.check(address),
-        (_, None) => Ok(()),
+    let wanted = [
+        (attachment.address.map(IpAddr::V4), &network.addresses),
+        (attachment.ipv6_address.map(IpAddr::V6), &network.ipv6),
+    ];
+    let mut wanted = wanted
+        .into_iter()
+        .filter_map(|(address, among)| Some((address?, among.as_ref())));
+    if !network.is_predefined() {
+        return wanted.try_for_each(|(address, among)| Addresses::check(among, address));
     }
+    let refusal = if wanted.next().is_some() {
+        "user specified IP address is supported on user defined networks only"
+    } else if !attachment.aliases.is_empty() {
+        "network-scoped alias is supported only for containers in user defined networks"
+    } else if attachment.network == HOST
+        && (attachment.mac.is_some() || !attachment.link_local.is_empty())
+    {
+        "conflicting options: mac-address or link-local-ip and the network mode"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(refusal))
 }
 
 impl Record {
-    /// Whether its VM gets a network device, which it does unless it is on the network `none`.
-    pub fn has_network_device(&self) -> bool {
-        !self
-            .attachments
+    fn is_on(&self, network: &str) -> bool {
+        self.attachments
             .iter()
-            .any(|attachment| attachment.network == NONE)
+            .any(|attachment| attachment.network == network)
+    }
+
+    /// Whether it has `--network host`.
+    pub fn is_on_host_network(&self) -> bool {
+        self.is_on(HOST)
+    }
+
+    /// Whether it has `--network container:NAME`.
+    pub fn joins_network(&self) -> bool {
+        owner_in(&self.options.network_mode).is_some()
+    }
+
+    /// Whether it needs a network device, which it does unless it is on the network `none` or on another container's.
+    pub fn has_network_device(&self) -> bool {
+        !self.is_on(NONE) && !self.joins_network()
     }
 
     pub fn exposed_ports(&self) -> impl Iterator<Item = Port> {
@@ -120,7 +137,7 @@ impl Record {
     /// The names by which the others on a network can look it up. As on Docker, the default bridge has none.
     pub fn names_on(&self, attachment: &Attachment) -> Vec<String> {
         let mut names = Vec::new();
-        if [BRIDGE, NONE].contains(&attachment.network.as_str()) {
+        if [BRIDGE, HOST, NONE].contains(&attachment.network.as_str()) {
             return names;
         }
         let all = [self.name.as_str()]
@@ -169,7 +186,14 @@ impl Record {
 
     /// Checks the options that the other functions here later take to be well formed.
     pub fn check_networking(&self) -> Result<()> {
-        if !self.has_network_device() && self.attachments.len() > 1 {
+        if self.attachments.len() > usize::from(self.is_on_host_network())
+            && (self.is_on_host_network() || self.joins_network())
+        {
+            return Err(Error::invalid(
+                "container sharing network namespace with another container or host cannot be connected to any other network",
+            ));
+        }
+        if self.is_on(NONE) && self.attachments.len() > 1 {
             return Err(Error::invalid(
                 "container cannot be connected to multiple networks with one of the networks in private (none) mode",
             ));
@@ -205,8 +229,13 @@ impl Record {
     }
 
     /// Whether the container asks its `--dns` servers itself, and not through its gateway. It does if one of them is on
-    /// its own loopback, or if it is on no network where containers have names.
+    /// its own loopback, or if it is on no network where containers have names. On the host's network it asks the host's
+    /// too, unless it cannot reach one because that is link-local.
     fn bypasses_gateway_resolver(&self) -> bool {
+        if self.is_on_host_network() {
+            return !self.options.dns.is_empty()
+                || !self.resolver().servers.into_iter().any(is_link_local);
+        }
         let own = self.name_servers().unwrap_or_default();
         own.iter().any(IpAddr::is_loopback)
             || (!own.is_empty()
@@ -223,6 +252,7 @@ impl Record {
             hosts: self.hosts_file(networks),
             resolv_conf: self.resolv_conf(),
             container_id: self.id.to_string(),
+            shared_with: None,
         }
     }
 
@@ -236,17 +266,32 @@ impl Record {
         let host_gateway = networks
             .find(BRIDGE)
             .ok()
-            .and_then(|bridge| Some(bridge.addresses.as_ref()?.gateway.into()));
+            .and_then(|bridge| Some(bridge.addresses.as_ref()?.gateway));
+        // The host has no bridge whose address would lead to it.
+        let on_host = self
+            .is_on_host_network()
+            .then_some(Ipv4Addr::LOCALHOST.into());
+        let host_gateway = on_host.or(host_gateway);
         let extra = self
             .extra_hosts()
             .unwrap_or_default()
             .into_iter()
             .filter_map(|(name, address)| Some((address.or(host_gateway)?, name)));
-        let own = self
-            .endpoints()
-            .into_iter()
-            .map(|(_, endpoint)| (IpAddr::from(endpoint.interface.address), names.as_str()));
-        let mut hosts = format!("{STANDARD_HOSTS}{}", self.links.hosts);
+        let own = (self.endpoints().into_iter())
+            .map(|(_, endpoint)| &endpoint.interface)
+            .filter(|interface| !interface.is_on_host_network())
+            .flat_map(|interface| {
+                [
+                    Some(interface.address.into()),
+                    interface.ipv6.map(|ipv6| ipv6.address.into()),
+                ]
+            })
+            .filter_map(|address| Some((address?, names.as_str())));
+        let mut hosts = if self.is_on_host_network() {
+            format!("{}\n", host::hosts_file().trim_end())
+        } else {
+            format!("{STANDARD_HOSTS}{}", self.links.hosts)
+        };
         for (address, names) in extra.chain(own) {
             hosts += &format!("{address}\t{names}\n");
         }
@@ -257,6 +302,10 @@ impl Record {
         let mut resolver = self.resolver();
         if !self.bypasses_gateway_resolver() {
             resolver.servers = vec![RESOLVER.into()];
+            // A dockerd in the container leaves loopback addresses out of its own containers' files.
+            if self.options.privileged && self.is_on(BRIDGE) {
+                resolver.servers.push(ROUTED_RESOLVER.into());
+            }
             // Without ndots:0, the search domains would be tried before a neighbour's plain name.
             let is_ndots = |option: &String| option.starts_with("ndots:");
             if !self.options.dns_options.iter().any(is_ndots) {
@@ -286,17 +335,35 @@ impl Record {
             .servers
             .into_iter()
             .filter(|server| self.options.dns.is_empty() || !server.is_loopback());
-        Settings {
+        let mut settings = Settings {
             endpoints: self.endpoints().into_iter().map(endpoint).collect(),
             resolvers: resolvers
                 .map(|server| SocketAddr::new(server, DNS_PORT))
                 .collect(),
-            host: host::address(),
-            subnets: networks.subnets(),
-            egress: self.policy.egress.clone(),
+            // Whoever allows the host's network means its private addresses too, also under the hardened profile.
+            egress: if self.is_on_host_network() {
+                Egress::default()
+            } else {
+                self.policy.egress.clone()
+            },
             common_vlan: self
                 .bridge_endpoint()
                 .map(|endpoint| endpoint.interface.vlan),
+            ..Settings::default()
+        };
+        for subnet in networks.subnets() {
+            match subnet {
+                IpNet::V4(subnet) => settings.subnets.push(subnet),
+                IpNet::V6(subnet) => settings.ipv6_subnets.push(subnet),
+            }
         }
+        // The first address of each family is the one that counts.
+        for (address, _) in host::addresses().into_iter().rev() {
+            match address {
+                IpAddr::V4(address) => settings.host = Some(address),
+                IpAddr::V6(address) => settings.ipv6_host = Some(address),
+            }
+        }
+        settings
     }
 }

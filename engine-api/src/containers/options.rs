@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use bulkhead_vmm::task::RestartPolicy;
 use serde::{Deserialize, Serialize};
 
+use super::devices::DeviceMapping;
 use super::log_config::LogConfig;
 use crate::error::{Error, Result};
 use crate::mounts::spec::MountSpec;
@@ -26,10 +27,13 @@ pub struct Options {
     pub binds: Vec<String>,
     pub cap_add: Vec<String>,
     pub cap_drop: Vec<String>,
+    pub cgroup_parent: String,
     pub cgroupns_mode: String,
     pub console_size: [u16; 2],
     #[serde(rename = "ContainerIDFile")]
     pub container_id_file: String,
+    pub device_cgroup_rules: Vec<String>,
+    pub devices: Vec<DeviceMapping>,
     pub dns: Vec<String>,
     pub dns_options: Vec<String>,
     pub dns_search: Vec<String>,
@@ -46,6 +50,7 @@ pub struct Options {
     pub mounts: Vec<MountSpec>,
     pub network_mode: String,
     pub oom_score_adj: i32,
+    pub pid_mode: String,
     pub port_bindings: PortBindings,
     pub privileged: bool,
     pub publish_all_ports: bool,
@@ -61,6 +66,8 @@ pub struct Options {
     pub tmpfs: BTreeMap<String, String>,
     pub ulimits: Vec<Ulimit>,
     pub userns_mode: String,
+    #[serde(rename = "UTSMode")]
+    pub uts_mode: String,
     pub volume_driver: String,
     pub volumes_from: Vec<String>,
 }
@@ -115,9 +122,7 @@ impl Options {
     /// Refuses the values that Bulkhead cannot honour, and those that Docker refuses. The rest are checked as the
     /// container's task is built.
     pub fn check(&self) -> Result<()> {
-        let choices: [(&str, &str, &[&str]); 5] = [
-            ("CgroupnsMode", &self.cgroupns_mode, &["private"]),
-            ("IpcMode", &self.ipc_mode, &["private", "shareable"]),
+        let choices: [(&str, &str, &[&str]); 3] = [
             ("Isolation", &self.isolation, &["", "default"]),
             ("Runtime", &self.runtime, &["bulkhead"]),
             ("UsernsMode", &self.userns_mode, &["", "host"]),

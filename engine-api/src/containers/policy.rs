@@ -1,7 +1,5 @@
 //! Applies a new container's policy to the rest of its record: quotas, the hardened profile, and secrets.
 
-use std::net::IpAddr;
-
 use bulkhead_vmm::egress::is_private;
 
 use super::record::Secrets;
@@ -24,6 +22,7 @@ pub(super) fn apply(record: &mut Record, quotas: &Quotas, host: &Host) -> Result
     record.policy.disk = requested_disk(record)?.or(quotas.default.disk);
     quotas.max.check_disk(record.policy.disk)?;
     check_name_servers(record)?;
+    check_host_network(record, host)?;
     if record.options.privileged {
         record.policy.check_privileged()?;
     }
@@ -32,6 +31,21 @@ pub(super) fn apply(record: &mut Record, quotas: &Quotas, host: &Host) -> Result
     }
     extract_secrets(record);
     Ok(())
+}
+
+/// Refuses a container on the host's network, unless the operator allows that and it has no egress list.
+pub(super) fn check_host_network(record: &Record, host: &Host) -> Result<()> {
+    if !record.is_on_host_network() {
+        return Ok(());
+    }
+    host.settings.check_host_network()?;
+    match record.policy.egress.rules {
+        Some(_) => Err(Error::refused(
+            "egress",
+            "a container with an egress list cannot be on the host's network",
+        )),
+        None => Ok(()),
+    }
 }
 
 /// Moves the variables that policy calls secret out of the record's `config`.
@@ -63,7 +77,7 @@ fn requested_disk(record: &Record) -> Result<Option<Size>> {
 fn check_name_servers(record: &Record) -> Result<()> {
     let egress = &record.policy.egress;
     let is_barred = |server: &&String| {
-        let is_public = matches!(server.parse(), Ok(IpAddr::V4(address)) if !is_private(address));
+        let is_public = server.parse().is_ok_and(|address| !is_private(address));
         egress.rules.is_some() || (egress.no_private && !is_public)
     };
     let barred = record.options.dns.iter().find(is_barred);
@@ -93,6 +107,12 @@ fn harden(record: &mut Record) -> Result<()> {
         return Err(Error::refused(
             "profile",
             "a hardened container has no-new-privileges",
+        ));
+    }
+    if !options.devices.is_empty() || !options.device_cgroup_rules.is_empty() {
+        return Err(Error::refused(
+            "profile",
+            "a hardened container gets no further devices",
         ));
     }
     if !is_build_step {

@@ -8,6 +8,7 @@ use bulkhead_vmm::task::Status;
 use super::links::ResolvedLinks;
 use super::{Name, Options, Resources, linux};
 use crate::digest::{Digest, Id};
+use crate::emulators::Architecture;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::images::RunConfig;
@@ -29,6 +30,8 @@ pub struct Record {
     pub image: Digest,
     /// The diff ids of the image's layers, which the container keeps even if the image is removed by force.
     pub layers: Vec<Digest>,
+    /// The image's architecture, such as `arm64`. It is empty in a record of the first release.
+    pub architecture: String,
     /// Docker's `Config`, merged with the image's.
     pub config: RunConfig,
     /// Docker's `HostConfig`, without the limits.
@@ -107,6 +110,11 @@ impl Record {
             network: self.has_network_device(),
             ..self.policy.max.limit_machine(self.resources.machine(host))
         }
+    }
+
+    /// The architecture that its programs have to be emulated for, if any.
+    pub fn emulated_architecture(&self) -> Option<&'static Architecture> {
+        Architecture::named(&self.architecture)
     }
 
     /// The number of the signal that `docker stop` sends first.

@@ -4,6 +4,7 @@ use bulkhead_protocol::Limits;
 use bulkhead_vmm::machine::{MAX_CPUS, MachineConfig};
 use serde::{Deserialize, Serialize};
 
+use crate::cpu_set::CpuSet;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::policy::Quota;
@@ -29,6 +30,7 @@ pub struct Resources {
     pub cpu_quota: i64,
     /// Only shown. VMs share the host's CPUs evenly.
     pub cpu_shares: i64,
+    /// CPUs of the host's.
     pub cpuset_cpus: String,
     pub pids_limit: Option<i64>,
 }
@@ -58,16 +60,9 @@ impl Resources {
         }
     }
 
-    /// How many CPUs a VM needs for the set to fit in it. `None` if the set is malformed.
-    fn cpus_in_set(&self) -> Option<u32> {
-        let end = |range: &str| {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let (first, last) = (first.parse::<u16>().ok()?, last.parse::<u16>().ok()?);
-            (first <= last).then_some(u32::from(last) + 1)
-        };
-        self.cpuset_cpus
-            .split_terminator(',')
-            .try_fold(0, |most, range| Some(end(range)?.max(most)))
+    /// The host's CPUs that the container is kept to, if it is.
+    pub fn cpu_set(&self) -> Option<CpuSet> {
+        CpuSet::parse(&self.cpuset_cpus).filter(|set| !set.0.is_empty())
     }
 
     /// Applies Docker's rules for limits, with its messages.
@@ -78,9 +73,8 @@ impl Resources {
             "Range of CPUs is from 0.01 to {cpus}.00, as there are only {cpus} CPUs available"
         );
         let cpu_set = format!(
-            "Requested CPUs are not available - requested {}, available: 0-{}",
-            self.cpuset_cpus,
-            cpus - 1
+            "Requested CPUs are not available - requested {}, available: {}",
+            self.cpuset_cpus, host.cpu_set
         );
         let rules = [
             (
@@ -125,7 +119,8 @@ impl Resources {
                 "CPU cfs quota can not be less than 1ms (i.e. 1000)",
             ),
             (
-                self.cpus_in_set().is_none_or(|needed| needed > cpus),
+                CpuSet::parse(&self.cpuset_cpus)
+                    .is_none_or(|set| !set.0.is_subset(&host.cpu_set.0)),
                 &cpu_set,
             ),
         ];
@@ -161,21 +156,23 @@ impl Resources {
         let share = |quota: u64| {
             quota.saturating_mul(NANO.unsigned_abs()) / limits.cpu_period.unwrap_or(DEFAULT_PERIOD)
         };
-        // The VM will have the maximum rounded up, and `--cpuset-cpus` must not name a CPU beyond those.
-        let needed = u64::from(self.cpus_in_set().unwrap_or(0));
-        if let Some(most) = max.cpus.filter(|most| needed > most.rounded_up()) {
-            return Err(Error::refused(
-                "max-cpus",
-                format_args!("the CPUs {} need more than {most}", self.cpuset_cpus),
-            ));
-        }
         max.check(
             limits.cpu_quota.map(share).map(Cpus),
             limits.memory.map(Size),
         )
     }
 
-    /// The limits as the guest sets them on the workload's cgroup.
+    /// The limits as the guest of `machine` sets them on the workload's cgroup.
+    pub fn limits_in(&self, machine: &MachineConfig) -> Limits {
+        Limits {
+            cpu_set: self
+                .cpu_set()
+                .map(|set| set.in_guest(machine.cpus.into()).to_string()),
+            ..self.limits()
+        }
+    }
+
+    /// The limits that are the same in any VM.
     pub fn limits(&self) -> Limits {
         let from_cpus =
             positive(self.nano_cpus).map(|nano| nano / (NANO.unsigned_abs() / DEFAULT_PERIOD));
@@ -184,7 +181,7 @@ impl Resources {
             memory_reservation: positive(self.memory_reservation),
             cpu_quota: from_cpus.or(positive(self.cpu_quota)),
             cpu_period: positive(self.cpu_period),
-            cpu_set: Some(self.cpuset_cpus.clone()).filter(|set| !set.is_empty()),
+            cpu_set: None,
             tasks: self.pids_limit.and_then(positive),
         }
     }
@@ -196,12 +193,8 @@ impl Resources {
             .cpu_quota
             .unwrap_or(0)
             .div_ceil(limits.cpu_period.unwrap_or(DEFAULT_PERIOD));
-        host.machine(
-            limits.memory.unwrap_or(0),
-            by_quota
-                .try_into()
-                .unwrap_or(u32::MAX)
-                .max(self.cpus_in_set().unwrap_or(0)),
-        )
+        let by_set = self.cpu_set().map_or(0, |set| set.0.len() as u64);
+        let cpus = by_quota.max(by_set).try_into().unwrap_or(u32::MAX);
+        host.machine(limits.memory.unwrap_or(0), cpus)
     }
 }

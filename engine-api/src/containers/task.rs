@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use bulkhead_protocol::{Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
+use bulkhead_protocol::{IpcMode, Process, ResourceLimit, TerminalSize, Tmpfs, Workload};
 use bulkhead_vmm::task::{HealthCheck, StopPolicy, Task};
 
 use super::options::Ulimit;
 use super::{DEFAULT_PATH, Record, linux, overlay_environment};
 use crate::error::{Error, Result};
+use crate::host::Host;
 use crate::mounts::{Mount, Source};
 
 // Docker's defaults for a health check.
@@ -60,12 +61,23 @@ impl Record {
             oom_score_adjustment: options.oom_score_adj,
             terminal,
             stdin: false,
+            format_advice: self.missing_emulator(),
         })
+    }
+
+    /// Says what to install, if the container needs an emulator that the host lacks.
+    pub(super) fn missing_emulator(&self) -> Option<String> {
+        Some(
+            self.emulated_architecture()?
+                .find_emulator()
+                .err()?
+                .to_string(),
+        )
     }
 
     /// Describes the workload and the rules for keeping it running. This fails on options that make no sense, so `create`
     /// calls it as a check.
-    pub fn task(&self) -> Result<Task> {
+    pub fn task(&self, host: &Host) -> Result<Task> {
         let Self {
             config, options, ..
         } = self;
@@ -85,6 +97,8 @@ impl Record {
             }),
             _ => None,
         };
+        let namespaces = options.namespaces()?;
+        let (devices, device_rules) = options.devices_and_rules()?;
         let workload = Workload {
             process: Process {
                 stdin: config.open_stdin,
@@ -101,11 +115,19 @@ impl Record {
                 .map(tmpfs)
                 .chain(self.mounts.iter().filter_map(mounted_tmpfs))
                 .collect(),
-            shared_memory_size: options.shm_size,
+            // A host's own `/dev/shm` may take half of its memory.
+            shared_memory_size: match namespaces.ipc {
+                IpcMode::Guest => host.memory / 2,
+                _ => options.shm_size,
+            },
             sysctls: options.sysctls.clone(),
             masked_paths: options.masked_paths.clone().unwrap_or_default(),
             read_only_paths: options.readonly_paths.clone().unwrap_or_default(),
-            limits: self.resources.limits(),
+            limits: self.resources.limits_in(&self.machine(host)),
+            namespaces,
+            cgroup_path: self.cgroup_path()?,
+            devices,
+            device_rules,
         };
         Ok(Task {
             workload,

@@ -96,10 +96,12 @@ pub async fn rename(request: Request) -> Result<Answer> {
     Ok(no_content())
 }
 
-/// Handles `DELETE /containers/{name}`. With `v`, the container's anonymous volumes are removed too.
+/// Handles `DELETE /containers/{name}`. With `v`, the container's anonymous volumes are removed too. With `link`, the
+/// name is one that `--link` has given, and only that link is removed.
 pub async fn remove(request: Request) -> Result<Answer> {
     if request.flag("link") {
-        return Err(Error::invalid("Bulkhead does not support link"));
+        request.engine.containers.remove_link(&request.name).await?;
+        return Ok(no_content());
     }
     let container = request.container()?;
     let force = if request.flag("force") {

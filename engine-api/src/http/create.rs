@@ -13,16 +13,11 @@ use crate::error::{Error, Result};
 use crate::go_json::member;
 use crate::images::RunConfig;
 
-/// The fields that are refused because they would share something of the host's kernel or of another container's.
-const SHARED_KERNEL_FIELDS: [&str; 7] = [
-    "PidMode",
-    "UTSMode",
-    "Cgroup",
-    "CgroupParent",
-    "Devices",
-    "DeviceCgroupRules",
-    "DeviceRequests",
-];
+/// The fields that are refused because they would share something of the host's kernel.
+const SHARED_KERNEL_FIELDS: [&str; 2] = ["Cgroup", "DeviceRequests"];
+
+/// The fields that an update is refused for, since they are set when a process starts.
+const FIXED_FIELDS: [&str; 4] = ["Ulimits", "CgroupParent", "Devices", "DeviceCgroupRules"];
 
 /// The fields that are refused because the guest's kernel has no such settings.
 const REALTIME_FIELDS: [&str; 2] = ["CpuRealtimePeriod", "CpuRealtimeRuntime"];
@@ -50,7 +45,11 @@ const DISCARDED_FIELDS: [&str; 16] = [
 /// Fails if `host_config` uses a field that is refused, and returns a warning for each that is discarded.
 fn check_supported(host_config: &Value) -> Result<Vec<String>> {
     for field in SHARED_KERNEL_FIELDS {
-        refuse_field(host_config, field, "each container has a kernel of its own")?;
+        refuse_field(
+            host_config,
+            field,
+            "a VM has a kernel of its own, and none of the host's hardware",
+        )?;
     }
     for field in REALTIME_FIELDS {
         refuse_field(host_config, field, "the guest has no such setting")?;
@@ -113,9 +112,9 @@ pub async fn create(mut request: Request) -> Result<Answer> {
 pub async fn update(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
     let warnings = check_supported(&body)?;
-    if is_used(&body, "Ulimits") {
+    if let Some(field) = FIXED_FIELDS.iter().find(|field| is_used(&body, field)) {
         return Err(unsupported(
-            "Ulimits in an update",
+            &format!("{field} in an update"),
             "they are set when a process starts",
         ));
     }

@@ -2,20 +2,23 @@
 //! endpoint. `network_settings` renders them.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
+use std::str::FromStr;
 
+use bulkhead_protocol::is_link_local;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::request::decode;
 use super::unsupported::{is_used, unsupported};
-use crate::containers::Options;
+use crate::containers::{Options, owner_in};
 use crate::error::{Error, Result};
 use crate::go_json::member;
 use crate::networks::{Attachment, BRIDGE, NONE, Networks};
 
 /// The bit of a MAC address's first byte that makes it a group's address.
 const MULTICAST_BIT: u8 = 1;
+const MAX_LINK_LOCAL_ADDRESSES: usize = 32;
 
 /// The settings of one endpoint in a request.
 #[derive(Default, Deserialize)]
@@ -56,24 +59,29 @@ fn parse_mac(text: &str) -> Result<Option<[u8; 6]>> {
     Ok(Some(mac))
 }
 
-fn parse_ipv4(text: &str) -> Result<Option<Ipv4Addr>> {
-    if text.is_empty() {
-        return Ok(None);
+/// Parses an address, or a subnet. Empty text is none.
+pub fn parse_address<T: FromStr>(field: &str, text: &str) -> Result<Option<T>> {
+    let parsed = (!text.is_empty()).then(|| text.parse()).transpose();
+    parsed.map_err(|_| Error::Invalid(format!("invalid {field}: {text}")))
+}
+
+fn parse_link_local(texts: &[String]) -> Result<Vec<IpAddr>> {
+    if texts.len() > MAX_LINK_LOCAL_ADDRESSES {
+        return Err(Error::Invalid(format!(
+            "LinkLocalIPs is over the limit of {MAX_LINK_LOCAL_ADDRESSES}"
+        )));
     }
-    text.parse()
-        .map(Some)
-        .map_err(|_| Error::Invalid(format!("invalid IPv4 address: {text}")))
+    let parse = |text: &String| {
+        let address = text.parse().ok().filter(|address| is_link_local(*address));
+        address.ok_or_else(|| Error::Invalid(format!("invalid link-local IP address: {text}")))
+    };
+    texts.iter().map(parse).collect()
 }
 
 /// Parses the settings of an endpoint on `network`. A `config` of null gives the defaults.
 pub fn attachment(network: &str, config: &Value) -> Result<Attachment> {
     let config: EndpointConfig = decode(config)?;
-    if !config.ipam_config.ipv6.is_empty() {
-        return Err(unsupported("IPv6Address", "its networks are IPv4 only"));
-    }
-    if !config.ipam_config.link_local.is_empty() {
-        return Err(unsupported("LinkLocalIPs", "an interface has one address"));
-    }
+
     if let Some(key) = config
         .driver_opts
         .keys()
@@ -90,7 +98,9 @@ pub fn attachment(network: &str, config: &Value) -> Result<Attachment> {
         network: network.to_owned(),
         aliases: config.aliases,
         links: config.links,
-        address: parse_ipv4(&config.ipam_config.ipv4)?,
+        address: parse_address("IPv4 address", &config.ipam_config.ipv4)?,
+        ipv6_address: parse_address("IPv6 address", &config.ipam_config.ipv6)?,
+        link_local: parse_link_local(&config.ipam_config.link_local)?,
         mac: parse_mac(&config.mac_address)?,
         options: config.driver_opts,
         gateway_priority: config.gw_priority,
@@ -98,14 +108,14 @@ pub fn attachment(network: &str, config: &Value) -> Result<Attachment> {
     })
 }
 
-/// Parses the networks in the `body` of a create request. The list is never empty, and starts with the network that
-/// `NetworkMode` names.
+/// Parses the networks in the `body` of a create request. The list starts with the network that `NetworkMode` names, and
+/// is empty if that names a container.
 pub fn attachments(
     networks: &Networks,
     body: &Value,
     options: &Options,
 ) -> Result<Vec<Attachment>> {
-    if is_used(body, "NetworkDisabled") {
+    if is_used(body, "NetworkDisabled") && owner_in(&options.network_mode).is_none() {
         return Ok(vec![attachment(NONE, &Value::Null)?]);
     }
     // A network may be given by its id. One that is not found keeps the name that it was given by.
@@ -136,6 +146,11 @@ pub fn attachments(
         None => all.insert(0, attachment(&primary, &Value::Null)?),
     }
     apply_legacy_settings(&mut all[0], body, options)?;
+    if owner_in(&options.network_mode).is_some() && all.remove(0).mac.is_some() {
+        return Err(Error::invalid(
+            "conflicting options: mac-address and the network mode",
+        ));
+    }
     Ok(all)
 }
 

@@ -136,8 +136,6 @@ fn state(view: &View) -> ContainerState {
 /// Returns the fields that create refuses or discards, as Docker shows them when they are not set.
 fn unsupported_host_config() -> models::HostConfig {
     models::HostConfig {
-        devices: Some(Vec::new()),
-        device_cgroup_rules: Some(Vec::new()),
         device_requests: Some(Vec::new()),
         blkio_weight: Some(0),
         blkio_weight_device: Some(Vec::new()),
@@ -146,9 +144,6 @@ fn unsupported_host_config() -> models::HostConfig {
         blkio_device_read_iops: Some(Vec::new()),
         blkio_device_write_iops: Some(Vec::new()),
         cgroup: Some(String::new()),
-        cgroup_parent: Some(String::new()),
-        pid_mode: Some(String::new()),
-        uts_mode: Some(String::new()),
         cpuset_mems: Some(String::new()),
         cpu_realtime_period: Some(0),
         cpu_realtime_runtime: Some(0),

@@ -46,7 +46,9 @@ pub struct NetworkSettings {
 /// Renders an endpoint's ids and addresses. Those that it has only while its container runs are otherwise empty.
 fn addresses(networks: &Networks, attachment: &Attachment) -> models::EndpointSettings {
     let endpoint = attachment.endpoint.as_ref();
-    let interface = endpoint.map(|endpoint| &endpoint.interface);
+    let interface =
+        (endpoint.map(|endpoint| &endpoint.interface)).filter(|own| !own.is_on_host_network());
+    let ipv6 = interface.and_then(|interface| interface.ipv6);
     // A stopped container may name a network that has been removed.
     let network_id = networks
         .find(&attachment.network)
@@ -54,6 +56,7 @@ fn addresses(networks: &Networks, attachment: &Attachment) -> models::EndpointSe
     let gateway = interface
         .filter(|interface| !interface.internal)
         .map(|interface| interface.gateway.to_string());
+    let ipv6_gateway = ipv6.filter(|_| gateway.is_some());
     let address = interface.map(|interface| interface.address.to_string());
     let mac = interface.map(|interface| interface.mac).or(attachment.mac);
     models::EndpointSettings {
@@ -68,20 +71,35 @@ fn addresses(networks: &Networks, attachment: &Attachment) -> models::EndpointSe
         ip_prefix_len: Some(interface.map_or(0, |interface| interface.prefix.into())),
         mac_address: Some(mac.map(format::mac_address).unwrap_or_default()),
         gw_priority: Some(attachment.gateway_priority),
-        ipv6_gateway: Some(String::new()),
-        global_ipv6_address: Some(String::new()),
-        global_ipv6_prefix_len: Some(0),
+        ipv6_gateway: Some(
+            ipv6_gateway
+                .map(|ipv6| ipv6.gateway.to_string())
+                .unwrap_or_default(),
+        ),
+        global_ipv6_address: Some(
+            ipv6.map(|ipv6| ipv6.address.to_string())
+                .unwrap_or_default(),
+        ),
+        global_ipv6_prefix_len: Some(ipv6.map_or(0, |ipv6| ipv6.prefix.into())),
         ..Default::default()
     }
 }
 
 fn endpoint(networks: &Networks, view: &View, attachment: &Attachment) -> Endpoint {
+    let chosen = EndpointIpamConfig {
+        ipv4_address: attachment.address.map(|address| address.to_string()),
+        ipv6_address: attachment.ipv6_address.map(|address| address.to_string()),
+        link_local_ips: non_empty(
+            attachment
+                .link_local
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
+        ),
+    };
     Endpoint {
         model: addresses(networks, attachment),
-        ipam_config: attachment.address.map(|address| EndpointIpamConfig {
-            ipv4_address: Some(address.to_string()),
-            ..Default::default()
-        }),
+        ipam_config: Some(chosen).filter(|chosen| *chosen != EndpointIpamConfig::default()),
         links: non_empty(attachment.links.clone()).filter(|_| attachment.network != BRIDGE),
         aliases: non_empty(attachment.aliases.clone()),
         dns_names: non_empty(view.names_on(attachment)),
@@ -106,7 +124,7 @@ pub fn endpoints(networks: &Networks, view: &View) -> Endpoints {
 /// Returns each port of a running container, with the host's addresses on which it is published.
 fn ports(view: &View) -> BTreeMap<Port, Vec<SocketAddr>> {
     let mut ports: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    if view.status.is_active() {
+    if view.status.is_active() && !view.is_on_host_network() && !view.joins_network() {
         ports.extend(view.exposed_ports().map(|port| (port, Vec::new())));
     }
     for published in &view.published {

@@ -1,7 +1,6 @@
 //! The routes of `docker network`.
 
 use std::collections::BTreeMap;
-use std::str::FromStr;
 
 use bollard_stubs::models::{
     self, ConfigReference, IpamConfig, NetworkContainer, NetworkCreateResponse,
@@ -11,15 +10,19 @@ use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::endpoints::parse_address;
 use super::models::{non_empty_map, string_map};
 use super::request::{Request, decode};
 use super::response::{self, Answer};
-use super::unsupported::{is_used, refuse_field, unsupported};
+use super::unsupported::{is_used, unsupported};
 use super::{endpoints, format};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::filters::Labels;
 use crate::go_json::member;
-use crate::networks::{AddressRequest, Addresses, Member, Network, NetworkSpec};
+use crate::networks::{AddressRequest, Addresses, Member, Network, NetworkSpec, SubnetRequest};
+
+/// The driver option that older clients set in place of `EnableIPv6`.
+const ENABLE_IPV6_OPTION: &str = "com.docker.network.enable_ipv6";
 
 /// The body of a request to create a network.
 #[derive(Default, Deserialize)]
@@ -30,6 +33,8 @@ struct CreateOptions {
     scope: String,
     internal: bool,
     attachable: bool,
+    #[serde(rename = "EnableIPv6")]
+    enable_ipv6: bool,
     labels: Labels,
     options: BTreeMap<String, String>,
     #[serde(rename = "IPAM")]
@@ -73,34 +78,53 @@ struct IpamDetails {
     options: (),
 }
 
-/// Parses an address or a subnet. Empty text is none.
-fn parse_ipv4<T: FromStr>(field: &str, text: &str) -> Result<Option<T>> {
-    if text.is_empty() {
-        return Ok(None);
-    }
-    text.parse().map(Some).map_err(|_| {
-        Error::Invalid(format!(
-            "invalid {field} {text:?}: Bulkhead's networks are IPv4 only"
-        ))
-    })
-}
-
 fn parse_pool(pool: Pool) -> Result<AddressRequest> {
     let mut addresses = AddressRequest {
-        subnet: parse_ipv4("Subnet", &pool.subnet)?,
-        gateway: parse_ipv4("Gateway", &pool.gateway)?,
-        range: parse_ipv4("IPRange", &pool.range)?,
+        subnet: parse_address("Subnet", &pool.subnet)?,
+        gateway: parse_address("Gateway", &pool.gateway)?,
+        range: parse_address("IPRange", &pool.range)?,
         reserved: BTreeMap::new(),
     };
     for (name, text) in pool.auxiliary_addresses {
-        if let Some(address) = parse_ipv4("address", &text)? {
+        if let Some(address) = parse_address("address", &text)? {
             addresses.reserved.insert(name, address);
         }
     }
     Ok(addresses)
 }
 
-/// Refuses every kind of network but a local bridge with one IPv4 subnet. `wanted` was decoded from `body`.
+/// Sorts a request's pools by their family. A network always has IPv4, and IPv6 if `has_ipv6`.
+fn parse_subnets(
+    pools: Vec<Pool>,
+    has_ipv6: bool,
+    warnings: &mut Vec<String>,
+) -> Result<SubnetRequest> {
+    let mut subnets = SubnetRequest::default();
+    for pool in pools {
+        let request = parse_pool(pool)?;
+        let is_ipv6 = request.subnet.is_some_and(|subnet| subnet.addr().is_ipv6());
+        let family = if is_ipv6 {
+            &mut subnets.ipv6
+        } else {
+            &mut subnets.ipv4
+        };
+        if family.replace(request).is_some() {
+            return Err(unsupported(
+                "several subnets of one family in IPAM",
+                "a network has one of each",
+            ));
+        }
+    }
+    subnets.ipv4.get_or_insert_default();
+    if has_ipv6 {
+        subnets.ipv6.get_or_insert_default();
+    } else if subnets.ipv6.take().is_some() {
+        warnings.push("the IPv6 subnet has no effect without EnableIPv6".to_owned());
+    }
+    Ok(subnets)
+}
+
+/// Refuses every kind of network but a local bridge that has IPv4. `wanted` was decoded from `body`.
 fn check_supported(wanted: &CreateOptions, body: &Value) -> Result<()> {
     if !["", "bridge"].contains(&wanted.driver.as_str()) {
         return Err(unsupported(
@@ -111,14 +135,11 @@ fn check_supported(wanted: &CreateOptions, body: &Value) -> Result<()> {
     if !["", "default"].contains(&wanted.ipam.driver.as_str()) {
         return Err(unsupported("this IPAM Driver", "use default"));
     }
-    if wanted.ipam.config.len() > 1 {
-        return Err(unsupported("several subnets in IPAM", "a network has one"));
-    }
-    refuse_field(body, "EnableIPv6", "its networks are IPv4 only")?;
+
     if member(body, "EnableIPv4") == Some(&Value::Bool(false)) {
         return Err(unsupported(
             "EnableIPv4=false",
-            "its networks are IPv4 only",
+            "every network has IPv4, and may have IPv6 beside it",
         ));
     }
     let needs_swarm = is_used(body, "Ingress")
@@ -134,9 +155,9 @@ fn check_supported(wanted: &CreateOptions, body: &Value) -> Result<()> {
     Ok(())
 }
 
-/// Refuses the bridge driver's options that would change something, and returns a warning about those that cannot
+/// Refuses the bridge driver's options that would change something, and returns warnings about those that cannot
 /// matter. As on Docker, options that are not the bridge driver's are only stored.
-fn check_driver_options(options: &BTreeMap<String, String>) -> Result<String> {
+fn check_driver_options(options: &BTreeMap<String, String>) -> Result<Vec<String>> {
     let mut warnings = Vec::new();
     for (key, value) in options {
         let Some(option) = key.strip_prefix("com.docker.network.") else {
@@ -145,7 +166,9 @@ fn check_driver_options(options: &BTreeMap<String, String>) -> Result<String> {
         match (option, value.as_str()) {
             // These are the defaults.
             ("bridge.enable_icc" | "bridge.enable_ip_masquerade", "true")
-            | ("bridge.host_binding_ipv4", "0.0.0.0") => {}
+            | ("bridge.host_binding_ipv4", "0.0.0.0")
+            | ("bridge.gateway_mode_ipv4" | "bridge.gateway_mode_ipv6", "nat") => {}
+            ("enable_ipv6", "true" | "false") => {}
             // Packets end at the gateway, so the host has no interface to name and never sees their size.
             ("driver.mtu" | "bridge.name", _) => {
                 warnings.push(format!("{key} has no effect in Bulkhead"));
@@ -153,16 +176,21 @@ fn check_driver_options(options: &BTreeMap<String, String>) -> Result<String> {
             _ => return Err(unsupported(key, "there is no bridge to apply it to")),
         }
     }
-    Ok(warnings.join("; "))
+    Ok(warnings)
 }
 
 /// Handles `POST /networks/create`.
 pub async fn create(mut request: Request) -> Result<Answer> {
     let body = request.json().await?;
-    let mut wanted: CreateOptions = decode(&body)?;
+    let wanted: CreateOptions = decode(&body)?;
     check_supported(&wanted, &body)?;
-    let warning = check_driver_options(&wanted.options)?;
-    let addresses = parse_pool(wanted.ipam.config.pop().unwrap_or_default())?;
+    let mut warnings = check_driver_options(&wanted.options)?;
+    let has_ipv6 = wanted.enable_ipv6
+        || wanted
+            .options
+            .get(ENABLE_IPV6_OPTION)
+            .is_some_and(|value| value == "true");
+    let subnets = parse_subnets(wanted.ipam.config, has_ipv6, &mut warnings)?;
     let spec = NetworkSpec {
         name: wanted.name,
         internal: wanted.internal,
@@ -170,13 +198,13 @@ pub async fn create(mut request: Request) -> Result<Answer> {
         labels: wanted.labels,
         options: wanted.options,
     };
-    let network = request.engine.networks.create(spec, addresses)?;
+    let network = request.engine.networks.create(spec, subnets)?;
     request.engine.containers.refresh_gateways();
     Ok(response::json_with(
         StatusCode::CREATED,
         &NetworkCreateResponse {
             id: network.id.to_string(),
-            warning,
+            warning: warnings.join("; "),
         },
     ))
 }
@@ -191,13 +219,21 @@ fn render_pool(addresses: &Addresses) -> IpamConfig {
 }
 
 fn render_member(member: &Member) -> NetworkContainer {
-    let interface = &member.endpoint.interface;
+    let interface = Some(&member.endpoint.interface).filter(|own| !own.is_on_host_network());
+    let ipv4 = interface.map(|own| format!("{}/{}", own.address, own.prefix));
+    let ipv6 = interface
+        .and_then(|own| own.ipv6)
+        .map(|own| format!("{}/{}", own.address, own.prefix));
     NetworkContainer {
         name: Some(member.container_name.clone()),
         endpoint_id: Some(member.endpoint.id.to_string()),
-        mac_address: Some(format::mac_address(interface.mac)),
-        ipv4_address: Some(format!("{}/{}", interface.address, interface.prefix)),
-        ipv6_address: Some(String::new()),
+        mac_address: Some(
+            interface
+                .map(|own| format::mac_address(own.mac))
+                .unwrap_or_default(),
+        ),
+        ipv4_address: Some(ipv4.unwrap_or_default()),
+        ipv6_address: Some(ipv6.unwrap_or_default()),
     }
 }
 
@@ -218,7 +254,7 @@ fn render(network: &Network, members: &[Member]) -> NetworkDetails {
             options: Some(string_map(&network.spec.options)),
             labels: Some(string_map(&network.spec.labels)),
             enable_ipv4: Some(true),
-            enable_ipv6: Some(false),
+            enable_ipv6: Some(network.ipv6.is_some()),
             ingress: Some(false),
             config_only: Some(false),
             config_from: Some(ConfigReference {
@@ -228,7 +264,7 @@ fn render(network: &Network, members: &[Member]) -> NetworkDetails {
         },
         ipam: IpamDetails {
             driver: "default",
-            config: network.addresses.iter().map(render_pool).collect(),
+            config: network.all_addresses().map(render_pool).collect(),
             options: (),
         },
     }

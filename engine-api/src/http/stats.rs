@@ -57,8 +57,20 @@ impl Sample {
     }
 
     /// Renders this sample together with the CPU time of the `previous` one, from which the client works out a rate.
-    fn render(&self, previous: &Self, container: &Container) -> ContainerStatsResponse {
+    fn render(
+        &self,
+        previous: &Self,
+        container: &Container,
+        host_memory: u64,
+    ) -> ContainerStatsResponse {
         let usage = &self.usage;
+        // With no limit the guest reports its present size, from which it grows to the host's.
+        let can_grow = self.time.is_some() && container.view().resources.memory == 0;
+        let memory_limit = if can_grow {
+            host_memory
+        } else {
+            usage.memory_limit
+        };
         let networks = usage
             .interfaces
             .iter()
@@ -72,7 +84,7 @@ impl Sample {
             precpu_stats: Some(previous.cpu()),
             memory_stats: Some(ContainerMemoryStats {
                 usage: Some(usage.memory),
-                limit: Some(usage.memory_limit),
+                limit: Some(memory_limit),
                 stats: Some(usage.memory_details.clone().into_iter().collect()),
                 ..Default::default()
             }),
@@ -137,6 +149,7 @@ pub async fn stats(request: Request) -> Result<Answer> {
     if follow && one_shot {
         return Err(Error::invalid("cannot have stream=true and one-shot=true"));
     }
+    let host_memory = request.engine.host.memory;
     Ok(response::streamed(JSON, async move |sink| {
         let mut previous = Sample::default();
         while !container.is_removed() {
@@ -144,7 +157,8 @@ pub async fn stats(request: Request) -> Result<Answer> {
             // A single answer needs two samples, for the client to work out a rate.
             let is_enough = one_shot || previous.time.is_some() || sample.time.is_none();
             if follow || is_enough {
-                sink.json(&sample.render(&previous, &container)).await;
+                sink.json(&sample.render(&previous, &container, host_memory))
+                    .await;
             }
             if !follow && is_enough {
                 break;

@@ -59,6 +59,11 @@ impl Platform {
         }
     }
 
+    /// Returns the architecture under its usual name.
+    pub fn normalized_architecture(&self) -> &str {
+        self.normalized_cpu().0
+    }
+
     /// Whether both have the same system and architecture, whatever their variants.
     pub fn has_cpu_of(&self, other: &Self) -> bool {
         self.os == other.os && self.normalized_cpu().0 == other.normalized_cpu().0

@@ -5,11 +5,15 @@ use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
-use ipnet::Ipv4Net;
+use bulkhead_protocol::is_link_local;
+use if_addrs::IfAddr;
+use ipnet::{IpNet, Ipv4Net};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::task::block_in_place;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
+/// The most of the host's addresses that a container on its network is given.
+const MAX_ADDRESSES: usize = 256;
 
 /// The contents of a `resolv.conf`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -96,21 +100,35 @@ pub fn watch_resolver(changed: impl Fn()) -> std::io::Result<()> {
     }
 }
 
-/// An address at which the host's services can be reached, other than those that are bound to loopback.
-pub fn address() -> Option<Ipv4Addr> {
-    if_addrs::get_if_addrs()
-        .ok()?
-        .iter()
-        .find_map(|interface| match interface.ip() {
-            IpAddr::V4(address) if !address.is_loopback() && !address.is_link_local() => {
-                Some(address)
-            }
-            _ => None,
-        })
+/// The host's addresses, but for loopback and link-local ones, each with the length of its prefix.
+pub fn addresses() -> Vec<(IpAddr, u8)> {
+    let describe = |interface: &if_addrs::Interface| match &interface.addr {
+        IfAddr::V4(own) => (IpAddr::from(own.ip), own.prefixlen),
+        IfAddr::V6(own) => (IpAddr::from(own.ip), own.prefixlen),
+    };
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
+    (interfaces.iter().map(describe))
+        .filter(|(address, _)| !address.is_loopback() && !is_link_local(*address))
+        .take(MAX_ADDRESSES)
+        .collect()
 }
 
-/// The destinations of the host's routes. A container's subnet would hide any that it overlaps.
-pub fn routes() -> Vec<Ipv4Net> {
+/// The host's `/etc/hosts`, which counts as empty if it is missing.
+pub fn hosts_file() -> String {
+    let bytes = block_in_place(|| fs::read("/etc/hosts")).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// The host's name.
+pub fn name() -> String {
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
+}
+
+/// The destinations of the host's IPv4 routes. A container's subnet would hide any that it overlaps.
+pub fn routes() -> Vec<IpNet> {
     // In /proc/net/route, column 1 is the destination and column 7 the mask, both in hexadecimal.
     let route = |line: &str| {
         let field = |index| {
@@ -128,6 +146,7 @@ pub fn routes() -> Vec<Ipv4Net> {
         .lines()
         .filter_map(route)
         .filter(|route| route.prefix_len() >= 8)
+        .map(IpNet::V4)
         .collect()
 }
 

@@ -3,19 +3,19 @@
 //! Every two containers on a network share a socket pair, their *link*, which carries their packets.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_protocol::Interface;
+use bulkhead_protocol::{Interface, Ipv6Address};
 use bulkhead_vmm::client::Runner;
-use bulkhead_vmm::network::{self, Peer, mac_for};
+use bulkhead_vmm::network::{self, Peer};
 use futures_util::{FutureExt, StreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::Networks;
+use super::{Addresses, HOST, Network, Networks, State, host};
 use crate::digest::Id;
 use crate::error::{Context, Error, Result};
 use crate::lock;
@@ -37,8 +37,12 @@ pub struct Attachment {
     pub aliases: Vec<String>,
     /// The entries of `--link`, each `container:alias`.
     pub links: Vec<String>,
-    /// The address that the user asked for.
+    /// The addresses that the user asked for.
     pub address: Option<Ipv4Addr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6_address: Option<Ipv6Addr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub link_local: Vec<IpAddr>,
     pub mac: Option<[u8; 6]>,
     /// Driver options, which have no effect and are only kept for inspect.
     pub options: BTreeMap<String, String>,
@@ -70,18 +74,20 @@ pub struct Member {
     pub endpoint: Endpoint,
     /// The names by which the others can look it up.
     pub names: Vec<String>,
-    /// Its runner, from when the runner's gateway knows the network and so can be given links.
+    /// Its runner, from when the runner's gateway knows the network and so can be given links. On the host's network
+    /// there are no links, and so this stays `None`.
     pub runner: Option<Arc<Runner>>,
 }
 
 impl Member {
     /// Describes `other` for this member's gateway.
     fn describe_peer(&self, other: &Self) -> Peer {
-        let Interface { address, mac, .. } = other.endpoint.interface;
+        let interface = &other.endpoint.interface;
         Peer {
             vlan: self.endpoint.interface.vlan,
-            address,
-            mac,
+            address: interface.address,
+            further_addresses: interface.further_addresses().collect(),
+            mac: interface.mac,
             names: other.names.clone(),
         }
     }
@@ -95,29 +101,76 @@ impl Member {
     }
 }
 
+impl State {
+    /// Returns a free address among `addresses`, with their gateway and the length of their prefix.
+    fn allocate(
+        &self,
+        addresses: &Addresses,
+        wanted: Option<IpAddr>,
+    ) -> Result<(IpAddr, IpAddr, u8)> {
+        let in_use = |address| {
+            let mut interfaces = self.members.iter().map(|member| &member.endpoint.interface);
+            interfaces.any(|other| !other.is_on_host_network() && other.has_address(address))
+        };
+        let address = addresses.allocate(wanted, in_use)?;
+        Ok((address, addresses.gateway, addresses.subnet.prefix_len()))
+    }
+
+    /// Chooses the addresses of a container's interface on a network that has subnets.
+    fn new_interface(
+        &self,
+        network: &Network,
+        attachment: &Attachment,
+        vlan: u16,
+    ) -> Result<Interface> {
+        let allocate = |addresses: &Option<Addresses>, wanted: Option<IpAddr>| {
+            wanted
+                .map(|wanted| Addresses::check(addresses.as_ref(), wanted))
+                .transpose()?;
+            addresses
+                .as_ref()
+                .map(|addresses| self.allocate(addresses, wanted))
+                .transpose()
+        };
+        let Some((IpAddr::V4(address), IpAddr::V4(gateway), prefix)) =
+            allocate(&network.addresses, attachment.address.map(IpAddr::V4))?
+        else {
+            return Err(Error::Invalid(format!(
+                "network {} has no addresses",
+                network.spec.name
+            )));
+        };
+        let ipv6 = match allocate(&network.ipv6, attachment.ipv6_address.map(IpAddr::V6))? {
+            Some((IpAddr::V6(address), IpAddr::V6(gateway), prefix)) => Some(Ipv6Address {
+                address,
+                prefix,
+                gateway,
+            }),
+            _ => None,
+        };
+        let plain = Interface::new(vlan, address, prefix, gateway);
+        Ok(Interface {
+            mac: attachment.mac.unwrap_or(plain.mac),
+            internal: network.spec.internal,
+            ipv6,
+            link_local: attachment.link_local.clone(),
+            ..plain
+        })
+    }
+}
+
 impl Networks {
     /// Gives a container an address on a network, which it keeps until it leaves. `vlan` is the tag that the network has
     /// on the container's one network device.
     pub fn reserve(&self, container: &Id, attachment: &Attachment, vlan: u16) -> Result<Endpoint> {
         let mut state = lock(&self.state);
         let network = state.find(&attachment.network)?;
-        let addresses = network.addresses.as_ref().ok_or_else(|| {
-            Error::Invalid(format!("network {} has no addresses", network.spec.name))
-        })?;
-        let in_use = |address| {
-            state
-                .members
-                .iter()
-                .any(|member| member.endpoint.interface.address == address)
-        };
-        let address = addresses.allocate(attachment.address, in_use)?;
-        let interface = Interface {
-            vlan,
-            mac: attachment.mac.unwrap_or(mac_for(address)),
-            address,
-            prefix: addresses.subnet.prefix_len(),
-            gateway: addresses.gateway,
-            internal: network.spec.internal,
+        let interface = match network.spec.name.as_str() {
+            HOST => Interface {
+                host_addresses: Some(host::addresses()),
+                ..Interface::new(vlan, Ipv4Addr::UNSPECIFIED, 32, Ipv4Addr::UNSPECIFIED)
+            },
+            _ => state.new_interface(&network, attachment, vlan)?,
         };
         let endpoint = Endpoint {
             id: Id::random(),

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
@@ -46,13 +46,28 @@ pub struct Network {
     pub id: Id,
     pub created: SystemTime,
     pub spec: NetworkSpec,
-    /// The subnet, which the networks `host` and `none` do not have.
+    /// The IPv4 subnet, which the networks `host` and `none` do not have.
     pub addresses: Option<Addresses>,
+    /// The IPv6 subnet, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<Addresses>,
+}
+
+/// The subnets that a new network is to have.
+#[derive(Default)]
+pub struct SubnetRequest {
+    pub ipv4: Option<AddressRequest>,
+    pub ipv6: Option<AddressRequest>,
 }
 
 impl Network {
     pub fn is_predefined(&self) -> bool {
         [BRIDGE, HOST, NONE].contains(&self.spec.name.as_str())
+    }
+
+    /// Its addresses of each family that it has.
+    pub fn all_addresses(&self) -> impl Iterator<Item = &Addresses> {
+        self.addresses.iter().chain(&self.ipv6)
     }
 
     pub fn driver(&self) -> &'static str {
@@ -99,8 +114,8 @@ impl State {
     fn begin_creation(
         &mut self,
         spec: NetworkSpec,
-        addresses: Option<AddressRequest>,
-        host_routes: &[Ipv4Net],
+        subnets: SubnetRequest,
+        host_routes: &[IpNet],
     ) -> Result<Arc<Network>> {
         if self
             .networks
@@ -112,14 +127,19 @@ impl State {
                 spec.name
             )));
         }
-        let addresses = addresses
-            .map(|request| Addresses::new(request, &self.subnets(), host_routes))
-            .transpose()?;
+        let (id, taken) = (Id::random(), self.subnets());
+        let ipv4 = subnets
+            .ipv4
+            .map(|request| Addresses::new_ipv4(request, &taken, host_routes));
+        let ipv6 = subnets
+            .ipv6
+            .map(|request| Addresses::new_ipv6(request, &taken, &id));
         let network = Arc::new(Network {
-            id: Id::random(),
+            id,
             created: SystemTime::now(),
             spec,
-            addresses,
+            addresses: ipv4.transpose()?,
+            ipv6: ipv6.transpose()?,
         });
         self.changing.push(network.clone());
         Ok(network)
@@ -161,11 +181,11 @@ impl State {
             .any(|member| member.endpoint.network == network.id)
     }
 
-    fn subnets(&self) -> Vec<Ipv4Net> {
+    fn subnets(&self) -> Vec<IpNet> {
         self.networks
             .iter()
             .chain(&self.changing)
-            .filter_map(|network| Some(network.addresses.as_ref()?.subnet))
+            .flat_map(|network| network.all_addresses().map(|addresses| addresses.subnet))
             .collect()
     }
 }
@@ -199,7 +219,8 @@ impl Networks {
                     name: name.to_owned(),
                     ..NetworkSpec::default()
                 };
-                loaded.add(spec, (name == BRIDGE).then(AddressRequest::default))?;
+                let ipv4 = (name == BRIDGE).then(AddressRequest::default);
+                loaded.add(spec, SubnetRequest { ipv4, ipv6: None })?;
             }
         }
         Ok(loaded)
@@ -209,11 +230,11 @@ impl Networks {
         lock(&self.state).find(if name == "default" { BRIDGE } else { name })
     }
 
-    pub fn subnets(&self) -> Vec<Ipv4Net> {
+    pub fn subnets(&self) -> Vec<IpNet> {
         lock(&self.state).subnets()
     }
 
-    pub fn create(&self, spec: NetworkSpec, addresses: AddressRequest) -> Result<Arc<Network>> {
+    pub fn create(&self, spec: NetworkSpec, subnets: SubnetRequest) -> Result<Arc<Network>> {
         if [BRIDGE, HOST, NONE, "default"].contains(&spec.name.as_str()) {
             return Err(Error::Forbidden(format!(
                 "operation is not permitted on predefined {} network",
@@ -223,14 +244,14 @@ impl Networks {
         if spec.name.trim().is_empty() {
             return Err(Error::invalid("invalid name: a network needs one"));
         }
-        self.add(spec, Some(addresses))
+        self.add(spec, subnets)
             .inspect(|network| self.emit_event(network, "create", None))
     }
 
-    fn add(&self, spec: NetworkSpec, addresses: Option<AddressRequest>) -> Result<Arc<Network>> {
+    fn add(&self, spec: NetworkSpec, subnets: SubnetRequest) -> Result<Arc<Network>> {
         let _name = self.names.blocking_lock(&spec.name);
         let routes = host::routes();
-        let network = lock(&self.state).begin_creation(spec, addresses, &routes)?;
+        let network = lock(&self.state).begin_creation(spec, subnets, &routes)?;
         let stored = Write::put(Table::Networks, &network.id, &network)
             .and_then(|write| self.store.commit([write]));
         lock(&self.state).end_change(&network, stored.is_ok());

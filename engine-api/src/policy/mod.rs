@@ -163,7 +163,7 @@ impl Policy {
     /// Refuses a connection that the daemon would make on the container's behalf, if the container could not make it
     /// itself. `host` may be followed by a port.
     pub fn check_destination(&self, host: &str, default_port: u16) -> Result<()> {
-        let destination = if host.contains(':') {
+        let destination = if host.contains(':') && !host.ends_with(']') {
             host.to_owned()
         } else {
             format!("{host}:{default_port}")

@@ -1,10 +1,9 @@
 //! Applies the operator's defaults and maxima for CPUs, memory and disk.
 
-use bulkhead_vmm::machine::MachineConfig;
+use bulkhead_vmm::machine::{MachineConfig, memory_mib_for};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::host::vm_memory_mib_for;
 use crate::reference::Reference;
 use crate::settings::{Cpus, ResourceSettings, Size, check_disk_size};
 
@@ -67,9 +66,12 @@ impl Quota {
         let cpus = self
             .cpus
             .and_then(|cpus| u8::try_from(cpus.rounded_up()).ok());
-        let memory_mib = self.memory.map(|memory| vm_memory_mib_for(memory.0));
+        let memory_mib = self
+            .memory
+            .map_or(u32::MAX, |memory| memory_mib_for(memory.0));
         MachineConfig {
-            memory_mib: memory_mib.unwrap_or(u32::MAX).min(machine.memory_mib),
+            memory_mib: memory_mib.min(machine.memory_mib),
+            max_memory_mib: memory_mib.min(machine.max_memory_mib),
             cpus: cpus.unwrap_or(u8::MAX).min(machine.cpus),
             ..machine
         }

@@ -2,6 +2,7 @@
 //!
 //! A *sandbox* is a VM together with its runner process. This module knows sizes and disks, and no option of Docker's.
 
+mod affinity;
 mod builders;
 mod checkpoint;
 mod directory;
@@ -23,9 +24,11 @@ use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::machine::MachineConfig;
 use tokio::sync::Semaphore;
 
+pub use self::affinity::pin;
 pub use self::builders::Builders;
 pub use self::checkpoint::{Checkpoint, PendingCheckpoint};
 pub use self::directory::SandboxDirectory;
+use self::factory::BlankVm;
 pub use self::factory::VmFactory;
 pub use self::sandbox::{Lease, Sandbox};
 use self::source::VmSource;
@@ -33,6 +36,7 @@ pub use self::timing::{Origin, StartPhase, StartTimer};
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::images::{Images, LayerLease};
+use crate::keyed_mutex::KeyedMutex;
 use crate::metrics::Metrics;
 use crate::settings::Size;
 
@@ -54,6 +58,8 @@ pub struct Sandboxes {
     source: Arc<VmSource>,
     /// The `concurrent-boots` setting. Slots are given in the order that they were asked for.
     boot_slots: Semaphore,
+    /// Is held for a runner's pid while a container joins its VM, since the next may use the shares that it brings.
+    joins: KeyedMutex<u32>,
 }
 
 /// What a sandbox is booted with.
@@ -67,6 +73,8 @@ pub struct BootRequest<'a> {
     pub etc_files: EtcFiles,
     /// The checkpoint to restore, in place of a fresh guest.
     pub checkpoint: Option<&'a Checkpoint>,
+    /// The runner whose VM to join, in place of a VM of its own.
+    pub joins: Option<&'a Runner>,
 }
 
 /// Waits for the answer to the first request of a VM that came from the pool or a template.
@@ -95,6 +103,7 @@ impl Sandboxes {
             factory,
             source: Arc::new(source),
             boot_slots: Semaphore::new(boot_slots.min(Semaphore::MAX_PERMITS)),
+            joins: KeyedMutex::default(),
         }
     }
 
@@ -121,6 +130,10 @@ impl Sandboxes {
         request: &BootRequest<'_>,
         attach_mounts: impl FnOnce(Arc<Runner>) -> F,
     ) -> Result<Sandbox> {
+        let _join = match request.joins {
+            Some(runner) => Some(self.joins.lock(&runner.pid()).await),
+            None => None,
+        };
         // Acquiring fails only on a semaphore that has been closed, and this one never is.
         let _slot = self.boot_slots.acquire().await;
         let priority = self.source.prioritize_start();
@@ -133,6 +146,7 @@ impl Sandboxes {
         }
         match sandbox.timer.origin {
             Origin::Pool => self.metrics.pool_hits.inc(),
+            Origin::Joined => 0,
             _ => self.metrics.pool_misses.inc(),
         };
         let runner = sandbox.runner.clone();
@@ -149,7 +163,7 @@ impl Sandboxes {
     /// template, and, once, that of an image's disk which turns out to be damaged.
     async fn boot_with_root(&self, request: &BootRequest<'_>) -> Result<Sandbox> {
         let mut sandbox = self.first_vm(request).await?;
-        let mut may_rebuild_image = request.checkpoint.is_none();
+        let mut may_rebuild_image = request.checkpoint.is_none() && request.joins.is_none();
         let first_origin = sandbox.timer.origin;
         while let Err(error) = self.mount_root(&mut sandbox, request).await {
             sandbox.runner.discard().await;
@@ -181,6 +195,12 @@ impl Sandboxes {
         let take = async {
             request.directory.create()?;
             let directory = request.directory.path();
+            if let Some(runner) = request.joins {
+                let joined = runner.join(directory, request.machine.network).await;
+                let (runner, watch) = joined
+                    .map_err(|failure| Error::from(failure).prefixed("join the other container"))?;
+                return Ok((BlankVm { runner, watch }, Origin::Joined));
+            }
             match request.checkpoint {
                 Some(checkpoint) => {
                     let machine = MachineConfig {
@@ -230,7 +250,7 @@ impl Sandboxes {
                 .restore(disk, image, etc_files)
                 .await
                 .map_err(Error::from),
-            Origin::Cold => runner
+            Origin::Cold | Origin::Joined => runner
                 .create(disk, image, etc_files)
                 .await
                 .map_err(Error::from),

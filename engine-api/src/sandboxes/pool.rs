@@ -65,7 +65,14 @@ impl Pool {
 
     /// Whether the pool's VMs are of the kind that is wanted.
     pub fn serves(&self, wanted: &MachineConfig) -> bool {
-        let shape = |machine: &MachineConfig| (machine.memory_mib, machine.cpus, machine.network);
+        let shape = |machine: &MachineConfig| {
+            (
+                machine.memory_mib,
+                machine.max_memory_mib,
+                machine.cpus,
+                machine.network,
+            )
+        };
         shape(wanted) == shape(&self.machine)
     }
 

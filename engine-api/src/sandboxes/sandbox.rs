@@ -21,7 +21,8 @@ use crate::volumes::TmpfsLease;
 /// How long a sandbox that was booted for a copy is kept for the next copy, or for the start that often follows.
 const LINGER: Duration = Duration::from_secs(3);
 
-/// A VM and its runner. If the runner has been given no task, dropping this ends them.
+/// One container's place in a VM, and that VM's runner. If it has been given no task, dropping this gives the place up,
+/// and a VM ends with its last.
 pub struct Sandbox {
     pub runner: Arc<Runner>,
     watch: Watch,
@@ -107,9 +108,14 @@ impl Sandbox {
         self.runner.call_init::<PathStatus>(&request).await.is_ok()
     }
 
-    /// Whether the VM has the memory and the CPUs of `needed`.
-    pub fn is_large_enough_for(&self, needed: &MachineConfig) -> bool {
-        needed.memory_mib <= self.machine.memory_mib && needed.cpus <= self.machine.cpus
+    /// Whether the VM has the memory and the CPUs of `needed`, or `can_grow` to have them.
+    pub fn is_large_enough_for(&self, needed: &MachineConfig, can_grow: bool) -> bool {
+        let memory_mib = if can_grow {
+            self.machine.max_memory_mib
+        } else {
+            self.machine.memory_mib
+        };
+        needed.memory_mib <= memory_mib && needed.cpus <= self.machine.cpus
     }
 
     pub fn lease(&self) -> Lease {

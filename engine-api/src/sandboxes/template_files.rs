@@ -57,8 +57,9 @@ fn file_name(host_identity: &str, machine: &MachineConfig) -> io::Result<String>
     let inputs = Digest::of(format!("{host_identity} {kernel} {emulator}").as_bytes());
     let network = if machine.network { "with" } else { "without" };
     Ok(format!(
-        "{}-mib-{}-cpus-{network}-network-{}",
+        "{}-to-{}-mib-{}-cpus-{network}-network-{}",
         machine.memory_mib,
+        machine.max_memory_mib,
         machine.cpus,
         inputs.id().short()
     ))
@@ -146,6 +147,7 @@ mod tests {
             engine: Engine::Kvm,
             kernel: kernel.path().to_owned(),
             memory_mib: 4096,
+            max_memory_mib: 8192,
             cpus: 2,
             network: true,
             snapshot: None,
@@ -159,6 +161,10 @@ mod tests {
         for other in [
             MachineConfig {
                 memory_mib: 2048,
+                ..machine.clone()
+            },
+            MachineConfig {
+                max_memory_mib: 4096,
                 ..machine.clone()
             },
             MachineConfig {

@@ -12,6 +12,8 @@ pub enum Origin {
     Template,
     Cold,
     Checkpoint,
+    /// Another container runs in it already.
+    Joined,
 }
 
 /// The phases, in their order. The first four boot the sandbox, and the rest start the workload in it.
@@ -45,6 +47,7 @@ impl Origin {
             Self::Template => "template",
             Self::Cold => "cold",
             Self::Checkpoint => "checkpoint",
+            Self::Joined => "joined",
         }
     }
 }

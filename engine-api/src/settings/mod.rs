@@ -42,6 +42,7 @@ pub struct Settings {
     pub log_level: Option<LogLevel>,
     pub profile: Profile,
     socket_relay: Option<SocketRelay>,
+    host_network: Option<bool>,
     pub allowed_images: Option<Vec<ImagePattern>>,
     pub allowed_binds: Option<Vec<AllowedBind>>,
     pub audit_log: Option<PathBuf>,
@@ -149,11 +150,29 @@ impl Settings {
         Ok(())
     }
 
+    /// Refuses `--network host` unless the setting allows it. Unset, it is allowed only where the operator has not
+    /// restricted what containers get of the host.
+    pub fn check_host_network(&self) -> Result<()> {
+        let reason = match self.host_network {
+            Some(true) => return Ok(()),
+            Some(false) => "the host's network is turned off",
+            None if self.profile == Profile::Hardened => {
+                "the hardened profile needs host-network = true for the host's network"
+            }
+            None if self.allowed_binds.is_some() => {
+                "where allowed-binds is set, the host's network needs host-network = true"
+            }
+            None => return Ok(()),
+        };
+        Err(Error::refused("host-network", reason))
+    }
+
     /// Lists each setting that limits something as its key and its value, for `docker info`.
     pub fn limits(&self) -> Vec<(String, String)> {
         let general = json!({
             "profile": self.profile,
             "socket-relay": self.socket_relay(),
+            "host-network": self.host_network,
             "allowed-images": self.allowed_images,
             "allowed-binds": self.allowed_binds,
         });

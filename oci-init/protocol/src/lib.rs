@@ -4,16 +4,19 @@
 //! [`INIT_PORT`] and sends a [`Request`], whose variant says what follows. A newer daemon may speak to an older init,
 //! so messages are JSON, a field that is added needs a default, and a renamed one keeps its old name on the wire.
 //!
-//! The *workload* is the container's main process, and an *exec* is a process that is started beside it.
+//! The *workload* is the container's main process, and an *exec* is a process that is started beside it. A VM may hold
+//! further containers, each in a [`Slot`] with a port of its own, and a request is about the one whose port it came to.
 
 pub mod clock;
 mod failure;
 mod files;
 pub mod frame;
 pub mod layer;
+pub mod memory;
 pub mod mounts;
 mod network;
 mod process;
+mod slot;
 pub mod step;
 mod usage;
 pub mod warm;
@@ -24,10 +27,12 @@ use serde::{Deserialize, Serialize};
 
 pub use failure::{Failure, FailureKind, Reply};
 pub use files::{BUILD_SCRIPT, Change, ChangeKind, Extraction, PathStatus, Placement, SourceKind};
-pub use network::{Interface, Interfaces, RESOLVER};
+pub use network::{Interface, Interfaces, Ipv6Address, RESOLVER, ROUTED_RESOLVER, is_link_local};
 pub use process::{
-    ExecRequest, Exit, Limits, Process, ProcessName, ResourceLimit, TerminalSize, Tmpfs, Workload,
+    Device, DeviceRule, Emulator, ExecRequest, Exit, IpcMode, Limits, Namespaces, PidMode, Process,
+    ProcessName, ResourceLimit, TerminalSize, Tmpfs, Workload,
 };
+pub use slot::{Slot, WINDOW_SIZE};
 pub use usage::{ProcessInfo, Usage};
 
 /// The guest's vsock port on which init listens for requests.
@@ -106,6 +111,21 @@ pub enum Request {
     MountForStep(step::StepMounts),
     /// Writes everything to disk, before the VM is ended. It fails if any of the container's writes has been lost.
     Finish,
+    /// Has init take requests for a further container, on this slot's port.
+    OpenSlot(Slot),
+    /// Takes the container out of a VM that goes on for others: kills what is left of it, unmounts its disks, and closes
+    /// its slot. Replies with [`Released`].
+    Release,
+    /// Has the kernel run another architecture's programs through an emulator. After the reply, the host sends the
+    /// emulator's static program in data frames and an end frame. A second reply gives the result.
+    AddEmulator(Emulator),
+}
+
+/// What a container has left behind in its slot.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Released {
+    /// Whether other containers are still on the host's network through its gateway.
+    pub is_gateway_in_use: bool,
 }
 
 /// What a guest, which boots knowing nothing, needs before it can run anything.
@@ -131,4 +151,7 @@ pub struct EtcFiles {
     /// The container's id, which names the files' directory. It is empty for a guest that has no container.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub container_id: String,
+    /// The id of the container whose network this one joins. If that is in the VM, the two have the same files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_with: Option<String>,
 }

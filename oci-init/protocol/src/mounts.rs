@@ -2,15 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The tag of the virtio-fs device. Its root directory has an entry for each share, named by the share's number.
+/// The tag of the virtio-fs device. Its root has a directory for each file server, and that an entry for each share.
+/// Both are named by their numbers.
 pub const TAG: &str = "bulkhead";
-/// The guest reaches the host's socket number N by connecting to this vsock port plus N.
-pub const FIRST_RELAY_PORT: u32 = 2048;
+/// The lowest of the host's vsock ports that lead to relayed sockets.
+pub(crate) const FIRST_RELAY_PORT: u32 = 2048;
 
-/// An extended attribute of the virtio-fs root. Init sets it to `UID GID`, to tell the file server whom the host user's
+/// An extended attribute of a server's directory. Init sets it to `UID GID`, to tell the file server whom the host user's
 /// files in a bind should appear to belong to.
 pub const USER_ATTRIBUTE: &str = "user.owner";
-/// An extended attribute of the virtio-fs root, through which init interrupts waits for file locks, since virtio-fs
+/// An extended attribute of a server's directory, through which init interrupts waits for file locks, since virtio-fs
 /// cannot interrupt a request. Reading it blocks until some threads wait, and lists their ids. Setting it to one of
 /// those ids ends that thread's wait.
 pub const WAITERS_ATTRIBUTE: &str = "user.waiters";
@@ -22,6 +23,9 @@ pub struct Mount {
     pub target: String,
     /// What is mounted.
     pub source: Source,
+    /// The number of the file server that has the source, if that is a share.
+    #[serde(default)]
+    pub server: u16,
     /// Whether the mount is read-only. The host enforces this too, since it does not trust the guest.
     pub read_only: bool,
 }
@@ -42,4 +46,7 @@ pub struct Mounts {
     pub mounts: Vec<Mount>,
     /// The container's `user[:group]`, from which init sets [`USER_ATTRIBUTE`].
     pub user: String,
+    /// The file server that was started for this container, unless others of the VM have all its shares already.
+    #[serde(default)]
+    pub own_server: Option<u16>,
 }

@@ -31,6 +31,8 @@ pub struct Process {
     pub terminal: Option<TerminalSize>,
     /// Whether the host will send data frames for standard input. If not, a pipe is closed at once.
     pub stdin: bool,
+    /// What to tell the user if the kernel does not know the program's format.
+    pub format_advice: Option<String>,
 }
 
 /// The container's main process, and the namespaces, mounts and limits that it runs in.
@@ -61,6 +63,111 @@ pub struct Workload {
     pub read_only_paths: Vec<String>,
     /// The limits of the container's control group.
     pub limits: Limits,
+    /// The namespaces that are not the workload's alone.
+    pub namespaces: Namespaces,
+    /// The control group's relative path among those of the guest's containers. Without one, init chooses.
+    pub cgroup_path: Option<String>,
+    /// Devices to create, beside those that every container has.
+    pub devices: Vec<Device>,
+    /// The devices that may be used, beside those that every container may.
+    pub device_rules: Vec<DeviceRule>,
+}
+
+/// Which namespaces a workload shares. Another container is named by its id, and must be running in the same VM.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Namespaces {
+    /// The container whose network namespace it joins.
+    pub network: Option<String>,
+    /// Its PID namespace.
+    pub pid: PidMode,
+    /// Its IPC namespace, and with that its `/dev/shm`.
+    pub ipc: IpcMode,
+    /// Whether it has the guest's UTS namespace.
+    pub has_guest_uts: bool,
+    /// Whether it sees the control groups of all the guest's containers.
+    pub has_guest_cgroups: bool,
+}
+
+/// Which PID namespace a workload runs in.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PidMode {
+    /// A new one, as its PID 1.
+    #[default]
+    Private,
+    /// Init's.
+    Guest,
+    /// That of the container with this id.
+    Container(String),
+}
+
+/// Which IPC namespace and which `/dev/shm` a workload has.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum IpcMode {
+    /// New ones.
+    #[default]
+    Private,
+    /// A new namespace, and no `/dev/shm`.
+    NoSharedMemory,
+    /// New ones, which other containers may join.
+    Shareable,
+    /// Init's namespace, and a `/dev/shm` that is common to all who ask for this.
+    Guest,
+    /// Those of the container with this id.
+    Container(String),
+}
+
+/// A device node in the container.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Device {
+    /// The node's absolute path.
+    pub path: String,
+    /// The node's `st_mode`, which includes its type.
+    pub mode: u32,
+    /// The device's major number.
+    pub major: u32,
+    /// The device's minor number.
+    pub minor: u32,
+}
+
+/// Allows the use of some devices, as a line of a device cgroup's `devices.allow` does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceRule {
+    /// Whether it is about block or character devices. `None` is both.
+    pub is_block: Option<bool>,
+    /// The major number, or `None` for any.
+    pub major: Option<u32>,
+    /// The minor number, or `None` for any.
+    pub minor: Option<u32>,
+    /// A mask of [`Self::MKNOD`], [`Self::READ`] and [`Self::WRITE`].
+    pub access: u8,
+}
+
+impl DeviceRule {
+    /// Linux's `BPF_DEVCG_ACC_MKNOD`.
+    pub const MKNOD: u8 = 1;
+    /// Linux's `BPF_DEVCG_ACC_READ`.
+    pub const READ: u8 = 2;
+    /// Linux's `BPF_DEVCG_ACC_WRITE`.
+    pub const WRITE: u8 = 4;
+    /// Allows everything.
+    pub const ALL: Self = Self {
+        is_block: None,
+        major: None,
+        minor: None,
+        access: Self::MKNOD | Self::READ | Self::WRITE,
+    };
+}
+
+/// The programs that one emulator runs, as binfmt_misc recognizes them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Emulator {
+    /// The name of its entry, such as `qemu-aarch64`.
+    pub name: String,
+    /// The bytes that such a program starts with.
+    pub magic: Vec<u8>,
+    /// The bits of `magic` that count.
+    pub mask: Vec<u8>,
 }
 
 /// A process to run beside the workload.

@@ -7,21 +7,24 @@ use std::{fs, thread};
 use bulkhead_protocol::mounts::WAITERS_ATTRIBUTE;
 use rustix::fs::{XattrFlags, getxattr, setxattr};
 
-use super::SHARES;
+use rustix::io::Errno;
+
 use crate::error;
 
 /// How often the waiting threads are checked, since there is no event for another process's signals. Nothing is
 /// checked while no thread waits.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Watches the threads that wait for locks, for as long as the file server answers.
-pub fn watch() {
+/// Watches the threads that wait for locks, for as long as the file server with the directory `server` answers.
+pub fn watch(server: &str) {
     let mut list = vec![0; 16 << 10];
     let mut signalled_before = Vec::new();
     loop {
         // This blocks until some thread waits.
-        let length = match getxattr(SHARES, WAITERS_ATTRIBUTE, &mut list[..]) {
+        let length = match getxattr(server, WAITERS_ATTRIBUTE, &mut list[..]) {
             Ok(length) => length,
+            // No container needs the server any more.
+            Err(Errno::SHUTDOWN | Errno::NOENT) => return,
             Err(error) => return error::log(format_args!("list the waits for locks: {error}")),
         };
         let signalled: Vec<_> = String::from_utf8_lossy(&list[..length])
@@ -34,7 +37,7 @@ pub fn watch() {
             if signalled_before.contains(thread) {
                 // The wait may have ended by itself. If it has not, the next round tries again.
                 let _ = setxattr(
-                    SHARES,
+                    server,
                     WAITERS_ATTRIBUTE,
                     thread.as_bytes(),
                     XattrFlags::empty(),

@@ -11,7 +11,7 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::Mutex;
 use std::thread;
 
 use bulkhead_protocol::frame::MAX_DATA;
@@ -25,13 +25,14 @@ use rustix::mount::{
 };
 
 use crate::archive::{self, Mode};
+use crate::container::Container;
 use crate::disks::IMAGE_TREE;
 use crate::error::Context;
 use crate::users::Database;
-use crate::{boot, root};
+use crate::{boot, lock, root};
 
-/// Where the virtio-fs device is mounted. Each volume or bind is an entry in it, named by its number.
-const SHARES: &str = "/container/shares";
+/// Where the virtio-fs device is mounted, for all containers.
+const SHARES: &str = "/shares";
 /// The directory of the relayed sockets, each named by its number.
 const SOCKETS: &str = "/container/sockets";
 /// A bind mount of the container's root with all of its mounts attached, for `docker cp`.
@@ -39,48 +40,59 @@ const COPY_ROOT: &str = "/container/view";
 /// The most symbolic links that Linux follows in one path.
 const MAXSYMLINKS: usize = 40;
 
-/// The container's mounts, parents first. It stays unset for a container that has none.
-static MOUNTS: OnceLock<Vec<Mount>> = OnceLock::new();
-
 /// Returns the directory that `docker cp` takes for the container's root.
-pub fn copy_root() -> &'static str {
-    MOUNTS.get().map_or(root::ROOT, |_| COPY_ROOT)
+pub fn copy_root(container: &Container) -> String {
+    container.path(container.mounts.get().map_or(root::ROOT, |_| COPY_ROOT))
+}
+
+/// Mounts the virtio-fs device unless an earlier container has, and returns the directory of a new file server in it.
+fn attach_server(number: u16) -> Reply<String> {
+    static IS_MOUNTED: Mutex<bool> = Mutex::new(false);
+    let mut is_mounted = lock(&IS_MOUNTED);
+    if !*is_mounted {
+        boot::mount(TAG, SHARES, "virtiofs", MountFlags::empty(), "")?;
+        *is_mounted = true;
+    }
+    let directory = format!("{SHARES}/{number}");
+    // This lookup turns the cache on, which has to be complete before any other.
+    fs::metadata(&directory).context("find the file server")?;
+    let watched = directory.clone();
+    thread::Builder::new()
+        .spawn(move || lock_waiters::watch(&watched))
+        .context("start a thread")?;
+    Ok(directory)
 }
 
 /// Makes the sources of the mounts available in the guest, and attaches them for `docker cp`.
-pub fn set_up(Mounts { mut mounts, user }: Mounts) -> Reply<()> {
+pub fn set_up(container: &Container, wanted: Mounts) -> Reply<()> {
+    let Mounts {
+        mut mounts,
+        user,
+        own_server,
+    } = wanted;
     mounts.sort_by_key(|mount| depth(&mount.target));
-    let has_shares = mounts
-        .iter()
-        .any(|mount| matches!(mount.source, Source::Share(_)));
-    if has_shares {
-        boot::mount(TAG, SHARES, "virtiofs", MountFlags::empty(), "")?;
-        thread::Builder::new()
-            .spawn(lock_waiters::watch)
-            .context("start a thread")?;
-    }
+    let own_server = own_server.map(attach_server).transpose()?;
     for mount in &mounts {
         if let Source::Socket(number) = mount.source {
-            fs::create_dir_all(SOCKETS)
-                .and_then(|()| relay::start(&source_path(mount), number))
+            fs::create_dir_all(container.path(SOCKETS))
+                .and_then(|()| relay::start(container, &source_path(container, mount), number))
                 .context("relay a socket")?;
         }
     }
-    fs::create_dir(COPY_ROOT).context("create the view")?;
-    mount_bind_recursive(root::ROOT, COPY_ROOT).context("bind the view")?;
-    MOUNTS
-        .set(mounts)
-        .map_err(|_| Failure::other("the mounts are already set"))?;
-    let trees = detached_mounts()?;
-    let identity = root::in_chroot(COPY_ROOT, || {
+    let view = container.path(COPY_ROOT);
+    fs::create_dir(&view).context("create the view")?;
+    mount_bind_recursive(container.path(root::ROOT), &view).context("bind the view")?;
+    (container.mounts.set(mounts)).map_err(|_| Failure::other("the mounts are already set"))?;
+    let trees = detached_mounts(container)?;
+    let identity = root::in_chroot(&view, || {
         trees.into_iter().try_for_each(DetachedMount::attach)?;
         // An unknown user is no error here: the start of the workload reports it.
         Ok(Database::load().resolve(&user, &[]).ok())
     })?;
-    if has_shares && let Some(identity) = identity {
+    if let Some((server, identity)) = own_server.zip(identity) {
         let owner = format!("{} {}", identity.uid, identity.gid);
         setxattr(
-            SHARES,
+            server,
             USER_ATTRIBUTE,
             owner.as_bytes(),
             XattrFlags::empty(),
@@ -97,46 +109,48 @@ pub fn depth(target: &str) -> usize {
 }
 
 /// Returns where the source of a mount is in init's own tree.
-fn source_path(mount: &Mount) -> String {
+fn source_path(container: &Container, mount: &Mount) -> String {
     match mount.source {
-        Source::Share(number) => format!("{SHARES}/{number}"),
-        Source::Socket(number) => format!("{SOCKETS}/{number}"),
+        Source::Share(number) => format!("{SHARES}/{}/{number}", mount.server),
+        Source::Socket(number) => format!("{}/{number}", container.path(SOCKETS)),
     }
 }
 
 /// A clone of a mount's source that is not yet attached anywhere. It can be attached after a change of root has put
 /// init's own tree out of reach.
 pub struct DetachedMount {
-    pub target: &'static str,
+    pub target: String,
     read_only: bool,
     tree: OwnedFd,
 }
 
 /// Clones the source of each of the container's mounts, parents first.
-pub fn detached_mounts() -> Reply<Vec<DetachedMount>> {
+pub fn detached_mounts(container: &Container) -> Reply<Vec<DetachedMount>> {
     let mut detached = Vec::new();
-    for mount in MOUNTS.get().into_iter().flatten() {
-        let source = source_path(mount);
+    for mount in container.mounts.get().into_iter().flatten() {
+        let source = source_path(container, mount);
         detached.push(DetachedMount::new(&source, &mount.target, mount.read_only)?);
     }
     detached.extend(step::detached_mounts()?);
-    detached.sort_by_key(|mount| depth(mount.target));
+    detached.sort_by_key(|mount| depth(&mount.target));
     Ok(detached)
 }
 
 impl DetachedMount {
-    fn new(source: &str, target: &'static str, read_only: bool) -> Reply<Self> {
+    /// Clones what is at `source` in init's tree.
+    pub fn new(source: &str, target: &str, read_only: bool) -> Reply<Self> {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
         let tree =
             open_tree(CWD, source, flags).context(format_args!("open the source of {target}"))?;
         Ok(Self {
-            target,
+            target: target.to_owned(),
             read_only,
             tree,
         })
     }
+
     /// Attaches the mount at its target. The calling thread's root must be the container's.
     pub fn attach(self) -> Reply<()> {
         self.move_to_target()
@@ -202,14 +216,17 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// Gives an empty volume the image's directory at `target`: its content, its owner and its mode.
-pub fn fill(target: &str) -> Reply<()> {
-    let mount = MOUNTS
+pub fn fill(container: &Container, target: &str) -> Reply<()> {
+    let image = container.path(IMAGE_TREE);
+    let mount = container
+        .mounts
         .get()
         .into_iter()
         .flatten()
         .find(|mount| mount.target == target);
-    let volume = source_path(mount.ok_or_else(|| Failure::other("there is no such mount"))?);
-    let found = root::in_chroot(IMAGE_TREE, || {
+    let mount = mount.ok_or_else(|| Failure::other("there is no such mount"))?;
+    let volume = source_path(container, mount);
+    let found = root::in_chroot(&image, || {
         let found = fs::canonicalize(target).and_then(|path| Ok((fs::metadata(&path)?, path)));
         Ok(found.ok())
     })?;
@@ -217,7 +234,7 @@ pub fn fill(target: &str) -> Reply<()> {
         // The image has nothing at the target, so the volume stays empty.
         return Ok(());
     };
-    copy_from_image(&directory, &volume)?;
+    copy_from_image(&image, &directory, &volume)?;
     chown(&volume, Some(original.uid()), Some(original.gid()))
         .and_then(|()| fs::set_permissions(&volume, original.permissions()))
         .context(format_args!("copy the owner and mode of {target}"))
@@ -225,7 +242,7 @@ pub fn fill(target: &str) -> Reply<()> {
 
 /// Copies what the image's `directory` holds into `volume`. It goes as a tar through a pipe, so that the reading
 /// thread can be confined to the image and the writing thread to the volume.
-fn copy_from_image(directory: &Path, volume: &str) -> Reply<()> {
+fn copy_from_image(image: &str, directory: &Path, volume: &str) -> Reply<()> {
     let (reader, writer) = io::pipe()?;
     let pack = || {
         let mut sink = BufWriter::new(writer);
@@ -245,7 +262,7 @@ fn copy_from_image(directory: &Path, volume: &str) -> Reply<()> {
         Ok(io::copy(&mut &reader, &mut io::sink())?)
     };
     thread::scope(|scope| {
-        let packer = scope.spawn(|| root::in_chroot(IMAGE_TREE, pack));
+        let packer = scope.spawn(|| root::in_chroot(image, pack));
         let unpacked = root::in_chroot(volume, unpack);
         let packed = packer
             .join()

@@ -7,7 +7,6 @@ use std::io;
 use std::net::Shutdown;
 use std::os::unix::fs::PermissionsExt;
 
-use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
 use socket2::{SockRef, Socket};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, Interest};
@@ -15,17 +14,18 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio_vsock::{VMADDR_CID_HOST, VsockAddr, VsockStream};
 
 use crate::connection;
+use crate::container::Container;
 use crate::error::{self, Context};
 
 /// How much of a client's data is read at a time.
 const BUFFER_SIZE: usize = 8192;
 
-/// Listens at `path`, and from then on relays each connection to the host's socket with this number.
-pub fn start(path: &str, number: u8) -> io::Result<()> {
+/// Listens at `path`, and from then on relays each connection to the host's socket that has this number for `container`.
+pub fn start(container: &Container, path: &str, number: u8) -> io::Result<()> {
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
-    let address = VsockAddr::new(VMADDR_CID_HOST, FIRST_RELAY_PORT + u32::from(number));
-    tokio::spawn(async move {
+    let address = VsockAddr::new(VMADDR_CID_HOST, container.slot.relay_port(number));
+    container.spawn(async move {
         loop {
             // The host bounds its connections, so connecting first bounds the tasks. If either step fails, the client
             // finds its connection closed.

@@ -16,6 +16,7 @@ use rustix::mount::MountFlags;
 
 use super::{DetachedMount, relay, resolve};
 use crate::archive::{self, Mode};
+use crate::container::Container;
 use crate::error::Context;
 use crate::{boot, disks, root};
 
@@ -46,15 +47,20 @@ fn directory_of(number: usize, mount: &StepMount) -> String {
     }
 }
 
-/// Makes the source of each mount. The tars of those that have files come from `host`.
-pub fn set_up(wanted: StepMounts, mut host: impl Read + Send) -> Reply<Mounted> {
+/// Makes the source of each mount. The tars of those that have files come from `host`. A step has its VM to itself, so
+/// `container` is in the first slot.
+pub fn set_up(
+    container: &Container,
+    wanted: StepMounts,
+    mut host: impl Read + Send,
+) -> Reply<Mounted> {
     let mut caches = Vec::new();
     for (number, mount) in wanted.mounts.iter().enumerate() {
         let directory = directory_of(number, mount);
         if caches.contains(&directory) {
             continue;
         }
-        make_source(mount, &directory, &mut host).map_err(|failure| {
+        make_source(container, mount, &directory, &mut host).map_err(|failure| {
             Failure::other(format!("mount {}: {}", mount.target, failure.message))
         })?;
         if let StepSource::Cache(_) = mount.source {
@@ -70,7 +76,12 @@ pub fn set_up(wanted: StepMounts, mut host: impl Read + Send) -> Reply<Mounted> 
     })
 }
 
-fn make_source(mount: &StepMount, directory: &str, host: impl Read + Send) -> Reply<()> {
+fn make_source(
+    container: &Container,
+    mount: &StepMount,
+    directory: &str,
+    host: impl Read + Send,
+) -> Reply<()> {
     let source = format!("{directory}/{SOURCE}");
     fs::create_dir_all(directory)?;
     match mount.source {
@@ -96,7 +107,7 @@ fn make_source(mount: &StepMount, directory: &str, host: impl Read + Send) -> Re
             }
             fs::create_dir(&source)?;
         }
-        StepSource::Socket(number) => relay::start(&source, number)?,
+        StepSource::Socket(number) => relay::start(container, &source, number)?,
     }
     if let Some((uid, gid, mode)) = mount.access {
         chown(&source, Some(uid), Some(gid))?;
@@ -158,7 +169,7 @@ impl Mounted {
 /// Clones the source of each of the step's mounts.
 pub(super) fn detached_mounts() -> Reply<Vec<DetachedMount>> {
     let mounts = STEP.get().into_iter().flat_map(|step| &step.mounts);
-    let detach = |(number, mount): (usize, &'static StepMount)| {
+    let detach = |(number, mount): (usize, &StepMount)| {
         let source = format!("{}/{SOURCE}", directory_of(number, mount));
         DetachedMount::new(&source, &mount.target, mount.read_only)
     };

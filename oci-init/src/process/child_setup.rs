@@ -11,19 +11,19 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_protocol::{Failure, FailureKind, Process, Reply};
 use rustix::fs::{Access, AtFlags, CWD, Gid, Uid, accessat};
-use rustix::process::Pid;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType};
 
-use super::isolation;
-use super::launch::{Role, SetupSocket, enter_namespaces, set_terminal_size};
+use super::launch::{Role, SetupSocket, set_terminal_size};
+use super::{isolation, namespaces};
+use crate::container::Container;
 use crate::error::{Context, check, describe};
 use crate::users::{Database, Identity};
-use crate::{affinity, cgroup, mini_init};
+use crate::{affinity, mini_init};
 
 /// Sets the calling process up for `role`, and executes its program. Returns only if that fails.
-pub fn run(role: &Role, socket: &SetupSocket) -> Reply<Infallible> {
+pub fn run(container: &Container, role: &Role, socket: &SetupSocket) -> Reply<Infallible> {
     let process = role.process();
     if process.oom_score_adjustment != 0 {
         fs::write(
@@ -32,7 +32,7 @@ pub fn run(role: &Role, socket: &SetupSocket) -> Reply<Infallible> {
         )
         .context("set the OOM score")?;
     }
-    enter_container(role)?;
+    enter_container(container, role)?;
     let identity = Database::load().resolve(&process.user, &process.extra_groups)?;
     rustix::process::setsid().context("start a session")?;
     let streams = match process.terminal {
@@ -60,24 +60,27 @@ pub fn run(role: &Role, socket: &SetupSocket) -> Reply<Infallible> {
     }
     let name = arguments.first().map_or("", String::as_str);
     let program = find_program(name, variable(&environment, "PATH").unwrap_or_default())?;
-    execute(&program, &arguments, &environment)
+    let advice = process.format_advice.as_deref();
+    execute(&program, &arguments, &environment, advice)
 }
 
 /// Joins the container's control group, and makes its namespaces or enters them.
-fn enter_container(role: &Role) -> Reply<()> {
+fn enter_container(container: &Container, role: &Role) -> Reply<()> {
     match role {
         Role::Workload(workload) => {
-            cgroup::join()?;
-            isolation::enter_new(workload)
+            container.group.join()?;
+            isolation::enter_new(container, workload)
         }
-        Role::Exec { workload, .. } => {
-            cgroup::join_beside(*workload)?;
+        Role::Exec {
+            workload, pidfd, ..
+        } => {
+            container.group.join_beside(*workload)?;
             let kinds = ThreadNameSpaceType::MOUNT
+                | ThreadNameSpaceType::NETWORK
                 | ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME
                 | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
                 | ThreadNameSpaceType::CONTROL_GROUP;
-            // This process was forked into the workload's PID namespace, where the workload is PID 1.
-            enter_namespaces(Pid::INIT, kinds)
+            namespaces::enter(pidfd, kinds)
         }
     }
 }
@@ -230,7 +233,12 @@ fn find_program(name: &str, search_path: &str) -> Reply<PathBuf> {
 }
 
 /// Calls `execve`. Returns only if the arguments cannot be passed to it.
-fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Reply<Infallible> {
+fn execute(
+    program: &Path,
+    arguments: &[String],
+    environment: &[String],
+    format_advice: Option<&str>,
+) -> Reply<Infallible> {
     let strings = |texts: &[String]| -> Reply<Vec<CString>> {
         let convert = |text: &String| CString::new(text.as_str());
         let converted: Result<_, _> = texts.iter().map(convert).collect();
@@ -261,11 +269,11 @@ fn execute(program: &Path, arguments: &[String], environment: &[String]) -> Repl
         libc::execve(path.as_ptr(), argv.as_ptr(), envp.as_ptr());
     }
     // On Docker too, a program that exists but that the kernel refuses counts as started, and says so itself.
-    let message = format!(
-        "exec {}: {}\n",
-        program.display(),
-        describe(&io::Error::last_os_error())
-    );
+    let error = io::Error::last_os_error();
+    let mut message = format!("exec {}: {}\n", program.display(), describe(&error));
+    if let Some(advice) = format_advice.filter(|_| error.raw_os_error() == Some(libc::ENOEXEC)) {
+        message += &format!("{advice}\n");
+    }
     // This avoids `io::stderr`, whose lock another thread may have held at the fork. If the write fails, the exit
     // code still tells.
     let _ = rustix::io::dup(rustix::stdio::stderr())

@@ -5,17 +5,19 @@ use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
-use bulkhead_protocol::{Failure, FailureKind, Reply, Tmpfs, Workload};
-use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
+use bulkhead_protocol::{Device, Failure, FailureKind, IpcMode, Reply, Tmpfs, Workload};
+use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
 use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount_bind, mount_bind_recursive,
     mount_remount, move_mount, open_tree, unmount,
 };
 use rustix::process::{chdir, pivot_root, umask};
 use rustix::system::{setdomainname, sethostname};
-use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::thread::unshare_unsafe;
 
+use super::namespaces;
 use crate::boot::{mount, set_sysctl};
+use crate::container::Container;
 use crate::error::Context;
 use crate::mounts::{self, DetachedMount, depth};
 use crate::{mini_init, root};
@@ -42,9 +44,8 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 
 /// Moves the calling process into new namespaces, and makes the container's root its own, with all mounts in place.
-pub fn enter_new(workload: &Workload) -> Reply<()> {
-    let kinds =
-        UnshareFlags::NEWNS | UnshareFlags::NEWUTS | UnshareFlags::NEWIPC | UnshareFlags::NEWCGROUP;
+pub fn enter_new(container: &Container, workload: &Workload) -> Reply<()> {
+    let kinds = namespaces::private(&workload.namespaces);
     // SAFETY: the descriptor table is not unshared.
     unsafe { unshare_unsafe(kinds) }.context("make namespaces")?;
     sethostname(workload.hostname.as_bytes()).context("set the host name")?;
@@ -56,12 +57,17 @@ pub fn enter_new(workload: &Workload) -> Reply<()> {
     }
 
     // These come from init's own tree, which is about to go out of reach.
-    let devices = if workload.privileged {
+    let mut devices = if workload.privileged {
         all_devices().context("list the devices")?
     } else {
         standard_devices()
     };
-    let mounts = mounts::detached_mounts()?;
+    devices.retain(|device| workload.devices.iter().all(|own| own.path != device.path));
+    devices.extend(workload.devices.iter().cloned());
+    let shared_memory = namespaces::shared_memory_path(container, &workload.namespaces.ipc)
+        .map(|source| DetachedMount::new(&source, "/dev/shm", false))
+        .transpose()?;
+    let mounts = mounts::detached_mounts(container)?;
     let init = if workload.init {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         Some(open_tree(CWD, "/init", flags).context("mount the init program")?)
@@ -70,12 +76,17 @@ pub fn enter_new(workload: &Workload) -> Reply<()> {
     };
 
     // From here on, the image's links resolve inside its root.
-    chdir(root::ROOT)
+    chdir(container.path(root::ROOT))
         .and_then(|()| pivot_root(".", "."))
         .and_then(|()| unmount(".", UnmountFlags::DETACH))
         .and_then(|()| chdir("/"))
         .context("enter the root")?;
     mount_kernel_file_systems(workload)?;
+    match shared_memory {
+        Some(shared) => shared.attach()?,
+        None if workload.namespaces.ipc == IpcMode::NoSharedMemory => {}
+        None => namespaces::mount_shared_memory("/dev/shm", workload.shared_memory_size)?,
+    }
     populate_dev(&devices).context("fill /dev")?;
     mount_parents_first(&workload.tmpfs, mounts)?;
     if let Some(init) = init {
@@ -107,7 +118,7 @@ fn make_read_only(path: &str, flags: MountFlags) -> rustix::io::Result<()> {
     mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | flags, "")
 }
 
-/// Mounts `/proc`, `/dev`, `/sys` and the file systems below them.
+/// Mounts `/proc`, `/dev`, `/sys` and the file systems below them, but for `/dev/shm`.
 fn mount_kernel_file_systems(workload: &Workload) -> Reply<()> {
     let sysfs_flags = if workload.privileged {
         NOSUID_NODEV_NOEXEC
@@ -131,13 +142,7 @@ fn mount_kernel_file_systems(workload: &Workload) -> Reply<()> {
         pts_options,
     )?;
     mount("mqueue", "/dev/mqueue", "mqueue", NOSUID_NODEV_NOEXEC, "")?;
-    mount(
-        "shm",
-        "/dev/shm",
-        "tmpfs",
-        NOSUID_NODEV_NOEXEC,
-        &format!("mode=1777,size={}", workload.shared_memory_size),
-    )?;
+
     mount("sysfs", "/sys", "sysfs", sysfs_flags, "")?;
     mount(
         "cgroup",
@@ -148,19 +153,12 @@ fn mount_kernel_file_systems(workload: &Workload) -> Reply<()> {
     )
 }
 
-/// A device node to create in the container.
-struct Device {
-    path: String,
-    /// The node's `st_mode`, which includes its type.
-    mode: u32,
-    number: u64,
-}
-
 fn standard_devices() -> Vec<Device> {
     let device = |(name, major, minor)| Device {
         path: format!("/dev/{name}"),
         mode: libc::S_IFCHR | 0o666,
-        number: makedev(major, minor),
+        major,
+        minor,
     };
     STANDARD_DEVICES.into_iter().map(device).collect()
 }
@@ -181,7 +179,8 @@ fn all_devices() -> io::Result<Vec<Device>> {
                 found.push(Device {
                     path: entry.path().display().to_string(),
                     mode: metadata.mode(),
-                    number: metadata.rdev(),
+                    major: major(metadata.rdev()),
+                    minor: minor(metadata.rdev()),
                 });
             }
         }
@@ -190,19 +189,24 @@ fn all_devices() -> io::Result<Vec<Device>> {
 }
 
 fn populate_dev(devices: &[Device]) -> io::Result<()> {
-    for Device { path, mode, number } in devices {
+    for Device {
+        path,
+        mode,
+        major,
+        minor,
+    } in devices
+    {
         if let Some(parent) = Path::new(path).parent() {
             fs::create_dir_all(parent)?;
         }
         let old_umask = umask(Mode::empty());
-        mknodat(
-            CWD,
-            path,
-            FileType::from_raw_mode(*mode),
-            Mode::from_raw_mode(*mode),
-            *number,
-        )?;
+        let (kind, number) = (FileType::from_raw_mode(*mode), makedev(*major, *minor));
+        let made = mknodat(CWD, path, kind, Mode::from_raw_mode(*mode), number);
         umask(old_umask);
+        // A node outside `/dev` is still there from the last run.
+        if made != Err(rustix::io::Errno::EXIST) {
+            made?;
+        }
     }
     DEVICE_LINKS
         .iter()
@@ -216,7 +220,7 @@ fn mount_parents_first(tmpfs: &[Tmpfs], mounts: Vec<DetachedMount>) -> Reply<()>
     tmpfs.sort_by_key(|tmpfs| depth(&tmpfs.path));
     let mut tmpfs = tmpfs.into_iter().peekable();
     for detached in mounts {
-        while let Some(above) = tmpfs.next_if(|tmpfs| depth(&tmpfs.path) <= depth(detached.target))
+        while let Some(above) = tmpfs.next_if(|tmpfs| depth(&tmpfs.path) <= depth(&detached.target))
         {
             mount_tmpfs(above)?;
         }

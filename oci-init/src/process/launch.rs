@@ -3,36 +3,38 @@
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 
-use bulkhead_protocol::{Failure, Process, Reply, TerminalSize, Workload, frame};
+use bulkhead_protocol::{Failure, PidMode, Process, Reply, TerminalSize, Workload, frame};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitOptions, kill_process, kill_process_group, pidfd_open, waitpid,
-};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
 use rustix::termios::{Winsize, tcsetwinsize};
-use rustix::thread::{
-    ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces, unshare_unsafe,
-};
+use rustix::thread::ThreadNameSpaceType;
 use tokio::sync::oneshot;
 
 use super::endpoint::Endpoint;
-use super::{child_setup, exit_code};
-use crate::cgroup;
-use crate::error::{Context, check};
+use super::orphans::{self, Forking};
+use super::{child_setup, exit_code, namespaces};
+use crate::container::{Container, STARTS};
+use crate::error::{self, Context, check};
 
 /// What a new process is to the container.
 pub enum Role {
     /// The main process, which gets new namespaces.
     Workload(Box<Workload>),
     /// A process that joins the namespaces of the running workload.
-    Exec { process: Process, workload: Pid },
+    Exec {
+        process: Box<Process>,
+        workload: Pid,
+        /// The same workload, by which its namespaces are entered.
+        pidfd: OwnedFd,
+    },
 }
 
 impl Role {
@@ -154,12 +156,13 @@ pub fn set_terminal_size(terminal: impl AsFd, size: TerminalSize) -> Reply<()> {
 }
 
 /// Starts a process, and returns once it has executed its program.
-pub async fn launch(role: Role) -> Reply<Child> {
+pub async fn launch(container: &Arc<Container>, role: Role) -> Reply<Child> {
     let role = Arc::new(role);
     let (started_sender, started) = oneshot::channel();
     let (exit_sender, exit) = oneshot::channel();
     let (reported_sender, reported) = oneshot::channel();
     let parent = ParentThread {
+        container: container.clone(),
         role: role.clone(),
         started: started_sender,
         exit: exit_sender,
@@ -197,6 +200,7 @@ struct Started {
 /// as long as the process, which may have asked for a signal on its parent's death. It reaps at once whatever happens
 /// to the streams, because a PID namespace cannot end while it has a zombie.
 struct ParentThread {
+    container: Arc<Container>,
     role: Arc<Role>,
     started: oneshot::Sender<Reply<Started>>,
     exit: oneshot::Sender<u8>,
@@ -207,7 +211,14 @@ struct ParentThread {
 impl ParentThread {
     /// No send here can matter if it fails: the receiver has then given up on the process.
     fn run(self) {
-        let (pid, socket) = match fork(&self.role) {
+        let container = &*self.container;
+        let workload = match &*self.role {
+            Role::Workload(workload) => Some(workload),
+            Role::Exec { .. } => None,
+        };
+        let _parent = container.processes.parents.read();
+        let starting = workload.map(|_| STARTS.read());
+        let (pid, socket) = match fork(container, &self.role) {
             Ok(forked) => forked,
             Err(failure) => {
                 let _ = self.started.send(Err(failure));
@@ -215,14 +226,20 @@ impl ParentThread {
             }
         };
         let streams = socket.receive();
+        drop(starting);
         // This keeps the mount namespace alive until the exit is reported. The namespace's last process would
         // otherwise undo all its mounts before it could be reaped, with the client waiting.
-        let _mount_namespace = matches!(*self.role, Role::Workload(_))
-            .then(|| File::open(format!("/proc/{pid}/ns/mnt")));
+        let _mount_namespace = workload.map(|_| File::open(format!("/proc/{pid}/ns/mnt")));
         let _ = self
             .started
             .send(streams.map(|streams| Started { pid, streams }));
-        if let Ok(Some((_, status))) = waitpid(Some(pid), WaitOptions::empty()) {
+        let reaped = waitpid(Some(pid), WaitOptions::empty());
+        orphans::forget(pid);
+        // The end of a namespace's PID 1 kills the rest. A workload that is no PID 1 has only its group.
+        if workload.is_some_and(|workload| workload.namespaces.pid != PidMode::Private) {
+            error::log_if_failed(container.group.kill());
+        }
+        if let Ok(Some((_, status))) = reaped {
             let _ = self.exit.send(exit_code(status));
             // This returns when the sender is dropped, and never with a value.
             let _ = self.reported.blocking_recv();
@@ -232,47 +249,45 @@ impl ParentThread {
 
 /// Forks the child into the container's PID namespace, where the calling thread's later children would be born too.
 /// Returns its pid and init's end of its setup socket. For the workload, this first sets the container's limits.
-fn fork(role: &Role) -> Reply<(Pid, SetupSocket)> {
+fn fork(container: &Container, role: &Role) -> Reply<(Pid, SetupSocket)> {
     let (ours, theirs) = UnixStream::pair()?;
+    let mut kept = vec![theirs.as_raw_fd()];
+    container.processes.check_open()?;
     match role {
         Role::Workload(workload) => {
-            cgroup::set_limits(&workload.limits)?;
-            // SAFETY: the descriptor table is not unshared.
-            unsafe { unshare_unsafe(UnshareFlags::NEWPID) }.context("make a PID namespace")?
+            container.group.prepare_run(workload)?;
+            namespaces::enter_shared(container, workload)?;
         }
-        Role::Exec { workload, .. } => {
-            enter_namespaces(*workload, ThreadNameSpaceType::PROCESS_ID)?
+        Role::Exec { pidfd, .. } => {
+            kept.push(pidfd.as_raw_fd());
+            namespaces::enter(pidfd, ThreadNameSpaceType::PROCESS_ID)?;
         }
     }
+    let forking = Forking::begin();
     // SAFETY: glibc keeps its allocator usable after `fork`, and the child takes no other lock that a thread may hold.
     let pid = unsafe { libc::fork() };
     check(pid).context("fork")?;
     if let Some(pid) = Pid::from_raw(pid) {
+        forking.end(pid);
         return Ok((pid, SetupSocket(ours)));
     }
     let socket = SetupSocket(theirs);
-    close_all_but(&socket);
-    let Err(failure) = child_setup::run(role, &socket);
+    close_all_but(kept);
+    let Err(failure) = child_setup::run(container, role, &socket);
     // This fails only if init has stopped listening, and then it has a failure of its own to report.
     let _ = frame::send(&socket.0, &failure);
     // SAFETY: ends the child without running the parent's exit handlers.
     unsafe { libc::_exit(1) }
 }
 
-/// Moves the calling thread into these namespaces of the process `of`.
-pub fn enter_namespaces(of: Pid, kinds: ThreadNameSpaceType) -> Reply<()> {
-    pidfd_open(of, PidfdFlags::empty())
-        .and_then(|process| move_into_thread_name_spaces(process.as_fd(), kinds))
-        .map_err(|_| Failure::not_running())
-}
-
-/// Closes every descriptor but the standard streams and `socket`. Until it executes its program, the child would hold
+/// Closes every descriptor but the standard streams and `kept`. Until it executes its program, the child would hold
 /// other processes' pipes open, and it may be frozen before that.
-fn close_all_but(socket: &SetupSocket) {
-    let kept = socket.0.as_raw_fd();
-    // SAFETY: the owners of these descriptors are in frames and threads that this child never returns to.
-    unsafe {
-        libc::syscall(libc::SYS_close_range, 3, kept - 1, 0);
-        libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, 0);
+fn close_all_but(mut kept: Vec<RawFd>) {
+    kept.sort_unstable();
+    let mut first = libc::STDERR_FILENO + 1;
+    for end in kept.into_iter().chain([RawFd::MAX]) {
+        // SAFETY: the owners of these descriptors are in frames and threads that this child never returns to.
+        unsafe { libc::syscall(libc::SYS_close_range, first, end - 1, 0) };
+        first = end.saturating_add(1);
     }
 }

@@ -6,13 +6,14 @@ mod child_setup;
 mod endpoint;
 mod isolation;
 mod launch;
+mod namespaces;
+mod orphans;
 mod streams;
 
 use std::collections::BTreeMap;
-
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, RwLock};
 use std::time::Duration;
 
 use bulkhead_protocol::{
@@ -24,8 +25,9 @@ use tokio_vsock::VsockStream;
 use self::endpoint::Endpoint;
 use self::launch::Role;
 use self::streams::Streams;
+use crate::container::Container;
 use crate::error::{Context, check};
-use crate::{affinity, cgroup, connection, network, runtime};
+use crate::{affinity, connection, lock, runtime};
 
 /// How long a shutdown waits for the host to read the last output of processes that have ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -39,15 +41,17 @@ struct Running {
     streams: Arc<Streams>,
 }
 
-/// The workload and the execs, from their start until their exit is about to be sent.
-static RUNNING: Mutex<BTreeMap<ProcessName, Running>> = Mutex::new(BTreeMap::new());
-/// Is notified when a process has left [`RUNNING`] and its exit has been sent.
-static PROCESS_FINISHED: Condvar = Condvar::new();
-/// Whether the container's workload has ever started in this VM.
-pub static HAS_RUN: AtomicBool = AtomicBool::new(false);
-
-fn running() -> MutexGuard<'static, BTreeMap<ProcessName, Running>> {
-    RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+/// One container's workload and execs.
+#[derive(Default)]
+pub struct Processes {
+    /// Each process, from its start until its exit is about to be sent.
+    running: Mutex<BTreeMap<ProcessName, Running>>,
+    /// Is notified when a process has left `running` and its exit has been sent.
+    finished: Condvar,
+    /// The thread that forks and reaps a process holds this for reading, until it has let go of the container's mounts.
+    parents: RwLock<()>,
+    /// Whether the container is being released, so that no process may start.
+    is_closed: AtomicBool,
 }
 
 /// Returns a process's exit status or, as a shell does, 128 plus the signal that ended it.
@@ -60,21 +64,34 @@ pub fn exit_code(status: WaitStatus) -> u8 {
 }
 
 /// Serves a `Run` request, until the workload has ended.
-pub async fn run(host: VsockStream, mut workload: Box<Workload>) -> io::Result<()> {
+pub async fn run(
+    container: &Arc<Container>,
+    host: VsockStream,
+    mut workload: Box<Workload>,
+) -> io::Result<()> {
     crate::mounts::step::add_secrets(&mut workload.process.environment);
-    supervise(host, ProcessName::Workload, Role::Workload(workload), None).await
+    let role = Role::Workload(workload);
+    supervise(container, host, ProcessName::Workload, role, None).await
 }
 
 /// Serves an `Exec` request, until its process has ended.
-pub async fn exec(host: VsockStream, request: ExecRequest) -> io::Result<()> {
-    let role = match workload_pid() {
-        Ok(workload) => Role::Exec {
-            process: request.process,
+pub async fn exec(
+    container: &Arc<Container>,
+    host: VsockStream,
+    request: ExecRequest,
+) -> io::Result<()> {
+    let role = container.processes.workload_pid().and_then(|workload| {
+        Ok(Role::Exec {
+            process: Box::new(request.process),
             workload,
-        },
-        Err(failure) => return refuse(host, failure).await,
-    };
-    supervise(host, ProcessName::Exec(request.id), role, request.timeout).await
+            pidfd: namespaces::open_workload(container)?,
+        })
+    });
+    let name = ProcessName::Exec(request.id);
+    match role {
+        Ok(role) => supervise(container, host, name, role, request.timeout).await,
+        Err(failure) => refuse(host, failure).await,
+    }
 }
 
 /// Answers a request with `failure`, and closes its connection.
@@ -85,14 +102,18 @@ async fn refuse(mut host: VsockStream, failure: Failure) -> io::Result<()> {
 /// Starts a process and tells `host` whether that worked. It then relays the process's streams over that connection,
 /// and ends by sending its exit code.
 async fn supervise(
+    container: &Arc<Container>,
     host: VsockStream,
     name: ProcessName,
     role: Role,
     timeout: Option<Duration>,
 ) -> io::Result<()> {
+    let Container {
+        processes, group, ..
+    } = &**container;
     let is_workload = name == ProcessName::Workload;
-    let kills_before = is_workload.then(cgroup::out_of_memory_kills);
-    let mut child = match launch::launch(role).await {
+    let kills_before = is_workload.then(|| group.out_of_memory_kills());
+    let mut child = match launch::launch(container, role).await {
         Ok(child) => child,
         Err(failure) => return refuse(host, failure).await,
     };
@@ -104,19 +125,19 @@ async fn supervise(
         terminal: child.terminal.clone(),
         streams: streams.clone(),
     };
-    running().insert(name.clone(), entry);
-    HAS_RUN.fetch_or(is_workload, Ordering::SeqCst);
+    lock(&processes.running).insert(name.clone(), entry);
+    container.has_run.fetch_or(is_workload, Ordering::SeqCst);
     // The process runs on, and its output must be read, even if the host has gone.
     let _ = streams.send(&Reply::Ok(())).await;
 
     let exit = streams::relay(&streams, &mut child, timeout).await;
-    if is_workload {
+    if is_workload && let Some(network) = container.present_network() {
         // The host may end the VM once it has the exit, which would lose what closed TCP sockets have yet to send.
-        network::wait_until_sent().await;
+        network.tables.wait_until_sent().await;
     }
-    let out_of_memory = kills_before.is_some_and(|before| cgroup::out_of_memory_kills() > before);
+    let out_of_memory = kills_before.is_some_and(|before| group.out_of_memory_kills() > before);
     // The host may answer the exit with the next run, which must find the name free.
-    running().remove(&name);
+    lock(&processes.running).remove(&name);
     let sent = match exit {
         Ok(exit) => {
             streams
@@ -128,74 +149,101 @@ async fn supervise(
         }
         Err(error) => Err(error),
     };
-    PROCESS_FINISHED.notify_all();
+    processes.finished.notify_all();
     streams.stop_input();
     sent
 }
 
-/// Returns the workload's id in init's PID namespace, or fails if it is not running.
-pub fn workload_pid() -> Reply<Pid> {
-    running()
-        .get(&ProcessName::Workload)
-        .map(|workload| workload.pid)
-        .ok_or_else(Failure::not_running)
-}
-
-fn workload_streams() -> Reply<Arc<Streams>> {
-    running()
-        .get(&ProcessName::Workload)
-        .map(|workload| workload.streams.clone())
-        .ok_or_else(Failure::not_running)
-}
-
 /// Freezes the workload, and waits until its output has been sent. Output that a snapshot held would be delivered
 /// twice: by this guest, and by the restored one.
-pub async fn prepare_checkpoint() -> Reply<()> {
-    runtime::unblock(|| cgroup::set_frozen(true)).await?;
-    workload_streams()?.flush().await;
+pub async fn prepare_checkpoint(container: &Arc<Container>) -> Reply<()> {
+    let frozen = container.clone();
+    runtime::unblock(move || frozen.group.set_frozen(true)).await?;
+    container.processes.workload_streams()?.flush().await;
     Ok(())
 }
 
 /// Continues a workload that was restored from a checkpoint: applies `limits`, moves its streams to the connection
 /// `host`, and thaws it.
-pub async fn resume(host: VsockStream, limits: Limits) -> io::Result<()> {
-    let limited = runtime::unblock(move || cgroup::set_limits(&limits)).await;
-    match limited.and_then(|()| workload_streams()) {
+pub async fn resume(
+    container: Arc<Container>,
+    host: VsockStream,
+    limits: Limits,
+) -> io::Result<()> {
+    let limited = container.clone();
+    let limited = runtime::unblock(move || limited.group.set_limits(&limits)).await;
+    match limited.and_then(|()| container.processes.workload_streams()) {
         Ok(streams) => streams.reconnect(host).await?,
         Err(failure) => return refuse(host, failure).await,
     }
-    runtime::unblock(|| cgroup::set_frozen(false))
+    runtime::unblock(move || container.group.set_frozen(false))
         .await
         .map_err(io::Error::other)
 }
 
-/// Sends the workload the signal with this number.
-pub fn signal_workload(signal: i32) -> Reply<()> {
-    // SAFETY: `kill` takes no pointer.
-    match check(unsafe { libc::kill(workload_pid()?.as_raw_pid(), signal) }) {
-        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Err(Failure::not_running()),
-        sent => sent.context("send the signal"),
+impl Processes {
+    fn of_workload<T>(&self, read: impl FnOnce(&Running) -> T) -> Reply<T> {
+        let running = lock(&self.running);
+        let workload = running.get(&ProcessName::Workload);
+        workload.map(read).ok_or_else(Failure::not_running)
     }
-}
 
-/// Resizes a process's terminal. For a process without one it does nothing.
-pub fn resize(name: &ProcessName, size: TerminalSize) -> Reply<()> {
-    let terminal = match running().get(name) {
-        Some(process) => process.terminal.clone(),
-        None => return Err(Failure::not_running()),
-    };
-    match terminal {
-        Some(terminal) => launch::set_terminal_size(&*terminal, size),
-        None => Ok(()),
+    /// Returns the workload's id in init's PID namespace, or fails if it is not running.
+    pub fn workload_pid(&self) -> Reply<Pid> {
+        self.of_workload(|workload| workload.pid)
     }
-}
 
-/// Gives execs that died with the workload a moment to deliver their output. This blocks, so it must not be
-/// called on the async runtime.
-pub fn wait_for_streams() {
-    // The VM ends next, whether or not the wait timed out.
-    drop(
-        PROCESS_FINISHED
-            .wait_timeout_while(running(), DRAIN_TIMEOUT, |running| !running.is_empty()),
-    );
+    fn workload_streams(&self) -> Reply<Arc<Streams>> {
+        self.of_workload(|workload| workload.streams.clone())
+    }
+
+    /// Sends the workload the signal with this number.
+    pub fn signal_workload(&self, signal: i32) -> Reply<()> {
+        // SAFETY: `kill` takes no pointer.
+        match check(unsafe { libc::kill(self.workload_pid()?.as_raw_pid(), signal) }) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Err(Failure::not_running()),
+            sent => sent.context("send the signal"),
+        }
+    }
+
+    /// Resizes a process's terminal. For a process without one it does nothing.
+    pub fn resize(&self, name: &ProcessName, size: TerminalSize) -> Reply<()> {
+        let terminal = match lock(&self.running).get(name) {
+            Some(process) => process.terminal.clone(),
+            None => return Err(Failure::not_running()),
+        };
+        match terminal {
+            Some(terminal) => launch::set_terminal_size(&*terminal, size),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives execs that died with the workload a moment to deliver their output. This blocks, so it must not be
+    /// called on the async runtime.
+    pub fn wait_for_streams(&self) {
+        let running = lock(&self.running);
+        // The container leaves next, whether or not the wait timed out.
+        drop(
+            (self.finished)
+                .wait_timeout_while(running, DRAIN_TIMEOUT, |running| !running.is_empty()),
+        );
+    }
+
+    fn check_open(&self) -> Reply<()> {
+        if self.is_closed.load(Ordering::SeqCst) {
+            return Err(Failure::not_running());
+        }
+        Ok(())
+    }
+
+    /// Lets no further process start, has `kill` end those that there are, and waits for their parents. This blocks.
+    pub fn close(&self, kill: impl Fn() -> Reply<()>) -> Reply<()> {
+        self.is_closed.store(true, Ordering::SeqCst);
+        kill()?;
+        // A workload that was starting has entered its group once this lock is free.
+        drop(crate::container::STARTS.write());
+        kill()?;
+        drop(self.parents.write());
+        Ok(())
+    }
 }

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * The thread that fetches the host's changes, drops what they outdate from the
- * cache, and raises the fsnotify events that file watchers wait for.
+ * For each server, a thread that fetches the host's changes, drops what they
+ * outdate from the cache, and raises the fsnotify events that watchers wait for.
  */
 #include <linux/delay.h>
 #include <linux/fsnotify.h>
@@ -9,6 +9,7 @@
 #include <linux/kthread.h>
 #include <linux/namei.h>
 #include <linux/pagemap.h>
+#include <linux/slab.h>
 
 #include "../../notify/fsnotify.h"
 #include "internal.h"
@@ -16,6 +17,16 @@
 /* virtio-fs allocates a copy of the buffer atomically, so it fits in a page. */
 #define BATCH_SIZE	4000
 #define RETRY_MS	10
+
+/* What a thread knows of its server. */
+struct server {
+	struct dentry *root;
+	u32 last_host_cookie, cookie;
+	u8 batch[BATCH_SIZE] __aligned(8);
+};
+
+/* Is held while a batch is applied. */
+static DEFINE_MUTEX(batch_lock);
 
 /*
  * A reply that left the server before a change may reach the cache after the
@@ -205,13 +216,14 @@ static void mark_deleted(struct inode *inode)
  * A lookup of a directory's new name moves its dentry there, with the mounts and
  * the working directories that are in it.
  */
-static void follow_move(struct inode *dir, const char *path, size_t length)
+static void follow_move(struct server *server, struct inode *dir,
+			const char *path, size_t length)
 {
 	struct dentry *entry, *parent;
 
 	if (hlist_empty(&dir->i_dentry))
 		return;
-	entry = dget(dir->i_sb->s_root);
+	entry = dget(server->root);
 	while (length && d_is_dir(entry)) {
 		size_t name_length = strnchrnul(path, length, '/') - path;
 		size_t step = min(name_length + 1, length);
@@ -229,18 +241,17 @@ static void follow_move(struct inode *dir, const char *path, size_t length)
 }
 
 /* One move's two events come in turn, and get a cookie of the guest's. */
-static u32 guest_cookie(u32 host_cookie)
+static u32 guest_cookie(struct server *server, u32 host_cookie)
 {
-	static u32 last_host_cookie, cookie;
-
-	if (host_cookie && host_cookie != last_host_cookie) {
-		last_host_cookie = host_cookie;
-		cookie = fsnotify_get_cookie();
+	if (host_cookie && host_cookie != server->last_host_cookie) {
+		server->last_host_cookie = host_cookie;
+		server->cookie = fsnotify_get_cookie();
 	}
-	return host_cookie ? cookie : 0;
+	return host_cookie ? server->cookie : 0;
 }
 
-static void apply_to_inode(struct inode *inode, struct hostcache_change *change)
+static void apply_to_inode(struct server *server, struct inode *inode,
+			   struct hostcache_change *change)
 {
 	char text[NAME_MAX + 1];
 	struct qstr name = QSTR_INIT(text, min(change->payload_size, NAME_MAX));
@@ -259,24 +270,27 @@ static void apply_to_inode(struct inode *inode, struct hostcache_change *change)
 		break;
 	case HOSTCACHE_EVENT:
 		raise_event(inode, change->mask, &name,
-			    guest_cookie(change->cookie));
+			    guest_cookie(server, change->cookie));
 		break;
 	case HOSTCACHE_DELETED:
 		mark_deleted(inode);
 		break;
 	case HOSTCACHE_MOVED:
-		follow_move(inode, (char *)(change + 1), change->payload_size);
+		follow_move(server, inode, (char *)(change + 1),
+			    change->payload_size);
 		break;
 	}
 }
 
-static void apply(struct super_block *sb, struct hostcache_change *change)
+static void apply(struct server *server, struct hostcache_change *change)
 {
+	struct super_block *sb = server->root->d_sb;
 	struct inode *inode;
 
 	switch (change->kind) {
 	case HOSTCACHE_OWNERS:
-		hostcache_set_owners((struct hostcache_owners *)(change + 1));
+		hostcache_set_owners(change->mask,
+				     (struct hostcache_owners *)(change + 1));
 		break;
 	case HOSTCACHE_ALL:
 		shrink_dcache_sb(sb);
@@ -289,27 +303,43 @@ static void apply(struct super_block *sb, struct hostcache_change *change)
 		inode = fuse_ilookup(hostcache_conn, change->nodeid, NULL);
 		up_read(&hostcache_conn->killsb);
 		if (inode)
-			apply_to_inode(inode, change);
+			apply_to_inode(server, inode, change);
 		iput(inode);
+	}
+}
+
+static void apply_batch(struct server *server, size_t size)
+{
+	struct hostcache_change *change;
+	size_t offset = 0;
+
+	guard(mutex)(&batch_lock);
+	begin_epoch();
+	while (offset < size) {
+		change = (struct hostcache_change *)(server->batch + offset);
+		offset += sizeof(*change) + ALIGN(change->payload_size, 8);
+		apply(server, change);
 	}
 }
 
 static int watch(void *data)
 {
-	static u8 batch[BATCH_SIZE] __aligned(8);
-	struct super_block *sb = data;
+	struct server *server = data;
+	struct inode *root = d_inode(server->root);
 
 	for (;;) {
-		struct hostcache_change *change;
-		ssize_t size, offset = 0;
+		ssize_t size;
 		FUSE_ARGS(args);
 
 		args.opcode = FUSE_HOSTCACHE_CHANGES;
+		args.nodeid = get_node_id(root);
 		args.out_argvar = true;
 		args.out_numargs = 1;
-		args.out_args[0].size = sizeof(batch);
-		args.out_args[0].value = batch;
-		size = fuse_simple_request(get_fuse_mount_super(sb), &args);
+		args.out_args[0].size = sizeof(server->batch);
+		args.out_args[0].value = server->batch;
+		size = fuse_simple_request(get_fuse_mount(root), &args);
+		if (size == -ESHUTDOWN)
+			break;
 		if (size == -ENOMEM) {
 			/* The request was not sent, so no change is lost. */
 			msleep(RETRY_MS);
@@ -318,25 +348,30 @@ static int watch(void *data)
 		if (size < 0)
 			panic("hostcache: cannot fetch the host's changes: %zd",
 			      size);
-		begin_epoch();
-		while (offset < size) {
-			change = (struct hostcache_change *)(batch + offset);
-			offset += sizeof(*change) + ALIGN(change->payload_size, 8);
-			apply(sb, change);
-		}
+		apply_batch(server, size);
 		cond_resched();
 	}
+	/* This frees all that was cached of the server's files. */
+	d_invalidate(server->root);
+	dput(server->root);
+	kfree(server);
 	return 0;
 }
 
-/* Starts the thread, which keeps the file system for as long as the guest runs. */
-int hostcache_watch(struct super_block *sb)
+/* Starts the thread for the server that has this root. */
+int hostcache_watch(struct dentry *root)
 {
-	struct task_struct *thread = kthread_create(watch, sb, "hostcache");
+	struct server *server = kzalloc(sizeof(*server), GFP_KERNEL);
+	struct task_struct *thread;
 
-	if (IS_ERR(thread))
+	if (!server)
+		return -ENOMEM;
+	thread = kthread_create(watch, server, "hostcache");
+	if (IS_ERR(thread)) {
+		kfree(server);
 		return PTR_ERR(thread);
-	atomic_inc(&sb->s_active);
+	}
+	server->root = dget(root);
 	/* Input for the container waits for this thread. */
 	set_user_nice(thread, MIN_NICE);
 	wake_up_process(thread);

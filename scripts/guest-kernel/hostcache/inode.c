@@ -16,7 +16,7 @@ struct fuse_conn *hostcache_conn;
 
 /* FUSE's tables are private to it, so they are taken from sample inodes. */
 static const struct inode_operations *fuse_dir, *fuse_common, *fuse_symlink;
-static struct inode_operations dir_ops, common_ops, symlink_ops;
+static struct inode_operations root_ops, dir_ops, common_ops, symlink_ops;
 static struct dentry_operations dentry_ops;
 
 static int revalidate(struct dentry *entry, unsigned int flags)
@@ -255,29 +255,50 @@ static int wrap_operations(struct super_block *sb)
 	return 0;
 }
 
-static int offer_cache(struct super_block *sb)
+static int offer_cache(struct inode *root)
 {
 	u32 version = HOSTCACHE_VERSION;
 	FUSE_ARGS(args);
 
 	args.opcode = FUSE_HOSTCACHE_INIT;
+	args.nodeid = get_node_id(root);
 	args.in_numargs = 1;
 	args.in_args[0].size = sizeof(version);
 	args.in_args[0].value = &version;
-	return fuse_simple_request(get_fuse_mount_super(sb), &args);
+	return fuse_simple_request(get_fuse_mount(root), &args);
+}
+
+/* The first lookup of a server's root turns the cache on for that server. */
+static struct dentry *lookup_server(struct inode *dir, struct dentry *entry,
+				    unsigned int flags)
+{
+	struct dentry *alias = fuse_dir->lookup(dir, entry, flags);
+	struct dentry *found = alias ?: entry;
+
+	if (IS_ERR(alias) || !d_is_dir(found) ||
+	    test_and_set_bit(HOSTCACHE_I_SERVER,
+			     &get_fuse_inode(d_inode(found))->state))
+		return alias;
+	if (!offer_cache(d_inode(found)) && hostcache_watch(found))
+		panic("hostcache: cannot start a thread");
+	return alias;
 }
 
 /*
- * Offers the cache to a new mount's server. If that declines, as any server but
- * Bulkhead's does, the mount is an ordinary one.
+ * Offers the cache to a new mount's host. If that declines, as any host but
+ * Bulkhead does, the mount is an ordinary one.
  */
 void hostcache_attach(struct super_block *sb)
 {
 	struct fuse_conn *fc = get_fuse_conn_super(sb);
+	struct inode *root = d_inode(sb->s_root);
 
-	if (hostcache_conn || wrap_operations(sb) || offer_cache(sb))
+	if (hostcache_conn || wrap_operations(sb) || offer_cache(root))
 		return;
 
+	root_ops = *fuse_dir;
+	root_ops.lookup = lookup_server;
+	root->i_op = &root_ops;
 	sb->s_d_op = &dentry_ops;
 	sb->s_xattr = xattr_handlers;
 	/* The server has no ACLs, so none is worth a request. */
@@ -294,6 +315,6 @@ void hostcache_attach(struct super_block *sb)
 	sb->s_bdi->ra_pages = fc->max_pages;
 	sb->s_bdi->io_pages = fc->max_pages;
 	hostcache_conn = fc;
-	if (hostcache_watch(sb))
-		panic("hostcache: cannot start the thread");
+	/* The threads need the file system for as long as the guest runs. */
+	atomic_inc(&sb->s_active);
 }

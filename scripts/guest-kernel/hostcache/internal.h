@@ -22,6 +22,8 @@ enum {
 	HOSTCACHE_I_LOCKED,
 	/* The file has had a shared writable mapping, so may have dirty pages. */
 	HOSTCACHE_I_MAPPED,
+	/* The inode is a server's root, and a thread fetches that server's changes. */
+	HOSTCACHE_I_SERVER,
 };
 
 /*
@@ -43,7 +45,7 @@ static inline void hostcache_keep_attr(struct inode *inode, u32 mask)
 }
 
 /* changes.c */
-int hostcache_watch(struct super_block *sb);
+int hostcache_watch(struct dentry *server);
 void hostcache_expire_attr(struct inode *inode);
 unsigned int hostcache_epoch(void);
 unsigned int hostcache_begin_request(void);
@@ -75,7 +77,7 @@ int hostcache_open_on_host(struct fuse_file *ff);
 void hostcache_cancel_open_on_host(struct fuse_file *ff);
 
 /* owner.c */
-void hostcache_set_owners(const struct hostcache_owners *owners);
+void hostcache_set_owners(u32 server, const struct hostcache_owners *owners);
 
 /* write.c */
 ssize_t hostcache_write(struct kiocb *iocb, struct iov_iter *from);

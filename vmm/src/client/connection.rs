@@ -100,12 +100,11 @@ impl FrameReader {
         }
     }
 
-    /// Waits for bytes and discards them. It returns false if the connection closes first, and is cancel-safe.
-    pub(super) async fn skip_bytes(&mut self) -> bool {
-        self.source
-            .read(&mut [0; 256])
-            .await
-            .is_ok_and(|count| count > 0)
+    /// Waits for bytes, and returns the last that has come, or `None` if the connection closes first.
+    pub(super) async fn last_byte(&mut self) -> Option<u8> {
+        let mut bytes = [0; 256];
+        let count = self.source.read(&mut bytes).await.ok()?;
+        bytes[..count].last().copied()
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -42,33 +41,45 @@ impl RunnerDirectory {
         tokio::task::spawn_blocking(move || work(&directory)).await?
     }
 
-    /// Makes the socket and the empty log of a new runner, in place of those of an earlier one.
-    pub async fn create_socket_and_log(&self) -> io::Result<(UnixListener, File)> {
-        self.blocking(|directory| {
-            let socket = directory.path_of(SOCKET_NAME);
-            match fs::remove_file(&socket) {
+    /// Removes the socket and the log of an earlier runner, which may still be writing to that log for other containers.
+    /// It then makes a new socket.
+    fn replace_socket(&self) -> io::Result<UnixListener> {
+        for name in [SOCKET_NAME, logging::FILE_NAME] {
+            match fs::remove_file(self.path_of(name)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 outcome => outcome?,
             }
-            // The standard library refuses `append` together with `truncate`.
-            let log = File::options()
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .custom_flags(libc::O_APPEND)
-                .open(directory.path_of(logging::FILE_NAME))?;
-            Ok((UnixListener::bind(socket)?, log))
+        }
+        UnixListener::bind(self.path_of(SOCKET_NAME))
+    }
+
+    /// Makes the socket and the empty log of a new runner, in place of those of an earlier one.
+    pub async fn create_socket_and_log(&self) -> io::Result<(UnixListener, File)> {
+        self.blocking(|directory| Ok((directory.replace_socket()?, directory.append_to_log()?)))
+            .await
+    }
+
+    /// Makes the socket of a container that joins the runner in `other`, and a link to that runner's log.
+    pub async fn create_socket_beside(&self, other: Self) -> io::Result<UnixListener> {
+        self.blocking(move |directory| {
+            let listener = directory.replace_socket()?;
+            fs::hard_link(
+                other.path_of(logging::FILE_NAME),
+                directory.path_of(logging::FILE_NAME),
+            )?;
+            Ok(listener)
         })
         .await
     }
 
-    /// Opens the runner's log for its file server to append to.
+    fn append_to_log(&self) -> io::Result<File> {
+        let path = self.path_of(logging::FILE_NAME);
+        File::options().append(true).create(true).open(path)
+    }
+
+    /// Opens the runner's log for a file server or a binder to append to.
     pub async fn open_log(&self) -> io::Result<File> {
-        self.blocking(|directory| {
-            let path = directory.path_of(logging::FILE_NAME);
-            File::options().append(true).create(true).open(path)
-        })
-        .await
+        self.blocking(Self::append_to_log).await
     }
 
     /// Moves the socket and the log to the directory at `path`, and returns that one. It blocks.

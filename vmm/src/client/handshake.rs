@@ -66,7 +66,7 @@ impl Runner {
     }
 
     /// Fails, with advice for the user, unless the runner has `ability`.
-    pub(super) async fn require(&self, ability: Ability) -> Reply<()> {
+    pub async fn require(&self, ability: Ability) -> Reply<()> {
         // What even the oldest runner can do need not wait for the handshake.
         if !self.handshake.0.initialized() && Ability::VERSION_1.contains(&ability) {
             return Ok(());

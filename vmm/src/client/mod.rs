@@ -8,6 +8,7 @@ mod mounts;
 mod tests;
 mod tmpfs;
 mod warm;
+mod watch;
 
 use std::fs::File;
 use std::io;
@@ -27,26 +28,31 @@ use self::directory::RunnerDirectory;
 use self::handshake::Handshake;
 pub use self::mounts::Relays;
 pub use self::warm::FrozenWorkload;
+use self::watch::Presence;
+pub use self::watch::Watch;
 use crate::machine::{MachineConfig, with_console_tail};
 use crate::network::{Peer, Port, Settings};
-use crate::runner::protocol::{Ability, Request};
-pub use crate::runner::protocol::{Intent, Kill};
+use crate::runner::protocol::Request;
+pub use crate::runner::protocol::{Ability, Intent, Kill};
 use crate::runner::{Argument, GUEST_TIMEOUT, SUBCOMMAND};
 use crate::task::{RestartPolicy, Task};
-use crate::{descriptors, logging, subprocess};
+use crate::{binder, descriptors, logging, subprocess};
 
 /// How long a runner that need not save anything gets to end by itself, before it is killed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The same, for one that has other containers, which a kill would end too. It gives up on its guest sooner than this.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a failure waits for the console's last lines. The runner may be as hung as its guest.
 const CONSOLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A handle on a runner process. Dropping it does not end the runner.
+/// A handle on a runner process, for the requests about one of its containers. Dropping it does not end the runner.
 pub struct Runner {
     directory: RunnerDirectory,
     pid: u32,
     /// A pidfd, which becomes readable when the process has ended.
     process: AsyncFd<OwnedFd>,
     handshake: Handshake,
+    presence: Presence,
 }
 
 /// The files that a runner writes while it has a task.
@@ -57,16 +63,6 @@ pub struct TaskFiles {
     pub log: File,
     /// An empty file with no name, in which room is set aside for when the host's disk is full.
     pub reserve: File,
-}
-
-/// A subscription to a runner's journal. A runner that has no task ends when this is dropped.
-pub struct Watch(Connection);
-
-impl Watch {
-    /// Waits for new entries in the journal, and returns false if the runner has ended instead. It is cancel-safe.
-    pub async fn changed(&mut self) -> bool {
-        self.0.reader.skip_bytes().await
-    }
 }
 
 fn open_pidfd(pid: u32) -> io::Result<AsyncFd<OwnedFd>> {
@@ -97,7 +93,7 @@ impl Runner {
         let (listener, log) = directory.create_socket_and_log().await?;
         // This is opened first, so that there is no moment at which the daemon's death would leave the runner waiting
         // for ever.
-        let watch = Watch(directory.send(&Request::Watch, &[]).await?);
+        let watch = directory.send(&Request::Watch, &[]).await?;
         let argument = Argument {
             machine: config.clone(),
             has_shared_memory: shared_memory.is_some(),
@@ -107,13 +103,48 @@ impl Runner {
         // The pid could pass to another process as soon as the child is reaped.
         let process = open_pidfd(pid);
         subprocess::reap(SUBCOMMAND, child);
+        let handshake = Handshake::for_spawned(pid);
+        Ok(Self::new(directory, pid, process?, handshake, watch))
+    }
+
+    fn new(
+        directory: RunnerDirectory,
+        pid: u32,
+        process: AsyncFd<OwnedFd>,
+        handshake: Handshake,
+        watch: Connection,
+    ) -> (Self, Watch) {
+        let (watch, presence) = Watch::follow(watch, pid);
         let runner = Self {
             directory,
             pid,
-            process: process?,
-            handshake: Handshake::for_spawned(pid),
+            process,
+            handshake,
+            presence,
         };
-        Ok((runner, watch))
+        (runner, watch)
+    }
+
+    /// Has this runner take a further container into its VM, with its socket in `directory`. The new handle is like
+    /// that of a runner which has just been spawned.
+    pub async fn join(&self, directory: &Path, has_network: bool) -> Reply<(Self, Watch)> {
+        let request = Request::Join { has_network };
+        self.require(request.ability()).await?;
+        let directory = RunnerDirectory::open(directory).await?;
+        let listener = directory
+            .create_socket_beside(self.directory.clone())
+            .await?;
+        let watch = directory.send(&Request::Watch, &[]).await?;
+        self.call::<()>(&request, &[OwnedFd::from(listener).into()])
+            .await?;
+        let process = register_pidfd(self.process.get_ref().try_clone()?)?;
+        Ok(Self::new(
+            directory,
+            self.pid,
+            process,
+            self.handshake.clone(),
+            watch,
+        ))
     }
 
     /// Finds the runner that an earlier daemon started in `directory`. It fails if that runner has ended, and does not
@@ -122,14 +153,9 @@ impl Runner {
         let directory = RunnerDirectory::open(directory).await?;
         let process = open_pidfd(pid)?;
         // If the socket still listens, the pid had not passed to another process.
-        let watch = Watch(directory.send(&Request::Watch, &[]).await?);
-        let runner = Self {
-            handshake: Handshake::for_adopted(pid, directory.clone()),
-            directory,
-            pid,
-            process,
-        };
-        Ok((runner, watch))
+        let watch = directory.send(&Request::Watch, &[]).await?;
+        let handshake = Handshake::for_adopted(pid, directory.clone());
+        Ok(Self::new(directory, pid, process, handshake, watch))
     }
 
     /// Returns the runner's process id.
@@ -241,6 +267,12 @@ impl Runner {
         self.call(&Request::Network(settings), &[]).await
     }
 
+    /// Starts a binder, through which the guest of a container on the host's network binds the host's ports.
+    pub async fn attach_binder(&self) -> Reply<()> {
+        let binder = binder::spawn(self.directory.open_log().await?)?;
+        self.call(&Request::AttachBinder, &[binder]).await
+    }
+
     /// Gives the gateway one end of a [`link`](crate::network::link) to `peer`.
     pub async fn link(&self, peer: Peer, end: OwnedFd) -> Reply<()> {
         self.call(&Request::Link(peer), &[end.into()]).await
@@ -287,22 +319,36 @@ impl Runner {
         self.call(&Request::SealLayer, &[]).await
     }
 
-    /// Waits until the process is gone.
-    pub async fn ended(&self) {
-        // This fails only when the runtime is shutting down.
-        let _ = self.process.readable().await;
+    /// Whether the VM has other containers too.
+    pub fn is_shared(&self) -> bool {
+        self.presence.has_company()
     }
 
-    /// Ends the VM once the guest has written everything to disk, and waits for the runner to exit.
+    /// Waits until the process is gone, or the container has left a VM that goes on for others.
+    pub async fn ended(&self) {
+        tokio::select! {
+            // This fails only when the runtime is shutting down.
+            _ = self.process.readable() => {}
+            () = self.presence.left() => {}
+        }
+    }
+
+    /// Takes the container out of its VM once the guest has written everything to disk, and waits for that. The VM ends
+    /// with its last container.
     pub async fn shut_down(&self) {
         self.send_shutdown(&Request::Shutdown { save: true }).await;
         self.ended().await;
     }
 
-    /// Ends the VM at once, and waits for the runner to exit. What the guest has not written to disk is lost.
+    /// Does as [`shut_down`](Self::shut_down), at once. What the guest has not written to disk is lost.
     pub async fn discard(&self) {
+        let limit = if self.is_shared() {
+            LEAVE_TIMEOUT
+        } else {
+            EXIT_TIMEOUT
+        };
         self.send_shutdown(&Request::Shutdown { save: false }).await;
-        if timeout(EXIT_TIMEOUT, self.ended()).await.is_ok() {
+        if timeout(limit, self.ended()).await.is_ok() {
             return;
         }
         tracing::warn!("runner {} did not exit, and is being killed", self.pid);

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 
 use bulkhead_protocol::{Reply, frame};
 use tokio::io::{AsyncWriteExt, Interest};
@@ -13,7 +14,7 @@ use super::Runner;
 use super::connection::read_frame;
 use crate::descriptors;
 use crate::files::{self, Share};
-use crate::runner::protocol::Request;
+use crate::runner::protocol::{Request, ShareClaim, ShareIdentity};
 
 /// The guest's connections to the sockets that are bind-mounted in it.
 pub struct Relays(UnixStream);
@@ -33,10 +34,28 @@ impl Relays {
 }
 
 impl Runner {
-    /// Starts a file server for the guest, which knows the shares by their positions.
-    pub async fn share(&self, shares: Vec<Share>) -> Reply<()> {
-        let files = files::spawn(shares, self.directory.open_log().await?)?;
-        self.call(&Request::AttachFiles, &files).await
+    /// Makes `shares` available to the guest, for a container that runs as `user`, and returns where it finds them. A
+    /// file server is started for those that no other container has brought to the VM.
+    pub async fn share(&self, shares: Vec<Share>, user: &str) -> Reply<ShareClaim> {
+        let identify = |share: &Share| {
+            let found = share.root.metadata()?;
+            Ok(ShareIdentity {
+                device: found.dev(),
+                inode: found.ino(),
+                rules: share.rules,
+                user: user.to_owned(),
+            })
+        };
+        let wanted = shares.iter().map(identify).collect::<io::Result<_>>()?;
+        let claim: ShareClaim = self.call(&Request::ClaimShares(wanted), &[]).await?;
+        if let Some(number) = claim.new_server {
+            let placed = shares.into_iter().zip(&claim.places);
+            let new =
+                placed.filter_map(|(share, (server, _))| (*server == number).then_some(share));
+            let files = files::spawn(number, new.collect(), self.directory.open_log().await?)?;
+            self.call::<()>(&Request::AttachFiles, &files).await?;
+        }
+        Ok(claim)
     }
 
     /// Gives the guest the disks of a build step's caches. It finds the first at the offset

@@ -36,6 +36,7 @@ impl Runner {
             pid: self.pid,
             process: register_pidfd(self.process.get_ref().try_clone()?)?,
             handshake: self.handshake.clone(),
+            presence: self.presence.clone(),
         })
     }
 

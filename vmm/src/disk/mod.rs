@@ -1,6 +1,6 @@
 //! The files behind the guest's block devices: an image's stack of deltas (`layered`), a container's own sparse file
-//! (`flat`), the empty file systems that both start from (`blank`), a layer on its way to a builder (`stream`), and a
-//! build step's disk with its caches behind it (`concatenated`).
+//! (`flat`), the empty file systems that both start from (`blank`), a layer on its way to a builder (`stream`), and
+//! several of these in one drive (`concatenated`).
 //!
 //! The host only moves their bytes, and never reads them as a file system.
 
@@ -24,7 +24,7 @@ pub use layered::{BuildId, Lineage, is_intact, lineage};
 pub(crate) use stream::StreamDisk;
 
 /// The size in bytes of an image's file system, and of a container's own unless that is limited.
-pub const SIZE: u64 = 64 << 30;
+pub const SIZE: u64 = bulkhead_protocol::WINDOW_SIZE;
 
 /// The most cache disks that fit in a drive after the container's own disk, each of [`SIZE`].
 pub const MAX_CACHES: usize = 15;

@@ -70,6 +70,7 @@ pub fn fuzz_file_server(top: &Path, mut input: &[u8]) -> anyhow::Result<()> {
     // Groups are freed some time after they are closed, so a fast fuzzer can run out. That path is worth a run too.
     let watcher = Watcher::new(Group::new().map_err(|error| error.to_string()));
     let tree = Tree::new(
+        super::ServerNumber::default(),
         shares.split_off(1),
         watcher,
         MAX_RECENT_NODES,

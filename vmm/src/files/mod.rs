@@ -1,4 +1,4 @@
-//! The file server: a process for each VM that has mounts, confined to them. The runner forwards the guest's FUSE
+//! The file server: a process for each container that brings mounts to a VM, confined to them. The runner forwards the guest's FUSE
 //! messages to it, so it never sees guest memory. Every message is treated as hostile.
 
 mod event_loop;
@@ -8,6 +8,7 @@ mod handles;
 mod link_owners;
 mod locks;
 mod node;
+mod number;
 mod replies;
 mod session;
 pub(crate) mod stat_override;
@@ -33,6 +34,7 @@ use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
 
 use self::event_loop::EventLoop;
+pub use self::number::ServerNumber;
 use self::replies::Replies;
 use self::session::Session;
 use self::tree::Tree;
@@ -50,7 +52,7 @@ const MAX_RECENT_NODES: u16 = 4096;
 const RECENT_NODES_DIVISOR: u64 = 4;
 
 /// How a share is served.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rules {
     /// Whether every change is refused.
     pub read_only: bool,
@@ -63,6 +65,7 @@ pub struct Rules {
 /// What a new server is told, besides the files that it is sent.
 #[derive(Serialize, Deserialize)]
 struct Config {
+    number: ServerNumber,
     rules: Vec<Rules>,
     /// Why the server gets no fanotify group, if it does not.
     group_error: Option<String>,
@@ -87,7 +90,7 @@ pub fn link_target(file: &File, rules: Rules) -> io::Result<Option<PathBuf>> {
 
 /// Starts a server that logs to `log`, and returns the files of `Request::AttachFiles`. The server ends when the first
 /// of them is closed.
-pub(crate) fn spawn(shares: Vec<Share>, log: File) -> io::Result<Vec<File>> {
+pub(crate) fn spawn(number: ServerNumber, shares: Vec<Share>, log: File) -> io::Result<Vec<File>> {
     let as_file = |socket: UnixStream| File::from(OwnedFd::from(socket));
     let (runner_end, server_end) = UnixStream::pair()?;
     let (roots, rules): (Vec<_>, Vec<_>) = shares
@@ -112,7 +115,11 @@ pub(crate) fn spawn(shares: Vec<Share>, log: File) -> io::Result<Vec<File>> {
     };
     let child = subprocess::spawn(
         SUBCOMMAND,
-        &Config { rules, group_error },
+        &Config {
+            number,
+            rules,
+            group_error,
+        },
         server_end.into(),
         None,
         log,
@@ -143,7 +150,11 @@ pub fn main(argument: &str) -> ! {
 }
 
 fn run(argument: &str) -> anyhow::Result<()> {
-    let Config { rules, group_error } = subprocess::init(argument)?;
+    let Config {
+        number,
+        rules,
+        group_error,
+    } = subprocess::init(argument)?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (_, roots) = descriptors::receive(&socket).context("receive the shares")?;
     let shares: Vec<_> = roots
@@ -175,7 +186,7 @@ fn run(argument: &str) -> anyhow::Result<()> {
     let host_user = rustix::process::geteuid().as_raw();
     jail::confine_file_server(&shares).context("confine the file server")?;
     tracing::info!(shares = shares.len(), "the file server started");
-    let tree = Tree::new(shares, watcher, max_recent.into(), host_user)?;
+    let tree = Tree::new(number, shares, watcher, max_recent.into(), host_user)?;
     let event_loop = EventLoop {
         session: Session::new(tree, Replies::new(socket.try_clone()?)?)?,
         requests: BufReader::new(socket),

@@ -3,13 +3,14 @@
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_protocol::is_link_local;
 use hickory_proto::op::{Edns, Message, MessageType, OpCode, ResponseCode};
-use hickory_proto::rr::rdata::{A, PTR};
+use hickory_proto::rr::rdata::PTR;
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use socket2::{Domain, Socket, Type};
 use tracing::{debug, warn};
@@ -32,9 +33,9 @@ const MAX_THREADS: usize = 128;
 /// The DNS server's names and settings. It is immutable, so that threads can share it, and is replaced on any change.
 #[derive(Default)]
 pub struct Zone {
-    /// The A records, by lower-case name without the final dot. No list is empty.
-    addresses: HashMap<String, Vec<Ipv4Addr>>,
-    /// The PTR records, by their name under `in-addr.arpa`.
+    /// The A and AAAA records, by lower-case name without the final dot.
+    addresses: HashMap<String, Vec<IpAddr>>,
+    /// The PTR records, by their name under `in-addr.arpa` or `ip6.arpa`.
     pointers: HashMap<String, String>,
     /// The resolvers that the container can reach, in the order in which they are asked.
     resolvers: Vec<Resolver>,
@@ -51,26 +52,21 @@ enum Resolver {
     /// One that the host dials.
     Outside(SocketAddr),
     /// One in a container on a shared network.
-    Peer(Ipv4Addr),
+    Peer(IpAddr),
 }
 
 impl Resolver {
     /// Finds the way to the server at `address`. Internal networks have none to the outside.
     fn at(address: SocketAddr, settings: &Settings) -> Option<Self> {
         let way_out = settings.interfaces().find(|interface| !interface.internal);
-        let SocketAddr::V4(wanted) = address else {
-            return way_out.map(|_| Self::Outside(address));
-        };
-        let ip = *wanted.ip();
-        if settings
-            .interfaces()
-            .any(|own| nat::subnet(own).contains(&ip) && ip != own.gateway)
+        let ip = address.ip();
+        if (settings.interfaces()).any(|own| nat::is_on_link(own, ip) && !nat::is_gateway(own, ip))
         {
             return Some(Self::Peer(ip));
         }
-        if settings.subnets.iter().any(|subnet| subnet.contains(&ip)) {
+        if settings.all_subnets().any(|subnet| subnet.contains(&ip)) {
             let host = nat::destination(settings, way_out?, ip)?;
-            return Some(Self::Outside(SocketAddr::new(host.into(), wanted.port())));
+            return Some(Self::Outside(SocketAddr::new(host, address.port())));
         }
         way_out.map(|_| Self::Outside(address))
     }
@@ -97,12 +93,17 @@ impl Zone {
     /// Adds the records of one network, replacing those that have the same names.
     fn add_network(&mut self, endpoint: &Endpoint, peers: &[&Peer]) {
         let network = &endpoint.network;
+        let interface = &endpoint.interface;
+        let own = [interface.address.into()]
+            .into_iter()
+            .chain(interface.further_addresses());
         let members = peers
             .iter()
-            .filter(|peer| peer.vlan == endpoint.interface.vlan)
-            .map(|peer| (peer.address, &peer.names))
-            .chain([(endpoint.interface.address, &endpoint.names)]);
-        let mut records: HashMap<String, Vec<Ipv4Addr>> = HashMap::new();
+            .filter(|peer| peer.vlan == interface.vlan)
+            .flat_map(|peer| peer.addresses().map(|address| (address, &peer.names)))
+            .chain(own.map(|address| (address, &endpoint.names)))
+            .filter(|(address, _)| !is_link_local(*address));
+        let mut records: HashMap<String, Vec<IpAddr>> = HashMap::new();
         for (address, names) in members {
             let link_aliases = endpoint
                 .links
@@ -118,11 +119,9 @@ impl Zone {
                 }
             }
             if let Some(name) = names.first() {
-                let [a, b, c, d] = address.octets();
-                self.pointers.insert(
-                    format!("{d}.{c}.{b}.{a}.in-addr.arpa"),
-                    format!("{name}.{network}."),
-                );
+                let reverse = Name::from(address).to_ascii();
+                let reverse = reverse.trim_end_matches('.').to_owned();
+                self.pointers.insert(reverse, format!("{name}.{network}."));
             }
         }
         self.addresses.extend(records);
@@ -134,17 +133,15 @@ impl Zone {
         let labels: Vec<_> = question.name.iter().map(String::from_utf8_lossy).collect();
         let name = labels.join(".").to_lowercase();
         let data = match (question.query_type, self.addresses.get(&name)) {
-            (RecordType::A, Some(addresses)) => {
-                let mut data: Vec<_> = addresses
-                    .iter()
-                    .map(|address| RData::A(A(*address)))
-                    .collect();
+            // A name that lacks this type gets no records. musl asks for AAAA too, and NXDOMAIN would fail its lookup.
+            (wanted, Some(addresses)) => {
+                let all = addresses.iter().map(|address| RData::from(*address));
+                let mut data: Vec<_> = all.filter(|data| data.record_type() == wanted).collect();
                 // Clients take the first address, so rotating them makes replicas share the load.
-                data.rotate_left(usize::from(query.metadata.id) % addresses.len());
+                let turn = usize::from(query.metadata.id).checked_rem(data.len());
+                data.rotate_left(turn.unwrap_or(0));
                 data
             }
-            // The name exists without this type. musl asks for AAAA too, and NXDOMAIN would fail its whole lookup.
-            (_, Some(_)) => Vec::new(),
             (RecordType::PTR, None) => {
                 let labels = self.pointers.get(&name)?.split_terminator('.');
                 let target = Name::from_labels(labels.map(str::as_bytes)).ok()?;

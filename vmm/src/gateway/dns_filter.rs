@@ -3,7 +3,7 @@
 //! Only allowed names are looked up, so DNS cannot carry data to other domains. The addresses in each response are
 //! granted to the guest, which is how a rule about a name comes to allow connections.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use hickory_proto::op::{Message, MessageType, OpCode, ResponseCode};
 use hickory_proto::rr::{Name, RData, Record};
@@ -53,7 +53,8 @@ pub fn resolve(
         .iter()
         .filter_map(address_of)
         .partition(|address| egress.may_resolve_to(*address));
-    if allowed.is_empty() && !refused.is_empty() {
+    // NXDOMAIN would tell some resolvers that the name has no IPv4 address either.
+    if allowed.is_empty() && refused.iter().any(IpAddr::is_ipv4) {
         return refuse();
     }
     response
@@ -87,16 +88,18 @@ fn sanitize(name: &Name) -> String {
     labels.join(".")
 }
 
-/// Returns the address in an A record.
-fn address_of(record: &Record) -> Option<Ipv4Addr> {
+/// Returns the address in an A or AAAA record.
+fn address_of(record: &Record) -> Option<IpAddr> {
     match record.data {
-        RData::A(address) => Some(address.0),
+        RData::A(address) => Some(address.0.into()),
+        RData::AAAA(address) => Some(address.0.into()),
         _ => None,
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
     use std::sync::mpsc;
 
     use hickory_proto::op::Query;
@@ -132,8 +135,8 @@ mod tests {
     fn an_allowed_name_opens_its_public_addresses_on_its_port() {
         let monitor = Monitor::default();
         assert_eq!(look_up(&monitor, "A.example.org.", &[METADATA, PUBLIC]), 1);
-        assert!(monitor.is_granted(PUBLIC, Some(443)));
-        assert!(!monitor.is_granted(PUBLIC, Some(80)) && !monitor.is_granted(METADATA, Some(443)));
+        let is_granted = |address: Ipv4Addr, port| monitor.is_granted(address.into(), Some(port));
+        assert!(is_granted(PUBLIC, 443) && !is_granted(PUBLIC, 80) && !is_granted(METADATA, 443));
     }
 
     #[test]

@@ -8,16 +8,18 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use bulkhead_protocol::Interface;
 use mio::{Events, Poll, Token, Waker};
 
 use super::router::Router;
 use super::sources::{Source, Sources, watch};
+use super::switch::Switch;
 use super::{Gateway, Message};
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::frames::{self, Inbox};
 
 const WAKER_TOKEN: Token = Token(0);
-/// The token of the network card's socket. All higher tokens belong to [`Sources`].
+/// The token of the network card's socket, and of the switch's. All higher tokens belong to [`Sources`].
 const NIC_TOKEN: Token = Token(1);
 /// How many of the guest's frames are taken before the host's sockets get their turn.
 const FRAMES_PER_ROUND: usize = 64;
@@ -31,9 +33,10 @@ pub struct EventLoop {
     inbox: Inbox,
     /// Whether the last round left frames unread. The socket is watched by edge, so no event will announce them.
     has_more_frames: bool,
-    /// The sender of a [`Message::Finish`], which is kept until all data is delivered.
-    finishing: Option<Sender<()>>,
+    /// The senders of [`Message::Finish`], which are kept until all data is delivered.
+    finishing: Vec<Sender<()>>,
     router: Router,
+    switch: Switch,
 }
 
 impl EventLoop {
@@ -55,7 +58,8 @@ impl EventLoop {
             messages,
             inbox,
             has_more_frames: false,
-            finishing: None,
+            finishing: Vec::new(),
+            switch: Switch::default(),
             router: Router::new(gateway.clone(), outbox, barrier, sources),
         };
         Ok((gateway, event_loop))
@@ -67,9 +71,10 @@ impl EventLoop {
         self.wait(timeout)?;
         self.handle_messages();
         self.handle_frames()?;
+        self.switch.serve(&mut self.router.nic);
         self.router.serve_ready()?;
-        if self.finishing.is_some() && self.is_drained() {
-            self.finishing = None;
+        if !self.finishing.is_empty() && self.is_drained() {
+            self.finishing.clear();
         }
         Ok(())
     }
@@ -79,7 +84,8 @@ impl EventLoop {
         let Router { sources, nic, .. } = &mut self.router;
         let now = Instant::now();
         let next_deadline = sources.expire_deadlines(now);
-        let has_work = self.has_more_frames || (!sources.ready.is_empty() && !nic.is_congested());
+        let has_output = !sources.ready.is_empty() || self.switch.has_more_frames;
+        let has_work = self.has_more_frames || (has_output && !nic.is_congested());
         let timeout = if has_work {
             Some(Duration::ZERO)
         } else {
@@ -107,11 +113,25 @@ impl EventLoop {
                 Message::DnsResponse { key, response } => self.router.send_to_guest(key, &response),
                 Message::PeerQuery(query) => self.router.send_peer_query(&query),
                 Message::Finish { done } => {
-                    self.router
-                        .sources
-                        .retain(|source| matches!(source, Source::Tcp(_)));
-                    self.finishing = Some(done);
+                    // On the host's network the guest closes its own ports, and others in it may still need theirs.
+                    if self
+                        .router
+                        .find_interface(Interface::is_on_host_network)
+                        .is_none()
+                    {
+                        (self.router.sources).retain(|source| matches!(source, Source::Tcp(_)));
+                    }
+                    self.finishing.push(done);
                 }
+                Message::Attach { slot, socket } => {
+                    let attached =
+                        self.switch
+                            .attach(slot, socket, self.poll.registry(), NIC_TOKEN);
+                    if let Err(error) = attached {
+                        tracing::warn!(%slot, %error, "could not connect a further gateway");
+                    }
+                }
+                Message::Detach(slot) => self.switch.detach(slot),
             }
         }
     }
@@ -122,7 +142,9 @@ impl EventLoop {
                 self.has_more_frames = false;
                 return Ok(());
             };
-            self.router.handle_frame(frame);
+            if !self.switch.take(frame) {
+                self.router.handle_frame(frame);
+            }
         }
         self.has_more_frames = true;
         Ok(())

@@ -2,31 +2,39 @@
 //! fuzzer's input. The guest's network is internal, so nothing is dialled.
 
 use std::io::Write;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use bulkhead_protocol::{Interface, RESOLVER};
+use bulkhead_protocol::{Interface, Ipv6Address, RESOLVER};
 use smoltcp::wire::{IPV4_HEADER_LEN, IpProtocol};
 
 use super::event_loop::EventLoop;
 use super::{Change, Message};
 use crate::egress::Egress;
-use crate::network::{Endpoint, Peer, Settings, link, mac_for};
+use crate::network::{Endpoint, Peer, Settings, link};
 
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const OWN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const PEER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 3);
 
+/// The IPv6 addresses of the gateway, the guest and the peer.
+const IPV6: [Ipv6Addr; 3] = [
+    Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1),
+    Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2),
+    Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 3),
+];
+
 fn settings(has_allow_list: bool) -> anyhow::Result<Settings> {
     let interface = Interface {
-        vlan: 1,
-        mac: mac_for(OWN),
-        address: OWN,
-        prefix: 24,
-        gateway: GATEWAY,
         internal: true,
+        ipv6: Some(Ipv6Address {
+            address: IPV6[1],
+            prefix: 64,
+            gateway: IPV6[0],
+        }),
+        ..Interface::new(1, OWN, 24, GATEWAY)
     };
     let rules = has_allow_list.then_some(vec!["*.b".parse()?]);
     Ok(Settings {
@@ -45,10 +53,10 @@ fn settings(has_allow_list: bool) -> anyhow::Result<Settings> {
 }
 
 /// Makes a frame of `bytes`. Kind 0 adds nothing, kind 1 adds the Ethernet addresses and the VLAN tag, and the others
-/// also add an IPv4 header, so that most inputs get past the first checks.
+/// also add an IPv4 header or, from 128 on, an IPv6 one, so that most inputs get past the first checks.
 fn frame(kind: u8, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
     let vlan_tag = [0x81, 0, 0, 1];
-    let ethernet = [&[0xff; 6][..], &mac_for(OWN), &vlan_tag].concat();
+    let ethernet = [&[0xff; 6][..], &Interface::mac_for(OWN), &vlan_tag].concat();
     let protocol = [IpProtocol::Icmp, IpProtocol::Tcp, IpProtocol::Udp][usize::from(kind % 3)];
     let destination = [GATEWAY, PEER, RESOLVER, Ipv4Addr::BROADCAST][usize::from(kind % 4)];
     let [high, low] = u16::try_from(IPV4_HEADER_LEN + bytes.len())?.to_be_bytes();
@@ -72,6 +80,31 @@ fn frame(kind: u8, bytes: &[u8]) -> anyhow::Result<Vec<u8>> {
     Ok(match kind {
         0 => bytes.to_vec(),
         1 => [&ethernet, bytes].concat(),
+        128.. => {
+            let protocol =
+                [IpProtocol::Icmpv6, IpProtocol::Tcp, IpProtocol::Udp][usize::from(kind % 3)];
+            let start = [
+                0x86,
+                0xdd,
+                0x60,
+                0,
+                0,
+                0,
+                0,
+                bytes.len().try_into()?,
+                protocol.into(),
+                255,
+            ];
+            let destination = IPV6[usize::from(kind % 2) * 2];
+            [
+                &ethernet[..],
+                &start,
+                &IPV6[1].octets(),
+                &destination.octets(),
+                bytes,
+            ]
+            .concat()
+        }
         _ => [
             &ethernet[..],
             &ip,
@@ -92,7 +125,8 @@ pub fn fuzz_gateway(mut input: &[u8]) -> anyhow::Result<()> {
     let peer_settings = Peer {
         vlan: 1,
         address: PEER,
-        mac: mac_for(PEER),
+        further_addresses: vec![IPV6[2].into()],
+        mac: Interface::mac_for(PEER),
         names: vec!["p".to_owned()],
     };
     for change in [

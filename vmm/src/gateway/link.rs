@@ -9,7 +9,7 @@ use socket2::Socket;
 use tracing::{debug, warn};
 
 use super::frame_writer::FrameWriter;
-use super::packet::{classify, parse_ipv4_from};
+use super::packet::IpPacket;
 use super::peer_connections::PeerConnections;
 use super::peer_dns::PendingQueries;
 use super::sources::Next;
@@ -121,15 +121,17 @@ impl Link {
                 return self.close(nic);
             }
         };
-        match parse_ipv4_from(&buffer[..count], peer) {
+        match IpPacket::parse(&buffer[..count])
+            .filter(|packet| self.peer.has_address(packet.source))
+        {
             Some(packet) => {
-                if let Some((key, data)) = classify(&packet) {
+                if let Some((key, data)) = packet.classify() {
                     self.connections.note_inbound(key.reversed(), data);
                     if self.queries.take_response(key.reversed(), data) {
                         return Next::Again;
                     }
                 }
-                let packet = packet.into_inner();
+                let packet = packet.bytes;
                 self.writer
                     .send(nic, packet.len(), |frame| frame.copy_from_slice(packet));
             }

@@ -7,9 +7,11 @@
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use smoltcp::wire::{Ipv4Packet, TcpPacket, TcpSeqNumber};
+use smoltcp::wire::{IpProtocol, TcpPacket, TcpSeqNumber};
 use socket2::{Socket, TcpKeepalive};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::packet::IpPacket;
 
 /// The bounds on how often the host's socket is asked. An acknowledgement raises no event.
 const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(2);
@@ -97,10 +99,10 @@ impl Liveness {
     /// Notes a packet from the guest. Returns true for a keep-alive probe, which the stack must not get: one is sent to
     /// the real peer instead.
     pub fn intercept(&mut self, packet: &[u8], host: &Socket) -> bool {
-        let Ok(packet) = Ipv4Packet::new_checked(packet) else {
+        let Some(packet) = IpPacket::parse(packet) else {
             return false;
         };
-        let Ok(segment) = TcpPacket::new_checked(packet.payload()) else {
+        let Ok(segment) = TcpPacket::new_checked(packet.payload) else {
             return false;
         };
         // Linux's probe is an empty segment whose number is one below the next. With a closed window, it is asking
@@ -122,9 +124,13 @@ impl Liveness {
     /// Notes a packet from the stack to the guest. While the peer has not been heard from, it is changed to acknowledge
     /// one byte less.
     pub fn adjust(&mut self, packet: &mut [u8]) {
-        let mut packet = Ipv4Packet::new_unchecked(packet);
-        let (source, destination) = (packet.src_addr(), packet.dst_addr());
-        let mut segment = TcpPacket::new_unchecked(packet.payload_mut());
+        let Some(parsed) = IpPacket::parse(packet).filter(|ip| ip.protocol == IpProtocol::Tcp)
+        else {
+            return;
+        };
+        let (source, destination) = (parsed.source, parsed.destination);
+        let header_length = parsed.bytes.len() - parsed.payload.len();
+        let mut segment = TcpPacket::new_unchecked(&mut packet[header_length..]);
         if !segment.ack() || segment.rst() {
             return;
         }

@@ -14,6 +14,7 @@ mod event_loop;
 mod frame_writer;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+pub(crate) mod host_ports;
 mod link;
 mod liveness;
 mod monitor;
@@ -24,6 +25,7 @@ mod peer_dns;
 mod published;
 mod router;
 mod sources;
+mod switch;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -36,12 +38,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use bulkhead_protocol::Slot;
 use mio::Waker;
+use socket2::Socket;
 use tracing::{debug, warn};
 
 use self::event_loop::EventLoop;
 use self::monitor::Monitor;
 use self::packet::FlowKey;
+use crate::binder::Binding;
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::machine::Termination;
 use crate::network::{Peer, Port, Settings};
@@ -49,7 +54,7 @@ use crate::network::{Peer, Port, Settings};
 /// How long slow readers get to take what an exited workload has sent them.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A change to the gateway's configuration, which the daemon asks for.
+/// A change to the gateway's configuration.
 pub enum Change {
     /// Replaces the settings, and closes the flows and links of networks that the container has left.
     Settings(Settings),
@@ -59,6 +64,10 @@ pub enum Change {
     RenamePeer(Peer),
     /// Adds published ports: for each port of the guest, a socket that the daemon has bound on the host.
     Publish(Vec<(Port, OwnedFd)>),
+    /// Adds a socket of the host's, which a guest on the host's network has at the same address and port.
+    OpenHostPort(Binding, Socket),
+    /// Closes that socket.
+    CloseHostPort(Binding),
 }
 
 /// What other threads send to the gateway's thread.
@@ -73,6 +82,10 @@ enum Message {
     PeerQuery(peer_dns::PeerQuery),
     /// The workload has exited. `done` is dropped once nothing is left to deliver.
     Finish { done: Sender<()> },
+    /// Connects the gateway of a further slot to the switch.
+    Attach { slot: Slot, socket: UnixStream },
+    /// Disconnects that gateway, which ends it.
+    Detach(Slot),
 }
 
 /// A handle to a gateway's thread.
@@ -110,6 +123,20 @@ impl Gateway {
             }
         })?;
         Ok(gateway)
+    }
+
+    /// Starts the gateway of a further slot, which shares this one's network card.
+    pub fn start_further(&self, slot: Slot, termination: Arc<Termination>) -> io::Result<Self> {
+        let (socket, nic) = UnixStream::pair()?;
+        // Its frames pass this gateway's barrier.
+        let further = Self::start(nic, Arc::default(), termination)?;
+        self.send(Message::Attach { slot, socket });
+        Ok(further)
+    }
+
+    /// Ends a gateway from [`start_further`](Self::start_further).
+    pub fn end_further(&self, slot: Slot) {
+        self.send(Message::Detach(slot));
     }
 
     fn send(&self, message: Message) {

@@ -3,7 +3,7 @@
 //! last came in, for the idle timeout.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ const MAX_REPORTS: usize = 10;
 /// A destination that the guest may reach because an allowed name resolved to it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Grant {
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     /// The port of the name's rule, or `None` for all ports and ping.
     pub port: Option<u16>,
 }
@@ -72,7 +72,7 @@ impl Monitor {
     }
 
     /// Returns whether a grant covers this destination. `port` is `None` for ping.
-    pub fn is_granted(&self, address: Ipv4Addr, port: Option<u16>) -> bool {
+    pub fn is_granted(&self, address: IpAddr, port: Option<u16>) -> bool {
         let grants = lock(&self.grants);
         grants.contains_key(&Grant { address, port })
             || grants.contains_key(&Grant {

@@ -1,28 +1,30 @@
 //! Parses the frames that the guest sends and the packets that peers send, and finds the flow that a packet belongs to.
 //! None of these bytes is trusted.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use bulkhead_protocol::Interface;
 use smoltcp::wire::{
-    ArpOperation, ArpPacket, ArpRepr, IPV4_HEADER_LEN, Icmpv4Message, Icmpv4Packet, IpProtocol,
-    Ipv4Packet, TcpPacket, UdpPacket,
+    ArpOperation, ArpPacket, ArpRepr, IPV4_HEADER_LEN, IPV6_HEADER_LEN, Icmpv4Message,
+    Icmpv4Packet, Icmpv6Message, Icmpv6Packet, IpProtocol, Ipv4Packet, Ipv6Packet, TcpPacket,
+    UdpPacket,
 };
 use zerocopy::big_endian::U16;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::network::MTU;
 
 // The EtherTypes, named as in `linux/if_ether.h`.
 pub const ETH_P_8021Q: u16 = 0x8100;
 pub const ETH_P_IP: u16 = 0x0800;
+pub const ETH_P_IPV6: u16 = 0x86dd;
 pub const ETH_P_ARP: u16 = 0x0806;
 /// The bits of a VLAN tag that hold the VLAN's id.
-const VLAN_VID_MASK: u16 = 0x0fff;
+pub const VLAN_VID_MASK: u16 = 0x0fff;
 
 /// An Ethernet header with an IEEE 802.1Q tag. Every frame has one, and its VLAN says which network the frame is on.
 #[repr(C)]
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 pub struct VlanEthernetHeader {
     pub destination: [u8; 6],
     pub source: [u8; 6],
@@ -38,7 +40,7 @@ pub struct VlanEthernetHeader {
 pub enum Protocol {
     Tcp,
     Udp,
-    /// ICMP echo. In a [`FlowKey`], the guest's port is the echo's identifier and the remote port is zero.
+    /// ICMP or ICMPv6 echo. In a [`FlowKey`], the guest's port is the echo's identifier and the remote port is zero.
     Ping,
 }
 
@@ -46,8 +48,8 @@ pub enum Protocol {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FlowKey {
     pub protocol: Protocol,
-    pub guest: SocketAddrV4,
-    pub remote: SocketAddrV4,
+    pub guest: SocketAddr,
+    pub remote: SocketAddr,
 }
 
 impl FlowKey {
@@ -70,22 +72,102 @@ impl FlowKey {
 pub enum Content<'a> {
     /// A request for the MAC address of this IP address (RFC 826).
     ArpRequest(Ipv4Addr),
-    Ip(Ipv4Packet<&'a [u8]>),
+    /// The same for IPv6 (RFC 4861).
+    NeighborSolicitation {
+        target: Ipv6Addr,
+        source: Ipv6Addr,
+    },
+    Ip(IpPacket<'a>),
 }
 
-/// Returns the IPv4 packet at the start of `bytes`, without any padding after it, if it is whole and comes from
-/// `source`.
-pub fn parse_ipv4_from(bytes: &[u8], source: Ipv4Addr) -> Option<Ipv4Packet<&[u8]>> {
-    let packet = Ipv4Packet::new_checked(bytes).ok()?;
-    let is_well_formed = packet.version() == 4
-        && usize::from(packet.header_len()) >= IPV4_HEADER_LEN
-        && packet.total_len() <= MTU;
-    if !is_well_formed || packet.src_addr() != source {
-        return None;
+/// A whole IPv4 or IPv6 packet that is within the MTU.
+pub struct IpPacket<'a> {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// What follows the IP header. For IPv6 that may be an extension header, and then the packet belongs to no flow.
+    pub protocol: IpProtocol,
+    is_fragment: bool,
+    pub payload: &'a [u8],
+    /// The header and the payload, without any padding after them.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> IpPacket<'a> {
+    /// Returns the packet at the start of `bytes`, if it is well formed.
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let packet = match bytes.first()? >> 4 {
+            4 => Self::parse_ipv4(bytes)?,
+            6 => Self::parse_ipv6(bytes)?,
+            _ => return None,
+        };
+        (packet.bytes.len() <= MTU.into()).then_some(packet)
     }
-    Some(Ipv4Packet::new_unchecked(
-        &bytes[..packet.total_len().into()],
-    ))
+
+    fn parse_ipv4(bytes: &'a [u8]) -> Option<Self> {
+        let packet = Ipv4Packet::new_checked(bytes).ok()?;
+        (usize::from(packet.header_len()) >= IPV4_HEADER_LEN).then(|| Self {
+            source: packet.src_addr().into(),
+            destination: packet.dst_addr().into(),
+            protocol: packet.next_header(),
+            is_fragment: packet.more_frags() || packet.frag_offset() != 0,
+            payload: packet.payload(),
+            bytes: &bytes[..packet.total_len().into()],
+        })
+    }
+
+    fn parse_ipv6(bytes: &'a [u8]) -> Option<Self> {
+        let packet = Ipv6Packet::new_checked(bytes).ok()?;
+        Some(Self {
+            source: packet.src_addr().into(),
+            destination: packet.dst_addr().into(),
+            protocol: packet.next_header(),
+            is_fragment: false,
+            payload: packet.payload(),
+            bytes: &bytes[..IPV6_HEADER_LEN + packet.payload().len()],
+        })
+    }
+
+    fn icmpv6(&self) -> Option<Icmpv6Packet<&'a [u8]>> {
+        let is_icmpv6 = self.source.is_ipv6() && self.protocol == IpProtocol::Icmpv6;
+        Icmpv6Packet::new_checked(self.payload)
+            .ok()
+            .filter(|_| is_icmpv6)
+    }
+
+    /// Returns the flow that a packet of the guest's belongs to, and the packet's data: the payload for UDP, and the
+    /// whole segment or message for TCP and ping. Fragments and other protocols belong to no flow.
+    pub fn classify(&self) -> Option<(FlowKey, &'a [u8])> {
+        let key = |protocol, guest_port, remote_port| FlowKey {
+            protocol,
+            guest: SocketAddr::new(self.source, guest_port),
+            remote: SocketAddr::new(self.destination, remote_port),
+        };
+        let payload = self.payload;
+        match self.protocol {
+            _ if self.is_fragment => None,
+            IpProtocol::Tcp => {
+                let tcp = TcpPacket::new_checked(payload).ok()?;
+                Some((key(Protocol::Tcp, tcp.src_port(), tcp.dst_port()), payload))
+            }
+            IpProtocol::Udp => {
+                let udp = UdpPacket::new_checked(payload).ok()?;
+                Some((
+                    key(Protocol::Udp, udp.src_port(), udp.dst_port()),
+                    udp.payload(),
+                ))
+            }
+            IpProtocol::Icmp if self.source.is_ipv4() => {
+                let icmp = Icmpv4Packet::new_checked(payload).ok()?;
+                let is_ping = icmp.msg_type() == Icmpv4Message::EchoRequest;
+                is_ping.then(|| (key(Protocol::Ping, icmp.echo_ident(), 0), payload))
+            }
+            _ => {
+                let icmp = self.icmpv6()?;
+                let is_ping = icmp.msg_type() == Icmpv6Message::EchoRequest;
+                is_ping.then(|| (key(Protocol::Ping, icmp.echo_ident(), 0), payload))
+            }
+        }
+    }
 }
 
 /// Parses a frame from the guest, and returns it with the interface that it came from. Its VLAN, its source MAC address
@@ -102,7 +184,12 @@ pub fn parse<'a, 'b>(
     let interface =
         interfaces.find(|interface| interface.vlan == vlan && interface.mac == header.source)?;
     let content = match header.ethertype.get() {
-        ETH_P_IP => Content::Ip(parse_ipv4_from(payload, interface.address)?),
+        ETH_P_IP | ETH_P_IPV6 => {
+            let packet = IpPacket::parse(payload)?;
+            interface
+                .has_address(packet.source)
+                .then(|| content_of(packet))?
+        }
         ETH_P_ARP => match ArpRepr::parse(&ArpPacket::new_checked(payload).ok()?).ok()? {
             ArpRepr::EthernetIpv4 {
                 operation: ArpOperation::Request,
@@ -116,37 +203,12 @@ pub fn parse<'a, 'b>(
     Some((interface, content))
 }
 
-/// Returns the flow that a packet of the guest's belongs to, and the packet's data: the payload for UDP, and the whole
-/// segment or message for TCP and ping. Fragments and other protocols belong to no flow.
-pub fn classify<'a>(packet: &Ipv4Packet<&'a [u8]>) -> Option<(FlowKey, &'a [u8])> {
-    if packet.more_frags() || packet.frag_offset() != 0 {
-        return None;
-    }
-    let key = |protocol, guest_port, remote_port| FlowKey {
-        protocol,
-        guest: SocketAddrV4::new(packet.src_addr(), guest_port),
-        remote: SocketAddrV4::new(packet.dst_addr(), remote_port),
-    };
-    let payload = packet.payload();
-    match packet.next_header() {
-        IpProtocol::Tcp => {
-            let tcp = TcpPacket::new_checked(payload).ok()?;
-            Some((key(Protocol::Tcp, tcp.src_port(), tcp.dst_port()), payload))
+fn content_of(packet: IpPacket<'_>) -> Content<'_> {
+    match (packet.source, packet.icmpv6()) {
+        (IpAddr::V6(source), Some(icmp)) if icmp.msg_type() == Icmpv6Message::NeighborSolicit => {
+            let target = icmp.target_addr();
+            Content::NeighborSolicitation { target, source }
         }
-        IpProtocol::Udp => {
-            let udp = UdpPacket::new_checked(payload).ok()?;
-            Some((
-                key(Protocol::Udp, udp.src_port(), udp.dst_port()),
-                udp.payload(),
-            ))
-        }
-        IpProtocol::Icmp => {
-            let icmp = Icmpv4Packet::new_checked(payload).ok()?;
-            if icmp.msg_type() != Icmpv4Message::EchoRequest {
-                return None;
-            }
-            Some((key(Protocol::Ping, icmp.echo_ident(), 0), payload))
-        }
-        _ => None,
+        _ => Content::Ip(packet),
     }
 }

@@ -16,7 +16,7 @@ const MAX_CONNECTIONS: usize = 16384;
 #[derive(Default)]
 pub struct PeerConnections(HashMap<FlowKey, TcpSeqNumber>);
 
-/// Parses the data of a packet that `packet::classify` has found to be of the flow `key`, if it is TCP.
+/// Parses the data of a packet that `IpPacket::classify` has found to be of the flow `key`, if it is TCP.
 fn segment(key: FlowKey, data: &[u8]) -> Option<TcpPacket<&[u8]>> {
     (key.protocol == Protocol::Tcp).then(|| TcpPacket::new_unchecked(data))
 }

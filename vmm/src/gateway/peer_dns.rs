@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::mpsc::{self, Sender};
 use std::time::Instant;
@@ -22,7 +22,7 @@ const SOURCE_PORTS: RangeInclusive<u16> = 61000..=65535;
 
 /// A query that a DNS thread wants sent to a peer.
 pub struct PeerQuery {
-    server: Ipv4Addr,
+    server: IpAddr,
     bytes: Vec<u8>,
     response: Sender<Vec<u8>>,
 }
@@ -47,15 +47,15 @@ impl PendingQueries {
     }
 
     /// Chooses the flow for a new query.
-    fn add(&mut self, guest: Ipv4Addr, query: &PeerQuery) -> Option<FlowKey> {
+    fn add(&mut self, guest: IpAddr, query: &PeerQuery) -> Option<FlowKey> {
         self.by_flow
             .retain(|_, (_, since)| since.elapsed() < RESOLVER_TIMEOUT);
         self.sent += 1;
         let port = SOURCE_PORTS.clone().nth(self.sent % SOURCE_PORTS.len())?;
         let key = FlowKey {
             protocol: Protocol::Udp,
-            guest: SocketAddrV4::new(guest, port),
-            remote: SocketAddrV4::new(query.server, dns::PORT),
+            guest: SocketAddr::new(guest, port),
+            remote: SocketAddr::new(query.server, dns::PORT),
         };
         self.by_flow
             .insert(key, (query.response.clone(), Instant::now()));
@@ -65,7 +65,7 @@ impl PendingQueries {
 
 impl Gateway {
     /// Sends a query to the peer at `server`, and waits for its response.
-    pub(super) fn ask_peer(&self, server: Ipv4Addr, query: &[u8]) -> io::Result<Vec<u8>> {
+    pub(super) fn ask_peer(&self, server: IpAddr, query: &[u8]) -> io::Result<Vec<u8>> {
         let (response, responded) = mpsc::channel();
         self.send(Message::PeerQuery(PeerQuery {
             server,
@@ -90,7 +90,8 @@ impl Router {
             if is_allowed
                 && let Some(token) = self.sources.link_token(interface.vlan, query.server)
                 && let Some(Source::Link(link)) = self.sources.get_mut(token)
-                && let Some(key) = link.queries.add(interface.address, query)
+                && let Some((own, _)) = interface.address_and_gateway(query.server)
+                && let Some(key) = link.queries.add(own, query)
                 && let Some(packet) = frame_writer::udp_packet_from_guest(key, &query.bytes)
             {
                 return link.send(&packet, WhenFull::Queue);

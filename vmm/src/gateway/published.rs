@@ -1,9 +1,10 @@
-//! Inbound traffic: the connections and datagrams that arrive at a container's published ports, and the source address
-//! and port that the guest sees for each client.
+//! Inbound traffic: the connections and datagrams that arrive at a container's published ports, or at those that it has
+//! bound on the host's network, and the addresses and ports that the guest sees for each client.
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use mio::Token;
@@ -17,11 +18,15 @@ use super::router::Router;
 use super::sources::{MAX_TCP_FLOWS, Next, Source};
 use super::tcp::{Origin, TcpFlow};
 use super::udp_listener::{self, Addresses};
+use crate::binder::Binding;
 use crate::network::{Port, Transport};
 
 const MAX_UDP_CLIENTS: usize = 4096;
 /// The lowest source port that is made up for a client. Those below are privileged.
 const FIRST_NAT_PORT: u16 = 1024;
+/// The ports that Linux gives to a guest's own connections. On the host's network, a local client has the same address
+/// as those, so it must not seem to have one of their ports.
+const GUEST_EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 /// How long a listener is left alone after an error. That is most likely a lack of descriptors, and no event announces
 /// its end.
 const LISTENER_RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -51,6 +56,22 @@ impl UdpClients {
     /// Returns the client that the guest's datagrams of the flow `key` are replies to, if there is one.
     pub fn client_of(&self, key: FlowKey) -> Option<UdpClient> {
         self.clients.get(&key).map(|known| known.client)
+    }
+
+    /// Returns the flow that `client` has, and the client as that knows it.
+    fn find(&self, client: UdpClient) -> Option<(UdpClient, FlowKey)> {
+        let mut spoken_to = client;
+        spoken_to.addresses.local = None;
+        [client, spoken_to]
+            .into_iter()
+            .find_map(|client| Some((client, *self.keys.get(&client)?)))
+    }
+
+    /// Forgets the clients of a listener that has been closed.
+    pub fn forget_listener(&mut self, listener: Token) {
+        self.keys.retain(|client, _| client.listener != listener);
+        self.clients
+            .retain(|_, known| known.client.listener != listener);
     }
 
     /// Records a datagram from `client`. If there are too many clients, the one that has been quiet for longest goes.
@@ -93,8 +114,13 @@ impl Router {
         match port.transport {
             Transport::Tcp => {
                 let (connection, address) = socket.accept()?;
-                if let Some(address) = address.as_socket() {
-                    self.handle_connection(connection, address, port);
+                if let Some(client) = address.as_socket() {
+                    let local = connection
+                        .local_addr()
+                        .ok()
+                        .and_then(|local| local.as_socket());
+                    let local = local.map(|local| local.ip());
+                    self.handle_connection(connection, Addresses { client, local }, port);
                 }
             }
             Transport::Udp => {
@@ -113,9 +139,9 @@ impl Router {
     }
 
     /// Starts a flow to the guest for an accepted connection, or closes that.
-    fn handle_connection(&mut self, socket: Socket, client: SocketAddr, port: Port) {
-        let Some((key, writer)) = self.new_inbound_flow(Protocol::Tcp, client, port) else {
-            debug!(%client, "closed an inbound connection: the guest has no address or port for it");
+    fn handle_connection(&mut self, socket: Socket, addresses: Addresses, port: Port) {
+        let Some((key, writer)) = self.new_inbound_flow(Protocol::Tcp, addresses, port) else {
+            debug!(client = %addresses.client, "closed an inbound connection: the guest has no address or port for it");
             return;
         };
         if self.sources.tcp_flows >= MAX_TCP_FLOWS {
@@ -133,12 +159,11 @@ impl Router {
 
     /// Passes to the guest the datagram that is in the first `length` bytes of the buffer.
     fn handle_datagram(&mut self, client: UdpClient, port: Port, length: usize) {
-        let key = if let Some(key) = self.udp_clients.keys.get(&client) {
-            *key
-        } else if let Some((key, _)) =
-            self.new_inbound_flow(Protocol::Udp, client.addresses.client, port)
+        let (client, key) = if let Some(known) = self.udp_clients.find(client) {
+            known
+        } else if let Some((key, _)) = self.new_inbound_flow(Protocol::Udp, client.addresses, port)
         {
-            key
+            (client, key)
         } else {
             debug!(client = %client.addresses.client, "dropped an inbound datagram: the guest has no address or port for it");
             return;
@@ -146,7 +171,7 @@ impl Router {
         self.udp_clients.record(client, key);
         self.gateway.monitor.record_inbound_packet();
         if let Some(interface) =
-            self.find_interface(|interface| interface.address == *key.guest.ip())
+            self.find_interface(|interface| interface.has_address(key.guest.ip()))
         {
             FrameWriter::from_gateway(interface).send_datagram(
                 &mut self.nic,
@@ -165,43 +190,95 @@ impl Router {
         }
     }
 
+    /// Returns the socket that a guest on the host's network has bound for the source of the datagram `key`.
+    pub fn bound_socket_of(&self, key: FlowKey) -> Option<(Token, Binding)> {
+        let source = key.guest.ip();
+        let is_source = |binding: &Binding| match binding.address.ip() {
+            IpAddr::V4(any) if any.is_unspecified() => source.is_ipv4(),
+            IpAddr::V6(any) if any.is_unspecified() => source.is_ipv6() || !binding.is_ipv6_only,
+            bound => bound.to_canonical() == source,
+        };
+        (self.sources.host_ports(Transport::Udp, key.guest.port()))
+            .find(|(_, binding)| key.protocol == Protocol::Udp && is_source(binding))
+    }
+
+    /// Sends the first datagram of the flow `key` from the host's socket that the guest has bound, where the answer is
+    /// to come too.
+    pub fn send_from_bound_socket(
+        &mut self,
+        (listener, binding): (Token, Binding),
+        key: FlowKey,
+        data: &[u8],
+    ) {
+        let mut client = key.remote;
+        if let (IpAddr::V4(address), true) = (client.ip(), binding.address.is_ipv6()) {
+            client.set_ip(address.to_ipv6_mapped().into());
+        }
+        let addresses = Addresses {
+            client,
+            local: None,
+        };
+        let client = UdpClient {
+            listener,
+            addresses,
+        };
+        self.udp_clients.record(client, key);
+        self.send_to_udp_client(client, data);
+    }
+
     /// Chooses the flow that the guest sees for a new client, on its first network that is not internal. A client that
     /// keeps its address also keeps its port if that is free, and any other gets the next free one.
     fn new_inbound_flow(
         &mut self,
         protocol: Protocol,
-        client: SocketAddr,
+        Addresses { client, local }: Addresses,
         port: Port,
     ) -> Option<(FlowKey, FrameWriter)> {
-        let interface = self
-            .find_interface(|interface| !interface.internal)?
-            .clone();
-        let source = nat::apparent_source(&self.settings, &interface, client.ip());
-        let appears_as_gateway = source == interface.gateway;
+        let settings = self.settings.clone();
+        let interface = settings
+            .interfaces()
+            .find(|interface| !interface.internal)?;
+        let is_on_host = interface.is_on_host_network();
+        let (own, source, keeps_port) = if is_on_host {
+            let source = client.ip().to_canonical();
+            let local = local.map(|local| local.to_canonical());
+            let own = nat::host_network_address(interface, source, local)?;
+            (
+                own,
+                source,
+                protocol == Protocol::Udp || !nat::is_local(interface, source),
+            )
+        } else {
+            let (own, source) = nat::published_addresses(&settings, interface, client.ip());
+            (own, source, !nat::is_gateway(interface, source))
+        };
 
-        let real_port = (!appears_as_gateway).then_some(client.port());
-        let next_port = self
-            .udp_clients
-            .last_nat_port
-            .saturating_add(1)
-            .max(FIRST_NAT_PORT);
-        let source_ports = real_port
-            .into_iter()
-            .chain(next_port..u16::MAX)
-            .chain(FIRST_NAT_PORT..u16::MAX);
-        let key = source_ports
+        let next_port = self.udp_clients.last_nat_port.saturating_add(1);
+        let is_guests_own = |number: &u16| {
+            GUEST_EPHEMERAL_PORTS.contains(number)
+                || self
+                    .sources
+                    .host_ports(port.transport, *number)
+                    .next()
+                    .is_some()
+        };
+        let nat_ports = (next_port.max(FIRST_NAT_PORT)..u16::MAX)
+            .chain(FIRST_NAT_PORT..u16::MAX)
+            .filter(|number| !is_on_host || !is_guests_own(number));
+        let key = (keeps_port.then_some(client.port()).into_iter())
+            .chain(nat_ports)
             .map(|source_port| FlowKey {
                 protocol,
-                guest: SocketAddrV4::new(interface.address, port.number),
-                remote: SocketAddrV4::new(source, source_port),
+                guest: SocketAddr::new(own, port.number),
+                remote: SocketAddr::new(source, source_port),
             })
             .find(|key| {
                 self.sources.flow_token(*key).is_none()
                     && self.udp_clients.client_of(*key).is_none()
             })?;
-        if appears_as_gateway {
+        if !keeps_port {
             self.udp_clients.last_nat_port = key.remote.port();
         }
-        Some((key, FrameWriter::from_gateway(&interface)))
+        Some((key, FrameWriter::from_gateway(interface)))
     }
 }

@@ -2,14 +2,14 @@
 //! published port, or to a socket of the host's. It is also where the egress policy is enforced.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use bulkhead_protocol::{Interface, RESOLVER};
+use bulkhead_protocol::{Interface, RESOLVER, ROUTED_RESOLVER, is_link_local};
 use mio::Token;
-use smoltcp::wire::{Ipv4Packet, TcpPacket};
+use smoltcp::wire::{IpProtocol, TcpPacket};
 use socket2::{Domain, Socket, Type};
 use tracing::{debug, warn};
 
@@ -17,17 +17,20 @@ use super::datagram::DatagramFlow;
 use super::dns::{self, Workers, Zone};
 use super::frame_writer::{self, FrameWriter, Unreachable};
 use super::link::{Link, MAX_TOTAL_QUEUED, WhenFull};
-use super::packet::{self, Content, FlowKey, Protocol};
+use super::packet::{self, Content, FlowKey, IpPacket, Protocol};
 use super::published::UdpClients;
 use super::sources::{MAX_TCP_FLOWS, Next, Source, Sources};
 use super::tcp::{LargeBufferBudget, Origin, TcpFlow};
 use super::{Change, Gateway, Message, nat, udp_listener};
+use crate::binder::Binding;
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::frames::{MAX_FRAME, Outbox};
-use crate::network::{Peer, Settings, Transport, mac_for};
+use crate::network::{Peer, Port, Settings, Transport};
 
-/// Where the guest reaches the built-in DNS server.
-const DNS_SERVER: SocketAddrV4 = SocketAddrV4::new(RESOLVER, dns::PORT);
+/// Returns whether the guest reaches the built-in DNS server at `address`.
+fn is_dns_server(address: SocketAddr) -> bool {
+    address.port() == dns::PORT && (address.ip() == RESOLVER || address.ip() == ROUTED_RESOLVER)
+}
 
 /// The gateway's settings, flows and links. `published` has its methods for inbound traffic.
 pub struct Router {
@@ -49,15 +52,20 @@ pub struct Router {
 }
 
 /// Creates a non-blocking socket on the host, and connects it. A TCP handshake is still under way when this returns.
-fn dial(protocol: Protocol, address: SocketAddrV4) -> io::Result<Socket> {
+fn dial(protocol: Protocol, address: SocketAddr) -> io::Result<Socket> {
     let (socket_type, socket_protocol) = match protocol {
         Protocol::Tcp => (Type::STREAM, None),
         Protocol::Udp => (Type::DGRAM, None),
         // This is a ping socket, which needs no privilege if `net.ipv4.ping_group_range` allows it.
-        Protocol::Ping => (Type::DGRAM, Some(socket2::Protocol::ICMPV4)),
+        Protocol::Ping if address.is_ipv4() => (Type::DGRAM, Some(socket2::Protocol::ICMPV4)),
+        Protocol::Ping => (Type::DGRAM, Some(socket2::Protocol::ICMPV6)),
     };
-    let socket = Socket::new(Domain::IPV4, socket_type.nonblocking(), socket_protocol)
-        .inspect_err(|error| warn!(?protocol, %error, "could not create a socket for the guest"))?;
+    let socket = Socket::new(
+        Domain::for_address(address),
+        socket_type.nonblocking(),
+        socket_protocol,
+    )
+    .inspect_err(|error| warn!(?protocol, %error, "could not create a socket for the guest"))?;
     match socket.connect(&address.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
@@ -100,7 +108,7 @@ impl Router {
             Change::Settings(settings) => self.replace_settings(settings),
             Change::Link(peer, socket) => self.add_link(peer, socket)?,
             Change::RenamePeer(peer) => {
-                if let Some(token) = self.sources.link_token(peer.vlan, peer.address)
+                if let Some(token) = self.sources.link_token(peer.vlan, peer.address.into())
                     && let Some(Source::Link(link)) = self.sources.get_mut(token)
                 {
                     link.peer.names = peer.names;
@@ -108,15 +116,45 @@ impl Router {
             }
             Change::Publish(sockets) => {
                 for (port, socket) in sockets {
-                    let socket = Socket::from(socket);
-                    if port.transport == Transport::Udp {
-                        udp_listener::prepare(&socket)?;
-                    }
-                    self.sources.add(Source::Listener { port, socket })?;
+                    self.add_listener(port, socket.into(), None)?;
+                }
+            }
+            Change::OpenHostPort(binding, socket) => {
+                let port = Port {
+                    number: binding.address.port(),
+                    transport: binding.transport,
+                };
+                self.add_listener(port, socket, Some(binding))?;
+            }
+            Change::CloseHostPort(binding) => {
+                let found = (self
+                    .sources
+                    .host_ports(binding.transport, binding.address.port()))
+                .find(|(_, other)| *other == binding);
+                if let Some((token, _)) = found {
+                    self.sources.remove(token);
+                    self.udp_clients.forget_listener(token);
                 }
             }
         }
         Ok(())
+    }
+
+    fn add_listener(
+        &mut self,
+        port: Port,
+        socket: Socket,
+        binding: Option<Binding>,
+    ) -> io::Result<()> {
+        if port.transport == Transport::Udp {
+            udp_listener::prepare(&socket)?;
+        }
+        let listener = Source::Listener {
+            port,
+            socket,
+            binding,
+        };
+        self.sources.add(listener).map(drop)
     }
 
     /// Replaces the settings, and closes the flows and links of each interface that has gone or changed.
@@ -128,7 +166,7 @@ impl Router {
             }
             self.sources.retain(|source| match source {
                 Source::Tcp(TcpFlow { key, .. }) | Source::Datagram(DatagramFlow { key, .. }) => {
-                    *key.guest.ip() != old.address
+                    !old.has_address(key.guest.ip())
                 }
                 Source::Link(link) => link.peer.vlan != old.vlan,
                 Source::Listener { .. } => true,
@@ -194,12 +232,22 @@ impl Router {
         let Some((interface, content)) = packet::parse(frame, settings.interfaces()) else {
             debug!(
                 length = frame.len(),
-                "dropped a frame that is not IPv4 or an ARP request from one of the guest's interfaces"
+                "dropped a frame that is not IP or an ARP request from one of the guest's interfaces"
             );
             return;
         };
         match content {
-            Content::ArpRequest(address) => self.handle_arp_request(interface, address),
+            Content::ArpRequest(address) => {
+                if let Some(mac) = self.mac_of(interface, address.into()) {
+                    frame_writer::send_arp_reply(&mut self.nic, interface, address, mac);
+                }
+            }
+            Content::NeighborSolicitation { target, source } => {
+                if let Some(mac) = self.mac_of(interface, target.into()) {
+                    let nic = &mut self.nic;
+                    frame_writer::send_neighbor_advertisement(nic, interface, source, target, mac);
+                }
+            }
             Content::Ip(packet) => {
                 let is_handled = self.forward_to_peers(interface, &packet);
                 if !is_handled {
@@ -209,29 +257,33 @@ impl Router {
         }
     }
 
-    /// Answers for the gateway's address and for each peer's. Requests for other addresses get no reply.
-    fn handle_arp_request(&mut self, interface: &Interface, address: Ipv4Addr) {
-        let mac = if address == interface.gateway {
-            mac_for(address)
-        } else if let Some(token) = self.sources.link_token(interface.vlan, address)
-            && let Some(link) = self.sources.link(token)
-        {
-            link.peer.mac
-        } else {
-            return;
-        };
-        frame_writer::send_arp_reply(&mut self.nic, interface, address, mac);
+    /// Returns the MAC address of the gateway or the peer that has `address`.
+    fn mac_of(&self, interface: &Interface, address: IpAddr) -> Option<[u8; 6]> {
+        if nat::is_gateway(interface, address) {
+            return Some(Interface::mac_for(interface.gateway));
+        }
+        let token = self.sources.link_token(interface.vlan, address)?;
+        Some(self.sources.link(token)?.peer.mac)
     }
 
     /// Sends a packet to the peer that it is for, or a broadcast or multicast to all on its network. Returns false if
     /// the packet is left for [`Self::route`].
-    fn forward_to_peers(&mut self, interface: &Interface, packet: &Ipv4Packet<&[u8]>) -> bool {
-        let destination = packet.dst_addr();
-        let is_for_all = destination.is_multicast()
-            || destination.is_broadcast()
-            || destination == nat::subnet(interface).broadcast();
+    fn forward_to_peers(&mut self, interface: &Interface, packet: &IpPacket) -> bool {
+        let destination = packet.destination;
+        let is_for_all = match destination {
+            IpAddr::V4(address) => {
+                address.is_multicast()
+                    || address.is_broadcast()
+                    || address == nat::subnet(interface).broadcast()
+            }
+            IpAddr::V6(address) => address.is_multicast(),
+        };
         let targets: Vec<Token> = match self.sources.link_token(interface.vlan, destination) {
+            // A peer with `--link-local-ip` must not pass for a cloud's metadata service with those who have none.
+            Some(_) if is_link_local(destination) && !is_link_local(packet.source) => return false,
             Some(token) => vec![token],
+            // These are reports of IPv6 multicast groups, which no peer needs and which would count as traffic there.
+            None if is_for_all && packet.protocol == IpProtocol::HopByHop => return true,
             None if is_for_all => self.sources.link_tokens_on(interface.vlan).collect(),
             None => return false,
         };
@@ -241,7 +293,7 @@ impl Router {
                 // It is dropped, since it would reach peers that the policy does not allow.
                 return true;
             }
-            let port = packet::classify(packet).and_then(|(key, _)| key.remote_port());
+            let port = packet.classify().and_then(|(key, _)| key.remote_port());
             if !self.settings.egress.allows_address(destination, port) {
                 // Routing reports the refusal, and sends the guest an ICMP error.
                 return false;
@@ -255,32 +307,32 @@ impl Router {
         };
         for token in targets {
             if let Some(Source::Link(link)) = self.sources.get_mut(token) {
-                if let Some((key, data)) = packet::classify(packet) {
+                if let Some((key, data)) = packet.classify() {
                     link.connections.note_outbound(key, data);
                 }
-                link.send(packet.as_ref(), when_full);
+                link.send(packet.bytes, when_full);
             }
         }
         true
     }
 
     /// Handles a packet that is not for a peer. It goes to the flow that it belongs to, or opens one.
-    fn route(&mut self, interface: &Interface, packet: &Ipv4Packet<&[u8]>) {
-        let Some((key, data)) = packet::classify(packet) else {
-            debug!(destination = %packet.dst_addr(), "dropped a packet that is a fragment, or not TCP, UDP or ping");
+    fn route(&mut self, interface: &Interface, packet: &IpPacket) {
+        let Some((key, data)) = packet.classify() else {
+            debug!(destination = %packet.destination, "dropped a packet that is a fragment, or not TCP, UDP or ping");
             return;
         };
         if let Some(client) = self.udp_clients.client_of(key) {
             return self.send_to_udp_client(client, data);
         }
         let writer = FrameWriter::from_gateway(interface);
-        let bytes = packet.as_ref();
+        let bytes = packet.bytes;
         let flow = match (self.sources.flow_token(key), key.protocol) {
             (Some(token), _) => Ok(token),
-            (None, Protocol::Udp) if key.remote == DNS_SERVER => {
+            (None, Protocol::Udp) if is_dns_server(key.remote) => {
                 return self.handle_dns_query(key, data);
             }
-            (None, Protocol::Ping) if *key.remote.ip() == interface.gateway => {
+            (None, Protocol::Ping) if nat::is_gateway(interface, key.remote.ip()) => {
                 // The gateway answers pings to its own address.
                 return writer.send_datagram(&mut self.nic, key, data);
             }
@@ -293,7 +345,12 @@ impl Router {
                 }
                 self.open_flow(interface, key, bytes)
             }
-            (None, Protocol::Udp | Protocol::Ping) => self.open_flow(interface, key, bytes),
+            (None, Protocol::Udp | Protocol::Ping) => match self.bound_socket_of(key) {
+                Some(socket) if self.admit(interface, key).is_some() => {
+                    return self.send_from_bound_socket(socket, key, data);
+                }
+                _ => self.open_flow(interface, key, bytes),
+            },
         };
         let token = match flow {
             Ok(token) => token,
@@ -326,13 +383,13 @@ impl Router {
             warn!("refused an outbound connection: the container has {MAX_TCP_FLOWS} open");
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
-        let host = if key.remote == DNS_SERVER {
+        let host = if key.protocol == Protocol::Tcp && is_dns_server(key.remote) {
             self.connect_to_dns_server()?
         } else {
             let address = self
                 .admit(interface, key)
                 .ok_or(io::ErrorKind::HostUnreachable)?;
-            dial(key.protocol, SocketAddrV4::new(address, key.remote.port()))?
+            dial(key.protocol, SocketAddr::new(address, key.remote.port()))?
         };
         let writer = FrameWriter::from_gateway(interface);
         self.sources.add(match key.protocol {
@@ -350,15 +407,15 @@ impl Router {
 
     /// Returns the address that the host dials for a new flow, or `None` if the guest may not go there. A refusal by
     /// the egress policy is reported to the monitor.
-    fn admit(&self, interface: &Interface, key: FlowKey) -> Option<Ipv4Addr> {
+    fn admit(&self, interface: &Interface, key: FlowKey) -> Option<IpAddr> {
         let monitor = &self.gateway.monitor;
-        let wanted = *key.remote.ip();
+        let wanted = key.remote.ip();
         let port = key.remote_port();
         if self.settings.egress.allows_address(wanted, port) || monitor.is_granted(wanted, port) {
             return nat::destination(&self.settings, interface, wanted);
         }
         monitor.report_refusal(match port {
-            Some(port) => format!("{wanted}:{port}"),
+            Some(_) => key.remote.to_string(),
             None => wanted.to_string(),
         });
         None
@@ -411,7 +468,7 @@ impl Router {
     /// Sends the guest a datagram of the flow `key`, unless the guest has left that network meanwhile.
     pub fn send_to_guest(&mut self, key: FlowKey, data: &[u8]) {
         if let Some(interface) =
-            self.find_interface(|interface| interface.address == *key.guest.ip())
+            self.find_interface(|interface| interface.has_address(key.guest.ip()))
         {
             FrameWriter::from_gateway(interface).send_datagram(&mut self.nic, key, data);
         }

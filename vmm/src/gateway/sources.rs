@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Instant;
 
@@ -15,7 +15,8 @@ use super::datagram::DatagramFlow;
 use super::link::Link;
 use super::packet::{FlowKey, Protocol};
 use super::tcp::TcpFlow;
-use crate::network::Port;
+use crate::binder::Binding;
+use crate::network::{Port, Transport};
 
 /// The most TCP connections, inbound and outbound together. Further ones are refused.
 pub const MAX_TCP_FLOWS: usize = 4096;
@@ -27,10 +28,12 @@ pub enum Source {
     Tcp(TcpFlow),
     Datagram(DatagramFlow),
     Link(Link),
-    /// A published port: a socket that the daemon has bound, and the guest's port that it leads to.
+    /// A socket that takes the host's clients, and the guest's port that it leads to.
     Listener {
         port: Port,
         socket: Socket,
+        /// Where a guest on the host's network has bound it. A published port has none.
+        binding: Option<Binding>,
     },
 }
 
@@ -53,7 +56,11 @@ pub struct Sources {
     by_token: HashMap<Token, Source>,
     flows: HashMap<FlowKey, Token>,
     /// The links, by the VLAN and the address of their peer.
-    links: HashMap<(u16, Ipv4Addr), Token>,
+    links: HashMap<(u16, IpAddr), Token>,
+    /// The same, by their peers' further addresses.
+    further_links: HashMap<(u16, IpAddr), Token>,
+    /// The listeners of a guest on the host's network, by their port.
+    host_ports: BTreeSet<(Port, Token)>,
     deadlines: HashMap<Token, Instant>,
     /// The sources to serve in the next round.
     pub ready: BTreeSet<Token>,
@@ -79,6 +86,8 @@ impl Sources {
             by_token: HashMap::new(),
             flows: HashMap::new(),
             links: HashMap::new(),
+            further_links: HashMap::new(),
+            host_ports: BTreeSet::new(),
             deadlines: HashMap::new(),
             ready: BTreeSet::new(),
             tcp_flows: 0,
@@ -103,8 +112,18 @@ impl Sources {
             Source::Tcp(TcpFlow { key, .. }) | Source::Datagram(DatagramFlow { key, .. }) => {
                 self.flows.insert(*key, token)
             }
-            Source::Link(Link { peer, .. }) => self.links.insert((peer.vlan, peer.address), token),
-            Source::Listener { .. } => None,
+            Source::Link(Link { peer, .. }) => {
+                if let Some(&earlier) = self.links.get(&(peer.vlan, peer.address.into())) {
+                    self.remove(earlier);
+                }
+                let further = peer.further_addresses.iter();
+                (self.further_links).extend(further.map(|address| ((peer.vlan, *address), token)));
+                self.links.insert((peer.vlan, peer.address.into()), token)
+            }
+            Source::Listener { port, binding, .. } => {
+                self.host_ports.extend(binding.map(|_| (*port, token)));
+                None
+            }
         };
         if let Some(replaced) = replaced {
             self.by_token.remove(&replaced);
@@ -135,7 +154,8 @@ impl Sources {
         }
     }
 
-    fn remove(&mut self, token: Token) {
+    /// Closes a source.
+    pub fn remove(&mut self, token: Token) {
         self.deadlines.remove(&token);
         match self.by_token.remove(&token) {
             Some(Source::Tcp(TcpFlow { key, .. }) | Source::Datagram(DatagramFlow { key, .. })) => {
@@ -145,9 +165,13 @@ impl Sources {
                 self.flows.remove(&key);
             }
             Some(Source::Link(Link { peer, .. })) => {
-                self.links.remove(&(peer.vlan, peer.address));
+                self.links.remove(&(peer.vlan, peer.address.into()));
+                self.further_links.retain(|_, link| *link != token);
             }
-            Some(Source::Listener { .. }) | None => {}
+            Some(Source::Listener { port, .. }) => {
+                self.host_ports.remove(&(port, token));
+            }
+            None => {}
         }
     }
 
@@ -180,8 +204,28 @@ impl Sources {
     }
 
     /// Returns the token of the link to the peer that has `address` on the network `vlan`.
-    pub fn link_token(&self, vlan: u16, address: Ipv4Addr) -> Option<Token> {
-        self.links.get(&(vlan, address)).copied()
+    pub fn link_token(&self, vlan: u16, address: IpAddr) -> Option<Token> {
+        let key = (vlan, address);
+        self.links
+            .get(&key)
+            .or_else(|| self.further_links.get(&key))
+            .copied()
+    }
+
+    /// Returns the listeners that a guest on the host's network has at this port, each with its binding.
+    pub fn host_ports(
+        &self,
+        transport: Transport,
+        number: u16,
+    ) -> impl Iterator<Item = (Token, Binding)> {
+        let port = Port { number, transport };
+        let tokens = self
+            .host_ports
+            .range((port, Token(0))..=(port, Token(usize::MAX)));
+        tokens.filter_map(|(_, token)| match self.by_token.get(token)? {
+            Source::Listener { binding, .. } => Some((*token, (*binding)?)),
+            _ => None,
+        })
     }
 
     /// Returns the tokens of the links to all peers on the network `vlan`.

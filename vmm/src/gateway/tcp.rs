@@ -197,7 +197,7 @@ impl TcpFlow {
         };
         let mut interface = Interface::new(config, &mut device, now());
         // With a prefix of no bits the guest is on the interface's own network, so no route is needed.
-        let address = IpCidr::new((*self.key.remote.ip()).into(), 0);
+        let address = IpCidr::new(self.key.remote.ip().into(), 0);
         interface.update_ip_addrs(|addresses| addresses.extend([address]));
 
         let size = match self.large_buffer_permit {

@@ -2,12 +2,12 @@
 //! no test dials any address.
 
 use std::io::{Read, Write};
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use bulkhead_protocol::{Interface, RESOLVER};
+use bulkhead_protocol::{Interface, Ipv6Address, RESOLVER};
 use hickory_proto::op::{Message as DnsMessage, Query, ResponseCode};
 use hickory_proto::rr::{Name, RecordType};
 use proptest::collection::vec;
@@ -20,20 +20,29 @@ use super::frame_writer::FrameWriter;
 use super::link::{Link, WhenFull};
 use super::{Change, Message};
 use crate::frames::{self, Inbox};
-use crate::network::{Endpoint, Peer, Settings, link, mac_for};
+use crate::network::{Endpoint, Peer, Settings, link};
 
 const OWN: Ipv4Addr = Ipv4Addr::new(172, 18, 0, 2);
 const PEER: Ipv4Addr = Ipv4Addr::new(172, 18, 0, 3);
 const GATEWAY: Ipv4Addr = Ipv4Addr::new(172, 18, 0, 1);
 
+fn mac_for(address: Ipv4Addr) -> [u8; 6] {
+    Interface::mac_for(address)
+}
+
+/// Returns the IPv6 address of the container or gateway that has this IPv4 address.
+fn ipv6_of(address: Ipv4Addr) -> Ipv6Addr {
+    Ipv6Addr::new(0x2001, 0xdb8, 0x18, 0, 0, 0, 0, address.octets()[3].into())
+}
+
 pub fn interface() -> Interface {
     Interface {
-        vlan: 1,
-        mac: mac_for(OWN),
-        address: OWN,
-        prefix: 16,
-        gateway: GATEWAY,
-        internal: false,
+        ipv6: Some(Ipv6Address {
+            address: ipv6_of(OWN),
+            prefix: 64,
+            gateway: ipv6_of(GATEWAY),
+        }),
+        ..Interface::new(1, OWN, 16, GATEWAY)
     }
 }
 
@@ -59,6 +68,7 @@ fn peer() -> Peer {
     Peer {
         vlan: 1,
         address: PEER,
+        further_addresses: vec![ipv6_of(PEER).into(), "169.254.169.254".parse().unwrap()],
         mac: mac_for(PEER),
         names: vec!["db".into(), "Shared_1".into()],
     }
@@ -150,6 +160,30 @@ fn a_frame_reaches_a_peer_only_with_the_guests_own_tag_and_addresses() {
 }
 
 #[test]
+fn an_ipv6_packet_reaches_a_peer_only_from_the_guests_own_address() {
+    let mut harness = Harness::new();
+    for (source, is_delivered) in [(GATEWAY, false), (OWN, true)] {
+        let addresses = [ipv6_of(source).octets(), ipv6_of(PEER).octets()].concat();
+        let packet = [&[0x60, 0, 0, 0, 0, 0, 59, 64][..], &addresses].concat();
+        let frame = [
+            &[0xff; 6][..],
+            &mac_for(OWN),
+            &[0x81, 0, 0, 1, 0x86, 0xdd],
+            &packet,
+        ]
+        .concat();
+        assert_eq!(harness.send(&frame).is_some(), is_delivered, "{source}");
+    }
+}
+
+#[test]
+fn a_peers_link_local_address_is_reached_only_from_another() {
+    let metadata = Ipv4Addr::new(169, 254, 169, 254);
+    let packet = ip(OWN, metadata, 17, b"payload!");
+    assert_eq!(Harness::new().send(&frame(mac_for(OWN), 1, &packet)), None);
+}
+
+#[test]
 fn a_peer_cannot_speak_for_another_address() {
     let mut harness = Harness::new();
     for (source, is_delivered) in [(GATEWAY, false), (PEER, true)] {
@@ -232,7 +266,8 @@ fn names_aliases_and_links_resolve_in_any_case() {
         look_up("3.0.18.172.in-addr.arpa", RecordType::PTR).unwrap(),
         ["db.shop."]
     );
-    assert_eq!(look_up("db", RecordType::AAAA), Some(vec![]));
+    assert_eq!(look_up("db", RecordType::AAAA).unwrap(), ["2001:db8:18::3"]);
+    assert_eq!(look_up("db", RecordType::MX), Some(vec![]));
     assert_eq!(look_up("db.elsewhere", RecordType::A), None);
 }
 
@@ -303,7 +338,7 @@ proptest! {
     fn whatever_the_guest_sends_a_peer_sees_only_its_address(frames in vec(any_frame(), 1..24)) {
         let mut harness = Harness::new();
         for passed in frames.iter().filter_map(|frame| harness.send(frame)) {
-            prop_assert_eq!(&passed[12..16], &OWN.octets());
+            prop_assert!(passed[0] >> 4 == 4 && passed[12..16] == OWN.octets());
         }
     }
 

@@ -1,4 +1,4 @@
-//! The socket of a published UDP port. It may be bound to all of the host's addresses, and a client takes a reply only
+//! The socket of a UDP port that leads to the guest. It may be bound to all of the host's addresses, and a client takes a reply only
 //! from the address that it asked, so each datagram's local address is kept for the reply.
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -15,8 +15,9 @@ use socket2::Socket;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Addresses {
     pub client: SocketAddr,
-    /// The host's address that the client sent to. It is unknown for a datagram that came before [`prepare`].
-    local: Option<IpAddr>,
+    /// The host's address that the client sent to. It is unknown for a datagram that came before [`prepare`], and if
+    /// the guest spoke first.
+    pub local: Option<IpAddr>,
 }
 
 /// Has the kernel report the local address of each datagram.

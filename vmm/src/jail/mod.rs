@@ -1,4 +1,4 @@
-//! Confines the processes that a hostile guest talks to: the runner, QEMU and the file server. Each loses its
+//! Confines the processes that a hostile guest talks to: the runner, QEMU, the file server and the binder. Each loses its
 //! capabilities, its access to files (Landlock) and most system calls (seccomp).
 //!
 //! Each is confined before it has threads, because seccomp and Landlock act on one thread and on those that it starts.
@@ -120,6 +120,16 @@ pub(crate) fn confine_file_server(shares: &[Share]) -> Result<(), Error> {
     let kept = rustix::thread::capabilities(None)?.permitted
         & (CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER);
     confine_keeping(kept, ruleset, &system_calls::for_file_server()?)
+}
+
+/// Leaves the caller able to bind IP sockets and listen on them, and to connect nowhere. A daemon that may bind low ports
+/// passes that on.
+pub(crate) fn confine_binder() -> Result<(), Error> {
+    let rules = Ruleset::default()
+        .handle_access(AccessFs::from_all(LANDLOCK_ABI))?
+        .create()?;
+    let kept = rustix::thread::capabilities(None)?.permitted & CapabilitySet::NET_BIND_SERVICE;
+    confine_keeping(kept, Some(rules), &system_calls::for_binder()?)
 }
 
 /// Returns what a file server may do in `share`, or `None` if that is neither a directory nor a regular file.

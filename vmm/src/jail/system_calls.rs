@@ -47,7 +47,15 @@ const RUNNER: &[c_long] = &[
 ];
 
 /// The further calls of a runner that has a gateway.
-const GATEWAY: &[c_long] = &[SYS_connect, SYS_getsockopt, SYS_getpeername];
+const GATEWAY: &[c_long] = &[
+    SYS_connect,
+    SYS_getsockopt,
+    SYS_getsockname,
+    SYS_getpeername,
+];
+
+/// The further calls of a binder.
+const BINDER: &[c_long] = &[SYS_bind, SYS_listen, SYS_getsockname];
 
 /// The further calls of QEMU. `execve` is for starting QEMU itself: Landlock allows no other program, and QEMU's own
 /// filter then takes the call away.
@@ -139,6 +147,13 @@ pub fn for_file_server() -> Result<BpfProgram, BackendError> {
         if_equal(SYS_fcntl, 1, F_SETLEASE),
     ];
     compile(FILE_SERVER, conditional)
+}
+
+/// Builds the filter of a binder.
+pub fn for_binder() -> Result<BpfProgram, BackendError> {
+    let mut conditional = vec![unless_set(SYS_mmap, 2, PROT_EXEC)];
+    conditional.extend([AF_INET, AF_INET6].map(|family| if_equal(SYS_socket, 0, family)));
+    compile(BINDER, conditional)
 }
 
 /// Builds the filter of QEMU.

@@ -6,18 +6,24 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
 use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use rustix::mm::{
+    Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap, mmap_anonymous, mprotect,
+};
+use serde::{Deserialize, Serialize};
 use vm_memory::{
     GuestAddress, GuestMemory, GuestMemoryRegion, GuestRegionMmap, MmapRegion, VolatileSlice,
 };
 
 use super::architecture;
+use crate::lock;
 use crate::sparse::{self, PAGE_SIZE};
 use crate::virtio::Memory;
 
@@ -25,6 +31,21 @@ use crate::virtio::Memory;
 const CHUNK_SIZE: usize = 2 << 20;
 /// Where memory starts in a snapshot file. The machine's state and the working set come before it.
 const SNAPSHOT_OFFSET: u64 = 8 << 20;
+
+/// The memory that a guest adds starts at a multiple of this, which is the largest block that Linux adds memory in.
+const GROWTH_ALIGNMENT: u64 = 2 << 30;
+
+/// How much memory a VM has. It is part of a snapshot's state.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sizes {
+    /// What the guest booted with.
+    pub memory_mib: u32,
+    /// What it can add.
+    pub growth_mib: u32,
+    /// The part of that which it has been granted. Neither the guest nor our devices can touch the rest.
+    pub granted_mib: u32,
+}
 
 /// A set of chunks, numbered from zero through all the regions.
 pub type Chunks = BTreeSet<usize>;
@@ -45,6 +66,11 @@ pub struct Ram {
     pub memory: Arc<Memory>,
     /// The chunks that are mapped from a snapshot. The others are anonymous.
     snapshot_chunks: Chunks,
+    sizes: Mutex<Sizes>,
+    /// How many of KVM's memory slots are in use.
+    kvm_slots: AtomicU32,
+    /// The guest address of the region that the guest can add, which is the last.
+    pub growth_address: u64,
 }
 
 /// Returns where a snapshot file has this chunk.
@@ -54,22 +80,89 @@ fn offset_of(chunk: usize) -> u64 {
 
 impl Ram {
     /// Maps anonymous memory, which takes room on the host only once it is touched.
-    pub fn new(mebibytes: u32) -> anyhow::Result<Self> {
+    pub fn new(sizes: Sizes) -> anyhow::Result<Self> {
+        ensure!(
+            sizes.granted_mib <= sizes.growth_mib,
+            "the memory's sizes make no sense"
+        );
+        let size = (sizes.memory_mib as usize) << 20;
+        let growth_address = architecture::end_of_memory(size).next_multiple_of(GROWTH_ALIGNMENT);
         let mut regions = Vec::new();
-        for (address, size) in architecture::memory_ranges((mebibytes as usize) << 20) {
-            let region = GuestRegionMmap::new(map_aligned(size)?, address);
+        let mut add = |address, size, access| -> anyhow::Result<()> {
+            let region = GuestRegionMmap::new(map_aligned(size, access)?, address);
             regions.push(region.context("the memory is too large")?);
+            Ok(())
+        };
+        for (address, size) in architecture::memory_ranges(size) {
+            add(address, size, ProtFlags::READ | ProtFlags::WRITE)?;
         }
-        Ok(Self {
+        if sizes.growth_mib > 0 {
+            let size = (sizes.growth_mib as usize) << 20;
+            add(GuestAddress(growth_address), size, ProtFlags::empty())?;
+        }
+        let ram = Self {
             memory: Arc::new(Memory::from_regions(regions)?),
             snapshot_chunks: Chunks::new(),
-        })
+            sizes: Mutex::new(sizes),
+            kvm_slots: 0.into(),
+            growth_address,
+        };
+        ram.make_accessible(ram.growth_range(0..sizes.granted_mib))?;
+        Ok(ram)
+    }
+
+    /// Returns the sizes as they are now.
+    pub fn sizes(&self) -> Sizes {
+        *lock(&self.sizes)
+    }
+
+    /// Returns the guest addresses of these mebibytes of the region that the guest can add.
+    fn growth_range(&self, mebibytes: Range<u32>) -> Range<u64> {
+        let address = |offset| self.growth_address + (u64::from(offset) << 20);
+        address(mebibytes.start)..address(mebibytes.end)
+    }
+
+    /// Returns the guest addresses of all that the guest may use, in order.
+    fn usable_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let all = self
+            .memory
+            .iter()
+            .map(|region| region.start_addr().0..region.last_addr().0 + 1);
+        let granted = self.growth_range(0..self.sizes().granted_mib);
+        all.filter(|range| range.start < self.growth_address)
+            .chain([granted])
+            .filter(|range| !range.is_empty())
+    }
+
+    fn make_accessible(&self, range: Range<u64>) -> anyhow::Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let length = usize::try_from(range.end - range.start)?;
+        let slice = self.memory.get_slice(GuestAddress(range.start), length)?;
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the range is whole pages of our own mapping, and only gains access.
+        Ok(unsafe { mprotect(slice.ptr_guard_mut().as_ptr().cast(), length, access) }?)
+    }
+
+    /// Grants the guest `mebibytes` beyond what it booted with, or all that there is, and returns all that it has been
+    /// granted. KVM keeps tables for each page that it knows, so it hears of the memory only now.
+    pub fn grow(&self, vm: &VmFd, mebibytes: u32) -> anyhow::Result<Range<u64>> {
+        let mut sizes = lock(&self.sizes);
+        let granted = mebibytes.clamp(sizes.granted_mib, sizes.growth_mib);
+        let added = self.growth_range(sizes.granted_mib..granted);
+        if !added.is_empty() {
+            self.make_accessible(added.clone())?;
+            self.register(vm, added)?;
+            sizes.granted_mib = granted;
+        }
+        Ok(self.growth_range(0..granted))
     }
 
     /// Maps `chunks` from a snapshot, and the rest anonymously. Each page is shared with the snapshot's other VMs until
     /// it is written.
-    pub fn from_snapshot(mebibytes: u32, file: &File, chunks: Chunks) -> anyhow::Result<Self> {
-        let ram = Self::new(mebibytes)?;
+    pub fn from_snapshot(sizes: Sizes, file: &File, chunks: Chunks) -> anyhow::Result<Self> {
+        let mut ram = Self::new(sizes)?;
         let length = rustix::fs::seek(file, rustix::fs::SeekFrom::End(0))?;
         let all: Vec<_> = ram.chunks().collect();
         for &number in &chunks {
@@ -91,18 +184,15 @@ impl Ram {
                 )
             }?;
         }
-        Ok(Self {
-            memory: ram.memory.clone(),
-            snapshot_chunks: chunks,
-        })
+        ram.snapshot_chunks = chunks;
+        Ok(ram)
     }
 
     /// Returns every chunk in order, after its guest address.
     fn chunks(&self) -> impl Iterator<Item = (u64, VolatileSlice<'_>)> {
         let addresses = self
-            .memory
-            .iter()
-            .flat_map(|region| (region.start_addr().0..region.last_addr().0).step_by(CHUNK_SIZE));
+            .usable_ranges()
+            .flat_map(|range| range.step_by(CHUNK_SIZE));
         addresses.filter_map(|address| {
             Some((
                 address,
@@ -126,19 +216,22 @@ impl Ram {
     }
 
     /// Makes this the memory of `vm`. The caller must keep it for as long as the VM exists.
-    pub fn register_with(&self, vm: &VmFd) -> Result<(), kvm_ioctls::Error> {
-        for (slot, region) in (0..).zip(self.memory.iter()) {
-            let mapping = kvm_userspace_memory_region {
-                slot,
-                flags: 0,
-                guest_phys_addr: region.start_addr().0,
-                memory_size: region.len(),
-                userspace_addr: region.as_ptr() as u64,
-            };
-            // SAFETY: the regions do not overlap, and `Vm` keeps them mapped.
-            unsafe { vm.set_user_memory_region(mapping) }?;
-        }
-        Ok(())
+    pub fn register_with(&self, vm: &VmFd) -> anyhow::Result<()> {
+        self.usable_ranges()
+            .try_for_each(|range| self.register(vm, range))
+    }
+
+    /// Gives `range` the next of KVM's memory slots.
+    fn register(&self, vm: &VmFd, range: Range<u64>) -> anyhow::Result<()> {
+        let mapping = kvm_userspace_memory_region {
+            slot: self.kvm_slots.fetch_add(1, Ordering::SeqCst),
+            flags: 0,
+            guest_phys_addr: range.start,
+            memory_size: range.end - range.start,
+            userspace_addr: self.memory.get_host_address(GuestAddress(range.start))? as u64,
+        };
+        // SAFETY: the range lies in one region and is registered once, and `Vm` keeps it mapped.
+        Ok(unsafe { vm.set_user_memory_region(mapping) }?)
     }
 
     /// Writes the memory to an empty snapshot file, and returns the chunks that are not all zeros. `pagemap` is this
@@ -192,8 +285,7 @@ fn page_states(
 /// Maps `size` bytes of anonymous memory at a multiple of the huge page size. KVM can give the guest a huge page only
 /// where its address and ours are aligned alike, and Linux aligns a mapping by itself only since 6.7. The mapping lasts
 /// as long as the process.
-fn map_aligned(size: usize) -> anyhow::Result<MmapRegion> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
+fn map_aligned(size: usize, access: ProtFlags) -> anyhow::Result<MmapRegion> {
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
     // SAFETY: a new mapping at an address of the kernel's choice replaces nothing.
     let start = unsafe { mmap_anonymous(std::ptr::null_mut(), size + CHUNK_SIZE, access, flags) }?;
@@ -218,7 +310,11 @@ mod tests {
 
     use super::*;
 
-    const MEBIBYTES: u32 = 4096;
+    const SIZES: Sizes = Sizes {
+        memory_mib: 4096,
+        growth_mib: 1024,
+        granted_mib: 128,
+    };
     const LOW: GuestAddress = GuestAddress(0x1234);
     const ABOVE_THE_GAP: GuestAddress = GuestAddress((1 << 32) + 0x5f_fff8);
 
@@ -231,7 +327,7 @@ mod tests {
     }
 
     fn restore((file, chunks): &(File, Chunks)) -> Ram {
-        Ram::from_snapshot(MEBIBYTES, file, chunks.clone()).unwrap()
+        Ram::from_snapshot(SIZES, file, chunks.clone()).unwrap()
     }
 
     fn words(ram: &Ram) -> [u64; 2] {
@@ -239,7 +335,7 @@ mod tests {
     }
 
     fn snapshot() -> (File, Chunks) {
-        let ram = Ram::new(MEBIBYTES).unwrap();
+        let ram = Ram::new(SIZES).unwrap();
         ram.memory.write_obj(1_u64, LOW).unwrap();
         ram.memory.write_obj(2_u64, ABOVE_THE_GAP).unwrap();
         save(&ram)
@@ -279,8 +375,15 @@ mod tests {
 
     #[test]
     fn each_region_is_aligned_for_huge_pages() {
-        for mebibytes in [258, MEBIBYTES] {
-            for region in Ram::new(mebibytes).unwrap().memory.iter() {
+        for memory_mib in [258, 4096] {
+            for region in Ram::new(Sizes {
+                memory_mib,
+                ..SIZES
+            })
+            .unwrap()
+            .memory
+            .iter()
+            {
                 assert_eq!(region.as_ptr().addr() % CHUNK_SIZE, 0);
                 assert_eq!(region.start_addr().0 % CHUNK_SIZE as u64, 0);
             }
@@ -288,9 +391,23 @@ mod tests {
     }
 
     #[test]
+    fn a_snapshot_has_the_memory_that_the_guest_has_added() {
+        let ram = Ram::new(SIZES).unwrap();
+        let last_word = GuestAddress(ram.growth_address + (128 << 20) - 8);
+        ram.memory.write_obj(7_u64, last_word).unwrap();
+        assert_eq!(
+            restore(&save(&ram))
+                .memory
+                .read_obj::<u64>(last_word)
+                .unwrap(),
+            7
+        );
+    }
+
+    #[test]
     fn a_snapshot_that_is_cut_short_is_refused() {
         let (file, chunks) = snapshot();
         file.set_len(SNAPSHOT_OFFSET + 4096).unwrap();
-        assert!(Ram::from_snapshot(MEBIBYTES, &file, chunks).is_err());
+        assert!(Ram::from_snapshot(SIZES, &file, chunks).is_err());
     }
 }

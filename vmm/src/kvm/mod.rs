@@ -13,13 +13,14 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
+use bulkhead_protocol::memory::Grant;
 use kvm_ioctls::{Kvm, VmFd};
 
 use self::bus::Bus;
-use self::memory::Ram;
+use self::memory::{Ram, Sizes};
 use self::vcpu::Vcpus;
 use self::x86_64 as architecture;
-use crate::machine::{KERNEL_ARGUMENTS, Launch, Machine, MachineConfig, Parts};
+use crate::machine::{Launch, Machine, MachineConfig, Parts, kernel_arguments};
 use crate::virtio::balloon::Balloon;
 use crate::virtio::net::Net;
 
@@ -122,6 +123,14 @@ impl Machine for Vm {
         self.vcpus.set_paused(false);
         Ok(())
     }
+
+    fn boot_memory_mib(&self) -> u32 {
+        self.ram.sizes().memory_mib
+    }
+
+    fn grow(&self, mebibytes: u32) -> anyhow::Result<Grant> {
+        Ok(vec![self.ram.grow(&self.vm_fd, mebibytes)?])
+    }
 }
 
 /// Opens what the jail will forbid, and returns the function that boots or restores the VM inside the jail.
@@ -162,11 +171,17 @@ fn assemble(kvm: &Kvm, ram: &Ram, parts: &mut Parts) -> anyhow::Result<(VmFd, Ar
 
 /// Creates a VM and starts the kernel in it.
 fn boot(host: HostFiles, config: &MachineConfig, mut parts: Parts) -> anyhow::Result<Vm> {
-    let ram = Ram::new(config.memory_mib).context("map the VM's memory")?;
+    let sizes = Sizes {
+        memory_mib: config.memory_mib,
+        growth_mib: config.growth_mib(),
+        granted_mib: 0,
+    };
+    let ram = Ram::new(sizes).context("map the VM's memory")?;
     let (vm_fd, bus) = assemble(&host.kvm, &ram, &mut parts)?;
-    let cmdline = format!("{KERNEL_ARGUMENTS}{}", bus.kernel_cmdline());
+    let cmdline = kernel_arguments(sizes.memory_mib + sizes.growth_mib) + &bus.kernel_cmdline();
     let entry = architecture::load_system(
         &ram.memory,
+        ram.growth_address,
         parts.kernel,
         parts.initramfs,
         &cmdline,

@@ -14,16 +14,16 @@ use std::fs::File;
 use anyhow::{Context, ensure};
 use bulkhead_protocol::frame;
 use serde::{Deserialize, Serialize};
-use vm_memory::{GuestMemory, GuestMemoryRegion};
 
 use super::architecture::{Chipset, Processor, VcpuState};
-use super::memory::{Chunks, Ram};
+use super::memory::{Chunks, Ram, Sizes};
 use super::vcpu::Vcpus;
 use super::{HostFiles, Vm, assemble, bus, working_set};
 use crate::machine::{MachineConfig, Parts, check_saved_size};
 
-/// The version of the format. Any change to what is saved, or to what it means, must raise it.
-const FORMAT: u32 = 1;
+/// The version of the format. Any change to what is saved, or to what it means, must raise it. Format 1 is that of a
+/// VM which cannot grow, and is still read.
+const FORMAT: u32 = 2;
 
 /// Everything of a VM but the content of its memory.
 #[derive(Serialize, Deserialize)]
@@ -33,7 +33,8 @@ struct State {
     devices: bus::BusState,
     vcpus: Vec<VcpuState>,
     chipset: Chipset,
-    memory_mib: u32,
+    #[serde(flatten)]
+    sizes: Sizes,
     /// The chunks of memory that the file holds. The others are zeros.
     chunks: Chunks,
 }
@@ -43,7 +44,6 @@ struct State {
 pub(super) fn save(vm: &Vm, file: &File) -> anyhow::Result<()> {
     let kvm = &vm.host.kvm;
     let pagemap = vm.host.pagemap()?;
-    let memory_size: u64 = vm.ram.memory.iter().map(GuestMemoryRegion::len).sum();
     vm.vcpus.set_paused(true);
     let state = State {
         processor: Processor::of_host(kvm)?,
@@ -53,7 +53,7 @@ pub(super) fn save(vm: &Vm, file: &File) -> anyhow::Result<()> {
             .inspect(|vcpu| VcpuState::save(kvm, vcpu))
             .context("read the vCPUs")?,
         chipset: Chipset::save(&vm.vm_fd).context("read the interrupt controller")?,
-        memory_mib: (memory_size >> 20).try_into()?,
+        sizes: vm.ram.sizes(),
         chunks: vm.ram.save(pagemap, file).context("write the memory")?,
     };
     frame::send(file, &FORMAT)
@@ -71,17 +71,21 @@ pub(super) fn restore(
 ) -> anyhow::Result<Vm> {
     let format: u32 = frame::receive(file).context("it is damaged, or was not made under KVM")?;
     ensure!(
-        format == FORMAT,
-        "it has format {format}, and this release reads {FORMAT}"
+        (1..=FORMAT).contains(&format),
+        "it has format {format}, and this release reads those up to {FORMAT}"
     );
     let state: State = frame::receive(file).context("it is damaged")?;
     ensure!(
         Processor::of_host(&host.kvm)?.can_replace(&state.processor),
         "it was made on another kind of CPU"
     );
-    check_saved_size(config, state.memory_mib, state.vcpus.len())?;
+    let max_memory_mib = state
+        .sizes
+        .memory_mib
+        .saturating_add(state.sizes.growth_mib);
+    check_saved_size(config, max_memory_mib, state.vcpus.len())?;
 
-    let ram = Ram::from_snapshot(state.memory_mib, file, state.chunks).context("map its memory")?;
+    let ram = Ram::from_snapshot(state.sizes, file, state.chunks).context("map its memory")?;
     let (vm_fd, bus) = assemble(&host.kvm, &ram, &mut parts)?;
     bus.restore(state.devices)?;
     // Creating a vCPU sets its TSC, so all are created before any is restored: KVM then keeps their TSCs in step.

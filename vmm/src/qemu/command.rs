@@ -8,7 +8,7 @@ use std::process::Command;
 use super::Qemu;
 use super::memory::{PageArray, Ram};
 use crate::descriptor_path;
-use crate::machine::KERNEL_ARGUMENTS;
+use crate::machine::kernel_arguments;
 use crate::network::MTU;
 
 /// The frequency of the guest kernel's timer tick.
@@ -127,7 +127,7 @@ impl Invocation<'_> {
 
     fn add_memory(&self, line: &mut CommandLine) {
         let Ram { layout, .. } = self.ram;
-        line.option("-m", layout.total_mib.to_string());
+        line.option("-m", (layout.total_mib + layout.growth_mib).to_string());
         let main = line.file_backend(&self.ram.main, "on");
         line.memory("ram", layout.main_mib(), &main);
         let page_array = match &self.ram.page_array {
@@ -137,6 +137,10 @@ impl Invocation<'_> {
             PageArray::Anonymous => "memory-backend-ram".to_owned(),
         };
         line.memory("page-array", layout.page_array_mib, &page_array);
+        if let Some(file) = &self.ram.growth {
+            let growth = line.file_backend(file, "on");
+            line.memory("growth", layout.growth_mib, &growth);
+        }
     }
 
     fn add_devices(&self, line: &mut CommandLine) {
@@ -160,7 +164,8 @@ impl Invocation<'_> {
     }
 
     fn kernel_arguments(&self) -> String {
-        let tsc_khz = self.qemu.tsc_khz;
+        let (tsc_khz, layout) = (self.qemu.tsc_khz, self.ram.layout);
+        let common = kernel_arguments(layout.total_mib + layout.growth_mib);
         // Without `lpj`, each further CPU would spin for 0.3 s to measure it.
         let loops_per_jiffy = tsc_khz.saturating_mul(1000 / CONFIG_HZ);
         // `init_on_alloc`: a device's write does not invalidate code translated from that page, but the guest clearing
@@ -168,9 +173,9 @@ impl Invocation<'_> {
         // `mitigations`: speculation barriers mean nothing to an emulator, and each retpoline costs it two searches
         // for a translated block.
         format!(
-            "{KERNEL_ARGUMENTS} tsc_early_khz={tsc_khz} tsc=reliable lpj={loops_per_jiffy} init_on_alloc=1 \
+            "{common} tsc_early_khz={tsc_khz} tsc=reliable lpj={loops_per_jiffy} init_on_alloc=1 \
              mitigations=off{}",
-            self.ram.layout.kernel_arguments()
+            layout.kernel_arguments()
         )
     }
 }

@@ -3,9 +3,12 @@
 //! A clone therefore needs its own copy of each page that its template has touched. Most of those are the kernel's
 //! array of `struct page`, which no device uses. So that array has a range of its own at the top of memory
 //! (`scripts/guest-kernel/clones/page_array.c`), which the clones of one template share until they write to it.
+//!
+//! Above that lies the memory that the guest can add, which its kernel is told to leave alone at boot.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -13,13 +16,13 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::front_end::FrontEnd;
+use crate::machine::{MachineConfig, SECTION_MIB};
 use crate::sparse;
 
 /// A microvm has this much memory below 4 GiB, and the rest from that address on.
 const LOW_MEMORY_MIB: u32 = 3072;
 const HIGH_MEMORY_START_MIB: u32 = 4096;
-/// Linux on x86-64 divides memory into sections of this size, and each has 2 MiB of `struct page`.
-const SECTION_MIB: u32 = 128;
+/// The room that a section's `struct page` take.
 const PAGE_ARRAY_MIB_PER_SECTION: u32 = 2;
 /// How much memory is read at a time while it is saved.
 const CHUNK_SIZE: usize = 1 << 20;
@@ -27,14 +30,17 @@ const CHUNK_SIZE: usize = 1 << 20;
 /// How a VM's memory is divided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
+    /// What the guest boots with.
     pub total_mib: u32,
-    /// The part at the top that holds the page array.
+    /// The part at the top of that which holds the page array.
     pub page_array_mib: u32,
+    /// What the guest can add.
+    pub growth_mib: u32,
 }
 
 impl Layout {
     /// Gives the page array all the room that it needs, except that its range must not span the hole below 4 GiB.
-    pub fn with_page_array(total_mib: u32) -> Self {
+    pub fn with_page_array(total_mib: u32, growth_mib: u32) -> Self {
         let wanted = total_mib.div_ceil(SECTION_MIB) * PAGE_ARRAY_MIB_PER_SECTION;
         let page_array_mib = match total_mib.saturating_sub(LOW_MEMORY_MIB) {
             0 => wanted.min(total_mib),
@@ -43,6 +49,7 @@ impl Layout {
         Self {
             total_mib,
             page_array_mib,
+            growth_mib,
         }
     }
 
@@ -50,22 +57,39 @@ impl Layout {
         self.total_mib - self.page_array_mib
     }
 
-    fn page_array_address(self) -> u64 {
-        let hole = if self.total_mib > LOW_MEMORY_MIB {
-            HIGH_MEMORY_START_MIB - LOW_MEMORY_MIB
-        } else {
-            0
-        };
-        (u64::from(self.main_mib()) + u64::from(hole)) << 20
+    /// Returns the guest addresses of these mebibytes of all memory. They are two ranges if they span the hole.
+    fn addresses(mebibytes: Range<u32>) -> impl Iterator<Item = Range<u64>> {
+        let Range { start, end } = mebibytes;
+        let hole = u64::from(HIGH_MEMORY_START_MIB - LOW_MEMORY_MIB);
+        let low = (start..end.min(LOW_MEMORY_MIB), 0);
+        let high = (start.max(LOW_MEMORY_MIB)..end, hole);
+        let parts = [low, high].into_iter().filter(|(part, _)| !part.is_empty());
+        parts.map(|(part, skipped)| {
+            (u64::from(part.start) + skipped) << 20..(u64::from(part.end) + skipped) << 20
+        })
     }
 
-    /// Returns the kernel parameters that put the page array in its range, each after a space.
+    /// Returns the guest addresses of the page array, which devices never use.
+    pub fn page_array_range(self) -> Range<u64> {
+        let mut ranges = Self::addresses(self.main_mib()..self.total_mib);
+        ranges.next().unwrap_or_default()
+    }
+
+    /// Returns the guest addresses of the first `mebibytes` that the guest can add.
+    pub fn growth_ranges(self, mebibytes: u32) -> impl Iterator<Item = Range<u64>> {
+        // What comes before the first whole section is of no use.
+        let start = self.total_mib.next_multiple_of(SECTION_MIB);
+        let end = self.total_mib.saturating_add(self.growth_mib);
+        Self::addresses(start..start.saturating_add(mebibytes).min(end))
+    }
+
+    /// Returns the kernel parameters that put the page array in its range and end the memory after it, each after a space.
     pub fn kernel_arguments(self) -> String {
-        let (size, address) = (self.page_array_mib, self.page_array_address());
+        let (size, Range { start, end }) = (self.page_array_mib, self.page_array_range());
         if size == 0 {
             return String::new();
         }
-        format!(" memmap={size}M${address:#x} page_array={size}M@{address:#x}")
+        format!(" mem={end:#x} memmap={size}M${start:#x} page_array={size}M@{start:#x}")
     }
 }
 
@@ -84,8 +108,10 @@ pub enum PageArray {
 /// The files behind a VM's memory.
 pub struct Ram {
     pub layout: Layout,
-    /// All but the page array.
+    /// What the guest boots with, but for the page array.
     pub main: File,
+    /// What it can add, if anything.
+    pub growth: Option<File>,
     pub page_array: PageArray,
 }
 
@@ -102,27 +128,27 @@ impl Ram {
         Ok(Self {
             layout,
             main: new_file("guest-memory", layout.main_mib())?,
+            growth: (layout.growth_mib > 0)
+                .then(|| new_file("added-memory", layout.growth_mib))
+                .transpose()?,
             page_array,
         })
     }
 
     /// Creates the empty memory of a VM that boots.
-    pub fn for_boot(total_mib: u32, front_end: FrontEnd) -> io::Result<Self> {
+    pub fn for_boot(config: &MachineConfig, front_end: FrontEnd) -> io::Result<Self> {
+        let total_mib = config.memory_mib;
         if front_end == FrontEnd::Native {
             let layout = Layout {
                 total_mib,
                 page_array_mib: 0,
+                growth_mib: 0,
             };
             return Self::new(layout, PageArray::Absent);
         }
-        let layout = Layout::with_page_array(total_mib);
+        let layout = Layout::with_page_array(total_mib, config.growth_mib());
         let file = new_file("page-array", layout.page_array_mib)?;
         Self::new(layout, PageArray::Own(file))
-    }
-
-    /// Returns the guest address at which the memory that devices may use ends.
-    pub fn page_array_address(&self) -> u64 {
-        self.layout.page_array_address()
     }
 }
 
@@ -190,7 +216,7 @@ mod tests {
     use super::*;
 
     fn arguments(total_mib: u32) -> String {
-        Layout::with_page_array(total_mib).kernel_arguments()
+        Layout::with_page_array(total_mib, 0).kernel_arguments()
     }
 
     #[test]
@@ -200,8 +226,21 @@ mod tests {
         assert!(arguments(3080).ends_with(" page_array=8M@0x100000000"));
         assert_eq!(
             arguments(4096),
-            " memmap=64M$0x13c000000 page_array=64M@0x13c000000"
+            " mem=0x140000000 memmap=64M$0x13c000000 page_array=64M@0x13c000000"
         );
+    }
+
+    #[test]
+    fn added_memory_starts_at_a_whole_section_and_skips_the_hole() {
+        let granted = |total_mib, mebibytes| -> Vec<_> {
+            let ranges = Layout::with_page_array(total_mib, 4096).growth_ranges(mebibytes);
+            ranges
+                .map(|range| (range.start >> 20, range.end >> 20))
+                .collect()
+        };
+        assert_eq!(granted(4096, 256), [(5120, 5376)]);
+        assert_eq!(granted(1000, u32::MAX), [(1024, 3072), (4096, 6120)]);
+        assert_eq!(granted(4096, 0), []);
     }
 
     fn saved() -> File {

@@ -18,6 +18,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
+use bulkhead_protocol::memory::Grant;
 use serde::{Deserialize, Serialize};
 
 use self::command::{Invocation, Start};
@@ -34,6 +35,9 @@ use crate::virtio::Device;
 
 /// The emulator's name on `PATH`.
 pub const PROGRAM: &str = "qemu-system-x86_64";
+
+/// The most that a VM grows to by itself. QEMU fills about 100 KiB of tables for each GiB that a VM could have.
+pub const MAX_GROWN_MEMORY_MIB: u32 = 64 << 10;
 
 /// What the QEMU engine needs to know of the host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -104,6 +108,15 @@ impl Machine for Vm {
     fn resume_clone(&self) -> anyhow::Result<()> {
         lock(&self.monitor).execute("cont", ())
     }
+
+    fn boot_memory_mib(&self) -> u32 {
+        self.ram.layout.total_mib
+    }
+
+    /// QEMU has all of the memory from its start, so nothing but the guest's own kernel keeps it to the grant.
+    fn grow(&self, mebibytes: u32) -> anyhow::Result<Grant> {
+        Ok(self.ram.layout.growth_ranges(mebibytes).collect())
+    }
 }
 
 /// Starts QEMU in its jail. The returned function starts the threads that serve its devices and read its console, and
@@ -131,7 +144,7 @@ pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyh
     let (ram, start) = match &header {
         Some(header) => (header.new_ram(page_array.flatten()), Start::Restore),
         None => (
-            Ram::for_boot(config.memory_mib, front_end),
+            Ram::for_boot(config, front_end),
             Start::Boot { kernel, initramfs },
         ),
     };
@@ -161,9 +174,9 @@ pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyh
     Ok(Box::new(move || {
         for (device, socket) in devices.iter().cloned().zip(back_ends) {
             let description = front_end.present(lock(&device).describe());
-            let (termination, memory_end) = (termination.clone(), ram.page_array_address());
+            let (termination, unused) = (termination.clone(), ram.layout.page_array_range());
             crate::spawn("vhost-user", move || {
-                vhost_user::serve(socket, device, description, memory_end, termination)
+                vhost_user::serve(socket, device, description, unused, termination)
             })?;
         }
         let vm = Vm {

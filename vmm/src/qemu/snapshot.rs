@@ -1,7 +1,7 @@
 //! Saves a whole VM to one file, and restores it. Templates and checkpoints both have these parts, in this order:
 //!
 //! 1. The [`Header`].
-//! 2. The page array's extents, and then those of all other memory (`memory`).
+//! 2. The page array's extents, then those of the memory that the guest booted with, and those of what it added (`memory`).
 //! 3. A JSON frame with the state of our devices.
 //! 4. QEMU's migration stream, in data frames and an end frame. It has the CPUs, QEMU's own devices and the queues.
 //!
@@ -24,7 +24,7 @@ use crate::lock;
 use crate::machine::{MAX_CPUS, MachineConfig, check_saved_size};
 
 /// Marks this format. Any change to what is saved, or to what it means, must raise its number.
-const MAGIC: [u8; 8] = *b"BLKHQEM1";
+const MAGIC: [u8; 8] = *b"BLKHQEM2";
 /// The most that QEMU's stream may have besides the page array. It is usually about 100 KB.
 const MAX_STATE_BYTES: u64 = 64 << 20;
 /// By what fraction the host's TSC may differ from the one that the guest's clock goes by.
@@ -37,6 +37,7 @@ pub struct Header {
     magic: [u8; 8],
     pub tsc_khz: U64,
     memory_mib: U32,
+    growth_mib: U32,
     pub cpus: u8,
     /// Whether the page array is in QEMU's stream, and its list of extents is empty.
     is_page_array_in_stream: u8,
@@ -59,12 +60,17 @@ impl Header {
             self.tsc_khz.get().abs_diff(qemu.tsc_khz) <= qemu.tsc_khz / TSC_TOLERANCE,
             "it was made on another kind of CPU"
         );
-        check_saved_size(config, self.memory_mib.get(), self.cpus.into())?;
+        let max_memory_mib = self.memory_mib.get().checked_add(self.growth_mib.get());
+        check_saved_size(
+            config,
+            max_memory_mib.context("it is damaged")?,
+            self.cpus.into(),
+        )?;
         Ok(self)
     }
 
     fn layout(&self) -> Layout {
-        Layout::with_page_array(self.memory_mib.get())
+        Layout::with_page_array(self.memory_mib.get(), self.growth_mib.get())
     }
 
     /// Creates the memory that [`restore`] fills. `shared` is what [`shared_page_array`] made of this snapshot.
@@ -107,12 +113,14 @@ pub(super) fn save(vm: &Vm, mut file: &File) -> anyhow::Result<()> {
         magic: MAGIC,
         tsc_khz: vm.tsc_khz.into(),
         memory_mib: vm.ram.layout.total_mib.into(),
+        growth_mib: vm.ram.layout.growth_mib.into(),
         cpus: vm.cpus,
         is_page_array_in_stream: page_array.is_none().into(),
     };
     file.write_all(header.as_bytes())
         .and_then(|()| memory::save(page_array, file))
         .and_then(|()| memory::save(Some(&vm.ram.main), file))
+        .and_then(|()| memory::save(vm.ram.growth.as_ref(), file))
         .context("write the memory")?;
 
     // A device's thread holds its lock for as long as it runs.
@@ -140,6 +148,7 @@ pub(super) fn save(vm: &Vm, mut file: &File) -> anyhow::Result<()> {
 pub(super) fn restore(vm: &Vm, file: &File) -> anyhow::Result<()> {
     memory::load(file, own_page_array(&vm.ram))
         .and_then(|()| memory::load(file, Some(&vm.ram.main)))
+        .and_then(|()| memory::load(file, vm.ram.growth.as_ref()))
         .context("it is damaged")?;
     let saved: Vec<serde_json::Value> = frame::receive(file).context("it is damaged")?;
     ensure!(

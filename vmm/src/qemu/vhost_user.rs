@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
@@ -16,18 +17,18 @@ use crate::machine::Termination;
 use crate::virtio::{Description, Device, DeviceError, MAX_QUEUE_SIZE, Memory, Virtqueue, Worker};
 
 /// Answers QEMU's vhost-user requests about `device`, and returns when QEMU has gone. The device gets the guest's memory
-/// below the address `memory_end`.
+/// but for the addresses `unused`.
 pub fn serve(
     socket: UnixStream,
     device: Arc<Mutex<dyn Device>>,
     description: Description,
-    memory_end: u64,
+    unused: Range<u64>,
     termination: Arc<Termination>,
 ) {
     let queues = description.queues + description.unused_queues;
     let backend = Backend {
         rings: (0..queues).map(|_| Vring::default()).collect(),
-        memory_end,
+        unused,
         device,
         description,
         termination: termination.clone(),
@@ -64,7 +65,7 @@ struct Backend {
     /// The features that the guest's driver has accepted.
     features: u64,
     memory: Arc<Memory>,
-    memory_end: u64,
+    unused: Range<u64>,
     /// Where each part of the guest's memory is mapped in QEMU.
     regions: Vec<VhostUserMemoryRegion>,
     rings: Vec<Vring>,
@@ -185,7 +186,7 @@ impl VhostUserBackendReqHandlerMut for Backend {
         let for_devices = regions
             .iter()
             .zip(files)
-            .filter(|(region, _)| { region.guest_phys_addr } < self.memory_end);
+            .filter(|(region, _)| !self.unused.contains(&{ region.guest_phys_addr }));
         let memory = Memory::from_regions(for_devices.map(map).collect::<Result<_>>()?)
             .map_err(handler_error)?;
         self.reconfigure(|backend| {

@@ -3,7 +3,7 @@
 
 use std::fmt::Display;
 use std::io;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -16,14 +16,16 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 /// How long a request that will be refused has to arrive. No other is accepted meanwhile.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Serves each connection on a thread of its own.
-pub fn serve(listener: &UnixListener, server: &Arc<Server>) -> ! {
+/// Serves each connection on a thread of its own, until the server's container has left its VM.
+pub fn serve(server: &Arc<Server>) {
+    let listener = &server.container.listener;
     // Closing this descriptor makes room for a connection that is to be refused.
     let mut spare = None;
     loop {
         spare = spare.or_else(|| listener.try_clone().ok());
         match listener.accept() {
             Ok((connection, _)) => serve_on_thread(connection, server.clone()),
+            Err(_) if server.container.is_closed() => return,
             Err(_) if spare.take().is_some() => {
                 // `accept` fails without waiting for a connection, so descriptors may be free again when one comes.
                 if let Ok((connection, _)) = listener.accept() {

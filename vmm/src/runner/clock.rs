@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use bulkhead_protocol::{Reply, Request, clock, frame};
+use bulkhead_protocol::{Reply, Request, Slot, clock, frame};
 
 use super::GUEST_TIMEOUT;
 use super::guest::Guest;
@@ -32,13 +32,14 @@ impl GuestClock {
     pub fn synchronize(&self) -> Reply<()> {
         if !self.has_older_init.load(Ordering::SeqCst) {
             let (init, device_end) = UnixStream::pair()?;
-            self.guest.connect(device_end)?;
+            self.guest.connect(Slot::FIRST, device_end)?;
             match exchange(&init).map_err(|error| self.guest.explain(&error))? {
                 Some(reply) => return reply,
                 None => self.has_older_init.store(true, Ordering::SeqCst),
             }
         }
-        self.guest.call(&Request::SetClock(SystemTime::now()))
+        self.guest
+            .call(Slot::FIRST, &Request::SetClock(SystemTime::now()))
     }
 
     /// Does as [`synchronize`](Self::synchronize), for a caller that goes on either way.

@@ -5,20 +5,21 @@ use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once, OnceLock, mpsc};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
-use bulkhead_protocol::{
-    EtcFiles, Failure, INIT_PORT, Preparation, READY_PORT, Reply, Request, frame,
-};
+use bulkhead_protocol::{EtcFiles, Failure, Preparation, READY_PORT, Reply, Request, Slot, frame};
+use serde::de::DeserializeOwned;
 
-use super::GUEST_TIMEOUT;
+use super::occupancy::Occupancy;
+use super::shares::Shares;
+use super::{GUEST_TIMEOUT, growth};
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::gateway::Gateway;
 use crate::machine::{self, Machine, MachineConfig, Termination};
 use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive, HostDisk};
-use crate::virtio::fs::{FileServerSlot, FileSystem};
+use crate::virtio::fs::{FileServers, FileSystem};
 use crate::virtio::vsock::{Guard, Vsock, VsockMuxer};
 use crate::{jail, lock, logging};
 
@@ -27,12 +28,14 @@ pub const HOST_DISK_FULL: &str = "no space left on device: the host's disk is fu
 
 /// A VM, with the host's side of each of its devices.
 pub struct Guest {
-    /// The drive for the image's disk.
+    /// The drive for the images' disks.
     pub image_drive: Drive,
-    /// The drive for the container's own disk, which is the overlay's upper layer.
+    /// The drive for the containers' own disks, each of which is an overlay's upper layer.
     pub container_drive: Drive,
-    /// Where a file server is attached to the virtio-fs device.
-    pub file_server: Arc<FileServerSlot>,
+    /// Where file servers are attached to the virtio-fs device.
+    pub file_servers: Arc<FileServers>,
+    /// What those serve, and for whom.
+    pub shares: Mutex<Shares>,
     /// Holds back the guest's input until it has seen the changes to its mounts.
     pub barrier: Arc<ChangeBarrier>,
     /// The host's side of the vsock device.
@@ -43,30 +46,13 @@ pub struct Guest {
     pub machine: Box<dyn Machine>,
     /// Whether the guest holds a workload from a checkpoint, which the next run resumes.
     pub has_restored_workload: AtomicBool,
-    /// Whether the runner is ending the VM on purpose, which kills a workload that it still has.
-    pub is_shutting_down: AtomicBool,
+    /// Whether the runner is ending the VM on purpose.
+    is_shutting_down: AtomicBool,
     termination: Arc<Termination>,
     termination_logged: Once,
     /// Whether init came up, once that is known.
     booted: OnceLock<bool>,
-    pause: Mutex<PauseState>,
-}
-
-/// What becomes of the guest's unwritten data when its VM is shut down.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shutdown {
-    /// Init first writes it to the container's disk.
-    SyncDisk,
-    /// It is lost.
-    Immediate,
-}
-
-/// Decides whether the CPUs run. Those of a paused VM stand still, except while a request needs init.
-#[derive(Default)]
-struct PauseState {
-    is_paused: bool,
-    /// The connections to init that were made during a pause and are still open.
-    connections: usize,
+    occupancy: Mutex<Occupancy>,
 }
 
 /// Keeps the CPUs of a paused VM running for as long as one connection to init is open.
@@ -74,14 +60,14 @@ struct KeepRunning(Arc<Guest>);
 
 impl KeepRunning {
     fn new(guest: Arc<Guest>) -> Self {
-        guest.update_pause(|pause| pause.connections += 1);
+        guest.update_occupancy(|slots| slots.connections += 1);
         Self(guest)
     }
 }
 
 impl Drop for KeepRunning {
     fn drop(&mut self) {
-        self.0.update_pause(|pause| pause.connections -= 1);
+        self.0.update_occupancy(|slots| slots.connections -= 1);
     }
 }
 
@@ -95,7 +81,7 @@ impl Guest {
         let image_drive = Drive::default();
         let container_drive = Drive::default();
         let vsock = VsockMuxer::new()?;
-        let file_server = FileServerSlot::new()?;
+        let file_servers = FileServers::new()?;
         let barrier = Arc::new(ChangeBarrier::default());
         let termination = Arc::new(Termination::default());
         let (ready_sender, ready) = mpsc::channel();
@@ -105,7 +91,7 @@ impl Guest {
             Arc::new(Mutex::new(Block::new(image_drive.clone())?)),
             Arc::new(Mutex::new(Block::new(container_drive.clone())?)),
             Arc::new(Mutex::new(Vsock::new(vsock.clone(), barrier.clone()))),
-            Arc::new(Mutex::new(FileSystem::new(file_server.clone()))),
+            Arc::new(Mutex::new(FileSystem::new(file_servers.clone()))),
         ];
         let network_sockets = config.network.then(UnixStream::pair).transpose()?;
         let (device_end, gateway_end) = network_sockets.unzip();
@@ -131,7 +117,8 @@ impl Guest {
         let guest = Arc::new(Self {
             image_drive,
             container_drive,
-            file_server,
+            file_servers,
+            shares: Mutex::default(),
             barrier,
             vsock,
             gateway,
@@ -141,10 +128,11 @@ impl Guest {
             termination,
             termination_logged: Once::new(),
             booted: OnceLock::new(),
-            pause: Mutex::default(),
+            occupancy: Mutex::new(Occupancy::new()),
         });
 
-        guest.end_when_disk_is_full();
+        growth::serve(&guest);
+        guest.end_when_disk_is_full(Slot::FIRST);
         let watched = guest.clone();
         crate::spawn("termination", move || watched.clean_up_after_termination())?;
         if config.snapshot.is_some() {
@@ -159,10 +147,10 @@ impl Guest {
 
     /// Has a write that finds the host's disk full end the VM, which fails the request that it was for. That is for a
     /// guest with no workload. Failing only the write would leave its file system unusable.
-    fn end_when_disk_is_full(&self) {
+    pub fn end_when_disk_is_full(&self, slot: Slot) {
         let termination = self.termination.clone();
         self.container_drive
-            .hold_writes_when_full(move |host_disk| {
+            .hold_writes_when_full(slot, move |host_disk| {
                 if host_disk == HostDisk::Full {
                     termination.report(HOST_DISK_FULL);
                 }
@@ -223,19 +211,27 @@ impl Guest {
         self.termination.console_tail()
     }
 
-    fn update_pause(&self, update: impl FnOnce(&mut PauseState)) {
-        let mut pause = lock(&self.pause);
-        update(&mut pause);
-        let is_halted = pause.is_paused && pause.connections == 0;
-        self.barrier.set_halted(is_halted);
-        self.machine.set_paused(is_halted);
+    /// Reads or changes who is in the VM, and then stops or restarts its CPUs accordingly.
+    pub fn update_occupancy<T>(&self, update: impl FnOnce(&mut Occupancy) -> T) -> T {
+        let mut occupancy = lock(&self.occupancy);
+        let was_halted = occupancy.is_halted();
+        let result = update(&mut occupancy);
+        if occupancy.is_halted() != was_halted {
+            self.barrier.set_halted(!was_halted);
+            self.machine.set_paused(!was_halted);
+        }
+        result
     }
 
-    /// Freezes the workload in the guest, and then stops the CPUs in case the guest has lied; or undoes both.
-    pub fn set_paused(self: &Arc<Self>, paused: bool) -> Reply<()> {
-        self.call(&Request::SetFrozen(paused))?;
-        self.update_pause(|pause| pause.is_paused = paused);
-        Ok(())
+    /// Starts the gateway of a container in a further slot.
+    pub fn start_further_gateway(&self, slot: Slot) -> io::Result<Gateway> {
+        let first = self.gateway.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        first.start_further(slot, self.termination.clone())
+    }
+
+    /// Whether the guest has booted, and the VM has not ended.
+    pub fn is_running(&self) -> bool {
+        self.termination.explanation().is_none() && self.booted.get() == Some(&true)
     }
 
     /// Returns once init listens, or with the reason why it never will.
@@ -247,32 +243,39 @@ impl Guest {
         }
     }
 
-    /// Joins `stream` to a new connection to init.
-    pub fn connect(self: &Arc<Self>, stream: UnixStream) -> Reply<()> {
+    /// Joins `stream` to a new connection to init, at the port of `slot`.
+    pub fn connect(self: &Arc<Self>, slot: Slot, stream: UnixStream) -> Reply<()> {
         self.wait_for_boot()?;
-        let is_paused = lock(&self.pause).is_paused;
-        let guard = is_paused.then(|| Box::new(KeepRunning::new(self.clone())) as Guard);
+        let may_halt = lock(&self.occupancy).may_halt_for(slot);
+        let guard = may_halt.then(|| Box::new(KeepRunning::new(self.clone())) as Guard);
         self.vsock
-            .dial(INIT_PORT, stream, guard)
+            .dial(slot.init_port(), stream, guard)
             .map_err(|error| self.explain(&error))
     }
 
-    /// Makes a request of init, and returns its connection once init has accepted it. Reads from it time out.
-    pub fn open(self: &Arc<Self>, request: &Request) -> Reply<UnixStream> {
+    /// Makes a request of init, and returns its first reply and its connection. Each read from that waits for `timeout`.
+    pub fn request<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        slot: Slot,
+        request: &Request,
+        timeout: Duration,
+    ) -> Reply<(T, UnixStream)> {
         let (connection, device_end) = UnixStream::pair()?;
-        self.connect(device_end)?;
+        self.connect(slot, device_end)?;
         let exchange = || {
-            connection.set_read_timeout(Some(GUEST_TIMEOUT))?;
+            connection.set_read_timeout(Some(timeout))?;
             frame::send(&connection, request)?;
-            frame::receive::<Reply<()>>(&connection)
+            frame::receive::<Reply<T>>(&connection)
         };
-        exchange().map_err(|error| self.explain(&error))??;
-        Ok(connection)
+        Ok((
+            exchange().map_err(|error| self.explain(&error))??,
+            connection,
+        ))
     }
 
     /// Makes a request of init that ends with its reply.
-    pub fn call(self: &Arc<Self>, request: &Request) -> Reply<()> {
-        self.open(request).map(drop)
+    pub fn call(self: &Arc<Self>, slot: Slot, request: &Request) -> Reply<()> {
+        self.request::<()>(slot, request, GUEST_TIMEOUT).map(drop)
     }
 
     /// Returns what init needs before it can run anything. It waits for the boot, so that the time is fresh.
@@ -295,7 +298,7 @@ impl Guest {
         while_halted: impl FnOnce() -> anyhow::Result<()>,
     ) -> Reply<()> {
         // Holding this keeps a connection to init from restarting the CPUs.
-        let _pause = lock(&self.pause);
+        let _occupancy = lock(&self.occupancy);
         let saved = self.machine.save(file).and_then(|()| while_halted());
         let resumed = self.resume_from_snapshot();
         saved.map_err(|error| Failure::other(format!("{error:#}")))?;
@@ -309,37 +312,9 @@ impl Guest {
             .map_err(|error| Failure::other(format!("{error:#}")))
     }
 
-    /// Has init write its cache to the container's disk, before the VM is ended. It fails if any of the container's
-    /// writes has been lost. A VM that has ended already has nothing more to write.
-    pub fn sync_disk(self: &Arc<Self>) -> Reply<()> {
+    /// Ends the VM on purpose.
+    pub fn shut_down(&self) {
         self.is_shutting_down.store(true, Ordering::SeqCst);
-        let drive = &self.container_drive;
-        let is_running =
-            self.termination.explanation().is_none() && self.booted.get() == Some(&true);
-        self.end_when_disk_is_full();
-        let synced = if is_running && drive.disk().is_some() {
-            self.call(&Request::Finish)
-        } else {
-            Ok(())
-        };
-        match drive.first_failure() {
-            Some(error) => Err(Failure::other(error)),
-            None if drive.host_disk() == HostDisk::Full => Err(Failure::other(HOST_DISK_FULL)),
-            None => synced,
-        }
-    }
-
-    /// Ends the VM and the process.
-    pub fn shut_down(self: &Arc<Self>, how: Shutdown) -> ! {
-        self.is_shutting_down.store(true, Ordering::SeqCst);
-        tracing::info!("the runner is shutting down");
-        if how == Shutdown::SyncDisk
-            && let Err(failure) = self.sync_disk()
-        {
-            tracing::warn!("sync the container's disk: {failure}");
-        }
         self.end("the container was shut down");
-        logging::flush();
-        std::process::exit(0)
     }
 }

@@ -1,13 +1,12 @@
 //! Runs a health check's probe in the guest, and derives the health status from its results by Docker's rules.
 
 use std::io;
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::frame::{self, Kind};
 use bulkhead_protocol::{ExecRequest, Exit, Reply, Request};
 
-use super::guest::Guest;
+use super::container::Container;
 use crate::task::{Health, HealthCheck, HealthStatus, ProbeResult};
 
 /// How many bytes of a probe's output are kept.
@@ -18,10 +17,10 @@ const KEPT_PROBES: usize = 5;
 const TIMEOUT_GRACE: Duration = Duration::from_secs(10);
 
 /// Runs the probe once, and waits for its result.
-pub fn probe(guest: &Arc<Guest>, check: &HealthCheck) -> ProbeResult {
+pub fn probe(container: &Container, check: &HealthCheck) -> ProbeResult {
     let start = SystemTime::now();
     let mut bytes = Vec::new();
-    let exit = execute(guest, check, &mut bytes);
+    let exit = execute(container, check, &mut bytes);
     let mut output = String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_OUTPUT)]).into_owned();
     if bytes.len() > MAX_OUTPUT {
         output.push_str("...");
@@ -44,15 +43,15 @@ pub fn probe(guest: &Arc<Guest>, check: &HealthCheck) -> ProbeResult {
     }
 }
 
-fn execute(guest: &Arc<Guest>, check: &HealthCheck, output: &mut Vec<u8>) -> Reply<Exit> {
+fn execute(container: &Container, check: &HealthCheck, output: &mut Vec<u8>) -> Reply<Exit> {
     let request = ExecRequest {
         id: "health-check".to_owned(),
         process: check.probe.clone(),
         timeout: Some(check.timeout),
     };
-    let connection = guest.open(&Request::Exec(Box::new(request)))?;
+    let connection = container.open(&Request::Exec(Box::new(request)))?;
     connection.set_read_timeout(check.timeout.checked_add(TIMEOUT_GRACE))?;
-    read_until_exit(&connection, output).map_err(|error| guest.explain(&error))
+    read_until_exit(&connection, output).map_err(|error| container.guest.explain(&error))
 }
 
 /// Collects output up to the first frame that takes it past [`MAX_OUTPUT`], and discards the rest.

@@ -1,15 +1,19 @@
 //! The runner: the process that holds one VM, serves the daemon's requests about it, and outlives the daemon.
 //!
-//! `server` takes the requests of [`protocol`], `guest` is the VM and the way to its init, and `supervisor` owns the
-//! state of the workload once there is one.
+//! `guest` is the VM and the way to its init. Each `container` in it has a `server`, which takes the requests of
+//! [`protocol`] on a socket of its own, and a `supervisor`, which owns the state of its workload once there is one.
 
 mod accept;
 mod clock;
+mod container;
+mod growth;
 mod guest;
 pub(crate) mod handshake;
 mod health;
+mod occupancy;
 pub mod protocol;
 mod server;
+pub(crate) mod shares;
 mod streams;
 mod supervisor;
 mod timers;
@@ -25,6 +29,8 @@ use std::time::Duration;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
+use self::clock::GuestClock;
+use self::container::Container;
 use self::guest::Guest;
 use self::protocol::PROTOCOL_VERSION;
 use self::server::Server;
@@ -84,5 +90,10 @@ fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
 
     descriptors::read_limit();
     let guest = Guest::boot(&config, shared_memory.map(Into::into), init)?;
-    accept::serve(&listener, &Arc::new(Server::new(guest)))
+    let clock = Arc::new(GuestClock::new(guest.clone()));
+    accept::serve(&Server::new(Container::first(guest, listener), clock));
+    // Other containers are still in the VM, and the last to leave ends the process.
+    loop {
+        std::thread::park();
+    }
 }

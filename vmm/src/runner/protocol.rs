@@ -1,7 +1,8 @@
 //! What the daemon asks of a runner. Runners outlive upgrades, so this protocol only ever grows.
 //!
 //! Each request has a connection of its own. It opens with [`OPENING_BYTE`], which carries any files, and then uses
-//! the frames of the guest's protocol. The verbs follow containerd's task API.
+//! the frames of the guest's protocol. The verbs follow containerd's task API. Each container of a VM has a socket of its
+//! own, and a request is about the one whose socket it came to.
 //!
 //! To add a request, or a field that an older runner or init must not ignore, add an [`Ability`] for it, list that in
 //! [`Hello::current`], return it from [`Request::ability`] or [`Ability::for_init`], and raise [`PROTOCOL_VERSION`].
@@ -10,9 +11,10 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
-use bulkhead_protocol::{EtcFiles, Limits, Request as InitRequest};
+use bulkhead_protocol::{EtcFiles, Interface, Limits, Request as InitRequest};
 use serde::{Deserialize, Serialize};
 
+pub use super::shares::{ShareClaim, ShareIdentity};
 use crate::network::{Peer, Port, Settings};
 use crate::task::{RestartPolicy, Task};
 
@@ -20,6 +22,10 @@ use crate::task::{RestartPolicy, Task};
 pub const OPENING_BYTE: u8 = 1;
 /// The version of the protocol that this binary speaks. It is for people to read: code tests for an [`Ability`].
 pub const PROTOCOL_VERSION: u32 = 3;
+/// The byte by which a runner tells a [`Request::Watch`] of a new entry in the journal.
+pub const JOURNAL_CHANGED: u8 = 0;
+/// The last byte that a [`Request::Watch`] gets if its container leaves a VM that goes on. Its disk is free by then.
+pub const LEFT_VM: u8 = 1;
 
 /// The first message of a connection. The runner answers each with a `Reply`, of `()` unless the variant says otherwise.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,8 +33,8 @@ pub enum Request {
     /// Introduces a daemon that adopts the runner, which replies with its own [`Hello`]. A runner of version 1 replies
     /// with a failure, as it does to any request that it does not know, and carries on.
     Hello(Hello),
-    /// Subscribes to the journal. There is no reply; the runner sends a byte after each entry. A runner without a task
-    /// ends when this connection closes.
+    /// Subscribes to the journal. There is no reply; the runner sends [`JOURNAL_CHANGED`] after each entry. A container
+    /// without a task leaves its VM when this connection closes.
     Watch,
     /// Has the guest mount a container's root. Files: the container's disk, then the image's deltas.
     Create(EtcFiles),
@@ -51,7 +57,9 @@ pub enum Request {
     Checkpoint,
     /// Takes the place of `Create` in a VM that was restored from a checkpoint. `Start` then resumes its workload.
     Restore(EtcFiles),
-    /// Connects the guest's virtio-fs device to a file server. Files: the socket to that server and, if it
+    /// Replies with the [`ShareClaim`] that says where the guest will find these shares.
+    ClaimShares(Vec<ShareIdentity>),
+    /// Connects the guest's virtio-fs device to the new file server of that claim. Files: the socket to that server and, if it
     /// watches the shares, its fanotify group, that group's eventfd and the socket for the barrier's tickets.
     AttachFiles,
     /// Lets the guest connect to this many of the host's sockets. After the reply, the runner sends each such
@@ -109,11 +117,23 @@ pub enum Request {
     /// Puts a build step's caches into the drive that has the container's disk, the first at the offset
     /// [`SIZE`](crate::disk::SIZE) and each further one that much later. Files: the disk of each.
     AttachCaches,
-    /// Ends the VM and the runner. There is no reply.
+    /// Gives a further container a slot in the VM, beside the one that this request is about. File: the socket to listen
+    /// on for the requests about it, the first of which are those that a new runner gets.
+    Join {
+        /// Whether it has networks of its own, and so needs a gateway.
+        has_network: bool,
+    },
+    /// Lets the guest bind the host's ports, for a container on the host's network. File: the socket to a binder.
+    AttachBinder,
+    /// Takes the container out of the VM. If it is the last, that ends the VM and the runner. There is no reply.
     Shutdown {
         /// Whether the guest first writes its cached data to its disk.
         save: bool,
     },
+}
+
+fn has_further_addresses(interface: &Interface) -> bool {
+    interface.further_addresses().next().is_some()
 }
 
 impl Request {
@@ -138,7 +158,12 @@ impl Request {
             | Self::ResumeClone
             | Self::Checkpoint
             | Self::Restore(_) => Ability::Snapshots,
+            Self::Network(settings) if settings.interfaces().any(has_further_addresses) => {
+                Ability::Ipv6
+            }
             Self::AttachFiles | Self::Relay(_) => Ability::Mounts,
+            Self::Join { .. } | Self::ClaimShares(_) => Ability::SharedVm,
+            Self::AttachBinder => Ability::HostNetwork,
             Self::Network(_)
             | Self::Link(_)
             | Self::RenamePeer(_)
@@ -186,6 +211,16 @@ pub enum Ability {
     ClonedBuilders,
     /// The mounts of a build's `RUN` step, and reading whole trees of an image. Since version 3.
     StepMounts,
+    /// Holding several containers. Since version 3.
+    SharedVm,
+    /// Imitating the host's network. Since version 3.
+    HostNetwork,
+    /// IPv6 and link-local addresses. Since version 3.
+    Ipv6,
+    /// Running programs of other architectures. Since version 3.
+    Emulators,
+    /// Growing the VM's memory while it runs. Since version 3.
+    GrowingMemory,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -232,6 +267,8 @@ impl Ability {
             | InitRequest::ReadSources(_) => Self::Layers,
             InitRequest::ReadTrees(_) | InitRequest::MountForStep(_) => Self::StepMounts,
             InitRequest::Warm(_) => Self::Snapshots,
+            InitRequest::OpenSlot(_) | InitRequest::Release => Self::SharedVm,
+            InitRequest::AddEmulator(_) => Self::Emulators,
         }
     }
 }
@@ -253,6 +290,11 @@ impl fmt::Display for Ability {
             Self::SyncClock => "synchronizing the guest's clock",
             Self::TmpfsVolumes => "tmpfs volumes",
             Self::StepMounts => "the mounts of a build step",
+            Self::SharedVm => "being joined by another container",
+            Self::HostNetwork => "the host's network",
+            Self::Ipv6 => "IPv6 and link-local addresses",
+            Self::Emulators => "other architectures",
+            Self::GrowingMemory => "growing its memory",
             Self::Unknown => "an unknown feature",
         })
     }
@@ -277,6 +319,11 @@ impl Hello {
             Ability::TmpfsVolumes,
             Ability::ClonedBuilders,
             Ability::StepMounts,
+            Ability::SharedVm,
+            Ability::HostNetwork,
+            Ability::Ipv6,
+            Ability::Emulators,
+            Ability::GrowingMemory,
         ];
         Self {
             version: PROTOCOL_VERSION,

@@ -1,4 +1,4 @@
-//! Serves the daemon's requests to a runner. Each arrives on a connection of its own, and has a thread of its own.
+//! Serves the daemon's requests about one container. Each arrives on a connection of its own, and has a thread of its own.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -6,33 +6,34 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use bulkhead_protocol::mounts::FIRST_RELAY_PORT;
 use bulkhead_protocol::{
-    EtcFiles, Failure, FailureKind, Limits, Reply, Request as InitRequest, frame,
+    EtcFiles, Failure, FailureKind, Limits, Reply, Request as InitRequest, Slot, frame,
 };
 use serde::Serialize;
 
 use super::clock::GuestClock;
-use super::guest::{Guest, Shutdown};
-use super::handshake;
-use super::protocol::{Intent, Kill, Request};
-use super::streams::Streams;
+use super::container::{Container, Shutdown};
+use super::guest::Guest;
+use super::protocol::{Intent, Kill, Request, ShareClaim, ShareIdentity};
 use super::supervisor::{Command, Supervisor, SupervisorHandle};
-use super::warm::{self, ContainerSlot};
-use crate::disk::{ConcatenatedDisk, FlatDisk, LayeredDisk, StreamDisk};
-use crate::gateway::Change;
+use super::{accept, handshake, warm};
+use crate::binder::Binder;
+use crate::disk::{FlatDisk, LayeredDisk, StreamDisk};
+use crate::files::ServerNumber;
+use crate::gateway::{Change, Gateway, host_ports};
 use crate::network::{Peer, Port};
 use crate::task::{Phase, RestartPolicy, Task};
 use crate::{descriptors, lock};
 
 /// What the threads that serve requests share.
 pub struct Server {
+    pub container: Arc<Container>,
     guest: Arc<Guest>,
     clock: Arc<GuestClock>,
-    streams: Arc<Streams>,
-    /// It is set by `Start`, which a runner accepts only once.
+    /// It is set by `Start`, which is accepted only once.
     supervisor: OnceLock<SupervisorHandle>,
-    container: ContainerSlot,
+    /// The file server that the container's shares need, from their claim on.
+    file_server: OnceLock<ServerNumber>,
     /// The roots of the container's tmpfs volumes. The runner only holds them: its jail lets it open nothing in them.
     tmpfs: Mutex<Vec<File>>,
 }
@@ -57,28 +58,32 @@ fn send_reply<T: Serialize>(daemon: &UnixStream, reply: &Reply<T>) -> io::Result
 }
 
 impl Server {
-    /// Makes the server of a VM that has no container yet.
-    pub fn new(guest: Arc<Guest>) -> Self {
-        Self {
-            clock: Arc::new(GuestClock::new(guest.clone())),
-            guest,
-            streams: Arc::default(),
+    /// Makes the server of a slot that has no disks yet.
+    pub fn new(container: Container, clock: Arc<GuestClock>) -> Arc<Self> {
+        Arc::new(Self {
+            guest: container.guest.clone(),
+            container: Arc::new(container),
+            clock,
             supervisor: OnceLock::new(),
-            container: ContainerSlot::default(),
+            file_server: OnceLock::new(),
             tmpfs: Mutex::default(),
-        }
+        })
     }
 
     /// Serves the one request of a connection.
     pub fn handle(&self, daemon: UnixStream) -> io::Result<()> {
         let (request, mut files) = handshake::receive_request(&daemon)?;
-        let guest = &self.guest;
+        let (guest, container) = (&self.guest, &self.container);
+        // A request that was on its way when the container left must not reach the next one in its slot.
+        if container.is_closed() && !matches!(request, Request::Watch | Request::Hello(_)) {
+            return send_reply(&daemon, &Reply::<()>::Err(Failure::not_running()));
+        }
         let reply = match request {
             // These reply with a value, or not at all, or keep the connection.
             Request::Hello(theirs) => return handshake::answer_hello(&daemon, &theirs),
             Request::Watch => return self.watch(daemon),
-            Request::Output => return self.streams.send_output_to(daemon),
-            Request::Input => return self.streams.take_input_from(&daemon),
+            Request::Output => return container.streams.send_output_to(daemon),
+            Request::Input => return container.streams.take_input_from(&daemon),
             Request::Connect => return self.connect(daemon),
             Request::LayerInput => return self.take_layer_from(&daemon),
             Request::Relay(sockets) => return self.relay(sockets, daemon),
@@ -86,21 +91,30 @@ impl Server {
             Request::ConsoleTail => return send_reply(&daemon, &Ok(guest.console_tail())),
             Request::HeldTmpfs => return descriptors::send(&daemon, 0, &lock(&self.tmpfs)),
             Request::IdleTime => {
-                let gateway = guest.gateway.as_ref();
+                let gateway = container.gateway.as_ref();
                 let idle_time = gateway.and_then(|gateway| gateway.monitor.idle_time());
                 return send_reply(&daemon, &Ok(idle_time));
             }
-            Request::Shutdown { save: true } => guest.shut_down(Shutdown::SyncDisk),
-            Request::Shutdown { save: false } => guest.shut_down(Shutdown::Immediate),
+            Request::ClaimShares(wanted) => return send_reply(&daemon, &self.claim_shares(wanted)),
+            Request::Shutdown { save } => {
+                container.shut_down(if save {
+                    Shutdown::SyncDisk
+                } else {
+                    Shutdown::Immediate
+                });
+                return Ok(());
+            }
 
             Request::Create(etc_files) => self.create(etc_files, files),
             Request::Restore(etc_files) => self.restore(etc_files, files),
             Request::AttachFiles => self.attach_file_server(files),
-            Request::WarmUp => self.container.warm_up(guest, files),
+            Request::Join { has_network } => self.join(has_network, files),
+            Request::AttachBinder => self.attach_binder(files),
+            Request::WarmUp => container.disks.warm_up(guest, files),
             Request::SaveTemplate => take_first(&mut files)
-                .and_then(|template| self.container.save_template(guest, &template)),
+                .and_then(|template| container.disks.save_template(guest, &template)),
             Request::RecordWorkingSet => take_first(&mut files)
-                .and_then(|template| self.container.record_working_set(guest, &template)),
+                .and_then(|template| container.disks.record_working_set(guest, &template)),
             Request::ResumeClone => guest.resume_from_snapshot(),
             Request::Refresh => warm::refresh(guest),
             Request::Checkpoint => self.checkpoint(&daemon, files),
@@ -125,12 +139,12 @@ impl Server {
     }
 
     fn watch(&self, mut daemon: UnixStream) -> io::Result<()> {
-        self.streams.set_watcher(daemon.try_clone()?);
+        self.container.streams.set_watcher(daemon.try_clone()?);
         // The daemon sends nothing here, so any result means that it has died or lost interest.
         let _ = daemon.read(&mut [0]);
-        // A VM that runs nothing has no other reason to exist.
+        // A container that runs nothing has no other reason to be in a VM.
         if self.supervisor.get().is_none() {
-            self.guest.shut_down(Shutdown::SyncDisk);
+            self.container.shut_down(Shutdown::SyncDisk);
         }
         Ok(())
     }
@@ -139,7 +153,7 @@ impl Server {
         let booted = self.guest.wait_for_boot();
         send_reply(&daemon, &booted)?;
         if booted.is_ok() {
-            self.guest.connect(daemon).map_err(io::Error::other)?;
+            self.container.connect(daemon).map_err(io::Error::other)?;
         }
         Ok(())
     }
@@ -157,7 +171,7 @@ impl Server {
                     tracing::warn!("pass a connection to relayed socket {number} on: {error}");
                 }
             };
-            let port = FIRST_RELAY_PORT + u32::from(number);
+            let port = self.container.slot.relay_port(number);
             self.guest.vsock.listen(port, pass_to_daemon);
         }
         Ok(())
@@ -166,7 +180,34 @@ impl Server {
     fn create(&self, etc_files: EtcFiles, disks: Vec<File>) -> Reply<()> {
         self.insert_disks(disks)?;
         let preparation = self.guest.preparation(etc_files)?;
-        self.guest.call(&InitRequest::Prepare(preparation))
+        self.container.call(&InitRequest::Prepare(preparation))
+    }
+
+    fn join(&self, has_network: bool, mut files: Vec<File>) -> Reply<()> {
+        let listener = OwnedFd::from(take_first(&mut files)?).into();
+        let joined = Container::join(&self.guest, listener, has_network)?;
+        let server = Self::new(joined, self.clock.clone());
+        let container = server.container.clone();
+        crate::spawn("accept", move || accept::serve(&server))
+            .inspect_err(|_| container.shut_down(Shutdown::Immediate))?;
+        Ok(())
+    }
+
+    fn attach_binder(&self, mut files: Vec<File>) -> Reply<()> {
+        let binder = Binder(OwnedFd::from(take_first(&mut files)?).into());
+        let gateway = self.gateway()?.clone();
+        let port = self.container.slot.host_network_port();
+        self.guest.vsock.listen_once(port, move |stream| {
+            let serve = move || {
+                if let Err(error) = host_ports::serve(&stream, binder, gateway) {
+                    tracing::warn!("bind the host's ports: {error}");
+                }
+            };
+            if let Err(error) = crate::spawn("host-ports", serve) {
+                tracing::warn!("start a thread: {error}");
+            }
+        });
+        Ok(())
     }
 
     fn restore(&self, etc_files: EtcFiles, disks: Vec<File>) -> Reply<()> {
@@ -177,41 +218,54 @@ impl Server {
     /// Puts the container's disk, which is the first file, and the image's deltas into the VM's drives.
     fn insert_disks(&self, mut files: Vec<File>) -> Reply<()> {
         let disk = take_first(&mut files)?;
-        self.container.claim(&disk, &files)?;
-        self.guest
-            .image_drive
-            .insert(LayeredDisk::new(files, None)?);
-        self.guest.container_drive.insert(FlatDisk::new(disk)?);
+        self.container.disks.claim(&disk, &files)?;
+        let window = self.container.slot.window();
+        (self.guest.image_drive).insert_at(window, LayeredDisk::new(files, None)?);
+        (self.guest.container_drive).insert_at(window, FlatDisk::new(disk)?);
         Ok(())
     }
 
+    /// The caches take the windows of further slots, which no container can have from then on.
     fn attach_caches(&self, files: Vec<File>) -> Reply<()> {
-        let drive = &self.guest.container_drive;
-        let own = drive.disk();
-        let mut disks = vec![own.ok_or_else(|| Failure::other("this VM has no container"))?];
         for file in files {
-            disks.push(Arc::new(FlatDisk::new(file)?));
+            let disk = FlatDisk::new(file)?;
+            let slot = self
+                .guest
+                .update_occupancy(|slots| slots.occupy().inspect(|slot| slots.retire(*slot)))?;
+            self.guest.container_drive.insert_at(slot.window(), disk);
         }
-        drive.insert(ConcatenatedDisk(disks));
         Ok(())
+    }
+
+    fn claim_shares(&self, wanted: Vec<ShareIdentity>) -> Reply<ShareClaim> {
+        let claim = lock(&self.guest.shares).claim(self.container.slot, wanted)?;
+        if let Some(number) = claim.new_server {
+            self.file_server.get_or_init(|| number);
+        }
+        Ok(claim)
     }
 
     fn attach_file_server(&self, mut files: Vec<File>) -> Reply<()> {
+        let number = *(self.file_server.get())
+            .ok_or_else(|| Failure::other("no file server is expected"))?;
         let socket = OwnedFd::from(take_first(&mut files)?);
         if let Some((group, tickets)) = crate::files::split_watch_files(files) {
-            self.guest.barrier.connect(group, tickets)?;
+            self.guest.barrier.connect(number, group, tickets)?;
         }
-        Ok(self.guest.file_server.attach(socket.into())?)
+        Ok(self.guest.file_servers.attach(number, socket.into())?)
     }
 
     /// Only the daemon ends the workload, once the checkpoint is safe. If the daemon dies, the workload goes on.
     fn checkpoint(&self, daemon: &UnixStream, files: Vec<File>) -> Reply<()> {
-        let saved = self.container.checkpoint(&self.guest, files);
+        if self.container.slot != Slot::FIRST || !self.container.is_alone() {
+            return Err(Failure::other("it shares its VM with another container"));
+        }
+        let saved = self.container.disks.checkpoint(&self.guest, files);
         if let Ok(image) = saved {
             // A frame, a hang-up and an error all mean that the workload is to be thawed.
             let _ = send_reply(daemon, &Ok(image)).and_then(|()| frame::read(daemon));
         }
-        let thawed = self.guest.call(&InitRequest::SetFrozen(false));
+        let thawed = self.container.call(&InitRequest::SetFrozen(false));
         saved.and(thawed)
     }
 
@@ -219,8 +273,8 @@ impl Server {
         let started = self.start_supervisor(task, files);
         let replied = send_reply(daemon, &started);
         if started.is_err() {
-            // There is no second try, and the daemon may not live to end this runner.
-            self.guest.shut_down(Shutdown::SyncDisk);
+            // There is no second try, and the daemon may not live to ask for this.
+            self.container.shut_down(Shutdown::SyncDisk);
         }
         replied
     }
@@ -232,10 +286,10 @@ impl Server {
             .container_drive
             .set_reserve(take_first(&mut files)?);
         let (supervisor, handle) =
-            Supervisor::new(&self.guest, &self.clock, &self.streams, task, journal, log)?;
+            Supervisor::new(&self.container, &self.clock, task, journal, log)?;
         self.supervisor
             .set(handle)
-            .map_err(|_| Failure::other("this runner already has a task"))?;
+            .map_err(|_| Failure::other("the container already has a task"))?;
         supervisor.start()
     }
 
@@ -250,7 +304,7 @@ impl Server {
         if phase == Phase::Restarting {
             return Ok(());
         }
-        self.guest.call(&InitRequest::Signal(kill.signal))?;
+        self.container.call(&InitRequest::Signal(kill.signal))?;
         if phase == Phase::Paused && kill.intent != Intent::Notify {
             self.resume()?;
         }
@@ -258,12 +312,12 @@ impl Server {
     }
 
     fn pause(&self) -> Reply<()> {
-        self.guest.set_paused(true)?;
+        self.container.set_paused(true)?;
         match self.send_command(Command::RecordPause) {
             Ok(Phase::Running | Phase::Paused) => Ok(()),
             // The workload exited meanwhile, and its next run must not start frozen.
             _ => {
-                self.guest.set_paused(false)?;
+                self.container.set_paused(false)?;
                 Err(Failure::not_running())
             }
         }
@@ -272,14 +326,16 @@ impl Server {
     fn resume(&self) -> Reply<()> {
         // Nothing has corrected the clock during the pause, and the workload must not find it behind.
         self.clock.synchronize_or_log();
-        self.guest.set_paused(false)?;
+        self.container.set_paused(false)?;
         // This fails only if the workload has exited, and then there is no resumption to record.
         let _ = self.send_command(Command::RecordResume);
         Ok(())
     }
 
     fn update(&self, limits: Limits, restart: RestartPolicy) -> Reply<()> {
-        self.guest.call(&InitRequest::SetLimits(limits.clone()))?;
+        self.container.set_memory_limit(limits.memory);
+        self.container
+            .call(&InitRequest::SetLimits(limits.clone()))?;
         self.send_command(Command::Update { limits, restart })?;
         Ok(())
     }
@@ -293,11 +349,13 @@ impl Server {
         self.change_gateway(Change::Publish(ports.into_iter().zip(sockets).collect()))
     }
 
+    fn gateway(&self) -> Reply<&Gateway> {
+        (self.container.gateway.as_ref())
+            .ok_or_else(|| Failure::other("the container has no network device"))
+    }
+
     fn change_gateway(&self, change: Change) -> Reply<()> {
-        let Some(gateway) = &self.guest.gateway else {
-            return Err(Failure::other("this VM has no network device"));
-        };
-        Ok(gateway.apply(change)?)
+        Ok(self.gateway()?.apply(change)?)
     }
 
     fn open_layer(&self, mut files: Vec<File>) -> Reply<()> {
@@ -315,8 +373,9 @@ impl Server {
 
     /// The disk is dropped too, so that no later layer can reach this one's descriptor.
     fn seal_layer(&self) -> Reply<()> {
-        self.guest.container_drive.eject();
-        let Some(disk) = self.guest.image_drive.eject() else {
+        let window = self.container.slot.window();
+        self.guest.container_drive.eject(window);
+        let Some(disk) = self.guest.image_drive.eject(window) else {
             return Err(Failure::other("no layer is open"));
         };
         Ok(disk.seal()?)

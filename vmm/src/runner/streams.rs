@@ -2,13 +2,16 @@
 //! connection on which the daemon hears of new journal entries.
 
 use std::io;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bulkhead_protocol::frame::{self, Kind};
 use bulkhead_protocol::{Exit, Reply};
 use rustix::net::SendFlags;
 
+use super::protocol::{JOURNAL_CHANGED, LEFT_VM};
 use crate::lock;
 use crate::records::{LogWriter, Stream};
 
@@ -17,6 +20,8 @@ use crate::records::{LogWriter, Stream};
 pub struct Streams {
     /// The connection of the daemon's `Watch` request.
     watcher: Mutex<Option<UnixStream>>,
+    /// Whether the container has left a VM that goes on.
+    is_closed: AtomicBool,
     output: Mutex<Output>,
     /// The current run's connection to init. The inner lock keeps the frames of several clients whole.
     input: Mutex<Option<Arc<Mutex<UnixStream>>>>,
@@ -43,13 +48,33 @@ impl Streams {
     /// Makes `daemon` the connection that [`notify_watcher`](Self::notify_watcher) writes to.
     pub fn set_watcher(&self, daemon: UnixStream) {
         *lock(&self.watcher) = Some(daemon);
+        if self.is_closed.load(Ordering::SeqCst) {
+            self.close();
+        }
+    }
+
+    /// Tells the daemon that the container has left its VM, and ends the connections as the process's exit would.
+    pub fn close(&self) {
+        self.is_closed.store(true, Ordering::SeqCst);
+        let watcher = lock(&self.watcher).take();
+        // Each of these fails only if the daemon is away, and the next one finds the container's socket closed.
+        if let Some(watcher) = watcher {
+            let _ = rustix::net::send(&watcher, &[LEFT_VM], SendFlags::NOSIGNAL);
+            let _ = watcher.shutdown(Shutdown::Both);
+        }
+        *lock(&self.input) = None;
+        *lock(&self.output) = Output::default();
     }
 
     /// Tells the daemon that the journal has a new entry.
     pub fn notify_watcher(&self) {
         if let Some(watcher) = &*lock(&self.watcher) {
             // A full socket already holds notifications, and a daemon that is away reads the journal when it is back.
-            let _ = rustix::net::send(watcher, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            let _ = rustix::net::send(
+                watcher,
+                &[JOURNAL_CHANGED],
+                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+            );
         }
     }
 

@@ -10,13 +10,13 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::warm::WarmRequest;
-use bulkhead_protocol::{Exit, Failure, Limits, Reply, Request};
+use bulkhead_protocol::{Exit, Failure, FailureKind, Limits, Reply, Request};
 
 use super::clock::GuestClock;
-use super::guest::{Guest, Shutdown};
+use super::container::{Container, Shutdown};
 use super::health;
 use super::protocol::{Intent, Kill};
-use super::streams::{RunEnd, Streams};
+use super::streams::RunEnd;
 use super::timers::{Timer, Timers};
 use crate::records::{JournalWriter, LogWriter};
 use crate::task::{
@@ -100,9 +100,8 @@ struct RunState {
 
 /// Runs one task until its last exit.
 pub struct Supervisor {
-    guest: Arc<Guest>,
+    container: Arc<Container>,
     clock: Arc<GuestClock>,
-    streams: Arc<Streams>,
     task: Task,
     status: Status,
     run: RunState,
@@ -117,32 +116,30 @@ pub struct Supervisor {
 impl Supervisor {
     /// Makes a supervisor that does nothing until [`start`](Self::start). Commands sent before that wait.
     pub fn new(
-        guest: &Arc<Guest>,
+        container: &Arc<Container>,
         clock: &Arc<GuestClock>,
-        streams: &Arc<Streams>,
         task: Task,
         journal: File,
         log: File,
     ) -> Reply<(Self, SupervisorHandle)> {
         if let Some(limit) = task.log_limit {
-            streams.set_log(LogWriter::new(log, limit)?);
+            container.streams.set_log(LogWriter::new(log, limit)?);
         }
         let (sender, messages) = mpsc::channel();
         let handle = SupervisorHandle(sender);
-        if let Some(gateway) = &guest.gateway {
+        if let Some(gateway) = &container.gateway {
             let handle = handle.clone();
             gateway
                 .monitor
                 .report_to(move |destination| handle.post(Message::Refused { destination }));
         }
         let listener = handle.clone();
-        guest
-            .container_drive
-            .hold_writes_when_full(move |state| listener.post(Message::HostDisk(state)));
+        let on_change = move |state| listener.post(Message::HostDisk(state));
+        (container.guest.container_drive).hold_writes_when_full(container.slot, on_change);
+        container.set_memory_limit(task.workload.limits.memory);
         let supervisor = Self {
-            guest: guest.clone(),
+            container: container.clone(),
             clock: clock.clone(),
-            streams: streams.clone(),
             status: task.status.clone(),
             task,
             run: RunState::default(),
@@ -155,11 +152,11 @@ impl Supervisor {
         Ok((supervisor, handle))
     }
 
-    /// Starts the first run, and then supervises on a thread. The runner ends with the last run.
+    /// Starts the first run, and then supervises on a thread. The container leaves its VM after the last run.
     pub fn start(mut self) -> Reply<()> {
         self.start_run()?;
         crate::spawn("supervisor", move || {
-            self.guest.container_drive.refill_reserve();
+            self.container.guest.container_drive.refill_reserve();
             while self.status.is_active() {
                 self.handle_next_event();
             }
@@ -168,11 +165,11 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Has the guest write its cache to the disk, records any failure of that, and ends the runner.
-    fn finish(mut self) -> ! {
+    /// Has the guest write its cache to the disk, records any failure of that, and leaves the VM.
+    fn finish(mut self) {
         // From here on, commands fail at once and do not wait for the shutdown.
         self.messages = mpsc::channel().1;
-        if let Err(failure) = self.guest.sync_disk() {
+        if let Err(failure) = self.container.sync_disk() {
             let earlier = std::mem::take(&mut self.status.error);
             let separator = if earlier.is_empty() { "" } else { "; " };
             self.status.error = format!(
@@ -181,7 +178,7 @@ impl Supervisor {
             tracing::warn!("{}", self.status.error);
             self.record(Cause::WritesLost);
         }
-        self.guest.shut_down(Shutdown::Immediate)
+        self.container.shut_down(Shutdown::Immediate);
     }
 
     /// Waits for a message or a timer, and handles it.
@@ -247,19 +244,14 @@ impl Supervisor {
 
     fn handle_timer(&mut self, timer: Timer) {
         match timer {
-            Timer::Restart => {
-                if let Err(failure) = self.start_run() {
-                    tracing::warn!("restart the workload: {failure}");
-                    self.status.set_exited(failure.exit_code(), failure.message);
-                    self.record(Cause::Other);
-                }
-            }
+            Timer::Restart => self.restart(),
             Timer::Kill => {
                 self.run.is_killed = true;
                 self.send_signal(libc::SIGKILL);
                 self.timers.set(Timer::EndVm, KILL_TIMEOUT);
             }
             Timer::EndVm => self
+                .container
                 .guest
                 .end("the guest did not act on SIGKILL, so its VM was ended"),
             Timer::Probe => self.start_probe(),
@@ -273,10 +265,27 @@ impl Supervisor {
             Timer::SyncClock => {
                 // The host may have slept, which the timers do not count.
                 self.schedule_expiry();
-                self.guest.container_drive.refill_reserve();
+                self.container.guest.container_drive.refill_reserve();
                 let clock = self.clock.clone();
                 self.in_background(move |_| clock.synchronize_or_log());
                 self.timers.set(Timer::SyncClock, SYNC_CLOCK_INTERVAL);
+            }
+        }
+    }
+
+    fn restart(&mut self) {
+        match self.start_run() {
+            Ok(()) => {}
+            Err(failure) if failure.kind == FailureKind::NotRunning => {
+                self.status.phase = Phase::Exited;
+                // The daemon counts this restart again.
+                self.status.restart_count = self.status.restart_count.saturating_sub(1);
+                self.record(Cause::Displaced);
+            }
+            Err(failure) => {
+                tracing::warn!("restart the workload: {failure}");
+                self.status.set_exited(failure.exit_code(), failure.message);
+                self.record(Cause::Other);
             }
         }
     }
@@ -289,7 +298,7 @@ impl Supervisor {
     fn record_with_subject(&mut self, cause: Cause, subject: String) {
         // Whoever hears of the last exit may at once take the container's ports, or end this runner.
         if self.status.phase == Phase::Exited
-            && let Some(gateway) = &self.guest.gateway
+            && let Some(gateway) = &self.container.gateway
         {
             gateway.finish();
         }
@@ -303,22 +312,22 @@ impl Supervisor {
         if let Err(error) = self.journal.append(&entry) {
             tracing::warn!("record {cause:?} in the journal: {error}");
         }
-        self.streams.notify_watcher();
+        self.container.streams.notify_watcher();
     }
 
     /// Runs `work` on a thread of its own, so that a guest that hangs cannot hold up the supervisor. Returns false if
     /// there is no thread to be had. Whatever `work` was for is then left to a later timer.
-    fn in_background(&self, work: impl FnOnce(&Arc<Guest>) + Send + 'static) -> bool {
-        let guest = self.guest.clone();
-        crate::spawn("call", move || work(&guest))
+    fn in_background(&self, work: impl FnOnce(&Container) + Send + 'static) -> bool {
+        let container = self.container.clone();
+        crate::spawn("call", move || work(&container))
             .inspect_err(|error| tracing::warn!("start a thread: {error}"))
             .is_ok()
     }
 
     fn send_signal(&self, signal: i32) {
-        self.in_background(move |guest| {
+        self.in_background(move |container| {
             // This fails whenever the workload has exited first.
-            if let Err(failure) = guest.call(&Request::Signal(signal)) {
+            if let Err(failure) = container.call(&Request::Signal(signal)) {
                 tracing::debug!("send the workload signal {signal}: {failure}");
             }
         });
@@ -327,6 +336,7 @@ impl Supervisor {
     /// Has init execute the workload, or resume it if it came from a checkpoint.
     fn start_run(&mut self) -> Reply<()> {
         let request = if self
+            .container
             .guest
             .has_restored_workload
             .swap(false, Ordering::SeqCst)
@@ -335,13 +345,15 @@ impl Supervisor {
         } else {
             Request::Run(Box::new(self.task.workload.clone()))
         };
-        let connection = self.guest.open(&request)?;
+        let connection = self.container.open(&request)?;
         connection.set_read_timeout(None)?;
-        self.streams.set_input(connection.try_clone()?);
-        let streams = self.streams.clone();
+        self.container.streams.set_input(connection.try_clone()?);
+        let container = self.container.clone();
         let handle = self.handle.clone();
         crate::spawn("output", move || {
-            handle.post(Message::RunEnded(streams.relay_output(&connection)));
+            handle.post(Message::RunEnded(
+                container.streams.relay_output(&connection),
+            ));
         })?;
 
         let probes = self.status.health.take().unwrap_or_default().probes;
@@ -390,7 +402,7 @@ impl Supervisor {
     fn handle_exit(&mut self, exit: &Exit, output_bytes: u64) {
         // SIGKILL reaches a frozen process, and what follows needs a guest that runs.
         if self.status.phase == Phase::Paused
-            && let Err(failure) = self.guest.set_paused(false)
+            && let Err(failure) = self.container.set_paused(false)
         {
             tracing::warn!("resume the guest after its workload's exit: {failure}");
         }
@@ -401,7 +413,10 @@ impl Supervisor {
         if self.run.is_stopped_for_health {
             for_policy.exit_code = exit.code.max(1);
         }
-        if !self.is_stopping && self.task.restart.restarts(&for_policy) {
+        if !self.is_stopping
+            && !self.container.is_closed()
+            && self.task.restart.restarts(&for_policy)
+        {
             self.status.set_restarting();
             self.timers.set(Timer::Restart, self.status.back_off);
         }
@@ -411,14 +426,14 @@ impl Supervisor {
 
     /// Handles a run whose connection broke before init had reported an exit.
     fn handle_lost_guest(&mut self, error: &io::Error, output_bytes: u64) {
-        let failure = self.guest.explain(error);
-        self.guest.end(&failure.message);
-        let exit_code = if self.run.is_killed || self.guest.is_shutting_down.load(Ordering::SeqCst)
-        {
-            EXIT_CODE_KILLED
-        } else {
-            EXIT_CODE_VM_LOST
-        };
+        let failure = self.container.guest.explain(error);
+        self.container.guest.end(&failure.message);
+        let exit_code =
+            if self.run.is_killed || self.container.is_shutting_down.load(Ordering::SeqCst) {
+                EXIT_CODE_KILLED
+            } else {
+                EXIT_CODE_VM_LOST
+            };
         self.status.set_exited(exit_code, failure.message);
         self.record(if self.is_stopping {
             Cause::Exited(output_bytes)
@@ -459,9 +474,9 @@ impl Supervisor {
         };
         let handle = self.handle.clone();
         let restart_count = self.status.restart_count;
-        self.run.is_probing = self.in_background(move |guest| {
+        self.run.is_probing = self.in_background(move |container| {
             handle.post(Message::Probed {
-                result: health::probe(guest, &check),
+                result: health::probe(container, &check),
                 restart_count,
             });
         });

@@ -9,19 +9,19 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::Context;
 use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal, WarmRequest};
 use bulkhead_protocol::{
-    EtcFiles, Failure, Interface, Interfaces, Process, Reply, Request, Workload,
+    EtcFiles, Failure, Interface, Interfaces, Process, Reply, Request, Slot, Workload,
 };
 
 use super::guest::{Guest, HOST_DISK_FULL};
 use crate::disk::{BuildId, FlatDisk};
 use crate::virtio::block::HostDisk;
-use crate::{lock, network, sparse};
+use crate::{lock, sparse};
 
-/// The container that a VM has been given, which happens at most once.
+/// The disks that a slot has been given, which happens at most once.
 ///
 /// The lock is held throughout a warm-up or a snapshot, so that a container cannot arrive in the middle of one.
 #[derive(Default)]
-pub struct ContainerSlot(Mutex<Option<ContainerDisks>>);
+pub struct DiskSlot(Mutex<Option<ContainerDisks>>);
 
 /// What a checkpoint needs to know of the container.
 struct ContainerDisks {
@@ -36,7 +36,7 @@ fn two_files(files: Vec<File>) -> Reply<[File; 2]> {
         .map_err(|_| Failure::other("the request needs two files"))
 }
 
-impl ContainerSlot {
+impl DiskSlot {
     /// Locks the slot, and fails if it has a container.
     fn lock_empty(&self) -> Reply<MutexGuard<'_, Option<ContainerDisks>>> {
         let slot = lock(&self.0);
@@ -57,6 +57,11 @@ impl ContainerSlot {
         Ok(())
     }
 
+    /// Closes the disk of a container that has left, so that another VM can lock it.
+    pub fn release(&self) {
+        *lock(&self.0) = None;
+    }
+
     /// Has the guest go through a start on two empty `disks` and undo it, unless a container has come first.
     pub fn warm_up(&self, guest: &Arc<Guest>, disks: Vec<File>) -> Reply<()> {
         let requests = Box::new(warm_up_requests(guest)?);
@@ -67,9 +72,9 @@ impl ContainerSlot {
         for (drive, file) in drives.into_iter().zip(two_files(disks)?) {
             drive.insert(FlatDisk::new(file)?);
         }
-        let outcome = guest.call(&Request::Warm(WarmRequest::Rehearse(requests)));
+        let outcome = guest.call(Slot::FIRST, &Request::Warm(WarmRequest::Rehearse(requests)));
         for drive in drives {
-            drive.eject();
+            drive.eject(Slot::FIRST.window());
         }
         // No container may find what a failed warm-up has left half done.
         if let Err(failure) = &outcome {
@@ -81,7 +86,7 @@ impl ContainerSlot {
     /// Writes a snapshot of a VM that has no container to `template`.
     pub fn save_template(&self, guest: &Arc<Guest>, template: &File) -> Reply<()> {
         let _slot = self.lock_empty()?;
-        guest.call(&Request::Warm(WarmRequest::BecomeTemplate))?;
+        guest.call(Slot::FIRST, &Request::Warm(WarmRequest::BecomeTemplate))?;
         guest.save(template, || Ok(()))
     }
 
@@ -100,7 +105,7 @@ impl ContainerSlot {
         let [snapshot, copy] = two_files(files)?;
         let slot = lock(&self.0);
         let ContainerDisks { disk, image } = slot.as_ref().ok_or_else(Failure::not_running)?;
-        guest.call(&Request::Warm(WarmRequest::PrepareCheckpoint))?;
+        guest.call(Slot::FIRST, &Request::Warm(WarmRequest::PrepareCheckpoint))?;
         guest.save(&snapshot, || {
             // Writes that the device holds back are in neither the snapshot nor the disk.
             let has_room = guest.container_drive.host_disk() == HostDisk::HasRoom;
@@ -117,15 +122,19 @@ impl ContainerSlot {
 pub fn restore_checkpoint(guest: &Arc<Guest>, files: EtcFiles) -> Reply<()> {
     guest.resume_from_snapshot()?;
     guest.has_restored_workload.store(true, Ordering::SeqCst);
-    guest.call(&Request::Warm(WarmRequest::FinishRestore(
-        guest.preparation(files)?,
-    )))
+    guest.call(
+        Slot::FIRST,
+        &Request::Warm(WarmRequest::FinishRestore(guest.preparation(files)?)),
+    )
 }
 
 /// Gives a guest that will have no container the time and entropy.
 pub fn refresh(guest: &Arc<Guest>) -> Reply<()> {
     let preparation = guest.preparation(EtcFiles::default())?;
-    guest.call(&Request::Warm(WarmRequest::Refresh(preparation)))
+    guest.call(
+        Slot::FIRST,
+        &Request::Warm(WarmRequest::Refresh(preparation)),
+    )
 }
 
 /// Makes up a start that has one of each thing that a usual start has. Its addresses are from TEST-NET-1, and it sends
@@ -133,14 +142,7 @@ pub fn refresh(guest: &Arc<Guest>) -> Reply<()> {
 fn warm_up_requests(guest: &Guest) -> Reply<Rehearsal> {
     let texts = |texts: &[&str]| texts.iter().map(|text| (*text).to_owned()).collect();
     let address = Ipv4Addr::new(192, 0, 2, 2);
-    let interface = Interface {
-        vlan: 1,
-        mac: network::mac_for(address),
-        address,
-        prefix: 24,
-        gateway: Ipv4Addr::new(192, 0, 2, 1),
-        internal: false,
-    };
+    let interface = Interface::new(1, address, 24, Ipv4Addr::new(192, 0, 2, 1));
     let mut interfaces = Vec::new();
     if guest.gateway.is_some() {
         interfaces.push(interface);
@@ -150,7 +152,7 @@ fn warm_up_requests(guest: &Guest) -> Reply<Rehearsal> {
         hostname: line(),
         hosts: line(),
         resolv_conf: line(),
-        container_id: String::new(),
+        ..EtcFiles::default()
     };
     let process = Process {
         arguments: texts(&[REHEARSAL_PROGRAM, "--", "nothing"]),

@@ -13,7 +13,7 @@ use vm_memory::{Bytes, GuestAddress};
 
 use super::balloon::Balloon;
 use super::block::{Block, Drive};
-use super::fs::{FileServerSlot, FileSystem};
+use super::fs::{FileServers, FileSystem};
 use super::mmio::Transport;
 use super::net::Net;
 use super::vsock::{Vsock, VsockMuxer};
@@ -58,9 +58,9 @@ fn device(choice: u8, host: UnixStream) -> anyhow::Result<Arc<Mutex<dyn Device>>
             Arc::new(Mutex::new(Vsock::new(muxer, Default::default())))
         }
         3 => {
-            let slot = FileServerSlot::new()?;
-            slot.attach(host)?;
-            Arc::new(Mutex::new(FileSystem::new(slot)))
+            let servers = FileServers::new()?;
+            servers.attach(crate::files::ServerNumber::FIRST, host)?;
+            Arc::new(Mutex::new(FileSystem::new(servers)))
         }
         4 => Arc::new(Mutex::new(Net::new(host)?)),
         _ => Arc::new(Mutex::new(Balloon)),

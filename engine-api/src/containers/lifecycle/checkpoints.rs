@@ -22,7 +22,7 @@ impl Lifecycle {
             .state
             .active_sandbox()
             .ok_or_else(|| self.container.not_running())?;
-        self.check_can_be_saved(request)?;
+        self.check_can_be_saved(sandbox, request)?;
         // The guest first sends all its output so far, which a client that does not read must not hold up.
         self.container.console.lift_back_pressure();
         let saved = self.save_checkpoint(sandbox, request).await;
@@ -32,12 +32,16 @@ impl Lifecycle {
         Ok(runner.pid())
     }
 
-    fn check_can_be_saved(&self, request: &CheckpointRequest) -> Result<()> {
+    fn check_can_be_saved(&self, sandbox: &Sandbox, request: &CheckpointRequest) -> Result<()> {
         let mut mounts = self.record.mounts.iter();
         let reason = if self.record.status.phase == Phase::Paused {
             "it is paused"
         } else if mounts.any(|mount| !matches!(mount.source, Source::Tmpfs(_))) {
             "it has volumes or binds, whose open files cannot be saved"
+        } else if self.record.options.is_joiner() || sandbox.runner.is_shared() {
+            "it shares its VM with another container"
+        } else if self.record.is_on_host_network() {
+            "its ports on the host's network cannot be saved"
         } else if !request.leave_running && self.record.options.auto_remove {
             "--rm would remove the checkpoint with it: use --leave-running"
         } else {

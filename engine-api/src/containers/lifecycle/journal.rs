@@ -36,7 +36,7 @@ fn read_new_entries(journal: &mut JournalReader, container: &Id) -> Vec<JournalE
 fn run_end(status: &Status, cause: Cause) -> Option<RunEnd> {
     match cause {
         _ if status.is_active() => None,
-        Cause::MachineLost => Some(RunEnd::VmLost),
+        Cause::MachineLost | Cause::Displaced => Some(RunEnd::VmLost),
         _ => Some(RunEnd::Exited),
     }
 }
@@ -188,7 +188,7 @@ impl Lifecycle {
             Cause::WritesLost => {
                 tracing::warn!("container {short_id}: {}", self.record.status.error)
             }
-            Cause::Other => {}
+            Cause::Displaced | Cause::Other => {}
         }
     }
 
@@ -233,7 +233,7 @@ impl Lifecycle {
         self.notify_waiters();
     }
 
-    /// The runner has closed its connection, which it does only when it ends.
+    /// The runner has closed its connection, which it does only when it ends or the container has left its VM.
     pub(super) async fn handle_runner_exit(&mut self) {
         match self.state.take_standby() {
             Some(sandbox) => sandbox.runner.ended().await,

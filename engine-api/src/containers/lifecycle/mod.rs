@@ -80,6 +80,10 @@ pub enum Command {
         network: String,
         reply: Reply<()>,
     },
+    RemoveLink {
+        alias: String,
+        reply: Reply<()>,
+    },
     /// Sends the gateway its settings anew.
     RefreshGateway,
     /// Leases a sandbox that has the container's files. One is booted if there is none.
@@ -249,6 +253,7 @@ impl Lifecycle {
             Command::Disconnect { network, reply } => {
                 send_reply(reply, self.disconnect(&network).await)
             }
+            Command::RemoveLink { alias, reply } => send_reply(reply, self.remove_link(&alias)),
             Command::RefreshGateway => self.refresh_gateway().await,
             Command::LeaseSandbox { reply } => send_reply(reply, self.lease_sandbox().await),
             Command::EndSandbox { reply } => {

@@ -7,13 +7,23 @@ use bulkhead_protocol::{Interfaces, Request};
 use bulkhead_vmm::client::Runner;
 
 use super::Lifecycle;
-use crate::containers::links;
 use crate::containers::networking::check_attachment;
+use crate::containers::{links, no_such_container};
 use crate::error::{Error, Result};
-use crate::networks::{Attachment, Endpoint, Member, Networks, publications};
+use crate::networks::{Attachment, Endpoint, HOST, Member, Networks, publications};
 
 /// The tags that IEEE 802.1Q allows. A VM has one network device, on which each of its networks has a tag.
 const VLAN_IDS: RangeInclusive<u16> = 1..=4094;
+
+/// Whether a container is on the host's network is settled when it is created, where policy is checked.
+fn check_not_host(network: &str) -> Result<()> {
+    match network {
+        HOST => Err(Error::invalid(
+            "container cannot be disconnected from host network or connected to host network",
+        )),
+        _ => Ok(()),
+    }
+}
 
 impl Lifecycle {
     fn networks(&self) -> &Arc<Networks> {
@@ -35,7 +45,7 @@ impl Lifecycle {
             container_name: self.record.name.as_str().to_owned(),
             endpoint: endpoint.clone(),
             names: self.record.names_on(attachment),
-            runner: Some(runner.clone()),
+            runner: (attachment.network != HOST).then(|| runner.clone()),
         };
         self.record.endpoints().into_iter().map(member).collect()
     }
@@ -44,6 +54,10 @@ impl Lifecycle {
     pub(super) async fn join_networks(&mut self, runner: &Arc<Runner>) -> Result<()> {
         if !self.record.has_network_device() {
             return Ok(());
+        }
+        if self.record.is_on_host_network() {
+            runner.attach_binder().await?;
+            return self.add_missing_endpoints(runner).await;
         }
         self.record.links = links::resolve(&self.containers.index, &self.record)?;
         self.add_missing_endpoints(runner).await?;
@@ -180,6 +194,7 @@ impl Lifecycle {
     pub(super) async fn connect(&mut self, mut attachment: Attachment) -> Result<()> {
         check_attachment(self.networks(), &mut attachment)?;
         let network = attachment.network.clone();
+        check_not_host(&network)?;
         let before = self.record.attachments.clone();
         match self
             .record
@@ -217,6 +232,7 @@ impl Lifecycle {
 
     /// `docker network disconnect`.
     pub(super) async fn disconnect(&mut self, network: &str) -> Result<()> {
+        check_not_host(network)?;
         let removed = self.remove_attachment(network).await;
         let saved = self.save_attachments();
         removed.and(saved)
@@ -241,6 +257,17 @@ impl Lifecycle {
         let configured = self.configure_network(&runner).await;
         self.networks().leave(&self.record.id, &endpoint);
         configured
+    }
+
+    /// `docker rm --link`.
+    pub(super) fn remove_link(&mut self, alias: &str) -> Result<()> {
+        if !self.record.remove_link(alias) {
+            return Err(no_such_container(format_args!(
+                "{}/{alias}",
+                self.record.name
+            )));
+        }
+        self.save_attachments()
     }
 
     fn save_attachments(&self) -> Result<()> {

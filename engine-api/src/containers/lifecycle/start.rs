@@ -4,15 +4,19 @@ use std::time::Duration;
 
 use bulkhead_vmm::client::TaskFiles;
 use bulkhead_vmm::task::{Phase, Task};
+use tokio::time::Instant;
 
 use super::Lifecycle;
 use super::state::Run;
 use crate::containers::Record;
 use crate::error::{Error, Result};
-use crate::sandboxes::{Checkpoint, Lease, Sandbox, StartPhase};
+use crate::sandboxes::{Checkpoint, Lease, Origin, Sandbox, StartPhase};
 
 /// The exit code that inspect shows after a start has failed before the workload's program was looked for.
 const EXIT_FAILED_TO_START: u8 = 128;
+
+/// How often a container that is due for a restart looks whether the one that it joins has been restarted.
+const OWNER_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Why a start failed, with the exit code that inspect will show.
 struct StartFailure {
@@ -50,6 +54,11 @@ impl Lifecycle {
 
     /// Carries out the restart that the state has scheduled.
     pub(super) async fn restart_by_policy(&mut self) {
+        if self.containers.index.awaits_owner(&self.record) {
+            return self
+                .state
+                .postpone_restart(Instant::now() + OWNER_CHECK_INTERVAL);
+        }
         self.state.cancel_restart();
         // A failure is in the log and in the container's status, and no client waits for it.
         let _ = self.launch().await;
@@ -82,8 +91,12 @@ impl Lifecycle {
     /// After a failure, any sandbox is left on standby for the caller to end.
     async fn try_launch(&mut self) -> std::result::Result<(), StartFailure> {
         let _permit = self.containers.launcher.admit(&self.record)?;
-        self.end_unfit_standby().await;
-        let mut sandbox = self.take_or_boot_standby().await?;
+        let mut sandbox = if self.record.options.is_joiner() {
+            self.join_owner().await?
+        } else {
+            self.end_unfit_standby().await;
+            self.take_or_boot_standby().await?
+        };
         if let Err(failure) = self.start_workload(&mut sandbox).await {
             self.state.keep_standby(sandbox);
             return Err(failure);
@@ -96,6 +109,25 @@ impl Lifecycle {
         self.state.begin_run(Run { sandbox, journal });
         self.follow_journal().await;
         Ok(())
+    }
+
+    /// Returns a sandbox in the VM of the container whose namespaces this one joins. One that was booted for a copy is
+    /// in a VM of its own, and so of no use.
+    async fn join_owner(&mut self) -> Result<Sandbox> {
+        self.fill_volumes().await?;
+        if let Some(sandbox) = self.state.take_standby() {
+            sandbox.runner.shut_down().await;
+        }
+        let containers = &self.containers;
+        self.record.options.name_owners_by_id(&containers.index);
+        if let Some(owner) = containers.index.network_owner_of(&self.record) {
+            self.record.config.hostname = owner.config.hostname.clone();
+            self.record.config.domainname = owner.config.domainname.clone();
+        }
+        (containers
+            .launcher
+            .join(&self.record, &self.container.directory, &self.layers))
+        .await
     }
 
     /// The last three phases of a start. It returns once the workload's program has been executed.
@@ -111,6 +143,10 @@ impl Lifecycle {
         let (task, files) = sandbox.timer.end_phase(StartPhase::Record, recorded)?;
 
         self.container.console.connect(&sandbox.runner).await;
+        let prepared = self.prepare_process(sandbox).await;
+        if prepared.is_err() {
+            return Ok(sandbox.timer.end_phase(StartPhase::Process, prepared)?);
+        }
         let started = sandbox.runner.start(task, files).await;
         let exit_code = started
             .as_ref()
@@ -121,6 +157,19 @@ impl Lifecycle {
             .map_err(|error| StartFailure { error, exit_code })
     }
 
+    /// Keeps the VM to the container's CPUs, and gives its guest the emulator that it needs.
+    async fn prepare_process(&self, sandbox: &Sandbox) -> Result<()> {
+        self.containers
+            .launcher
+            .pin(&sandbox.runner, &self.record)?;
+        match self.record.emulated_architecture() {
+            Some(architecture) if sandbox.timer.origin != Origin::Checkpoint => {
+                architecture.add_to(&sandbox.runner).await
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The runner's pid is saved before it gets the task, so that a later daemon knows of it whenever this one dies.
     fn record_start(&self, sandbox: &mut Sandbox) -> Result<(Task, TaskFiles)> {
         let directory = &self.container.directory;
@@ -128,7 +177,7 @@ impl Lifecycle {
         self.containers
             .records
             .save(&self.record, Some(sandbox.runner.pid()))?;
-        let task = self.record.task()?;
+        let task = self.record.task(&self.containers.services.host)?;
         sandbox.keep_restored_disk(directory)?;
         Ok((task, files))
     }
@@ -150,7 +199,10 @@ impl Lifecycle {
     async fn end_unfit_standby(&mut self) {
         let needed = self.record.machine(&self.containers.services.host);
         let is_unfit = |sandbox: &Sandbox| {
-            !sandbox.is_large_enough_for(&needed) || sandbox.machine.network != needed.network
+            // A restored guest can be no other size, and grows if it has to.
+            let can_grow = sandbox.timer.origin == Origin::Checkpoint;
+            !sandbox.is_large_enough_for(&needed, can_grow)
+                || sandbox.machine.network != needed.network
         };
         if self.state.standby().is_some_and(is_unfit)
             && let Some(sandbox) = self.state.take_standby()

@@ -71,7 +71,8 @@ pub struct StopRequest {
 pub enum RunEnd {
     /// The workload exited, and its runner did not restart it.
     Exited,
-    /// The VM or the runner died under the workload. The restart policy applies.
+    /// The VM or the runner died under the workload, or the workload cannot be restarted in that VM. The restart policy
+    /// applies.
     VmLost,
     /// It was told to end. The restart policy does not apply, however it ended.
     Requested(StopRequest),
@@ -193,6 +194,13 @@ impl<S> StateMachine<S> {
     /// The restart policy wants a stopped container started again at this time.
     pub fn schedule_restart(&mut self, at: Instant) {
         self.0 = State::AwaitingRestart { at, standby: None };
+    }
+
+    /// The scheduled restart has to wait until this time.
+    pub fn postpone_restart(&mut self, until: Instant) {
+        if let State::AwaitingRestart { at, .. } = &mut self.0 {
+            *at = until;
+        }
     }
 
     /// The scheduled restart is called off, or is being carried out now.

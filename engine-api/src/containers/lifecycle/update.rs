@@ -1,5 +1,6 @@
 //! The commands that change a container's settings: rename, update, and keeping a build's container.
 
+use bulkhead_vmm::client::Ability;
 use bulkhead_vmm::task::RestartPolicy;
 
 use super::Lifecycle;
@@ -49,21 +50,22 @@ impl Lifecycle {
                     .to_owned(),
             ));
         }
-        match self.state.active_sandbox() {
-            Some(sandbox) if !sandbox.is_large_enough_for(&updated.machine(host)) => {
+        // The next start sees whether a sandbox on standby still fits.
+        if let Some(sandbox) = self.state.active_sandbox() {
+            let (runner, machine) = (&sandbox.runner, &sandbox.machine);
+            let needed = updated.machine(host);
+            let can_grow = needed.memory_mib > machine.memory_mib
+                && runner.require(Ability::GrowingMemory).await.is_ok();
+            if !sandbox.is_large_enough_for(&needed, can_grow) {
                 return Err(Error::Conflict(format!(
-                    "the container's VM has {} MiB and {} CPUs, and cannot grow while it runs: stop it, then update",
-                    sandbox.machine.memory_mib, sandbox.machine.cpus
+                    "the container's VM has {} MiB and {} CPUs, and cannot grow that far while it runs: stop it, then update",
+                    machine.memory_mib, machine.cpus
                 )));
             }
-            Some(sandbox) => {
-                sandbox
-                    .runner
-                    .update(updated.resources.limits(), policy)
-                    .await?
-            }
-            // The next start sees whether a sandbox on standby still fits.
-            None => {}
+            runner
+                .update(updated.resources.limits_in(machine), policy)
+                .await?;
+            self.containers.launcher.pin(runner, &updated)?;
         }
         self.record.resources = updated.resources;
         self.record.options = updated.options;

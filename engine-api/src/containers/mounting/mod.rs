@@ -112,12 +112,12 @@ impl Mounter {
     pub(super) async fn attach(&self, runner: &Runner, record: &Record) -> Result<()> {
         let mut shares = Vec::new();
         let mut mounts = Vec::new();
-        // The guest knows a share by its position among the shares, and a socket by its position among all mounts.
+        // The guest knows a socket by its position among all mounts. The runner says where it finds each share.
         for (position, mount) in (0..).zip(&record.mounts) {
             let source = match (self.open_share(mount)?, &mount.source) {
                 (Some(share), _) => {
                     shares.push(share);
-                    guest::Source::Share((shares.len() - 1).try_into().unwrap_or(u8::MAX))
+                    guest::Source::Share(0)
                 }
                 (None, Source::Tmpfs(_)) => continue,
                 (None, _) => guest::Source::Socket(position),
@@ -125,19 +125,32 @@ impl Mounter {
             mounts.push(guest::Mount {
                 target: mount.target.clone(),
                 source,
+                server: 0,
                 read_only: mount.read_only,
             });
         }
+        let user = record.config.user.clone();
+        let mut own_server = None;
         if !shares.is_empty() {
-            runner.share(shares).await?;
+            let claim = runner.share(shares, &user).await?;
+            own_server = claim.new_server.map(|server| server.0);
+            let shared = mounts
+                .iter_mut()
+                .filter(|mount| matches!(mount.source, guest::Source::Share(_)));
+            for (mount, (server, position)) in shared.zip(claim.places) {
+                (mount.server, mount.source) = (server.0, guest::Source::Share(position));
+            }
             // Shared files get the host's time, which must not be in the guest's future.
             runner.sync_clock().await?;
         }
         self.start_relays(runner, record).await?;
         if !mounts.is_empty() {
-            let user = record.config.user.clone();
             runner
-                .call_init::<()>(&Request::Mount(guest::Mounts { mounts, user }))
+                .call_init::<()>(&Request::Mount(guest::Mounts {
+                    mounts,
+                    user,
+                    own_server,
+                }))
                 .await?;
         }
         Ok(())

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::mirror::{Convert, mirror};
+use crate::containers::devices::DeviceMapping;
 use crate::containers::log_config::LogConfig;
 use crate::containers::options::{Options, Restart, Ulimit};
 use crate::containers::resources::Resources;
@@ -55,10 +56,13 @@ mirror! {
         binds: Vec<String>,
         cap_add: Vec<String>,
         cap_drop: Vec<String>,
+        cgroup_parent: String,
         cgroupns_mode: String,
         console_size: [u16; 2],
         #[serde(rename = "ContainerIDFile")]
         container_id_file: String,
+        device_cgroup_rules: Vec<String>,
+        devices: Vec<StoredDeviceMapping>,
         dns: Vec<String>,
         dns_options: Vec<String>,
         dns_search: Vec<String>,
@@ -73,6 +77,7 @@ mirror! {
         mounts: Vec<StoredMountSpec>,
         network_mode: String,
         oom_score_adj: i32,
+        pid_mode: String,
         port_bindings: BTreeMap<String, Option<Vec<StoredPortBinding>>>,
         privileged: bool,
         publish_all_ports: bool,
@@ -87,8 +92,15 @@ mirror! {
         tmpfs: BTreeMap<String, String>,
         ulimits: Vec<StoredUlimit>,
         userns_mode: String,
+        uts_mode: String,
         volume_driver: String,
         volumes_from: Vec<String>,
+    }
+
+    struct StoredDeviceMapping for DeviceMapping {
+        path_on_host: String,
+        path_in_container: String,
+        cgroup_permissions: String,
     }
 
     struct StoredUlimit for Ulimit {

@@ -26,6 +26,7 @@ use crate::containers::{Caller, Options, Ulimit};
 use crate::engine::Engine;
 use crate::error::{Context, Error, Result};
 use crate::filters::Labels;
+use crate::networks::HOST;
 use crate::reference::Reference;
 
 /// The query's parameters that only get a warning, as their fields do in a request to create a container.
@@ -58,6 +59,7 @@ impl StepHostConfig {
         Ok(RunOptions {
             caller,
             attachments: attachments(&engine.networks, &Value::Null, &options)?,
+            allows_host_network: options.network_mode == HOST,
             options,
             resources: decode(&host_config)?,
         })

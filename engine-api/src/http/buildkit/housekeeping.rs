@@ -15,6 +15,7 @@ use super::failure::status_of;
 use super::rpc::Server;
 use super::timestamp;
 use crate::build::{self, CacheEntry, EntrySelector};
+use crate::emulators::ARCHITECTURES;
 use crate::error::Result;
 use crate::filters::Filters;
 use crate::http::models::int64;
@@ -82,14 +83,20 @@ impl Server {
         let bridge = self.engine.networks.find(BRIDGE).ok();
         let gateway = bridge.and_then(|bridge| Some(bridge.addresses.as_ref()?.gateway));
         let label = gateway.map(|address| (HOST_GATEWAY_LABEL.to_owned(), address.to_string()));
+        let emulated = ARCHITECTURES
+            .iter()
+            .filter(|other| other.find_emulator().is_ok());
+        let architectures =
+            std::iter::once(architecture).chain(emulated.map(|other| other.name.to_owned()));
+        let platforms = architectures.map(|architecture| pb::Platform {
+            os: os.clone(),
+            architecture,
+            ..pb::Platform::default()
+        });
         WorkerRecord {
             id: self.engine.id.to_string(),
             labels: HashMap::from_iter(label),
-            platforms: vec![pb::Platform {
-                os,
-                architecture,
-                ..pb::Platform::default()
-            }],
+            platforms: platforms.collect(),
             gc_policy: vec![GcPolicy {
                 all: true,
                 max_used_space: int64(self.engine.host.settings.build.cache_size.0),

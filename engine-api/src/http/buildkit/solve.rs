@@ -270,14 +270,18 @@ impl Server {
             let missing = || Error::Invalid(format!("the build for the context {key} has ended"));
             Ok(solved.ok_or_else(missing)?.result.clone())
         };
-        let session = sessions::find(&self.who, &job.request.wait().await.session).await?;
-        options.parse(
+        let solve = job.request.wait().await;
+        let session = sessions::find(&self.who, &solve.session).await?;
+        let mut options = options.parse(
             &self.engine,
             self.caller()?,
             session,
             &call.cache_imports,
             linked,
-        )
+        )?;
+        options.request.run_options.allows_host_network |=
+            solve.entitlements.iter().any(|name| name == "network.host");
+        Ok(options)
     }
 
     async fn build_dockerfile(

@@ -28,11 +28,14 @@ impl Session {
     /// Tells the guest's kernel whom to show as the owner of the host user's files.
     pub(super) fn announce_owners(&mut self) {
         if self.tree.table.is_guest_caching {
-            self.changes.push(Change::owners(Owners {
-                host_uid: self.tree.host_user,
-                container_uid: self.tree.container_user.uid,
-                container_gid: self.tree.container_user.gid,
-            }));
+            self.changes.push(Change::owners(
+                self.tree.number.index(),
+                Owners {
+                    host_uid: self.tree.host_user,
+                    container_uid: self.tree.container_user.uid,
+                    container_gid: self.tree.container_user.gid,
+                },
+            ));
         }
     }
 

@@ -17,6 +17,7 @@ use rustix::io::{Errno, Result};
 
 use self::caching::CacheState;
 use self::caching::UncachedTrees;
+use super::ServerNumber;
 use super::node::{FileId, Node};
 use super::watch::{Fid, Fids, Watcher};
 use super::wire::{FUSE_ROOT_ID, Name};
@@ -85,14 +86,19 @@ pub struct NodeTable {
 
 impl NodeTable {
     /// Creates an empty table, which keeps up to `max_recent` nodes open that it could do without.
-    pub fn new(shares: &[Rc<Node>], watcher: Watcher, max_recent: usize) -> Self {
+    pub fn new(
+        server: ServerNumber,
+        shares: &[Rc<Node>],
+        watcher: Watcher,
+        max_recent: usize,
+    ) -> Self {
         Self {
             watcher,
             fids: Fids::default(),
             is_guest_caching: false,
             nodes: HashMap::new(),
             nodeids: HashMap::new(),
-            last_nodeid: FUSE_ROOT_ID,
+            last_nodeid: server.root_nodeid(),
             has_aliases: false,
             recent: LruCache::new(max_recent),
             shares: shares.to_vec(),

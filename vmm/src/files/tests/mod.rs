@@ -69,6 +69,7 @@ impl Guest {
         let (ours, replies) = UnixStream::pair().unwrap();
         let watcher = Watcher::new(Ok(Group::new().unwrap()));
         let tree = Tree::new(
+            super::ServerNumber::default(),
             shares.into(),
             watcher,
             2,

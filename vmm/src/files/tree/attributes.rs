@@ -15,15 +15,23 @@ use crate::files::xattrs;
 
 /// The guest's inode numbers have the index of the host's device from this bit up.
 const DEVICE_INDEX_SHIFT: u32 = 48;
-/// The owner that the guest's kernel shows as the container's user, and to a process with the host user's uid as that
-/// process.
-const HOST_USER: Owner = Owner {
-    uid: HOSTCACHE_HOST_USER_ID,
-    gid: HOSTCACHE_HOST_USER_ID,
-};
+/// They have the server's index from this bit up.
+const SERVER_INDEX_SHIFT: u32 = 58;
 
 fn saturate(number: u64) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
+}
+
+impl Attr {
+    /// Returns the attributes of a server's root, which is no file of the host's.
+    pub fn of_root() -> Self {
+        Self {
+            ino: FUSE_ROOT_ID,
+            mode: S_IFDIR | 0o755,
+            nlink: 2,
+            ..Self::default()
+        }
+    }
 }
 
 impl Tree {
@@ -37,7 +45,15 @@ impl Tree {
                 self.devices.len() - 1
             }
         };
-        id.inode ^ (index as u64) << DEVICE_INDEX_SHIFT
+        let server = u64::from(self.number.index()) << SERVER_INDEX_SHIFT;
+        id.inode ^ (index as u64) << DEVICE_INDEX_SHIFT ^ server
+    }
+
+    /// Returns the owner that the guest's kernel shows as the container's user, and to a process with the host user's
+    /// uid as that process.
+    fn host_user_owner(&self) -> Owner {
+        let id = HOSTCACHE_HOST_USER_ID - self.number.index();
+        Owner { uid: id, gid: id }
     }
 
     fn is_host_users_in_bind(&self, node: &Node, stat: &Stat) -> bool {
@@ -83,7 +99,7 @@ impl Tree {
         let owner = match visible.owner {
             Some(owner) => owner,
             None if self.table.is_guest_caching && self.is_host_users_in_bind(node, &stat) => {
-                HOST_USER
+                self.host_user_owner()
             }
             None => self.default_owner(node, &stat),
         };
@@ -120,14 +136,8 @@ impl Tree {
     /// Serves `FUSE_GETATTR`.
     pub fn getattr(&mut self, nodeid: u64) -> Result<AttrOut> {
         if nodeid == FUSE_ROOT_ID {
-            let attr = Attr {
-                ino: FUSE_ROOT_ID,
-                mode: S_IFDIR | 0o755,
-                nlink: 2,
-                ..Attr::default()
-            };
             return Ok(AttrOut {
-                attr,
+                attr: Attr::of_root(),
                 ..AttrOut::default()
             });
         }

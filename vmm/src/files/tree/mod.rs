@@ -12,16 +12,17 @@ use rustix::io::{Errno, Result};
 
 pub use self::create::NewFile;
 pub use self::listing::ListingKind;
-use super::Share;
 use super::link_owners::LinkOwners;
 use super::node::Node;
 use super::stat_override::Owner;
 use super::table::NodeTable;
 use super::watch::Watcher;
 use super::wire::*;
+use super::{ServerNumber, Share};
 
 /// The shares, and the nodes in them that the guest has looked up.
 pub struct Tree {
+    pub number: ServerNumber,
     /// The root of each share.
     pub shares: Vec<Rc<Node>>,
     pub table: NodeTable,
@@ -45,6 +46,7 @@ pub struct Location<'a> {
 impl Tree {
     /// Creates a tree in which the guest knows only the root. It keeps up to `max_recent` descriptors to save time.
     pub fn new(
+        number: ServerNumber,
         shares: Vec<Share>,
         watcher: Watcher,
         max_recent: usize,
@@ -55,7 +57,8 @@ impl Tree {
             roots.push(Rc::new(Node::new(share.root.into(), index, share.rules)?));
         }
         Ok(Self {
-            table: NodeTable::new(&roots, watcher, max_recent),
+            number,
+            table: NodeTable::new(number, &roots, watcher, max_recent),
             shares: roots,
             container_user: Owner::ROOT,
             host_user,

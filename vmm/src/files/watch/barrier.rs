@@ -5,16 +5,18 @@
 //! then. While nothing changes that costs one poll(2). Otherwise the runner sends the file server a numbered ticket,
 //! which comes back once the guest has caught up.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{ChangeQueue, Group};
+use crate::files::ServerNumber;
 use crate::lock;
 
 /// How long input waits for a guest that does not apply the changes. Such a guest misleads only itself.
@@ -22,10 +24,11 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 type Ticket = [u8; size_of::<u64>()];
 
-/// The runner's side. It lets everything pass until it is connected to a file server.
+/// The runner's side. It lets everything pass while it is connected to no file server.
 #[derive(Default)]
 pub struct ChangeBarrier {
-    server: OnceLock<Server>,
+    /// The map is replaced and never changed, so that a wait holds no lock on it.
+    servers: Mutex<Arc<BTreeMap<ServerNumber, Arc<Server>>>>,
     is_guest_halted: AtomicBool,
 }
 
@@ -37,15 +40,24 @@ struct Server {
 
 impl ChangeBarrier {
     /// Connects the barrier to the file server that reads `group` and answers on `socket`.
-    pub fn connect(&self, group: Group, socket: UnixStream) -> io::Result<()> {
+    pub fn connect(
+        &self,
+        number: ServerNumber,
+        group: Group,
+        socket: UnixStream,
+    ) -> io::Result<()> {
         socket.set_read_timeout(Some(TIMEOUT))?;
         let server = Server {
             group,
             tickets: Mutex::new((socket, 0)),
         };
-        self.server
-            .set(server)
-            .map_err(|_| io::Error::other("the guest already has a file server"))
+        Arc::make_mut(&mut lock(&self.servers)).insert(number, Arc::new(server));
+        Ok(())
+    }
+
+    /// Forgets a file server that is about to end.
+    pub fn disconnect(&self, number: ServerNumber) {
+        Arc::make_mut(&mut lock(&self.servers)).remove(&number);
     }
 
     /// Says whether the guest's CPUs stand still. Such a guest can apply nothing, and its workload runs again only
@@ -56,12 +68,14 @@ impl ChangeBarrier {
 
     /// Returns once the guest has applied every change that the host has now.
     pub fn wait(&self) {
-        if let Some(server) = self.server.get()
-            && server.has_unapplied()
-            && !self.is_guest_halted.load(Ordering::SeqCst)
-            && let Err(error) = server.exchange_ticket()
-        {
-            tracing::warn!(%error, "the guest gets input before it has seen the changes to its mounts");
+        let servers = lock(&self.servers).clone();
+        for server in servers.values() {
+            if server.has_unapplied()
+                && !self.is_guest_halted.load(Ordering::SeqCst)
+                && let Err(error) = server.exchange_ticket()
+            {
+                tracing::warn!(%error, "the guest gets input before it has seen the changes to its mounts");
+            }
         }
     }
 }

@@ -79,9 +79,11 @@ impl Change {
         Self::new(HOSTCACHE_ALL, 0, &[])
     }
 
-    /// The host user's files have a new owner.
-    pub fn owners(owners: Owners) -> Self {
-        Self::new(HOSTCACHE_OWNERS, 0, owners.as_bytes())
+    /// The host user's files have a new owner, in the server with this index.
+    pub fn owners(server_index: u32, owners: Owners) -> Self {
+        let mut change = Self::new(HOSTCACHE_OWNERS, 0, owners.as_bytes());
+        change.header.mask = server_index;
+        change
     }
 
     /// Whether applying it once, late, does what applying it twice would.

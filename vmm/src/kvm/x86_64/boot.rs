@@ -23,8 +23,10 @@ const XEN_HVM_MEMMAP_TYPE_RAM: u32 = 1;
 const INITRAMFS_ALIGNMENT: u64 = 2 << 20;
 
 /// Writes the kernel and all that it needs to the guest's fresh memory, and returns the kernel's 32-bit entry point.
+/// The guest is told only of the memory below `boot_end`.
 pub fn load_system(
     memory: &Memory,
+    boot_end: u64,
     mut kernel: File,
     mut initramfs: File,
     cmdline: &str,
@@ -51,7 +53,7 @@ pub fn load_system(
     memory.write_slice(cmdline.as_bytes(), CMDLINE)?;
     memory.write_slice(&mp_table::build(cpus), GuestAddress(MP_TABLE.into()))?;
 
-    let memmap_entries = write_memory_map(memory)?;
+    let memmap_entries = write_memory_map(memory, boot_end)?;
     let start_info = hvm_start_info {
         magic: XEN_HVM_START_MAGIC_VALUE,
         version: START_INFO_VERSION,
@@ -68,10 +70,11 @@ pub fn load_system(
 
 /// Writes the map of usable memory, and returns its number of entries. It leaves out the MP table and the legacy areas
 /// between that and `HIGH_MEMORY`.
-fn write_memory_map(memory: &Memory) -> anyhow::Result<u32> {
+fn write_memory_map(memory: &Memory, boot_end: u64) -> anyhow::Result<u32> {
     let base_memory = 0..u64::from(MP_TABLE);
     let high_memory = memory
         .iter()
+        .filter(|region| region.start_addr().0 < boot_end)
         .map(|region| region.start_addr().0.max(HIGH_MEMORY)..region.last_addr().0 + 1);
     let usable: Vec<_> = std::iter::once(base_memory).chain(high_memory).collect();
     for (index, range) in (0..).zip(&usable) {

@@ -55,6 +55,11 @@ pub fn memory_ranges(size: usize) -> Vec<(GuestAddress, usize)> {
         .collect()
 }
 
+/// Returns the address after `size` bytes of memory, or after the gap if that is higher.
+pub fn end_of_memory(size: usize) -> u64 {
+    (MMIO_GAP.end + size.saturating_sub(MMIO_GAP.start)) as u64
+}
+
 /// Creates KVM's in-kernel PIC, I/O APIC and local APICs. There is no PIT, because the guest has kvmclock and the TSC
 /// deadline timer.
 pub fn add_interrupt_controller(vm: &VmFd) -> Result<(), kvm_ioctls::Error> {

@@ -1,12 +1,14 @@
-//! The slot for a block device's disk, which the runner fills, and what the runner learns of that disk's troubles.
+//! The place for a block device's disks, which the runner fills, and what the runner learns of their troubles.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use bulkhead_protocol::Slot;
 use rustix::fs::{FallocateFlags, fallocate};
 
-use crate::disk::Disk;
+use crate::disk::{ConcatenatedDisk, Disk};
 use crate::lock;
 
 /// How much room is set aside for when the host's disk is full. It is enough for a container that writes little to
@@ -22,43 +24,75 @@ pub enum HostDisk {
     Full,
 }
 
-/// A handle on the slot. An empty drive reads as zeros.
+/// A handle on that place. An empty drive reads as zeros.
 #[derive(Clone, Default)]
 pub struct Drive(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
+    /// What requests go to: the only window's disk, or all of them together.
     disk: Option<Arc<dyn Disk>>,
+    windows: Vec<Option<Arc<dyn Disk>>>,
     host_disk: HostDisk,
-    listener: Option<Box<dyn Fn(HostDisk) + Send>>,
+    listeners: BTreeMap<Slot, Box<dyn Fn(HostDisk) + Send>>,
     reserve: Option<File>,
     is_reserve_filled: bool,
     first_failure: Option<String>,
 }
 
 impl Drive {
-    /// Makes `disk` the one that later requests go to.
+    /// Puts `disk` in the first window.
     pub fn insert(&self, disk: impl Disk + 'static) {
-        lock(&self.0).disk = Some(Arc::new(disk));
+        self.insert_at(0, disk);
     }
 
-    /// Empties the drive, and returns what it had.
-    pub fn eject(&self) -> Option<Arc<dyn Disk>> {
-        lock(&self.0).disk.take()
+    /// Puts `disk` in the window with this number, for later requests.
+    pub fn insert_at(&self, window: usize, disk: impl Disk + 'static) {
+        self.replace(window, Some(Arc::new(disk)));
     }
 
-    pub fn disk(&self) -> Option<Arc<dyn Disk>> {
+    /// Empties the window with this number, and returns what it had.
+    pub fn eject(&self, window: usize) -> Option<Arc<dyn Disk>> {
+        self.replace(window, None)
+    }
+
+    fn replace(&self, window: usize, disk: Option<Arc<dyn Disk>>) -> Option<Arc<dyn Disk>> {
+        let mut state = lock(&self.0);
+        let count = state.windows.len().max(window + 1);
+        state.windows.resize(count, None);
+        let earlier = std::mem::replace(&mut state.windows[window], disk);
+        state.disk = match &state.windows[..] {
+            [only] => only.clone(),
+            all => Some(Arc::new(ConcatenatedDisk(all.to_vec()))),
+        };
+        earlier
+    }
+
+    /// Whether the window with this number has a disk.
+    pub fn has_disk(&self, window: usize) -> bool {
+        lock(&self.0)
+            .windows
+            .get(window)
+            .is_some_and(Option::is_some)
+    }
+
+    pub(super) fn disk(&self) -> Option<Arc<dyn Disk>> {
         lock(&self.0).disk.clone()
     }
 
-    /// Has writes held while the host's disk is full, and `listener` told of each change. It is told at once if the
+    /// Has writes held while the host's disk is full, and the listener of `slot` told of each change. It is told at once if the
     /// disk is full now. A drive with no listener fails such writes, after which the guest's file system is unusable.
-    pub fn hold_writes_when_full(&self, listener: impl Fn(HostDisk) + Send + 'static) {
+    pub fn hold_writes_when_full(&self, slot: Slot, listener: impl Fn(HostDisk) + Send + 'static) {
         let mut state = lock(&self.0);
         if state.host_disk == HostDisk::Full {
             listener(HostDisk::Full);
         }
-        state.listener = Some(Box::new(listener));
+        state.listeners.insert(slot, Box::new(listener));
+    }
+
+    /// Drops the listener of a container that has left.
+    pub fn remove_listener(&self, slot: Slot) {
+        lock(&self.0).listeners.remove(&slot);
     }
 
     pub fn host_disk(&self) -> HostDisk {
@@ -70,9 +104,10 @@ impl Drive {
         lock(&self.0).first_failure.clone()
     }
 
-    /// Takes an empty file beside the disk, in which [`refill_reserve`](Self::refill_reserve) sets room aside.
+    /// Takes an empty file beside the disk, in which [`refill_reserve`](Self::refill_reserve) sets room aside. The first
+    /// container's serves all.
     pub fn set_reserve(&self, file: File) {
-        lock(&self.0).reserve = Some(file);
+        lock(&self.0).reserve.get_or_insert(file);
     }
 
     /// Sets room aside, if it has been used up and the host has some again.
@@ -98,15 +133,13 @@ impl Drive {
     }
 
     pub(super) fn holds_writes(&self) -> bool {
-        lock(&self.0).listener.is_some()
+        !lock(&self.0).listeners.is_empty()
     }
 
     pub(super) fn set_host_disk(&self, now: HostDisk) {
         let mut state = lock(&self.0);
-        if std::mem::replace(&mut state.host_disk, now) != now
-            && let Some(listener) = &state.listener
-        {
-            listener(now);
+        if std::mem::replace(&mut state.host_disk, now) != now {
+            state.listeners.values().for_each(|listener| listener(now));
         }
     }
 

@@ -142,7 +142,9 @@ fn a_write_is_held_until_the_hosts_disk_has_room_and_reads_go_on() {
     let (sender, changes) = mpsc::channel();
     block
         .drive
-        .hold_writes_when_full(move |change| sender.send(change).unwrap());
+        .hold_writes_when_full(bulkhead_protocol::Slot::FIRST, move |change| {
+            sender.send(change).unwrap()
+        });
     let mut driver = Driver::new(1);
     offer(&mut driver, VIRTIO_BLK_T_OUT, 0, &[7; 512], 0);
     offer(&mut driver, VIRTIO_BLK_T_IN, 0, &[], 1);

@@ -110,6 +110,13 @@ impl VsockMuxer {
             .insert(port, Listener::Always(Box::new(listener)));
     }
 
+    /// Refuses the guest's further connections to the ports that `is_closed` picks.
+    pub fn stop_listening(&self, is_closed: impl Fn(u32) -> bool) {
+        lock(&self.state)
+            .listeners
+            .retain(|port, _| !is_closed(*port));
+    }
+
     /// Closes every connection and refuses new ones. It is called when the VM has ended.
     pub fn close(&self) {
         let closed = MuxerState {

@@ -1,0 +1,161 @@
+//! The guest's containers. The first has its slot from boot on, and others may join it, each in a slot of its own.
+
+use std::fs;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
+
+use bulkhead_protocol::mounts::Mount;
+use bulkhead_protocol::{Failure, FailureKind, Released, Reply, Slot};
+use rustix::mount::{MountFlags, UnmountFlags, unmount};
+use tokio::task::AbortHandle;
+
+use crate::cgroup::Group;
+use crate::disks::Disks;
+use crate::error::Context;
+use crate::network::Network;
+use crate::process::Processes;
+use crate::{boot, lock, root};
+
+/// The directories of init's tree that hold a container's mounts. A further slot has them below [`SLOTS`].
+pub const DIRECTORIES: [&str; 2] = ["/container", "/disks"];
+/// Has a directory for each further slot.
+const SLOTS: &str = "/slots";
+
+/// The containers that have been prepared, and not released.
+static PRESENT: Mutex<Vec<Arc<Container>>> = Mutex::new(Vec::new());
+/// Is held for reading while a workload starts, since its new mount namespace has every container's mounts until it has
+/// entered its root.
+pub static STARTS: RwLock<()> = RwLock::new(());
+
+/// All that init knows of one container.
+pub struct Container {
+    pub slot: Slot,
+    /// The id by which other containers name it. It is set when its root is mounted.
+    pub id: OnceLock<String>,
+    pub disks: Disks,
+    /// The contents of its files in `/etc` as they were last written.
+    pub etc_files: Mutex<[Option<String>; 3]>,
+    /// Its mounts, parents first. This stays unset for a container that has none.
+    pub mounts: OnceLock<Vec<Mount>>,
+    pub group: Group,
+    /// Its network namespace, from when it is first needed.
+    network: Mutex<Option<Arc<Network>>>,
+    pub processes: Processes,
+    /// Whether its workload has ever started in this VM.
+    pub has_run: AtomicBool,
+    /// Each copy holds this for reading and `Finish` takes it for writing, so that a copy which is under way outlasts the
+    /// workload's exit.
+    pub copies: RwLock<()>,
+    /// The same, for commits. `Finish` takes it only if the workload has run, because a commit may be waiting for a
+    /// workload that then fails to start.
+    pub commits: RwLock<()>,
+    /// The listeners that serve it.
+    tasks: Mutex<Vec<AbortHandle>>,
+}
+
+impl Container {
+    /// Makes the state of an empty slot. `network` is its namespace, if one is ready.
+    pub fn new(slot: Slot, network: Option<Network>) -> Reply<Arc<Self>> {
+        let container = Self {
+            slot,
+            id: OnceLock::new(),
+            disks: Disks::default(),
+            etc_files: Mutex::default(),
+            mounts: OnceLock::new(),
+            group: Group::new(slot),
+            network: Mutex::new(network.map(Arc::new)),
+            processes: Processes::default(),
+            has_run: false.into(),
+            copies: RwLock::default(),
+            commits: RwLock::default(),
+            tasks: Mutex::default(),
+        };
+        container.mount_directories()?;
+        Ok(Arc::new(container))
+    }
+
+    /// Gives each of [`DIRECTORIES`] a new file system, so that one unmount undoes all that is below it.
+    pub fn mount_directories(&self) -> Reply<()> {
+        DIRECTORIES.iter().try_for_each(|directory| {
+            let path = self.path(directory);
+            boot::mount("tmpfs", &path, "tmpfs", MountFlags::empty(), "mode=755")
+        })
+    }
+
+    /// Returns where this container has `path`, which lies in one of [`DIRECTORIES`].
+    pub fn path(&self, path: &str) -> String {
+        match self.slot {
+            Slot::FIRST => path.to_owned(),
+            slot => format!("{SLOTS}/{slot}{path}"),
+        }
+    }
+
+    /// Lets other containers find this one by `id`.
+    pub fn register(self: &Arc<Self>, id: &str) {
+        self.id.get_or_init(|| id.to_owned());
+        lock(&PRESENT).push(self.clone());
+    }
+
+    /// Returns the container with this id, if its workload is running.
+    pub fn find_running(id: &str) -> Reply<Arc<Self>> {
+        let present = lock(&PRESENT);
+        let found = present
+            .iter()
+            .find(|other| other.id.get().is_some_and(|known| known == id))
+            .filter(|other| other.processes.workload_pid().is_ok());
+        found.cloned().ok_or_else(|| {
+            let message = format!("cannot join a namespace of a non running container: {id}");
+            Failure::new(FailureKind::NotRunning, message)
+        })
+    }
+
+    /// Returns its network namespace. One with only a loopback device is made if it has none yet.
+    pub fn network(&self) -> Reply<Arc<Network>> {
+        let mut network = lock(&self.network);
+        match &*network {
+            Some(network) => Ok(network.clone()),
+            None => Ok(network.insert(Network::create(self.slot)?.into()).clone()),
+        }
+    }
+
+    /// Returns its network namespace, unless it has none yet or has been released.
+    pub fn present_network(&self) -> Option<Arc<Network>> {
+        lock(&self.network).clone()
+    }
+
+    /// Makes `other`'s network namespace this one's too.
+    pub fn join_network_of(&self, other: &Self) -> Reply<()> {
+        let network = other.network()?;
+        *lock(&self.network) = Some(network);
+        Ok(())
+    }
+
+    /// Runs `task` on the runtime until the container is released.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        lock(&self.tasks).push(tokio::spawn(task).abort_handle());
+    }
+
+    /// Serves a `Release` request. After a failure, the guest may still be using the slot's windows in the drives.
+    pub fn release(&self) -> Reply<Released> {
+        lock(&PRESENT).retain(|other| other.slot != self.slot);
+        lock(&self.tasks).drain(..).for_each(|task| task.abort());
+        self.processes.close(|| self.group.kill())?;
+        self.group.remove()?;
+        let network = lock(&self.network).take();
+        let is_gateway_in_use = match network.filter(|network| network.slot == self.slot) {
+            Some(network) => network.release()?,
+            None => false,
+        };
+
+        let _starts = STARTS.write();
+        for directory in DIRECTORIES.map(|directory| self.path(directory)) {
+            unmount(&directory, UnmountFlags::DETACH)
+                .context(format_args!("unmount {directory}"))?;
+        }
+        if let Some(id) = self.id.get() {
+            fs::remove_dir_all(root::etc_directory(id)).context("remove the files for /etc")?;
+        }
+        self.disks.release()?;
+        Ok(Released { is_gateway_in_use })
+    }
+}
