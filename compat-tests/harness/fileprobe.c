@@ -6,6 +6,9 @@
  *   fileprobe crowd FILE COUNT OTHER                 has COUNT processes wait for a lock, and then creates OTHER
  *   fileprobe rename FROM TO                         renames, without the fallback to a copy that mv has
  *   fileprobe map FILE TEXT                          overwrites the file's start through a shared mapping
+ *   fileprobe await FILE TEXT                        prints "mapped", and ends when its mapping starts with TEXT
+ *   fileprobe listen PATH                            prints "ready", and greets each client of a unix socket
+ *   fileprobe dial PATH                              prints what a unix socket's server sends
  *   fileprobe setxattr FILE NAME VALUE
  *   fileprobe xattrs FILE                            prints each NAME=VALUE
  *   fileprobe socket PATH                            makes a unix socket, and connects to it
@@ -57,6 +60,13 @@ static void map(const char *path, const char *text) {
     check(msync(bytes, strlen(text), MS_SYNC), "msync");
 }
 
+static void await_text(const char *path, const char *text) {
+    int file = check(open(path, O_RDONLY), "open");
+    char *bytes = mmap(NULL, strlen(text), PROT_READ, MAP_SHARED, file, 0);
+    if (bytes == MAP_FAILED) err(1, "mmap");
+    for (puts("mapped"); memcmp(bytes, text, strlen(text));) usleep(10000);
+}
+
 static void print_xattrs(const char *path) {
     char value[256], *end = buffer + check(listxattr(path, buffer, sizeof buffer), "listxattr");
     for (char *name = buffer; name < end; name += strlen(name) + 1) {
@@ -83,6 +93,16 @@ static int connect_to(const char *path) {
     int connection = check(socket(AF_UNIX, SOCK_STREAM, 0), "socket");
     check(connect(connection, (void *)&address, sizeof address), "connect");
     return connection;
+}
+
+static _Noreturn void greet_clients(const char *path) {
+    struct sockaddr_un address = address_of(path);
+    int listener = listen_at(&address, sizeof address);
+    for (puts("ready");;) {
+        int client = check(accept(listener, NULL, NULL), "accept");
+        dprintf(client, "hello\n");
+        close(client);
+    }
 }
 
 /* Copies one direction of a connection, and passes its end on as a half-close. */
@@ -163,6 +183,12 @@ int main(int count, char **words) {
         check(rename(words[2], words[3]), "rename");
     } else if (!strcmp(verb, "map") && count == 4) {
         map(words[2], words[3]);
+    } else if (!strcmp(verb, "await") && count == 4) {
+        await_text(words[2], words[3]);
+    } else if (!strcmp(verb, "listen")) {
+        greet_clients(words[2]);
+    } else if (!strcmp(verb, "dial")) {
+        fwrite(buffer, 1, check(read(connect_to(words[2]), buffer, sizeof buffer), "read"), stdout);
     } else if (!strcmp(verb, "setxattr") && count == 5) {
         check(setxattr(words[2], words[3], words[4], strlen(words[4]), 0), "setxattr");
     } else if (!strcmp(verb, "xattrs")) {

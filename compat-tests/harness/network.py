@@ -19,6 +19,9 @@ from harness.waiting import read_until
 OUTSIDE = "192.0.2.1"
 ELSEWHERE = "192.0.2.2"
 UNROUTED = "192.0.2.200"
+# The host has these too.
+OUTSIDE6 = "2001:db8::1"
+ELSEWHERE6 = "2001:db8::2"
 # The port on which the probe serves in a container.
 PORT = 7000
 # One probe may move hundreds of mebibytes under emulation.
@@ -38,6 +41,11 @@ def free_port() -> int:
 def free_prefix() -> str:
     """Returns the first three numbers of a /24 that no other test uses."""
     return f"10.{100 + _WORKER}.{next(_subnets)}"
+
+
+def free_prefix6() -> str:
+    """Returns the start of a /64 that no other test uses, up to and including its "::"."""
+    return f"2001:db8:{100 + _WORKER}:{next(_subnets) + 1}::"
 
 
 def probe_program() -> Path:
@@ -132,9 +140,9 @@ def address_of(container: Container, network: str = "bridge") -> str:
     return str(endpoints(container)[network]["IPAddress"])
 
 
-def resolve(container: Container, name: str) -> set[str]:
-    """Returns the IPv4 addresses that the container's name server gives for `name`."""
-    answers = container.try_sh(f"nslookup -type=a {name}").out.partition("Name:")[2]
+def resolve(container: Container, name: str, kind: str = "a") -> set[str]:
+    """Returns the addresses of one type that the container's name server gives for `name`."""
+    answers = container.try_sh(f"nslookup -type={kind} {name}").out.partition("Name:")[2]
     return {line.split()[1] for line in answers.splitlines() if line.startswith("Address")}
 
 

@@ -11,12 +11,13 @@
  *   probe datagram ADDRESS PORT BYTES     prints the size of an intact echo
  *   probe order ADDRESS PORT BYTES ADDRESS PORT    makes the first server upload to the second
  *
- * The server logs "received BYTES" for each stream. With PROBE_UNCHECKED set, data is counted but
- * not checked.
+ * An address is IPv4 or IPv6. The server logs "received BYTES" for each stream. With
+ * PROBE_UNCHECKED set, data is counted but not checked.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <err.h>
+#include <netdb.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
@@ -71,11 +72,25 @@ static char *read_line(int connection, char line[LINE]) {
     return line;
 }
 
+static struct addrinfo parse_address(const char *address, int port) {
+    struct addrinfo parsed = {.ai_addr = calloc(1, sizeof(struct sockaddr_in6))};
+    struct sockaddr_in *four = (void *)parsed.ai_addr;
+    struct sockaddr_in6 *six = (void *)parsed.ai_addr;
+    int is_six = strchr(address, ':') != NULL;
+    parsed.ai_family = parsed.ai_addr->sa_family = is_six ? AF_INET6 : AF_INET;
+    parsed.ai_addrlen = is_six ? sizeof *six : sizeof *four;
+    /* The port has the same place in both. */
+    four->sin_port = htons(port);
+    if (inet_pton(parsed.ai_family, address, is_six ? (void *)&six->sin6_addr : &four->sin_addr) != 1)
+        errx(2, "not an address: %s", address);
+    return parsed;
+}
+
 static int connect_to(const char *address, int port, int type) {
-    struct sockaddr_in to = {.sin_family = AF_INET, .sin_port = htons(port)};
-    if (inet_pton(AF_INET, address, &to.sin_addr) != 1) errx(2, "not an address: %s", address);
-    int connection = socket(AF_INET, type, 0);
-    if (connection < 0 || connect(connection, (void *)&to, sizeof to)) err(1, "connect");
+    struct addrinfo to = parse_address(address, port);
+    int connection = socket(to.ai_family, type, 0);
+    if (connection < 0 || connect(connection, to.ai_addr, to.ai_addrlen)) err(1, "connect");
+    free(to.ai_addr);
     return connection;
 }
 
@@ -91,13 +106,15 @@ static long upload(int connection, long size) {
 /* Serves one TCP connection, whose first line is the client's request. */
 static void *serve_connection(void *argument) {
     int connection = (intptr_t)argument, port;
-    char line[LINE], address[16];
+    char line[LINE], address[INET6_ADDRSTRLEN];
     long size;
     read_line(connection, line);
     if (!strcmp(line, "peer")) {
-        struct sockaddr_in peer;
+        struct sockaddr_in6 peer;
         getpeername(connection, (void *)&peer, &(socklen_t){sizeof peer});
-        dprintf(connection, "%s\n", inet_ntop(AF_INET, &peer.sin_addr, address, sizeof address));
+        void *host = peer.sin6_family == AF_INET6 ? (void *)&peer.sin6_addr
+                                                  : &((struct sockaddr_in *)&peer)->sin_addr;
+        dprintf(connection, "%s\n", inet_ntop(peer.sin6_family, host, address, sizeof address));
     } else if (!strcmp(line, "echo")) {
         while (*read_line(connection, line)) dprintf(connection, "%s\n", line);
     } else if (!strcmp(line, "receive") || !strcmp(line, "late")) {
@@ -119,7 +136,7 @@ static void *serve_connection(void *argument) {
 static void *echo_datagrams(void *argument) {
     static char data[CHUNK];
     for (int endpoint = (intptr_t)argument;;) {
-        struct sockaddr_in peer;
+        struct sockaddr_in6 peer;
         socklen_t size = sizeof peer;
         long length = recvfrom(endpoint, data, CHUNK, 0, (void *)&peer, &size);
         if (length >= 0) sendto(endpoint, data, length, 0, (void *)&peer, size);
@@ -138,14 +155,13 @@ static void spawn(void *(*work)(void *), int descriptor) {
         errx(1, "no more threads");
 }
 
-/* Listens for TCP and UDP on every address, or only on PROBE_ADDRESS if that is set. */
+/* Listens for TCP and UDP on every IPv4 address, or only on PROBE_ADDRESS if that is set. */
 static _Noreturn void serve(int port) {
-    struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htons(port)};
-    inet_pton(AF_INET, getenv("PROBE_ADDRESS") ?: "0.0.0.0", &at.sin_addr);
-    int listener = socket(AF_INET, SOCK_STREAM, 0), endpoint = socket(AF_INET, SOCK_DGRAM, 0);
+    struct addrinfo at = parse_address(getenv("PROBE_ADDRESS") ?: "0.0.0.0", port);
+    int listener = socket(at.ai_family, SOCK_STREAM, 0), endpoint = socket(at.ai_family, SOCK_DGRAM, 0);
     setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
-    if (bind(listener, (void *)&at, sizeof at) || listen(listener, 4096) ||
-        bind(endpoint, (void *)&at, sizeof at))
+    if (bind(listener, at.ai_addr, at.ai_addrlen) || listen(listener, 4096) ||
+        bind(endpoint, at.ai_addr, at.ai_addrlen))
         err(1, "listen");
     signal(SIGTERM, _exit);
     spawn(echo_datagrams, endpoint);
