@@ -242,7 +242,6 @@ def test_inline_cache_serves_another_daemon(project, registry, new_daemon):
         ("--output=type=oci,dest=-", "OCI"),
         ("--platform=linux/amd64,linux/arm64", "Multi-platform"),
         ("--sbom=true", "Attestation"),
-        ("--network=host", "host"),
     ],
 )
 def test_what_we_cannot_do_is_refused_by_name(project, option, name):

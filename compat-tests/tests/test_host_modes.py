@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from harness.policy import labels, refusal
+from harness.policy import refusal
 
 
 def run(docker, script, *options):
@@ -70,9 +70,10 @@ def test_hosts_hardware_is_refused_by_name(docker):
 
 
 @pytest.mark.ours
-def test_hardened_container_gets_no_device(docker):
-    options = ("--device=/dev/fuse", *labels(profile="hardened"))
-    assert refusal(docker, "create", *options, "busybox") == "profile"
+def test_hardened_container_gets_no_device(new_daemon):
+    docker = new_daemon(config='profile = "hardened"').docker
+    for option in ("--device=/dev/fuse", "--device-cgroup-rule=a *:* rwm"):
+        assert refusal(docker, "create", option, "busybox") == "profile"
 
 
 def test_cpuset_takes_the_hosts_numbers(docker):

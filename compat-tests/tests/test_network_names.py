@@ -120,6 +120,16 @@ def test_options_on_the_default_bridge(docker, shared):
     assert hosts[container.id[:12]] == address_of(container)
 
 
+def test_link_is_removed_and_its_containers_stay(docker, shared):
+    name, target = settings.unique(), shared.inspect()["Name"]
+    container = docker.idle(f"--name={name}", f"--link={target[1:]}:linked")
+    assert container.inspect()["HostConfig"]["Links"] == [f"{target}:/{name}/linked"]
+    docker("rm", "--link", f"{name}/linked")
+    assert not container.inspect()["HostConfig"]["Links"]
+    assert (container.state["Running"], shared.state["Running"]) == (True, True)
+    assert docker.attempt("rm", "--link", name).code == 1
+
+
 # Docker differs here: it replaces a resolver on the host's loopback with a public one.
 @pytest.mark.ours
 def test_default_bridge_has_the_hosts_resolver_and_no_container_names(shared, pair):

@@ -96,17 +96,6 @@ def test_default_mode_means_the_bridge(docker, mode):
 
 
 @pytest.mark.ours
-@pytest.mark.parametrize(("option", "named"), [("--ipv6", "ipv6"), ("-dmacvlan", "macvlan")])
-def test_unsupported_kind_of_network_is_refused_by_name(docker, option, named):
-    result = docker.attempt("network", "create", option, settings.unique())
-    assert (result.code, named in result.err.lower()) == (1, True)
-
-
-@pytest.mark.ours
-def test_sharing_a_network_stack_is_refused_with_advice(docker):
-    other = docker.create("busybox")
-    for mode, advice in (("host", "-p"), (f"container:{other.id}", "network")):
-        result = docker.attempt("create", f"--network={mode}", "busybox")
-        assert result.code != 0
-        assert "NetworkMode" in result.err
-        assert advice in result.err.partition("NetworkMode")[2]
+def test_unsupported_kind_of_network_is_refused_by_name(docker):
+    result = docker.attempt("network", "create", "-dmacvlan", settings.unique())
+    assert (result.code, "macvlan" in result.err) == (1, True)

@@ -158,9 +158,9 @@ def test_name_that_looks_like_a_path_is_refused(docker):
 @pytest.mark.parametrize(
     ("option", "field"),
     [
-        ("--device=/dev/null", "Devices"),
-        ("--pid=host", "PidMode"),
-        ("--network=host", "NetworkMode"),
+        ("--gpus=all", "DeviceRequests"),
+        ("--device-read-bps=/dev/null:1mb", "BlkioDeviceReadBps"),
+        ("--runtime=other", "Runtime"),
     ],
 )
 def test_unsupported_option_is_refused_by_name(docker, option, field):

@@ -71,9 +71,13 @@ def test_join_does_not_widen_the_owners_egress_list(docker):
     assert refusal(docker, "run", f"--pid=container:{owner.id}", "busybox", "true") == "egress"
 
 
-def test_join_across_profiles_is_refused(docker, shared):
-    options = (f"--network=container:{shared.id}", *labels(profile="hardened"))
-    assert refusal(docker, "run", *options, "busybox", "true") == "profile"
+def test_join_across_profiles_is_refused(new_daemon):
+    daemon = new_daemon()
+    owner = daemon.docker.idle()
+    daemon.stop()
+    daemon.config.write_text(f'profile = "hardened"\n{daemon.config.read_text()}')
+    daemon.start()
+    assert refusal(daemon.docker, "run", f"--pid=container:{owner.id}", "busybox") == "profile"
 
 
 def test_through_the_socket_a_join_counts_as_entering_the_whole_vm(docker, files_image):

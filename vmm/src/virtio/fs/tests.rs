@@ -56,8 +56,9 @@ fn a_request_that_waits_holds_up_no_other() {
 fn a_deleted_file_is_forgotten_before_the_next_write() {
     let (mut device, server) = attached();
     let mut driver = Driver::new(2);
-    let with_opcode = |opcode| InHeader {
+    let with_opcode = |opcode: u32| InHeader {
         opcode,
+        unique: opcode.into(),
         ..InHeader::default()
     };
     device.forgets_due += Duration::from_secs(3600);
