@@ -13,7 +13,7 @@ on_qemu := compat-tests/run --engine qemu
 # Steps run one at a time, because they share apt's lock and each uses every core.
 .NOTPARALLEL:
 .PHONY: build run package lint test test-kvm test-mounts test-runtimes test-upgrade test-install soak fuzz bench prepare
-.PHONY: packages-build packages-run packages-test packages-fuzz
+.PHONY: packages-build packages-run packages-test packages-runtimes packages-fuzz
 
 # The scripts look for the binary in target/, whatever CARGO_TARGET_DIR says.
 build: packages-build
@@ -55,7 +55,7 @@ test-mounts: prepare build
 	compat-tests/prepare --mounts
 	$(on_qemu) --unprivileged -m mounts $(ARGS)
 
-test-runtimes: prepare build
+test-runtimes: packages-runtimes prepare build
 	compat-tests/prepare --runtimes
 	$(on_qemu) --unprivileged -m runtimes $(ARGS)
 
@@ -87,5 +87,5 @@ bench: prepare build
 prepare: packages-test
 	compat-tests/prepare
 
-packages-build packages-run packages-test packages-fuzz: packages-%:
+packages-build packages-run packages-test packages-runtimes packages-fuzz: packages-%:
 	scripts/install-packages $* $(FEATURES)

@@ -165,6 +165,27 @@ def test_volume_and_bind_are_still_served(upgrade, old):
     assert (upgrade.home / "host" / "file").read_text() == "written\n"
 
 
+def test_what_a_released_runner_is_too_old_for_says_to_restart_it(docker, old):
+    docker("network", "create", "--ipv6", "six")
+    for command in (
+        ("run", "--rm", f"--network=container:{old.server.id}", "busybox", "true"),
+        ("network", "connect", "six", old.server.id),
+    ):
+        assert "restart" in docker.attempt(*command).err
+    assert fetch(old.peer, "web") == "served"
+
+
+def test_released_kernel_still_runs_containers(registry):
+    daemon = new_daemon(settings.BULKHEAD, registry)
+    daemon.environment["BULKHEAD_KERNEL"] = f"{settings.RELEASED}-vmlinux"
+    daemon.start()
+    with closing(daemon):
+        docker = daemon.docker
+        owner = docker.idle(f"-v{daemon.home}/host:/host", "-m64m")
+        assert owner.sh("ls /host") == "busybox"
+        assert "kernel" in docker.attempt("run", "--network=host", "busybox", "true").err
+
+
 def test_terminal_is_resized_attached_to_and_ended(docker, old):
     assert docker.api.post(f"{old.terminal.route}/resize", h=33, w=99).status == 200
     attached = docker.api.hijack(f"{old.terminal.route}/attach", stream=1, stdin=1, stdout=1)

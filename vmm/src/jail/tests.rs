@@ -17,13 +17,15 @@ enum Jail {
     Gateway,
     Emulator,
     FileServer,
+    Binder,
 }
 
-const JAILS: [Jail; 4] = [
+const JAILS: [Jail; 5] = [
     Jail::Runner,
     Jail::Gateway,
     Jail::Emulator,
     Jail::FileServer,
+    Jail::Binder,
 ];
 
 fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
@@ -33,6 +35,7 @@ fn inside<T: Send>(jail: Jail, attempt: impl FnOnce() -> T + Send) -> T {
             Jail::Runner => confine_runner(Network::None).unwrap(),
             Jail::Gateway => confine_runner(Network::Outbound).unwrap(),
             Jail::FileServer => confine_file_server(&[]).unwrap(),
+            Jail::Binder => confine_binder().unwrap(),
             Jail::Emulator => confine_emulator("/usr/bin/cat".as_ref(), Some(&kernel)).unwrap(),
         }
         attempt()
@@ -70,13 +73,18 @@ fn the_home_directory_cannot_be_read() {
 }
 
 #[test]
-fn no_unix_socket_can_be_dialled_and_no_port_opened() {
+fn no_unix_socket_can_be_dialled() {
     let directory = tempfile::tempdir().unwrap();
     let api = directory.path().join("api.sock");
     let _listener = UnixListener::bind(&api).unwrap();
     assert_forbidden(|| UnixStream::connect(&api));
     assert_forbidden(UnixDatagram::pair);
-    assert_forbidden(|| TcpListener::bind("127.0.0.1:0"));
+}
+
+#[test]
+fn only_a_binder_can_open_a_port() {
+    let opens = |jail| inside(jail, || TcpListener::bind("127.0.0.1:0").is_ok());
+    assert_eq!(JAILS.map(opens), [false, false, false, false, true]);
 }
 
 #[test]
@@ -122,7 +130,7 @@ fn only_a_gateway_can_dial_an_ip_address() {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = server.local_addr().unwrap();
     let dials = |jail| inside(jail, || std::net::TcpStream::connect(address).is_ok());
-    assert_eq!(JAILS.map(dials), [false, true, false, false]);
+    assert_eq!(JAILS.map(dials), [false, true, false, false, false]);
 }
 
 #[test]
