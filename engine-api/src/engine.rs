@@ -1,5 +1,6 @@
 //! The daemon's parts, put together from the bottom up.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -82,6 +83,7 @@ impl Engine {
             networks: networks.clone(),
             volumes: volumes.clone(),
             sandboxes: sandboxes.clone(),
+            metrics: metrics.clone(),
         })
         .await?;
 
@@ -148,10 +150,16 @@ impl Engine {
                     .count(),
             )
         };
-        let runners = views
+        // Containers that share a VM have one runner.
+        let runners: BTreeSet<_> = views
             .iter()
-            .filter_map(|view| Some(view.runner.as_ref()?.pid()));
+            .filter_map(|view| Some(view.runner.as_ref()?.pid()))
+            .collect();
         self.metrics.render(&Gauges {
+            suspended_containers: views
+                .iter()
+                .map(|view| u64::from(view.status.is_suspended))
+                .sum(),
             containers: STATE_NAMES.map(count).into(),
             container_memory: procfs::memory_of_process_trees(runners),
             host_available_memory: procfs::available_memory(),

@@ -1,6 +1,6 @@
 //! The daemon's Prometheus metrics: the counters that it keeps, and their rendering beside the current gauges.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -21,12 +21,22 @@ pub struct Metrics {
     pub pool_hits: Counter,
     /// Counts the VMs that had to be booted or restored on demand.
     pub pool_misses: Counter,
+    /// Counts the times that a container was suspended.
+    pub suspensions: Counter,
+    /// Counts the times that one could not be.
+    pub suspension_failures: Counter,
+    /// Counts the times that one was woken.
+    pub resumes: Counter,
+    /// When the counting began.
+    pub since: SystemTime,
 }
 
 /// The values that are measured anew for each scrape.
 pub struct Gauges {
     /// How many containers are in each state, by the state's name.
     pub containers: Vec<(&'static str, usize)>,
+    /// How many of them are suspended.
+    pub suspended_containers: u64,
     /// The bytes of host memory that the running containers' VMs take.
     pub container_memory: u64,
     /// The bytes of memory that the host has left.
@@ -43,6 +53,10 @@ impl Default for Metrics {
             refusals: Family::default(),
             pool_hits: Counter::default(),
             pool_misses: Counter::default(),
+            suspensions: Counter::default(),
+            suspension_failures: Counter::default(),
+            resumes: Counter::default(),
+            since: SystemTime::now(),
         }
     }
 }
@@ -87,6 +101,30 @@ impl Metrics {
             pool_claims,
         );
         registry.register("containers", "Containers in each state", containers);
+        registry.register(
+            "suspended_containers",
+            "Containers that are suspended",
+            ConstGauge::new(gauges.suspended_containers),
+        );
+        for (name, help, counter) in [
+            (
+                "suspensions",
+                "Times that a container was suspended",
+                &self.suspensions,
+            ),
+            (
+                "suspension_failures",
+                "Times that a container could not be suspended",
+                &self.suspension_failures,
+            ),
+            (
+                "resumes",
+                "Times that a suspended container was woken",
+                &self.resumes,
+            ),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
         registry.register(
             "container_memory_bytes",
             "What the running VMs take of the host",

@@ -2,11 +2,14 @@
 
 use std::fs;
 
+use bulkhead_vmm::procfs;
 use tokio::task::block_in_place;
+
+pub const MEMINFO: &str = "/proc/meminfo";
 
 /// The bytes of memory that the host can give out without swapping.
 pub fn available_memory() -> u64 {
-    block_in_place(|| size_field("/proc/meminfo", "MemAvailable:"))
+    block_in_place(|| size_field(MEMINFO, procfs::AVAILABLE_MEMORY))
 }
 
 /// The proportional set size of these processes and their descendants, in bytes. For a runner that is all that its VM
@@ -28,10 +31,5 @@ fn memory_of_process_tree(pid: u32) -> u64 {
 
 /// Reads a line such as `Pss:  1024 kB` from a file, as bytes. It is 0 if the file or the line is missing.
 fn size_field(path: &str, label: &str) -> u64 {
-    let text = fs::read_to_string(path).unwrap_or_default();
-    let kibibytes = text.lines().find_map(|line| {
-        let number = line.strip_prefix(label)?.split_whitespace().next()?;
-        number.parse::<u64>().ok()
-    });
-    kibibytes.unwrap_or(0) << 10
+    procfs::size_field(&fs::read_to_string(path).unwrap_or_default(), label)
 }

@@ -30,8 +30,8 @@ pub static STARTS: RwLock<()> = RwLock::new(());
 /// All that init knows of one container.
 pub struct Container {
     pub slot: Slot,
-    /// The id by which other containers name it. It is set when its root is mounted.
-    pub id: OnceLock<String>,
+    /// The id by which other containers name it. It is empty until its root is mounted, and changes in a fork.
+    pub id: Mutex<String>,
     pub disks: Disks,
     /// The contents of its files in `/etc` as they were last written.
     pub etc_files: Mutex<[Option<String>; 3]>,
@@ -58,7 +58,7 @@ impl Container {
     pub fn new(slot: Slot, network: Option<Network>) -> Reply<Arc<Self>> {
         let container = Self {
             slot,
-            id: OnceLock::new(),
+            id: Mutex::default(),
             disks: Disks::default(),
             etc_files: Mutex::default(),
             mounts: OnceLock::new(),
@@ -92,7 +92,7 @@ impl Container {
 
     /// Lets other containers find this one by `id`.
     pub fn register(self: &Arc<Self>, id: &str) {
-        self.id.get_or_init(|| id.to_owned());
+        id.clone_into(&mut lock(&self.id));
         lock(&PRESENT).push(self.clone());
     }
 
@@ -101,7 +101,7 @@ impl Container {
         let present = lock(&PRESENT);
         let found = present
             .iter()
-            .find(|other| other.id.get().is_some_and(|known| known == id))
+            .find(|other| *lock(&other.id) == id)
             .filter(|other| other.processes.workload_pid().is_ok());
         found.cloned().ok_or_else(|| {
             let message = format!("cannot join a namespace of a non running container: {id}");
@@ -152,8 +152,9 @@ impl Container {
             unmount(&directory, UnmountFlags::DETACH)
                 .context(format_args!("unmount {directory}"))?;
         }
-        if let Some(id) = self.id.get() {
-            fs::remove_dir_all(root::etc_directory(id)).context("remove the files for /etc")?;
+        let id = lock(&self.id).clone();
+        if !id.is_empty() {
+            fs::remove_dir_all(root::etc_directory(&id)).context("remove the files for /etc")?;
         }
         self.disks.release()?;
         Ok(Released { is_gateway_in_use })

@@ -79,7 +79,7 @@ pub fn mount(container: &Arc<Container>, files: &EtcFiles) -> Reply<()> {
 /// Writes the daemon's `/etc` files. Each is written only when the daemon's version of it has changed, so that the
 /// workload's own edits last.
 pub fn write_etc_files(container: &Container, files: &EtcFiles) -> Reply<()> {
-    let etc = etc_directory(container.id.get().unwrap_or(&files.container_id));
+    let etc = etc_directory(&lock(&container.id));
     let contents = [&files.hostname, &files.hosts, &files.resolv_conf];
     let mut written = lock(&container.etc_files);
     for ((name, content), earlier) in ETC_NAMES.into_iter().zip(contents).zip(written.iter_mut()) {

@@ -14,7 +14,10 @@ use tokio_vsock::{VMADDR_CID_ANY, VsockListener, VsockStream};
 
 use crate::container::Container;
 use crate::error::{self, Context};
-use crate::{balloon, clock, connection, memory, mounts, process, root, runtime, transfers, warm};
+use crate::{
+    balloon, cgroup, clock, connection, disks, memory, mounts, process, root, runtime, transfers,
+    warm,
+};
 
 /// How many connections may wait to be accepted.
 const BACKLOG: i32 = 1024;
@@ -151,6 +154,11 @@ impl RequestFor {
             WarmRequest::Resume(limits) => process::resume(self.container, self.host, limits).await,
             WarmRequest::Rehearse(rehearsal) => self.reply(|own| warm::rehearse(own, *rehearsal)),
             WarmRequest::Refresh(preparation) => self.reply(move |_| warm::refresh(&preparation)),
+            WarmRequest::SyncDisk => self.reply(|own| disks::sync_scratch(own)),
+            WarmRequest::SyncMappings => self.reply(|own| mounts::sync_mappings(own)),
+            WarmRequest::SetAllFrozen(frozen) => {
+                self.reply(move |_| cgroup::set_all_frozen(frozen))
+            }
             WarmRequest::BecomeTemplate => self.reply(|_| warm::become_template()),
             WarmRequest::FinishRestore(preparation) => {
                 self.reply(move |own| warm::finish_restore(own, &preparation))

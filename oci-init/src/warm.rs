@@ -20,7 +20,7 @@ use tokio_vsock::VsockStream;
 use crate::container::Container;
 use crate::disks::{self, IMAGE_TREE};
 use crate::error::{Context, check};
-use crate::{balloon, boot, cgroup, clock, process, root, runtime, server};
+use crate::{balloon, boot, cgroup, clock, lock, process, root, runtime, server};
 
 /// Readies the guest to be saved as a template. Work that the kernel still has queued would be done again by every
 /// clone, so this waits for it to dismantle a rehearsal's control group. No event tells of that.
@@ -44,7 +44,17 @@ pub fn refresh(preparation: &Preparation) -> Reply<()> {
 pub fn finish_restore(container: &Container, preparation: &Preparation) -> Reply<()> {
     clock::advance_to(preparation.time)?;
     boot::add_entropy(preparation.entropy)?;
-    root::write_etc_files(container, &preparation.files)
+    let files = &preparation.files;
+    let saved_id = std::mem::replace(&mut *lock(&container.id), files.container_id.clone());
+    if saved_id != files.container_id {
+        fs::rename(
+            root::etc_directory(&saved_id),
+            root::etc_directory(&files.container_id),
+        )
+        .context("rename the files for /etc")?;
+        process::set_hostname(container, files.hostname.trim_end())?;
+    }
+    root::write_etc_files(container, files)
 }
 
 /// Runs a rehearsal. A forked child does the work, so that its mounts and its changes to init's own state end with it.

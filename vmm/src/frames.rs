@@ -115,6 +115,21 @@ impl Outbox {
         self.buffer.is_empty()
     }
 
+    /// Returns the bytes that are queued.
+    pub fn queued(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// Returns the frames that have been added since [`queued`](Self::queued) gave `start`, with no flush in between.
+    pub fn frames_after(&self, start: usize) -> impl Iterator<Item = &[u8]> {
+        let mut rest = self.buffer.get(start..).unwrap_or_default();
+        std::iter::from_fn(move || {
+            let (prefix, frames) = rest.split_first_chunk()?;
+            rest = frames;
+            rest.split_off(..u32::from_be_bytes(*prefix) as usize)
+        })
+    }
+
     /// Whether so much is queued that a sender that can wait should do so.
     pub fn is_congested(&self) -> bool {
         self.buffer.len() >= CONGESTION_THRESHOLD

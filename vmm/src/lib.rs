@@ -11,6 +11,7 @@ mod console;
 mod descriptors;
 pub mod disk;
 pub mod egress;
+mod extents;
 pub mod files;
 mod frames;
 mod gateway;
@@ -20,6 +21,7 @@ mod kvm;
 pub mod logging;
 pub mod machine;
 pub mod network;
+pub mod procfs;
 mod qemu;
 pub mod records;
 pub mod runner;
@@ -28,6 +30,7 @@ mod subprocess;
 pub mod task;
 pub mod tmpfs;
 mod virtio;
+mod wake;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

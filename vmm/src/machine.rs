@@ -115,6 +115,14 @@ pub(crate) trait Machine: Send + Sync {
     }
     /// Lets a VM that has been saved or restored run.
     fn resume_clone(&self) -> anyhow::Result<()>;
+    /// Stops or restarts the devices of a paused VM. Once they have stopped, nothing touches its memory.
+    fn set_devices_paused(&self, paused: bool) -> anyhow::Result<()>;
+    /// Appends to `file` the pages that [`discard_memory`](Self::discard_memory) would lose.
+    fn write_memory(&self, file: &File) -> io::Result<()>;
+    /// Gives the guest's memory back to the host.
+    fn discard_memory(&self) -> io::Result<()>;
+    /// Puts back the pages that [`write_memory`](Self::write_memory) has written.
+    fn read_memory(&self, file: &File) -> io::Result<()>;
     /// Returns the memory that the guest booted with.
     fn boot_memory_mib(&self) -> u32;
     /// Lets the guest have this much memory beyond that, or as much as the VM has, and returns where it is.

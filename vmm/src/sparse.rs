@@ -12,7 +12,15 @@ pub(crate) const PAGE_SIZE: usize = 4096;
 
 /// Returns the ranges of `file` that are not holes, in order. It moves the file's offset.
 pub(crate) fn data_ranges(file: &File) -> impl Iterator<Item = io::Result<Range<u64>>> {
-    let mut end = 0;
+    data_ranges_from(file, 0)
+}
+
+/// Does as [`data_ranges`], for what lies from `offset` on.
+pub(crate) fn data_ranges_from(
+    file: &File,
+    offset: u64,
+) -> impl Iterator<Item = io::Result<Range<u64>>> {
+    let mut end = offset;
     let mut next = move || {
         let start = match seek(file, SeekFrom::Data(end)) {
             // There is no more data after `end`.
@@ -41,14 +49,15 @@ pub(crate) fn nonzero_pages(bytes: &[u8]) -> impl Iterator<Item = (u64, &[u8])> 
 
 /// Copies the data of `source` into `target`, which must be all holes and of the same length. A file system that can
 /// share blocks between files does so.
-pub fn copy(source: &File, mut target: &File) -> io::Result<()> {
-    for range in data_ranges(source) {
-        let Range { start, end } = range?;
-        seek(source, SeekFrom::Start(start))?;
-        seek(target, SeekFrom::Start(start))?;
-        io::copy(&mut source.take(end - start), &mut target)?;
-    }
-    Ok(())
+pub fn copy(source: &File, target: &File) -> io::Result<()> {
+    data_ranges(source).try_for_each(|range| copy_range(source, target, range?))
+}
+
+/// Copies one range of `source` to the same place in `target`.
+pub(crate) fn copy_range(source: &File, mut target: &File, range: Range<u64>) -> io::Result<()> {
+    seek(source, SeekFrom::Start(range.start))?;
+    seek(target, SeekFrom::Start(range.start))?;
+    io::copy(&mut source.take(range.end - range.start), &mut target).map(drop)
 }
 
 #[cfg(test)]

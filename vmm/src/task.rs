@@ -131,6 +131,9 @@ pub struct Status {
     pub back_off: Duration,
     /// Whether the user stopped the workload, which overrides the restart policy.
     pub stopped_by_user: bool,
+    /// Whether its VM is suspended, which is no phase: to clients it is still running or paused.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_suspended: bool,
     /// What the health check has found, once one has been started.
     pub health: Option<Health>,
 }
@@ -147,6 +150,7 @@ impl Status {
     /// Records an exit. As on Docker, a workload that has exited counts as unhealthy.
     pub fn set_exited(&mut self, code: u8, error: String) {
         self.phase = Phase::Exited;
+        self.is_suspended = false;
         self.exit_code = code;
         self.error = error;
         self.finished_at = Some(SystemTime::now());
@@ -221,6 +225,10 @@ pub enum Cause {
     Paused,
     /// The workload was resumed.
     Resumed,
+    /// The VM was suspended.
+    Suspended,
+    /// The VM was woken.
+    Woken,
     /// A probe ended.
     Probed,
     /// The gateway refused the destination that the entry's subject names.

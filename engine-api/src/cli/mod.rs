@@ -7,6 +7,7 @@ mod boot;
 mod client;
 #[cfg(feature = "containerd")]
 mod containerd;
+mod containers;
 mod differences;
 mod docker_context;
 mod doctor;
@@ -49,6 +50,20 @@ enum Command {
     Down(DownOptions),
     /// Say what the daemon is running, and under which limits
     Status(SocketOptions),
+    /// Move running containers' memory to disk. Each wakes by itself when it is needed
+    Suspend(ContainerNames),
+    /// Wake suspended containers
+    Resume(ContainerNames),
+    /// Start copies of a running container, with its memory, processes and files, and print their ids
+    Fork {
+        #[command(flatten)]
+        socket: SocketOptions,
+        /// How many copies to start
+        #[arg(long, value_name = "N", default_value_t = 1)]
+        count: usize,
+        /// The container's name or id
+        name: String,
+    },
     /// Say what this machine lacks, and how to get it
     Doctor {
         #[command(flatten)]
@@ -106,6 +121,15 @@ struct DownOptions {
 }
 
 #[derive(Args)]
+struct ContainerNames {
+    #[command(flatten)]
+    socket: SocketOptions,
+    /// The containers' names or ids
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<String>,
+}
+
+#[derive(Args)]
 struct ContainerdSource {
     /// containerd's socket
     #[arg(
@@ -145,6 +169,17 @@ pub fn run() -> anyhow::Result<ExitCode> {
             )
         }
         Command::Status(socket) => status::run(&socket.find()?)?,
+        Command::Suspend(given) => {
+            containers::change(&given.socket.find()?, "suspend", &given.names)?
+        }
+        Command::Resume(given) => {
+            containers::change(&given.socket.find()?, "resume", &given.names)?
+        }
+        Command::Fork {
+            socket,
+            count,
+            name,
+        } => containers::fork(&socket.find()?, &name, count)?,
         Command::Doctor { host, config } => return doctor::run(host.apply_to(config.load()?)),
         Command::Boot { engine } => boot::run(engine)?,
     }

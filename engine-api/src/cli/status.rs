@@ -83,6 +83,10 @@ pub async fn run(socket: &Path) -> anyhow::Result<()> {
         ("Socket", socket.display().to_string()),
         ("Data root", info.docker_root_dir),
         ("Containers", containers),
+        (
+            "Suspended",
+            metrics.total("bulkhead_suspended_containers").to_string(),
+        ),
         ("Images", info.images.to_string()),
         ("Starts", starts.to_string()),
         ("Refusals", refusals),

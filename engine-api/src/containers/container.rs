@@ -1,6 +1,7 @@
 //! The handle on one container, through which everything but its lifecycle reads and changes it.
 //!
-//! Its other methods are in the files for their subjects: `signals`, `console`, `logs`, `files` and `checkpoints`.
+//! Its other methods are in the files for their subjects: `signals`, `console`, `logs`, `files`, `checkpoints` and
+//! `suspension`.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -238,8 +239,7 @@ impl Container {
 
     /// What the container has used, for `docker stats`. It is `None` unless the container runs and its guest answers.
     pub async fn usage(&self) -> Option<Usage> {
-        let (usage, _) = self.runner().ok()?.call_init(&Request::Usage).await.ok()?;
-        Some(usage)
+        self.runner().ok()?.usage().await.ok()
     }
 
     /// The container's processes, for `docker top`.

@@ -66,6 +66,8 @@ impl Container {
         &self,
         request: &Request,
     ) -> Result<(T, Connection, FileAccess)> {
+        // `docker ps --size` asks for the changes, and that must not keep an idle container running.
+        let busy = (!matches!(request, Request::Changes)).then(|| self.activity.begin());
         let mut lease = self.lease_sandbox().await?;
         let mut asked = lease.runner.call_init(request).await;
         // The workload may have exited just then, and taken its VM with it. The second lease boots another.
@@ -76,11 +78,9 @@ impl Container {
             lease = self.lease_sandbox().await?;
             asked = lease.runner.call_init(request).await;
         }
-        // `docker ps --size` asks for the changes, and that must not keep an idle container running.
-        let is_use = !matches!(request, Request::Changes);
         let access = FileAccess {
             _lease: lease,
-            _busy: is_use.then(|| self.activity.begin()),
+            _busy: busy,
         };
         let (reply, connection) = asked?;
         Ok((reply, connection, access))
@@ -186,7 +186,10 @@ impl Container {
     /// The bytes that the container has written. If it runs, that is the size of its changed files. Otherwise it is what
     /// its disk takes on the host, since a list of containers must not boot a VM for each.
     pub async fn written_size(&self) -> u64 {
-        if self.view().runner.is_some()
+        let view = self.view();
+        // `docker ps --size` must not wake a container.
+        if view.runner.is_some()
+            && !view.status.is_suspended
             && let Ok(changes) = self.changes().await
         {
             return changes

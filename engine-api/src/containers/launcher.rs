@@ -152,7 +152,9 @@ impl Launcher {
         let leases = &tmpfs;
         let attach = |runner: Arc<Runner>| async move {
             Mounter::give_tmpfs(&runner, leases).await?;
-            self.mounter.attach(&runner, record).await
+            self.mounter
+                .attach(&runner, record, request.checkpoint)
+                .await
         };
         let mut sandbox = self.sandboxes.boot(request, attach).await?;
         sandbox.tmpfs = tmpfs;

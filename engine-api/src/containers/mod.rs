@@ -13,6 +13,7 @@ mod devices;
 mod environment;
 mod exec;
 mod files;
+mod forks;
 mod index;
 mod launcher;
 mod lifecycle;
@@ -34,6 +35,7 @@ mod sharing;
 mod signals;
 mod step_mounts;
 mod stored;
+mod suspension;
 mod task;
 mod timeouts;
 
@@ -76,6 +78,7 @@ use crate::events::Events;
 use crate::filters::Filters;
 use crate::host::Host;
 use crate::images::{ImageUser, Images, LayerLease};
+use crate::metrics::Metrics;
 use crate::networks::Networks;
 use crate::policy::Policy;
 use crate::sandboxes::Sandboxes;
@@ -93,6 +96,7 @@ pub struct Services {
     pub networks: Arc<Networks>,
     pub volumes: Arc<Volumes>,
     pub sandboxes: Arc<Sandboxes>,
+    pub metrics: Arc<Metrics>,
 }
 
 /// All containers.
@@ -153,6 +157,7 @@ impl Containers {
         });
         containers.recover().await?;
         containers.remove_build_leftovers().await;
+        containers.remove_unfinished_forks().await?;
         containers.refresh_gateways();
         Ok((containers, relayed))
     }
@@ -202,17 +207,7 @@ impl Containers {
             self.mounter.undo(&new.record);
             return Err(error);
         }
-        let container = self.activate(new.record, new.layers);
-        let view = container.view();
-        self.services.audit.record(
-            &who,
-            Action::Create {
-                container: &view.id,
-                name: view.name.as_str(),
-                image: &view.config.image,
-            },
-        );
-        Ok((container, new.warnings))
+        Ok((self.activate(new.record, new.layers, &who), new.warnings))
     }
 
     /// The name is reserved first, so that the index is not locked while the record is written.
@@ -226,11 +221,18 @@ impl Containers {
             .inspect_err(|_| self.index.release_name(&record.name))
     }
 
-    fn activate(self: &Arc<Self>, record: Record, layers: LayerLease) -> Arc<Container> {
+    fn activate(self: &Arc<Self>, record: Record, layers: LayerLease, who: &Who) -> Arc<Container> {
         let (container, lifecycle) = Lifecycle::new(self.clone(), record, layers);
         self.index.insert(container.clone());
         container.emit_event("create", []);
         lifecycle.spawn();
+        let view = container.view();
+        let action = Action::Create {
+            container: &view.id,
+            name: view.name.as_str(),
+            image: &view.config.image,
+        };
+        self.services.audit.record(who, action);
         container
     }
 

@@ -81,6 +81,12 @@ impl Record {
         !matches!(self.secrets, Secrets::None)
     }
 
+    /// Whether it has a volume or a bind, which a file server gives its guest.
+    pub fn has_shares(&self) -> bool {
+        (self.mounts.iter())
+            .any(|mount| matches!(mount.source, Source::Volume { .. } | Source::Bind { .. }))
+    }
+
     /// The volumes that were made for it, or for a container whose volumes it has.
     pub fn anonymous_volumes(&self) -> impl Iterator<Item = &VolumeName> {
         self.mounts.iter().filter_map(|mount| match &mount.source {

@@ -1,5 +1,7 @@
 //! The limits on memory, CPU and processes, which can be changed while a container runs.
 
+use std::time::Duration;
+
 use bulkhead_protocol::Limits;
 use bulkhead_vmm::machine::{MAX_CPUS, MachineConfig};
 use serde::{Deserialize, Serialize};
@@ -184,6 +186,15 @@ impl Resources {
             cpu_set: None,
             tasks: self.pids_limit.and_then(positive),
         }
+    }
+
+    /// The CPUs that its quota amounts to, or infinity.
+    pub fn cpus(&self) -> f64 {
+        let limits = self.limits();
+        let period = Duration::from_micros(limits.cpu_period.unwrap_or(DEFAULT_PERIOD));
+        (limits.cpu_quota).map_or(f64::INFINITY, |quota| {
+            Duration::from_micros(quota).div_duration_f64(period)
+        })
     }
 
     /// A VM that these limits fit in.

@@ -176,6 +176,7 @@ impl Container {
     }
 
     async fn prepare_signal(&self, kill: Kill, restart: Option<Reply<()>>) -> Result<SignalTarget> {
+        self.activity.note_work();
         let target = self
             .send(|reply| Command::PrepareSignal {
                 intent: kill.intent,

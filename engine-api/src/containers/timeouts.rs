@@ -1,10 +1,13 @@
-//! Enforces a container's `ttl`, which removes it, and its `idle-timeout`, which stops it.
+//! Enforces a container's `ttl`, which removes it, and its `idle-timeout`, which stops it. `suspension` has its
+//! `suspend-after`.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_vmm::task::EXPIRY_GRACE;
 
+use super::index::Index;
+use super::suspension::suspend_when_idle;
 use super::{Container, Force, Stop};
 use crate::lock;
 
@@ -18,6 +21,8 @@ pub struct Activity(Arc<Mutex<Uses>>);
 struct Uses {
     under_way: usize,
     last_ended: Instant,
+    /// When the container was last seen computing, or was woken or signalled. That puts off a suspension, but not a stop.
+    last_work: Instant,
 }
 
 /// One use. While it lives, the container is not idle.
@@ -28,6 +33,7 @@ impl Default for Activity {
         Self(Arc::new(Mutex::new(Uses {
             under_way: 0,
             last_ended: Instant::now(),
+            last_work: Instant::now(),
         })))
     }
 }
@@ -41,6 +47,14 @@ impl Activity {
     /// Counts this moment as a use.
     pub fn touch(&self) {
         lock(&self.0).last_ended = Instant::now();
+    }
+
+    pub fn note_work(&self) {
+        lock(&self.0).last_work = Instant::now();
+    }
+
+    pub fn time_since_work(&self) -> Duration {
+        lock(&self.0).last_work.elapsed()
     }
 
     fn idle_time(&self) -> Duration {
@@ -62,14 +76,37 @@ impl Drop for Busy {
     }
 }
 
+impl Container {
+    /// How long it has gone unused, through the daemon or the network.
+    pub(super) async fn idle_time(&self) -> Duration {
+        // Traffic does not pass through the daemon, so the runner is asked about that.
+        let since_traffic = match &self.view().runner {
+            Some(runner) => runner.idle_time().await.ok().flatten(),
+            None => None,
+        };
+        self.activity
+            .idle_time()
+            .min(since_traffic.unwrap_or(Duration::MAX))
+    }
+}
+
 /// Starts a task for each time limit that the container's policy has.
-pub(super) fn enforce(container: &Arc<Container>) {
+pub(super) fn enforce(container: &Arc<Container>, index: &Arc<Index>) {
     let policy = &container.view().policy;
     if let Some(expires) = policy.expires {
         spawn_until_removed(container, expire(container.clone(), expires));
     }
     if let Some(timeout) = policy.idle_timeout {
         spawn_until_removed(container, stop_when_idle(container.clone(), timeout.0));
+    }
+    if let Some(after) = policy
+        .suspend_after
+        .filter(|_| !container.view().is_temporary)
+    {
+        spawn_until_removed(
+            container,
+            suspend_when_idle(container.clone(), index.clone(), after.0),
+        );
     }
 }
 
@@ -104,15 +141,7 @@ async fn expire(container: Arc<Container>, time: SystemTime) {
 async fn stop_when_idle(container: Arc<Container>, timeout: Duration) {
     let mut views = container.views.clone();
     while views.wait_for(|view| view.status.is_active()).await.is_ok() {
-        // Traffic does not pass through the daemon, so the runner is asked about that.
-        let since_traffic = match &container.view().runner {
-            Some(runner) => runner.idle_time().await.ok().flatten(),
-            None => None,
-        };
-        let idle = container
-            .activity
-            .idle_time()
-            .min(since_traffic.unwrap_or(Duration::MAX));
+        let idle = container.idle_time().await;
         if idle < timeout {
             tokio::time::sleep(timeout - idle).await;
         } else if container.view().status.is_active() {

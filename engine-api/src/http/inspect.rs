@@ -34,6 +34,7 @@ struct ContainerDetails<'a> {
     model: ContainerInspectResponse,
     #[serde(flatten)]
     sizes: Option<Sizes>,
+    state: State,
     path: Option<&'a String>,
     args: Option<&'a [String]>,
     #[serde(rename = "ExecIDs")]
@@ -42,6 +43,15 @@ struct ContainerDetails<'a> {
     host_config: HostConfig<'a>,
     network_settings: NetworkSettings,
     policy: PolicyDetails<'a>,
+}
+
+/// Docker's state of a container, with a field of ours.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct State {
+    #[serde(flatten)]
+    model: ContainerState,
+    suspended: bool,
 }
 
 /// The bytes that a container has written, and those together with its image's. They are there only on request.
@@ -74,6 +84,7 @@ struct PolicyDetails<'a> {
     ttl: Option<TimeSpan>,
     expires_at: Option<String>,
     idle_timeout: Option<TimeSpan>,
+    suspend_after: Option<TimeSpan>,
     egress: Option<&'a [Rule]>,
     secret_env: &'a BTreeSet<String>,
     restart_unhealthy: bool,
@@ -176,6 +187,7 @@ fn policy(policy: &Policy) -> PolicyDetails<'_> {
         ttl: policy.ttl,
         expires_at: policy.expires.map(|time| format::time(Some(time))),
         idle_timeout: policy.idle_timeout,
+        suspend_after: policy.suspend_after,
         egress: policy.egress.rules.as_deref(),
         secret_env: &policy.secret_env,
         restart_unhealthy: policy.restart_unhealthy,
@@ -233,7 +245,6 @@ pub async fn inspect(request: Request) -> Result<Answer> {
             id: Some(view.id.to_string()),
             name: Some(view.name.to_string()),
             created: Some(format::time(Some(view.created))),
-            state: Some(state(&view)),
             image: Some(view.image.to_string()),
             restart_count: Some(view.status.restart_count.into()),
             driver: Some(STORAGE_DRIVER.to_owned()),
@@ -250,6 +261,10 @@ pub async fn inspect(request: Request) -> Result<Answer> {
             ..Default::default()
         },
         sizes,
+        state: State {
+            model: state(&view),
+            suspended: view.status.is_suspended,
+        },
         path: command.first(),
         args: command.get(1..),
         exec_ids: non_empty(engine.containers.execs.unfinished_in(&view.id)),

@@ -47,6 +47,7 @@ mod system;
 mod top;
 mod unsupported;
 mod version;
+mod vm_routes;
 mod volumes;
 
 use std::io;

@@ -12,7 +12,7 @@ use super::scope::{self, Scope};
 use super::{
     archive, attach, build, buildkit, checkpoints, commit, container_list, containers, create,
     events, exec, image_archives, images, info, inspect, logs, metrics, networks, registries,
-    stats, system, top, version, volumes,
+    stats, system, top, version, vm_routes, volumes,
 };
 use crate::audit::Who;
 use crate::engine::Engine;
@@ -95,6 +95,9 @@ const ROUTES: &[Route] = routes![
     GET "/containers/{name}/checkpoints" => checkpoints::list, ContainerInPath;
     POST "/containers/{name}/checkpoints" => checkpoints::create, ContainerInPath;
     DELETE "/containers/{name}/checkpoints/{item}" => checkpoints::remove, ContainerInPath;
+    POST "/containers/{name}/suspend" => vm_routes::suspend, ContainerInPath;
+    POST "/containers/{name}/resume" => vm_routes::resume, ContainerInPath;
+    POST "/containers/{name}/fork" => vm_routes::fork, ContainerInPath;
     DELETE "/containers/{name}" => containers::remove, Reaper;
     POST "/containers/{name}/exec" => exec::create, ContainerInPath;
     POST "/exec/{name}/start" => exec::start, ExecInPath;

@@ -23,9 +23,10 @@ use crate::settings::{
 };
 
 const PREFIX: &str = "bulkhead.";
-const LABELS: [&str; 5] = [
+const LABELS: [&str; 6] = [
     "ttl",
     "idle-timeout",
+    "suspend-after",
     "egress",
     "secret-env",
     "restart-unhealthy",
@@ -43,6 +44,8 @@ pub struct Policy {
     pub expires: Option<SystemTime>,
     /// How long it may go unused before it is stopped.
     pub idle_timeout: Option<TimeSpan>,
+    /// How long it may be idle before it is suspended.
+    pub suspend_after: Option<TimeSpan>,
     /// What it may reach over the network.
     pub egress: Egress,
     /// The names of the environment variables whose values are secret.
@@ -78,6 +81,7 @@ impl Policy {
             profile: settings.profile,
             ttl: labels.ttl,
             idle_timeout: labels.idle_timeout,
+            suspend_after: labels.suspend_after,
             egress: Egress {
                 no_private: settings.profile == Profile::Hardened && rules.is_none(),
                 rules,
@@ -120,6 +124,9 @@ impl Policy {
         match (key, value) {
             ("ttl", _) => shorten("ttl", &mut self.ttl, value.parse()?)?,
             ("idle-timeout", _) => shorten("idle-timeout", &mut self.idle_timeout, value.parse()?)?,
+            ("suspend-after", _) => {
+                shorten("suspend-after", &mut self.suspend_after, value.parse()?)?
+            }
             ("egress", _) => {
                 let rules = parse_egress(value)?;
                 if let Some(rule) = rules.iter().find(|rule| !self.egress.allows(rule)) {
@@ -197,6 +204,7 @@ mod tests {
         let cases = [
             ("ttl", "10m", "600s", "601s"),
             ("idle-timeout", "1h", "1m", "2h"),
+            ("suspend-after", "30s", "10s", "1m"),
             ("egress", "a.example, b.example", "none", "c.example"),
             ("restart-unhealthy", "true", "true", "false"),
         ];

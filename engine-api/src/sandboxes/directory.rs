@@ -9,6 +9,7 @@ use bulkhead_vmm::client::TaskFiles;
 use bulkhead_vmm::records::JournalReader;
 use tokio::task::block_in_place;
 
+use super::disk_stack::DiskStack;
 use crate::error::{Context, Result};
 use crate::store::create_private_directory;
 
@@ -59,9 +60,15 @@ impl SandboxDirectory {
         self.0.join(DISK)
     }
 
-    /// The bytes that the writable disk takes on the host.
+    /// The bytes that the writable disk takes on the host. A file that it shares with forks counts in equal parts.
     pub fn disk_usage(&self) -> u64 {
-        block_in_place(|| self.disk().metadata()).map_or(0, |disk| disk.blocks() * STAT_BLOCK_SIZE)
+        block_in_place(|| {
+            let paths = DiskStack::list(&self.0).map_or_else(|_| Vec::new(), |stack| stack.paths());
+            let files = paths.iter().filter_map(|path| path.metadata().ok());
+            files
+                .map(|file| file.blocks() * STAT_BLOCK_SIZE / file.nlink().max(1))
+                .sum()
+        })
     }
 
     /// Opens the files for a runner that is about to get its task.

@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use tokio::task::block_in_place;
 
 use super::SandboxDirectory;
-use super::directory::open_read_write;
+use super::disk_stack::DiskStack;
 use crate::error::{Context, Result};
 use crate::settings::Size;
 
@@ -29,11 +29,15 @@ impl Disks {
         }
     }
 
-    /// Opens and locks a sandbox's disk, which is created with `size` if it does not exist.
+    /// Opens and locks the files of a sandbox's disk, bottom first. It is created with `size` if it does not exist.
     ///
     /// The lock passes to the runner with the descriptor. So no two VMs ever have one disk, whatever became of the
     /// daemon that started the first.
-    pub async fn open(&self, directory: &SandboxDirectory, size: Option<Size>) -> Result<File> {
+    pub async fn open(
+        &self,
+        directory: &SandboxDirectory,
+        size: Option<Size>,
+    ) -> Result<Vec<File>> {
         let path = directory.disk();
         if !block_in_place(|| path.exists()) {
             let blank = match size {
@@ -43,10 +47,12 @@ impl Disks {
             block_in_place(|| create(&path, blank)).context("create the container's disk")?;
         }
         block_in_place(|| {
-            let disk = open_read_write(&path).context("open the container's disk")?;
-            disk.lock().context("lock the container's disk")?;
-            Ok(disk)
+            let files = DiskStack::list(directory.path())?.open()?;
+            // If a fork was cut short, the last VM has locked a file that is no longer the top one.
+            (files.iter().rev().skip(1)).try_for_each(File::lock_shared)?;
+            io::Result::Ok(files)
         })
+        .context("open the container's disk")
     }
 
     /// An empty disk that exists in memory only.

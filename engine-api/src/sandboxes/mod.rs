@@ -6,6 +6,7 @@ mod affinity;
 mod builders;
 mod checkpoint;
 mod directory;
+mod disk_stack;
 mod disks;
 mod factory;
 mod pool;
@@ -26,7 +27,7 @@ use tokio::sync::Semaphore;
 
 pub use self::affinity::pin;
 pub use self::builders::Builders;
-pub use self::checkpoint::{Checkpoint, PendingCheckpoint};
+pub use self::checkpoint::{Checkpoint, PendingCheckpoint, SaveRequest};
 pub use self::directory::SandboxDirectory;
 use self::factory::BlankVm;
 pub use self::factory::VmFactory;
@@ -124,7 +125,7 @@ impl Sandboxes {
     }
 
     /// Returns a sandbox whose guest has mounted its root and runs nothing yet. `attach_mounts` is the last step of
-    /// the boot. An error names the phase that failed.
+    /// the boot, except for a restored guest, which has its mounts already and must not run without them. An error names the phase that failed.
     pub async fn boot<F: Future<Output = Result<()>>>(
         &self,
         request: &BootRequest<'_>,
@@ -138,15 +139,22 @@ impl Sandboxes {
         let _slot = self.boot_slots.acquire().await;
         let priority = self.source.prioritize_start();
         let _turn = self.source.take_turn().await;
-        let mut sandbox = self.boot_with_root(request).await?;
+        let mut sandbox = self.first_vm(request).await?;
+        let is_restored = sandbox.timer.origin.is_restored();
+        if !is_restored {
+            sandbox = self.give_root(sandbox, request).await?;
+        }
         let attached = attach_mounts(sandbox.runner.clone()).await;
         if let Err(error) = sandbox.timer.end_phase(StartPhase::Mounts, attached) {
             sandbox.runner.discard().await;
             return Err(error);
         }
+        if is_restored {
+            sandbox = self.give_root(sandbox, request).await?;
+        }
         match sandbox.timer.origin {
             Origin::Pool => self.metrics.pool_hits.inc(),
-            Origin::Joined => 0,
+            Origin::Joined | Origin::Fork => 0,
             _ => self.metrics.pool_misses.inc(),
         };
         let runner = sandbox.runner.clone();
@@ -161,8 +169,7 @@ impl Sandboxes {
 
     /// Two failures are worth another try with a cold boot: that of a VM which had waited in the pool or came from a
     /// template, and, once, that of an image's disk which turns out to be damaged.
-    async fn boot_with_root(&self, request: &BootRequest<'_>) -> Result<Sandbox> {
-        let mut sandbox = self.first_vm(request).await?;
+    async fn give_root(&self, mut sandbox: Sandbox, request: &BootRequest<'_>) -> Result<Sandbox> {
         let mut may_rebuild_image = request.checkpoint.is_none() && request.joins.is_none();
         let first_origin = sandbox.timer.origin;
         while let Err(error) = self.mount_root(&mut sandbox, request).await {
@@ -207,10 +214,12 @@ impl Sandboxes {
                         snapshot: Some(checkpoint.snapshot()),
                         ..request.machine.clone()
                     };
-                    Ok((
-                        factory::spawn(directory, &machine).await?,
-                        Origin::Checkpoint,
-                    ))
+                    let origin = if checkpoint.is_for_forks() {
+                        Origin::Fork
+                    } else {
+                        Origin::Checkpoint
+                    };
+                    Ok((factory::spawn(directory, &machine).await?, origin))
                 }
                 None => self.source.take(directory, &request.machine).await,
             }
@@ -225,12 +234,17 @@ impl Sandboxes {
         let open_disks = async {
             let image = self.images.root_disk(request.layers).await?;
             let disk = match request.checkpoint {
+                Some(checkpoint) if checkpoint.is_for_forks() => {
+                    checkpoint.check_fits(&request.machine, &image)?;
+                    checkpoint.share_disk_with(request.directory)?;
+                    self.factory.disks.open(request.directory, None).await?
+                }
                 Some(checkpoint) => {
                     checkpoint.check_fits(&request.machine, &image)?;
                     let copy = sandbox
                         .restored_disk
                         .insert(self.factory.scratch.new_directory()?);
-                    checkpoint.copy_disk_into(copy.path())?
+                    vec![checkpoint.copy_disk_into(copy.path())?]
                 }
                 None => {
                     self.factory
@@ -246,7 +260,7 @@ impl Sandboxes {
 
         let (runner, etc_files) = (&sandbox.runner, request.etc_files.clone());
         let mounted = match sandbox.timer.origin {
-            Origin::Checkpoint => runner
+            Origin::Checkpoint | Origin::Fork => runner
                 .restore(disk, image, etc_files)
                 .await
                 .map_err(Error::from),
@@ -269,7 +283,13 @@ impl Sandboxes {
         size: Option<Size>,
     ) -> Result<std::fs::File> {
         directory.create()?;
-        self.factory.disks.open(directory, size).await
+        // Nothing forks such a disk, so it is one file.
+        Ok(self
+            .factory
+            .disks
+            .open(directory, size)
+            .await?
+            .swap_remove(0))
     }
 
     /// Logs and counts the times of a start that has succeeded in this sandbox.
@@ -278,12 +298,13 @@ impl Sandboxes {
     }
 
     /// Saves a running sandbox and its disk as of one moment. See [`PendingCheckpoint`] for what has to follow.
-    pub async fn begin_checkpoint(
-        &self,
-        sandbox: &Sandbox,
-        directory: &SandboxDirectory,
-    ) -> Result<PendingCheckpoint> {
-        PendingCheckpoint::save(sandbox, directory, self.factory.scratch.new_directory()?).await
+    pub async fn begin_checkpoint(&self, request: SaveRequest<'_>) -> Result<PendingCheckpoint> {
+        PendingCheckpoint::save(request, self.factory.scratch.new_directory()?).await
+    }
+
+    /// Saves a running sandbox, which goes on, and returns what forks of it start from.
+    pub async fn save_for_forks(&self, request: SaveRequest<'_>) -> Result<Checkpoint> {
+        Checkpoint::for_forks(request, self.factory.scratch.new_directory()?).await
     }
 
     /// Deletes a checkpoint. It first leaves its place in one step, so that none is ever half there.

@@ -1,6 +1,5 @@
 //! The daemon's handle on one sandbox that has a container's root.
 
-use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use tokio::task::block_in_place;
 use tokio::time::Instant;
 
 use super::directory::DISK;
+use super::disk_stack::DiskStack;
 use super::factory::BlankVm;
 use super::scratch::ScratchDirectory;
 use super::{SandboxDirectory, StartTimer};
@@ -153,7 +153,7 @@ impl Sandbox {
         let Some(copy) = self.restored_disk.take() else {
             return Ok(());
         };
-        block_in_place(|| fs::rename(copy.path().join(DISK), directory.disk()))
+        block_in_place(|| DiskStack::list(directory.path())?.replace_with(&copy.path().join(DISK)))
             .context("replace the container's disk")
     }
 }

@@ -12,6 +12,8 @@ pub enum Origin {
     Template,
     Cold,
     Checkpoint,
+    /// It was restored from a snapshot of another container.
+    Fork,
     /// Another container runs in it already.
     Joined,
 }
@@ -41,8 +43,14 @@ impl Origin {
         matches!(self, Self::Pool | Self::Template)
     }
 
+    /// Whether the guest has a workload already, which the start resumes.
+    pub fn is_restored(self) -> bool {
+        matches!(self, Self::Checkpoint | Self::Fork)
+    }
+
     fn name(self) -> &'static str {
         match self {
+            Self::Fork => "fork",
             Self::Pool => "pool",
             Self::Template => "template",
             Self::Cold => "cold",

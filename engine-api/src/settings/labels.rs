@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 pub struct LabelSettings {
     pub ttl: Option<TimeSpan>,
     pub idle_timeout: Option<TimeSpan>,
+    pub suspend_after: Option<TimeSpan>,
     egress: Option<Vec<String>>,
     secret_env: Option<Vec<String>>,
     pub restart_unhealthy: Option<bool>,

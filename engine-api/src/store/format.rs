@@ -8,8 +8,11 @@ use std::path::Path;
 use super::DATABASE;
 use crate::error::{Context, Error, Result};
 
-/// Raised, with a migration, by any change that an older release would misread.
-const VERSION: u32 = 1;
+/// Raised, with a migration, by any change that an older release would misread. Format 2 has disks that are stacks of
+/// files, and needs no migration.
+const VERSION: u32 = 2;
+/// A data root has this format until its first fork, so that the release before can still read it.
+const VERSION_WITHOUT_FORKS: u32 = 1;
 const FILE: &str = "format";
 /// From these directories the daemon deletes whatever its records do not mention. So a directory that has one of them
 /// and no database is refused: the files in it are someone else's.
@@ -48,16 +51,27 @@ pub fn check(root: &Path) -> Result<()> {
 
 /// Writes the version file, if the data root has none yet. The caller holds the data root's lock.
 pub fn mark(root: &Path) -> Result<()> {
-    let (path, partial) = (root.join(FILE), root.join("format.partial"));
-    let write = || {
-        let mut file = File::create(&partial)?;
-        writeln!(file, "{VERSION}")?;
-        file.sync_all()?;
-        fs::rename(&partial, &path)
-    };
-    if path.exists() {
-        Ok(())
-    } else {
-        write().context("mark the data root")
+    if root.join(FILE).exists() {
+        return Ok(());
     }
+    write(root, VERSION_WITHOUT_FORKS)
+}
+
+/// Raises the format to the latest, unless it is that.
+pub fn raise(root: &Path) -> Result<()> {
+    if fs::read_to_string(root.join(FILE)).is_ok_and(|text| text.trim().parse() == Ok(VERSION)) {
+        return Ok(());
+    }
+    write(root, VERSION)
+}
+
+fn write(root: &Path, version: u32) -> Result<()> {
+    let write = || {
+        let mut file = tempfile::NamedTempFile::new_in(root)?;
+        writeln!(file, "{version}")?;
+        file.as_file().sync_all()?;
+        file.persist(root.join(FILE))?;
+        File::open(root)?.sync_all()
+    };
+    write().context("mark the data root")
 }

@@ -170,6 +170,11 @@ impl Store {
         create_private_directory(&path).map(|()| path)
     }
 
+    /// Marks the data root as one that only this release and later ones can read. That must precede a fork.
+    pub fn raise_format(&self) -> Result<()> {
+        block_in_place(|| format::raise(&self.root))
+    }
+
     /// Returns the directory in which files are made before they are moved into place. It is emptied when the daemon
     /// starts.
     pub fn partial(&self) -> Result<PathBuf> {

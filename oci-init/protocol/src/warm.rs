@@ -17,16 +17,25 @@ pub enum WarmRequest {
     BecomeTemplate,
     /// Gives a builder, which may be a clone, the time and entropy. It has no use for the files.
     Refresh(Preparation),
-    /// Freezes the workload for a checkpoint, and replies once all of its output is on its way to the host.
+    /// Freezes the workload for a checkpoint or a fork, and replies once all of its output is on its way to the host.
     #[serde(rename = "Suspend")]
     PrepareCheckpoint,
     /// Brings the clock, entropy and `/etc` files of a guest restored from a checkpoint up to date. Its root is already
-    /// mounted, and its workload stays frozen.
+    /// mounted, and its workload stays frozen. If the files name another container, the guest is a fork, and takes that
+    /// one's id and host name.
     #[serde(rename = "Wake")]
     FinishRestore(Preparation),
     /// Thaws a restored workload under these limits, and moves its streams to this connection. The same frames follow
     /// as for `Run`.
     Resume(Limits),
+    /// Writes the container's cached files to its disk, while its workload goes on.
+    SyncDisk,
+    /// Writes back what a frozen workload has changed through shared mappings of its volumes and binds. Each guest that is
+    /// restored from a snapshot would otherwise write that again.
+    SyncMappings,
+    /// Keeps every container's processes from running, or lets them again, whether or not the container is paused. It
+    /// surrounds a suspension, so that none runs before the clock is right.
+    SetAllFrozen(bool),
 }
 
 /// The requests of a trial start, with nothing of any user's in them.

@@ -40,7 +40,7 @@ fn remove_children(group: &Path) -> io::Result<()> {
 }
 
 /// Returns the group that a process is in. `proc` is that process's directory in a `/proc`.
-fn group_of(proc: &str) -> Reply<String> {
+pub(super) fn group_of(proc: &str) -> Reply<String> {
     let membership = read(proc, "cgroup")?;
     let path = membership.trim().trim_start_matches("0::");
     Ok(format!("{HIERARCHY}{path}"))

@@ -7,6 +7,7 @@ mod group;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::OnceLock;
 
 use bulkhead_protocol::{Reply, Slot};
@@ -96,6 +97,24 @@ pub fn enter_guard_namespace() -> Reply<()> {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::ControlGroup))
             .context("enter the cgroup namespace")
     })
+}
+
+/// Freezes or thaws the guard. It does not wait for the processes to stop: none returns to user space from now on.
+pub fn set_all_frozen(frozen: bool) -> Reply<()> {
+    write(GUARD, "cgroup.freeze", u8::from(frozen))
+}
+
+/// Whether the container of the thread with this id is frozen, or about to be.
+pub fn is_freezing(thread: &str) -> bool {
+    let Ok(own) = group::group_of(&format!("/proc/{thread}")) else {
+        return false;
+    };
+    let below_guard = Path::new(&own)
+        .ancestors()
+        .take_while(|group| *group != Path::new(GUARD));
+    below_guard
+        .filter_map(Path::to_str)
+        .any(|group| read_number(group, "cgroup.freeze") == Ok(Some(1)))
 }
 
 /// Whether the kernel has yet to free a group that has been removed.

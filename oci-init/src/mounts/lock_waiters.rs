@@ -1,5 +1,6 @@
 //! Lets a signal interrupt a wait for a file lock in a volume or a bind, which virtio-fs by itself does not. Init asks
-//! the file server which threads wait, and has it end the wait of those that have a signal pending.
+//! the file server which threads wait, and has it end the wait of those that have a signal pending. A freeze counts as
+//! one: the thread stops on its way out of the kernel, and asks for the lock again when it is thawed.
 
 use std::time::Duration;
 use std::{fs, thread};
@@ -9,7 +10,7 @@ use rustix::fs::{XattrFlags, getxattr, setxattr};
 
 use rustix::io::Errno;
 
-use crate::error;
+use crate::{cgroup, error};
 
 /// How often the waiting threads are checked, since there is no event for another process's signals. Nothing is
 /// checked while no thread waits.
@@ -29,7 +30,7 @@ pub fn watch(server: &str) {
         };
         let signalled: Vec<_> = String::from_utf8_lossy(&list[..length])
             .split_whitespace()
-            .filter(|thread| has_pending_signal(thread))
+            .filter(|thread| has_pending_signal(thread) || cgroup::is_freezing(thread))
             .map(str::to_owned)
             .collect();
         for thread in &signalled {

@@ -29,7 +29,7 @@ use crate::container::Container;
 use crate::disks::IMAGE_TREE;
 use crate::error::Context;
 use crate::users::Database;
-use crate::{boot, lock, root};
+use crate::{boot, cgroup, disks, lock, root};
 
 /// Where the virtio-fs device is mounted, for all containers.
 const SHARES: &str = "/shares";
@@ -100,6 +100,18 @@ pub fn set_up(container: &Container, wanted: Mounts) -> Reply<()> {
         .context("name the user to the host")?;
     }
     Ok(())
+}
+
+/// Serves a `SyncMappings` request. To sync a mount waits for all of the host's disk, so that is done only if pages are
+/// still dirty once the container's own disk is clean.
+pub fn sync_mappings(container: &Container) -> Reply<()> {
+    disks::sync_scratch(container)?;
+    boot::set_sysctl("vm.stat_refresh", "1")?;
+    if cgroup::read_counters("/proc", "vmstat")?.get("nr_dirty") == Some(&0) || !fs::exists(SHARES)?
+    {
+        return Ok(());
+    }
+    rustix::fs::syncfs(File::open(SHARES)?).context("write the mapped files back")
 }
 
 /// Returns the number of components of a mount's target. Mounts are made in this order, so that one can lie inside

@@ -24,6 +24,7 @@ use tokio_vsock::VsockStream;
 
 use self::endpoint::Endpoint;
 use self::launch::Role;
+pub use self::namespaces::set_hostname;
 use self::streams::Streams;
 use crate::container::Container;
 use crate::error::{Context, check};

@@ -15,7 +15,7 @@ use rustix::thread::{
 use super::orphans;
 use crate::container::Container;
 use crate::error::Context;
-use crate::{boot, cgroup, lock};
+use crate::{boot, cgroup, lock, runtime};
 
 /// Where init's tree has a container's `/dev/shm`, if others may join it.
 const SHARED_MEMORY: &str = "/container/shm";
@@ -31,6 +31,18 @@ pub fn open_workload(container: &Container) -> Reply<OwnedFd> {
 /// Moves the calling thread into these namespaces of `process`.
 pub fn enter(process: &OwnedFd, kinds: ThreadNameSpaceType) -> Reply<()> {
     move_into_thread_name_spaces(process.as_fd(), kinds).map_err(|_| Failure::not_running())
+}
+
+/// Changes the host name of the container's running workload.
+pub fn set_hostname(container: &Container, name: &str) -> Reply<()> {
+    let workload = open_workload(container)?;
+    runtime::on_own_thread(|| {
+        enter(
+            &workload,
+            ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME,
+        )?;
+        rustix::system::sethostname(name.as_bytes()).context("set the host name")
+    })
 }
 
 /// Puts the thread that is about to fork `workload` into the namespaces that it shares. The thread can start no other

@@ -16,7 +16,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_protocol::{EtcFiles, Failure, Limits, Reply, Request as InitRequest};
+use bulkhead_protocol::{EtcFiles, Failure, Limits, Reply, Request as InitRequest, Usage};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
@@ -27,7 +27,7 @@ pub use self::connection::{Connection, FrameReader, FrameWriter};
 use self::directory::RunnerDirectory;
 use self::handshake::Handshake;
 pub use self::mounts::Relays;
-pub use self::warm::FrozenWorkload;
+pub use self::warm::{FrozenWorkload, SnapshotFiles};
 use self::watch::Presence;
 pub use self::watch::Watch;
 use crate::machine::{MachineConfig, with_console_tail};
@@ -213,10 +213,22 @@ impl Runner {
         Ok(logging::printable(&tail))
     }
 
-    /// Gives the guest a container's root: its own `disk` over the `image`'s deltas, bottom first.
-    pub async fn create(&self, disk: File, mut image: Vec<File>, files: EtcFiles) -> Reply<()> {
-        image.insert(0, disk);
-        self.call(&Request::Create(files), &image).await
+    /// Gives the guest a container's root: the files of its own `disk` over the `image`'s deltas, each bottom first.
+    pub async fn create(&self, disk: Vec<File>, image: Vec<File>, files: EtcFiles) -> Reply<()> {
+        self.give_disks(&Request::Create(files), disk, image).await
+    }
+
+    async fn give_disks(
+        &self,
+        request: &Request,
+        mut disk: Vec<File>,
+        image: Vec<File>,
+    ) -> Reply<()> {
+        let files: Vec<_> = disk.pop().into_iter().chain(image).collect();
+        if !disk.is_empty() {
+            self.call::<()>(&Request::LowerDisks, &disk).await?;
+        }
+        self.call(request, &files).await
     }
 
     /// Puts the guest's clock just ahead of the host's.
@@ -255,6 +267,26 @@ impl Runner {
             Request::Resume
         };
         self.call(&request, &[]).await
+    }
+
+    /// Suspends the VM, with its memory in `file`. By `meminfo` it later tells whether a wake leaves the host
+    /// `min_free_memory` bytes. It returns once the change is in the journal.
+    pub async fn suspend(&self, file: File, meminfo: File, min_free_memory: u64) -> Reply<()> {
+        self.call(&Request::Suspend { min_free_memory }, &[file, meminfo])
+            .await
+    }
+
+    /// Wakes the VM, if it is suspended.
+    pub async fn wake(&self) -> Reply<()> {
+        self.call(&Request::Wake, &[]).await
+    }
+
+    /// Returns what the container has used. That does not wake its VM.
+    pub async fn usage(&self) -> Reply<Usage> {
+        if self.require(Ability::Suspension).await.is_ok() {
+            return self.call(&Request::Usage, &[]).await;
+        }
+        Ok(self.call_init(&InitRequest::Usage).await?.0)
     }
 
     /// Changes the limits and the restart policy, for this run and later ones.

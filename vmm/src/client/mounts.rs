@@ -35,8 +35,14 @@ impl Relays {
 
 impl Runner {
     /// Makes `shares` available to the guest, for a container that runs as `user`, and returns where it finds them. A
-    /// file server is started for those that no other container has brought to the VM.
-    pub async fn share(&self, shares: Vec<Share>, user: &str) -> Reply<ShareClaim> {
+    /// file server is started for those that no other container has brought to the VM. It takes over from the state in
+    /// `saved`, if the guest is a restored one.
+    pub async fn share(
+        &self,
+        shares: Vec<Share>,
+        user: &str,
+        saved: Option<File>,
+    ) -> Reply<ShareClaim> {
         let identify = |share: &Share| {
             let found = share.root.metadata()?;
             Ok(ShareIdentity {
@@ -52,7 +58,12 @@ impl Runner {
             let placed = shares.into_iter().zip(&claim.places);
             let new =
                 placed.filter_map(|(share, (server, _))| (*server == number).then_some(share));
-            let files = files::spawn(number, new.collect(), self.directory.open_log().await?)?;
+            let files = files::spawn(
+                number,
+                new.collect(),
+                saved,
+                self.directory.open_log().await?,
+            )?;
             self.call::<()>(&Request::AttachFiles, &files).await?;
         }
         Ok(claim)

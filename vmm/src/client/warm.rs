@@ -6,9 +6,17 @@ use std::path::Path;
 
 use bulkhead_protocol::{EtcFiles, Reply};
 
-use super::{Connection, Runner, register_pidfd};
+use super::{Ability, Connection, Runner, register_pidfd};
 use crate::disk::BuildId;
 use crate::runner::protocol::Request;
+
+/// The empty files that a VM with a container is saved to.
+pub struct SnapshotFiles {
+    /// Takes the VM's memory and devices.
+    pub snapshot: File,
+    /// Takes the state of the file server. It must be given if the container has volumes or binds, and only then.
+    pub file_server: Option<File>,
+}
 
 /// Keeps a workload frozen in the state that its checkpoint holds. Dropping it thaws the workload too.
 pub struct FrozenWorkload(Connection);
@@ -67,15 +75,45 @@ impl Runner {
 
     /// Saves the VM and its disk as of one moment, and returns the build of the image's disk that they rest on.
     /// `disk` must be all holes.
-    pub async fn checkpoint(&self, snapshot: File, disk: File) -> Reply<(BuildId, FrozenWorkload)> {
-        let mut connection = self.send(&Request::Checkpoint, &[snapshot, disk]).await?;
+    pub async fn checkpoint(
+        &self,
+        files: SnapshotFiles,
+        disk: File,
+    ) -> Reply<(BuildId, FrozenWorkload)> {
+        self.save(&Request::Checkpoint, files, vec![disk]).await
+    }
+
+    /// Does as [`checkpoint`](Self::checkpoint), but keeps the disk's files as they are in place of copying them. The
+    /// container goes on with `stack`, which is those files and an empty overlay.
+    pub async fn fork(
+        &self,
+        files: SnapshotFiles,
+        stack: Vec<File>,
+    ) -> Reply<(BuildId, FrozenWorkload)> {
+        self.save(&Request::Fork, files, stack).await
+    }
+
+    async fn save(
+        &self,
+        request: &Request,
+        files: SnapshotFiles,
+        disk: Vec<File>,
+    ) -> Reply<(BuildId, FrozenWorkload)> {
+        if files.file_server.is_some() {
+            self.require(Ability::Forks).await?;
+        }
+        let files: Vec<_> = [files.snapshot]
+            .into_iter()
+            .chain(files.file_server)
+            .chain(disk)
+            .collect();
+        let mut connection = self.send(request, &files).await?;
         let image = connection.reader.reply().await?;
         Ok((image, FrozenWorkload(connection)))
     }
 
     /// Takes the place of [`create`](Self::create) for a VM that was spawned from a checkpoint.
-    pub async fn restore(&self, disk: File, mut image: Vec<File>, files: EtcFiles) -> Reply<()> {
-        image.insert(0, disk);
-        self.call(&Request::Restore(files), &image).await
+    pub async fn restore(&self, disk: Vec<File>, image: Vec<File>, files: EtcFiles) -> Reply<()> {
+        self.give_disks(&Request::Restore(files), disk, image).await
     }
 }

@@ -1,5 +1,5 @@
 //! The files behind the guest's block devices: an image's stack of deltas (`layered`), a container's own sparse file
-//! (`flat`), the empty file systems that both start from (`blank`), a layer on its way to a builder (`stream`), and
+//! (`flat`) or the stack that it shares with forks (`overlay`), the empty file systems that both start from (`blank`), a layer on its way to a builder (`stream`), and
 //! several of these in one drive (`concatenated`).
 //!
 //! The host only moves their bytes, and never reads them as a file system.
@@ -9,6 +9,7 @@ mod buffers;
 mod concatenated;
 mod flat;
 mod layered;
+mod overlay;
 mod stream;
 
 use std::fs::File;
@@ -21,6 +22,8 @@ pub(crate) use concatenated::ConcatenatedDisk;
 pub(crate) use flat::FlatDisk;
 pub(crate) use layered::LayeredDisk;
 pub use layered::{BuildId, Lineage, is_intact, lineage};
+pub(crate) use overlay::open_stack;
+pub use overlay::{flatten, format_overlay};
 pub(crate) use stream::StreamDisk;
 
 /// The size in bytes of an image's file system, and of a container's own unless that is limited.

@@ -17,6 +17,8 @@ pub struct Handle {
     pub node: Rc<Node>,
     /// A descriptor of its own, with the access that the guest asked for.
     pub file: OwnedFd,
+    /// That access, as flags of open(2).
+    pub access: OFlags,
     /// What this handle adds to the node's count of writers: one or zero.
     writers: u32,
 }
@@ -31,7 +33,7 @@ impl Drop for Handle {
 #[derive(Default)]
 pub struct Handles {
     open: HashMap<u64, Rc<Handle>>,
-    last_fh: u64,
+    pub last_fh: u64,
 }
 
 /// Returns those of the guest's open(2) flags that the host's open gets. `O_APPEND` is applied at each write instead.
@@ -43,13 +45,28 @@ impl Handles {
     /// Adds an open file, and returns its `fh`.
     pub fn add(&mut self, handle: Handle) -> u64 {
         self.last_fh += 1;
-        self.open.insert(self.last_fh, Rc::new(handle));
+        self.insert(self.last_fh, handle);
         self.last_fh
     }
 
-    /// Returns an open file, or `EBADF`.
+    /// Adds an open file under an `fh` that has been given out.
+    pub fn insert(&mut self, fh: u64, handle: Handle) {
+        self.open.insert(fh, Rc::new(handle));
+    }
+
+    /// Returns an open file. A guest names one that is not open only if that had gone when the guest was restored.
     pub fn get(&self, fh: u64) -> Result<&Rc<Handle>> {
-        self.open.get(&fh).ok_or(Errno::BADF)
+        let was_given_out = (1..=self.last_fh).contains(&fh);
+        (self.open.get(&fh)).ok_or(if was_given_out {
+            Errno::STALE
+        } else {
+            Errno::BADF
+        })
+    }
+
+    /// Returns each open file, after its `fh`.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &Handle)> {
+        self.open.iter().map(|(fh, handle)| (*fh, &**handle))
     }
 
     /// Closes a file, if it is open.
@@ -66,6 +83,7 @@ impl Handle {
         Self {
             node,
             file,
+            access: flags & (OFlags::WRONLY | OFlags::RDWR),
             writers,
         }
     }

@@ -10,6 +10,7 @@ mod locks;
 mod node;
 mod number;
 mod replies;
+mod saved;
 mod session;
 pub(crate) mod stat_override;
 mod table;
@@ -69,6 +70,8 @@ struct Config {
     rules: Vec<Rules>,
     /// Why the server gets no fanotify group, if it does not.
     group_error: Option<String>,
+    /// Whether it takes over a guest from a saved state, which is its standard output.
+    is_restored: bool,
 }
 
 /// A file or directory to serve.
@@ -89,8 +92,14 @@ pub fn link_target(file: &File, rules: Rules) -> io::Result<Option<PathBuf>> {
 }
 
 /// Starts a server that logs to `log`, and returns the files of `Request::AttachFiles`. The server ends when the first
-/// of them is closed.
-pub(crate) fn spawn(number: ServerNumber, shares: Vec<Share>, log: File) -> io::Result<Vec<File>> {
+/// of them is closed. `saved` is the state of the server that a restored guest had.
+pub(crate) fn spawn(
+    number: ServerNumber,
+    shares: Vec<Share>,
+    saved: Option<File>,
+    log: File,
+) -> io::Result<Vec<File>> {
+    let is_restored = saved.is_some();
     let as_file = |socket: UnixStream| File::from(OwnedFd::from(socket));
     let (runner_end, server_end) = UnixStream::pair()?;
     let (roots, rules): (Vec<_>, Vec<_>) = shares
@@ -100,7 +109,9 @@ pub(crate) fn spawn(number: ServerNumber, shares: Vec<Share>, log: File) -> io::
     descriptors::send(&runner_end, 0, &roots)?;
     let mut for_runner = vec![as_file(runner_end)];
     let group_error = match Group::new() {
-        Ok(Group { events, unapplied }) => {
+        Ok(group) => {
+            is_restored.then(|| group.set_unapplied()).transpose()?;
+            let Group { events, unapplied } = group;
             let (runner_tickets, server_tickets) = UnixStream::pair()?;
             let for_server = [
                 events.try_clone()?,
@@ -119,9 +130,10 @@ pub(crate) fn spawn(number: ServerNumber, shares: Vec<Share>, log: File) -> io::
             number,
             rules,
             group_error,
+            is_restored,
         },
         server_end.into(),
-        None,
+        saved,
         log,
     )?;
     subprocess::reap(SUBCOMMAND, child);
@@ -154,7 +166,11 @@ fn run(argument: &str) -> anyhow::Result<()> {
         number,
         rules,
         group_error,
+        is_restored,
     } = subprocess::init(argument)?;
+    let saved = is_restored
+        .then(|| io::stdout().as_fd().try_clone_to_owned())
+        .transpose()?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let (_, roots) = descriptors::receive(&socket).context("receive the shares")?;
     let shares: Vec<_> = roots
@@ -187,8 +203,16 @@ fn run(argument: &str) -> anyhow::Result<()> {
     jail::confine_file_server(&shares).context("confine the file server")?;
     tracing::info!(shares = shares.len(), "the file server started");
     let tree = Tree::new(number, shares, watcher, max_recent.into(), host_user)?;
+    let mut session = Session::new(tree, Replies::new(socket.try_clone()?)?)?;
+    if let Some(saved) = saved {
+        let saved = serde_json::from_reader(BufReader::new(File::from(saved)));
+        session.restore(&saved.context("read the saved state of the mounts")?);
+        session
+            .flush()
+            .context("tell the runner of the restored guest's cache")?;
+    }
     let event_loop = EventLoop {
-        session: Session::new(tree, Replies::new(socket.try_clone()?)?)?,
+        session,
         requests: BufReader::new(socket),
         barrier: BarrierServer::new(tickets),
         mounts,

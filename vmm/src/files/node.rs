@@ -14,6 +14,7 @@ use rustix::fs::{
     fsetxattr, fstat, getxattr, lgetxattr, openat, readlinkat, utimensat,
 };
 use rustix::io::{Errno, Result, pread};
+use serde::{Deserialize, Serialize};
 
 use super::Rules;
 use super::stat_override::{ACCESSPERMS, OVERRIDE_XATTR, StatOverride};
@@ -24,7 +25,7 @@ use crate::descriptor_path;
 const MAX_OVERRIDE_LENGTH: usize = 64;
 
 /// Identifies a file on the host.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FileId {
     pub device: u64,
     pub inode: u64,

@@ -19,7 +19,7 @@ pub const OVERRIDE_XATTR: &str = "user.bulkhead.stat";
 pub const ACCESSPERMS: u32 = 0o777;
 
 /// A file's user and group, as the guest sees them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Owner {
     pub uid: u32,
     pub gid: u32,

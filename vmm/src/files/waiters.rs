@@ -55,6 +55,13 @@ impl Waiters {
         Ok(())
     }
 
+    /// Answers init's request at once, with no threads.
+    pub fn dismiss_watcher(&mut self) {
+        if let Some(watcher) = self.watcher.take() {
+            self.replies.send(watcher, Ok(&[]));
+        }
+    }
+
     fn notify_watcher(&mut self) {
         if !self.waiting.is_empty()
             && let Some(watcher) = self.watcher.take()

@@ -110,7 +110,10 @@ impl EventLoop {
                     // The change holds whether or not its sender still waits.
                     let _ = reply.send(self.router.apply(change));
                 }
-                Message::DnsResponse { key, response } => self.router.send_to_guest(key, &response),
+                Message::DnsResponse { key, response } => {
+                    self.router.gateway.monitor.wake_if(|| true);
+                    self.router.send_to_guest(key, &response);
+                }
                 Message::PeerQuery(query) => self.router.send_peer_query(&query),
                 Message::Finish { done } => {
                     // On the host's network the guest closes its own ports, and others in it may still need theirs.

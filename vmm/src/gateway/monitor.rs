@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::lock;
+use crate::wake::WakeSignal;
 
 /// The most grants that are kept. Programs use an address long past its DNS time to live, so a grant never expires: it
 /// lasts until newer ones need its place.
@@ -34,6 +35,7 @@ pub struct Monitor {
     /// The refusals that were reported in the last `REPORT_WINDOW`.
     recent_reports: Mutex<Vec<Report>>,
     inbound: Mutex<InboundActivity>,
+    wake_signal: OnceLock<Arc<WakeSignal>>,
 }
 
 struct Report {
@@ -84,6 +86,21 @@ impl Monitor {
     /// Sets the callback for refused destinations, which must not block. Only the first call has an effect.
     pub fn report_to(&self, reporter: impl Fn(String) + Send + Sync + 'static) {
         self.reporter.get_or_init(|| Box::new(reporter));
+    }
+
+    /// Sets the signal that wakes the guest. Only the first call has an effect.
+    pub fn wake_through(&self, signal: Arc<WakeSignal>) {
+        self.wake_signal.get_or_init(|| signal);
+    }
+
+    /// Wakes the guest if it is suspended and `has_news` says that it has something to act on.
+    pub fn wake_if(&self, has_news: impl FnOnce() -> bool) {
+        if let Some(signal) = self.wake_signal.get()
+            && signal.is_armed()
+            && has_news()
+        {
+            signal.raise();
+        }
     }
 
     /// Reports a name or an address that the egress policy refused, within the rate limit.

@@ -12,6 +12,7 @@ use smoltcp::wire::{
 use zerocopy::big_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::frames::VLAN_ETH_HLEN;
 use crate::network::MTU;
 
 // The EtherTypes, named as in `linux/if_ether.h`.
@@ -211,4 +212,13 @@ fn content_of(packet: IpPacket<'_>) -> Content<'_> {
         }
         _ => Content::Ip(packet),
     }
+}
+
+/// Whether a frame has a TCP segment that carries no data, and neither opens nor ends its connection.
+pub fn is_bare_acknowledgement(frame: &[u8]) -> bool {
+    let packet = frame.get(VLAN_ETH_HLEN..).and_then(IpPacket::parse);
+    packet
+        .filter(|packet| packet.protocol == IpProtocol::Tcp)
+        .and_then(|packet| TcpPacket::new_checked(packet.payload).ok())
+        .is_some_and(|segment| segment.segment_len() == 0 && !segment.rst())
 }

@@ -192,6 +192,8 @@ impl Router {
     pub fn serve_ready(&mut self) -> io::Result<()> {
         self.flush_nic()?;
         for token in std::mem::take(&mut self.sources.ready) {
+            let is_tcp_flow = matches!(self.sources.get_mut(token), Some(Source::Tcp(_)));
+            let queued = self.nic.queued();
             let next = match self.sources.get_mut(token) {
                 // A TCP flow is served all the same, since it also has data for the host.
                 Some(Source::Tcp(flow)) => flow.serve(&mut self.nic),
@@ -214,6 +216,9 @@ impl Router {
                 Some(&mut Source::Listener { port, .. }) => self.serve_listener(token, port),
                 None => Next::Close,
             };
+            // Our own acknowledgement of what the guest sent just before its suspension is no news.
+            let is_news = |frame| !is_tcp_flow || !packet::is_bare_acknowledgement(frame);
+            (self.gateway.monitor).wake_if(|| self.nic.frames_after(queued).any(is_news));
             self.sources.schedule(token, next);
         }
         self.flush_nic()

@@ -43,6 +43,7 @@ const RUNNER: &[c_long] = &[
     SYS_copy_file_range,
     SYS_sendfile,
     SYS_wait4,
+    SYS_waitid,
     SYS_pidfd_send_signal,
 ];
 

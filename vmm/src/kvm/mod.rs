@@ -124,6 +124,27 @@ impl Machine for Vm {
         Ok(())
     }
 
+    fn set_devices_paused(&self, paused: bool) -> anyhow::Result<()> {
+        if paused {
+            self.bus.pause();
+            return Ok(());
+        }
+        Ok(self.bus.resume()?)
+    }
+
+    fn write_memory(&self, file: &File) -> io::Result<()> {
+        let pagemap = self.host.pagemap().map_err(io::Error::other)?;
+        self.ram.write_private_pages(pagemap, file)
+    }
+
+    fn discard_memory(&self) -> io::Result<()> {
+        self.ram.discard()
+    }
+
+    fn read_memory(&self, file: &File) -> io::Result<()> {
+        self.ram.read_pages(file)
+    }
+
     fn boot_memory_mib(&self) -> u32 {
         self.ram.sizes().memory_mib
     }

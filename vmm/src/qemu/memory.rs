@@ -7,17 +7,15 @@
 //! Above that lies the memory that the guest can add, which its kernel is told to leave alone at boot.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{MemfdFlags, memfd_create};
-use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 use super::front_end::FrontEnd;
 use crate::machine::{MachineConfig, SECTION_MIB};
-use crate::sparse;
+use crate::{extents, sparse};
 
 /// A microvm has this much memory below 4 GiB, and the rest from that address on.
 const LOW_MEMORY_MIB: u32 = 3072;
@@ -135,6 +133,51 @@ impl Ram {
         })
     }
 
+    /// Returns the page array's file, if it is one that we can read and write.
+    pub fn own_page_array(&self) -> Option<&File> {
+        match &self.page_array {
+            PageArray::Own(file) => Some(file),
+            PageArray::Absent | PageArray::CopyOnWrite(_) | PageArray::Anonymous => None,
+        }
+    }
+
+    /// The files that we can read and write, in the order in which they are saved.
+    fn files(&self) -> [Option<&File>; 3] {
+        [
+            self.own_page_array(),
+            Some(&self.main),
+            self.growth.as_ref(),
+        ]
+    }
+
+    /// Appends a list of extents for each of the three parts to `file`.
+    pub fn save(&self, file: &File) -> io::Result<()> {
+        self.files()
+            .into_iter()
+            .try_for_each(|part| save(part, file))
+    }
+
+    /// Reads what [`save`](Self::save) has written.
+    pub fn load(&self, file: &File) -> io::Result<()> {
+        self.files()
+            .into_iter()
+            .try_for_each(|part| load(file, part))
+    }
+
+    /// Gives all that [`save`](Self::save) writes back to the host.
+    pub fn discard(&self) -> io::Result<()> {
+        for mut part in self.files().into_iter().flatten() {
+            let size = part.seek(SeekFrom::End(0))?;
+            fallocate(
+                part,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                0,
+                size,
+            )?;
+        }
+        Ok(())
+    }
+
     /// Creates the empty memory of a VM that boots.
     pub fn for_boot(config: &MachineConfig, front_end: FrontEnd) -> io::Result<Self> {
         let total_mib = config.memory_mib;
@@ -152,17 +195,9 @@ impl Ram {
     }
 }
 
-/// Precedes each run of saved pages in a snapshot. One of length zero ends the list.
-#[repr(C)]
-#[derive(FromBytes, IntoBytes, Immutable)]
-struct Extent {
-    offset: U64,
-    length: U64,
-}
-
 /// Writes the pages of `memory` that are not all zeros to `snapshot`, as a list of extents.
-pub fn save(memory: Option<&File>, snapshot: &File) -> io::Result<()> {
-    let mut sink = BufWriter::with_capacity(CHUNK_SIZE, snapshot);
+fn save(memory: Option<&File>, snapshot: &File) -> io::Result<()> {
+    let mut sink = extents::Writer::new(snapshot);
     if let Some(memory) = memory {
         let mut buffer = vec![0; CHUNK_SIZE];
         for range in sparse::data_ranges(memory) {
@@ -172,30 +207,20 @@ pub fn save(memory: Option<&File>, snapshot: &File) -> io::Result<()> {
                 let chunk = &mut buffer[..left.min(CHUNK_SIZE)];
                 memory.read_exact_at(chunk, start)?;
                 for (offset, pages) in sparse::nonzero_pages(chunk) {
-                    let extent = Extent {
-                        offset: (start + offset).into(),
-                        length: (pages.len() as u64).into(),
-                    };
-                    sink.write_all(extent.as_bytes())?;
-                    sink.write_all(pages)?;
+                    sink.add(start + offset, pages)?;
                 }
             }
         }
     }
-    sink.write_all(Extent::new_zeroed().as_bytes())?;
-    sink.flush()
+    sink.finish()
 }
 
 /// Copies the next list of extents in `snapshot` into `memory`, or skips it if there is no such file.
-pub fn load(mut snapshot: &File, memory: Option<&File>) -> io::Result<()> {
+pub fn load(snapshot: &File, memory: Option<&File>) -> io::Result<()> {
     let size = memory.map(|mut memory| memory.seek(SeekFrom::End(0)));
     let size = size.transpose()?.unwrap_or(u64::MAX);
-    loop {
-        let extent = Extent::read_from_io(snapshot)?;
-        let (offset, length) = (extent.offset.get(), extent.length.get());
-        if length == 0 {
-            return Ok(());
-        }
+    let mut source = snapshot;
+    extents::read(snapshot, |offset, length| {
         if offset.checked_add(length).is_none_or(|end| end > size) {
             return Err(io::Error::other("it has memory that its machine lacks"));
         }
@@ -204,9 +229,10 @@ pub fn load(mut snapshot: &File, memory: Option<&File>) -> io::Result<()> {
             // If the snapshot is cut short, reading the next extent fails.
             io::copy(&mut snapshot.take(length), &mut memory)?;
         } else {
-            snapshot.seek_relative(length.try_into().map_err(io::Error::other)?)?;
+            source.seek_relative(length.try_into().map_err(io::Error::other)?)?;
         }
-    }
+        Ok(())
+    })
 }
 
 #[cfg(test)]

@@ -29,6 +29,7 @@ use self::monitor::Monitor;
 use self::process::Process;
 use self::snapshot::Header;
 pub use self::snapshot::shared_page_array;
+use self::vhost_user::Transport;
 use crate::lock;
 use crate::machine::{Launch, Machine, MachineConfig, Parts};
 use crate::virtio::Device;
@@ -82,6 +83,7 @@ struct Vm {
     monitor: Mutex<Monitor>,
     ram: Ram,
     devices: Vec<Arc<Mutex<dyn Device>>>,
+    transports: Vec<Transport>,
     front_end: FrontEnd,
     cpus: u8,
     /// The frequency that the guest was told at its boot.
@@ -107,6 +109,25 @@ impl Machine for Vm {
 
     fn resume_clone(&self) -> anyhow::Result<()> {
         lock(&self.monitor).execute("cont", ())
+    }
+
+    fn set_devices_paused(&self, paused: bool) -> anyhow::Result<()> {
+        if paused {
+            self.process.wait_until_stopped()?;
+        }
+        Ok((self.transports.iter()).try_for_each(|transport| transport.set_held(paused))?)
+    }
+
+    fn write_memory(&self, file: &File) -> io::Result<()> {
+        self.ram.save(file)
+    }
+
+    fn discard_memory(&self) -> io::Result<()> {
+        self.ram.discard()
+    }
+
+    fn read_memory(&self, file: &File) -> io::Result<()> {
+        self.ram.load(file)
     }
 
     fn boot_memory_mib(&self) -> u32 {
@@ -172,18 +193,20 @@ pub(crate) fn prepare(config: &MachineConfig, qemu: &Qemu, parts: Parts) -> anyh
     })?;
 
     Ok(Box::new(move || {
+        let mut transports = Vec::new();
         for (device, socket) in devices.iter().cloned().zip(back_ends) {
             let description = front_end.present(lock(&device).describe());
             let (termination, unused) = (termination.clone(), ram.layout.page_array_range());
-            crate::spawn("vhost-user", move || {
-                vhost_user::serve(socket, device, description, unused, termination)
-            })?;
+            let transport = Transport::new(device, description, unused, termination);
+            transports.push(transport.clone());
+            crate::spawn("vhost-user", move || transport.serve(socket))?;
         }
         let vm = Vm {
             process: spawned.watch(termination.clone())?,
             monitor: Mutex::new(Monitor::new(monitor)?),
             ram,
             devices,
+            transports,
             front_end,
             cpus,
             tsc_khz,

@@ -1,16 +1,17 @@
 //! QEMU's process, which is a child of the runner in a jail of its own.
 
 use std::io::{self, PipeReader};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use anyhow::Context;
-use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{
-    Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal,
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal,
+    set_parent_process_death_signal, waitid,
 };
 
 use super::command::{Invocation, Start};
@@ -91,6 +92,13 @@ impl Process {
     /// Stops or continues the whole process, which works even on a QEMU that has been taken over.
     pub fn set_paused(&self, paused: bool) {
         self.signal(if paused { Signal::STOP } else { Signal::CONT });
+    }
+
+    /// Returns once every thread of a process that has been paused has stopped, or the process has ended.
+    pub fn wait_until_stopped(&self) -> io::Result<()> {
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        retry_on_intr(|| waitid(WaitId::PidFd(self.pidfd.as_fd()), options))?;
+        Ok(())
     }
 
     /// Returns once the process is gone.

@@ -96,31 +96,20 @@ pub fn shared_page_array(template: &File) -> anyhow::Result<File> {
     Ok(file)
 }
 
-/// Returns the page array's file, if saving and loading it is our job.
-fn own_page_array(ram: &Ram) -> Option<&File> {
-    match &ram.page_array {
-        PageArray::Own(file) => Some(file),
-        PageArray::Absent | PageArray::CopyOnWrite(_) | PageArray::Anonymous => None,
-    }
-}
-
 /// Writes a snapshot to an empty file, and leaves the VM stopped. QEMU stops our devices after its CPUs.
 pub(super) fn save(vm: &Vm, mut file: &File) -> anyhow::Result<()> {
     let mut monitor = lock(&vm.monitor);
     monitor.execute("stop", ())?;
-    let page_array = own_page_array(&vm.ram);
     let header = Header {
         magic: MAGIC,
         tsc_khz: vm.tsc_khz.into(),
         memory_mib: vm.ram.layout.total_mib.into(),
         growth_mib: vm.ram.layout.growth_mib.into(),
         cpus: vm.cpus,
-        is_page_array_in_stream: page_array.is_none().into(),
+        is_page_array_in_stream: vm.ram.own_page_array().is_none().into(),
     };
     file.write_all(header.as_bytes())
-        .and_then(|()| memory::save(page_array, file))
-        .and_then(|()| memory::save(Some(&vm.ram.main), file))
-        .and_then(|()| memory::save(vm.ram.growth.as_ref(), file))
+        .and_then(|()| vm.ram.save(file))
         .context("write the memory")?;
 
     // A device's thread holds its lock for as long as it runs.
@@ -146,10 +135,7 @@ pub(super) fn save(vm: &Vm, mut file: &File) -> anyhow::Result<()> {
 
 /// Loads all that follows a snapshot's header into a VM that waits for it, and leaves that stopped.
 pub(super) fn restore(vm: &Vm, file: &File) -> anyhow::Result<()> {
-    memory::load(file, own_page_array(&vm.ram))
-        .and_then(|()| memory::load(file, Some(&vm.ram.main)))
-        .and_then(|()| memory::load(file, vm.ram.growth.as_ref()))
-        .context("it is damaged")?;
+    vm.ram.load(file).context("it is damaged")?;
     let saved: Vec<serde_json::Value> = frame::receive(file).context("it is damaged")?;
     ensure!(
         saved.len() == vm.devices.len(),

@@ -13,37 +13,58 @@ use vhost::vhost_user::{
 use virtio_queue::{Queue, QueueState};
 use vm_memory::{GuestAddress, GuestRegionMmap};
 
+use crate::lock;
 use crate::machine::Termination;
 use crate::virtio::{Description, Device, DeviceError, MAX_QUEUE_SIZE, Memory, Virtqueue, Worker};
 
-/// Answers QEMU's vhost-user requests about `device`, and returns when QEMU has gone. The device gets the guest's memory
-/// but for the addresses `unused`.
-pub fn serve(
-    socket: UnixStream,
-    device: Arc<Mutex<dyn Device>>,
-    description: Description,
-    unused: Range<u64>,
-    termination: Arc<Termination>,
-) {
-    let queues = description.queues + description.unused_queues;
-    let backend = Backend {
-        rings: (0..queues).map(|_| Vring::default()).collect(),
-        unused,
-        device,
-        description,
-        termination: termination.clone(),
-        features: 0,
-        memory: Arc::default(),
-        regions: Vec::new(),
-        activation: None,
-    };
-    let mut handler = BackendReqHandler::from_stream(socket, Arc::new(Mutex::new(backend)));
-    loop {
-        match handler.handle_request() {
-            Ok(()) | Err(Error::SocketRetry(_)) => {}
-            Err(Error::Disconnected | Error::SocketBroken(_) | Error::PartialMessage) => return,
-            Err(error) => return termination.report(format!("a virtio device failed: {error}")),
+/// A handle on one device's back end.
+#[derive(Clone)]
+pub struct Transport(Arc<Mutex<Backend>>);
+
+impl Transport {
+    /// Presents `device` as `description` says. It gets the guest's memory but for the addresses `unused`.
+    pub fn new(
+        device: Arc<Mutex<dyn Device>>,
+        description: Description,
+        unused: Range<u64>,
+        termination: Arc<Termination>,
+    ) -> Self {
+        let queues = description.queues + description.unused_queues;
+        Self(Arc::new(Mutex::new(Backend {
+            rings: (0..queues).map(|_| Vring::default()).collect(),
+            unused,
+            device,
+            description,
+            termination,
+            features: 0,
+            memory: Arc::default(),
+            regions: Vec::new(),
+            activation: None,
+            is_held: false,
+        })))
+    }
+
+    /// Answers QEMU's vhost-user requests, and returns when QEMU has gone.
+    pub fn serve(self, socket: UnixStream) {
+        let termination = lock(&self.0).termination.clone();
+        let mut handler = BackendReqHandler::from_stream(socket, self.0);
+        loop {
+            match handler.handle_request() {
+                Ok(()) | Err(Error::SocketRetry(_)) => {}
+                Err(Error::Disconnected | Error::SocketBroken(_) | Error::PartialMessage) => return,
+                Err(error) => {
+                    return termination.report(format!("a virtio device failed: {error}"));
+                }
+            }
         }
+    }
+
+    /// Keeps the device from touching the guest's memory, whatever QEMU says, or lets it again.
+    pub fn set_held(&self, is_held: bool) -> Result<()> {
+        lock(&self.0).reconfigure(|backend| {
+            backend.is_held = is_held;
+            Ok(())
+        })
     }
 }
 
@@ -71,6 +92,7 @@ struct Backend {
     rings: Vec<Vring>,
     /// The device's thread, while it runs.
     activation: Option<Worker>,
+    is_held: bool,
 }
 
 fn handler_error(error: impl std::error::Error + Send + Sync + 'static) -> Error {
@@ -90,6 +112,9 @@ impl Backend {
             }
         }
         let outcome = change(self)?;
+        if self.is_held {
+            return Ok(outcome);
+        }
         let queues: Option<Vec<_>> = self
             .rings
             .iter()

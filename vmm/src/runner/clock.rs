@@ -13,39 +13,30 @@ use super::GUEST_TIMEOUT;
 use super::guest::Guest;
 
 /// The wall clock of one guest.
+#[derive(Default)]
 pub struct GuestClock {
-    guest: Arc<Guest>,
     /// Whether init has turned out not to know [`Request::SyncClock`]. One in a checkpoint can be older than its runner.
     has_older_init: AtomicBool,
 }
 
 impl GuestClock {
-    /// Makes no request yet.
-    pub fn new(guest: Arc<Guest>) -> Self {
-        Self {
-            guest,
-            has_older_init: false.into(),
-        }
-    }
-
-    /// Has init correct its clock, and returns once it has.
-    pub fn synchronize(&self) -> Reply<()> {
+    /// Has the init of `guest` correct its clock, and returns once it has.
+    pub fn synchronize(&self, guest: &Arc<Guest>) -> Reply<()> {
         if !self.has_older_init.load(Ordering::SeqCst) {
             let (init, device_end) = UnixStream::pair()?;
-            self.guest.connect(Slot::FIRST, device_end)?;
-            match exchange(&init).map_err(|error| self.guest.explain(&error))? {
+            guest.connect(Slot::FIRST, device_end)?;
+            match exchange(&init).map_err(|error| guest.explain(&error))? {
                 Some(reply) => return reply,
                 None => self.has_older_init.store(true, Ordering::SeqCst),
             }
         }
-        self.guest
-            .call(Slot::FIRST, &Request::SetClock(SystemTime::now()))
+        guest.call(Slot::FIRST, &Request::SetClock(SystemTime::now()))
     }
 
     /// Does as [`synchronize`](Self::synchronize), for a caller that goes on either way.
-    pub fn synchronize_or_log(&self) {
+    pub fn synchronize_or_log(&self, guest: &Arc<Guest>) {
         // This fails whenever the VM ends meanwhile.
-        if let Err(failure) = self.synchronize() {
+        if let Err(failure) = self.synchronize(guest) {
             tracing::debug!("correct the guest's clock: {failure}");
         }
     }

@@ -10,10 +10,11 @@ use bulkhead_protocol::{Failure, Released, Reply, Request, Slot};
 use socket2::SockRef;
 
 use super::GUEST_TIMEOUT;
+use super::disks::DiskSlot;
 use super::guest::{Guest, HOST_DISK_FULL};
 use super::occupancy::Departure;
 use super::streams::Streams;
-use super::warm::DiskSlot;
+use super::suspension::Reserve;
 use crate::gateway::{Change, Gateway};
 use crate::network::Settings;
 use crate::virtio::block::HostDisk;
@@ -194,6 +195,8 @@ impl Container {
     /// Gives up all that the container has in a VM that goes on, and then tells the daemon.
     fn release(&self) {
         let (guest, slot) = (&self.guest, self.slot);
+        // If this fails, so does the request below.
+        let _ = guest.wake(Reserve::Ignore);
         let released = (guest.request::<Released>(slot, &Request::Release, RELEASE_TIMEOUT))
             .inspect_err(|failure| tracing::warn!("release slot {slot}: {failure}"))
             .map(|(released, _)| released.is_gateway_in_use);
@@ -208,6 +211,7 @@ impl Container {
         guest.image_drive.eject(slot.window());
         guest.container_drive.eject(slot.window());
         guest.container_drive.remove_listener(slot);
+        guest.suspension.set_listener(slot, None);
         self.disks.release();
         guest.update_occupancy(|slots| match released {
             Ok(false) => slots.free(slot),

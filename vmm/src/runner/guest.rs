@@ -11,8 +11,10 @@ use anyhow::Context;
 use bulkhead_protocol::{EtcFiles, Failure, Preparation, READY_PORT, Reply, Request, Slot, frame};
 use serde::de::DeserializeOwned;
 
+use super::clock::GuestClock;
 use super::occupancy::Occupancy;
 use super::shares::Shares;
+use super::suspension::{Reserve, Suspension};
 use super::{GUEST_TIMEOUT, growth};
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::gateway::Gateway;
@@ -44,6 +46,8 @@ pub struct Guest {
     pub gateway: Option<Gateway>,
     /// The CPU engine's handle on the VM.
     pub machine: Box<dyn Machine>,
+    pub clock: GuestClock,
+    pub suspension: Suspension,
     /// Whether the guest holds a workload from a checkpoint, which the next run resumes.
     pub has_restored_workload: AtomicBool,
     /// Whether the runner is ending the VM on purpose.
@@ -123,6 +127,8 @@ impl Guest {
             vsock,
             gateway,
             machine: launch()?,
+            clock: GuestClock::default(),
+            suspension: Suspension::new()?,
             has_restored_workload: false.into(),
             is_shutting_down: false.into(),
             termination,
@@ -243,9 +249,10 @@ impl Guest {
         }
     }
 
-    /// Joins `stream` to a new connection to init, at the port of `slot`.
+    /// Joins `stream` to a new connection to init, at the port of `slot`. That wakes a suspended VM.
     pub fn connect(self: &Arc<Self>, slot: Slot, stream: UnixStream) -> Reply<()> {
         self.wait_for_boot()?;
+        self.wake(Reserve::Keep)?;
         let may_halt = lock(&self.occupancy).may_halt_for(slot);
         let guard = may_halt.then(|| Box::new(KeepRunning::new(self.clone())) as Guard);
         self.vsock

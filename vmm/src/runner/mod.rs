@@ -6,6 +6,7 @@
 mod accept;
 mod clock;
 mod container;
+mod disks;
 mod growth;
 mod guest;
 pub(crate) mod handshake;
@@ -14,8 +15,10 @@ mod occupancy;
 pub mod protocol;
 mod server;
 pub(crate) mod shares;
+mod snapshots;
 mod streams;
 mod supervisor;
+mod suspension;
 mod timers;
 mod warm;
 
@@ -23,13 +26,11 @@ use std::convert::Infallible;
 use std::fmt::Display;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-use self::clock::GuestClock;
 use self::container::Container;
 use self::guest::Guest;
 use self::protocol::PROTOCOL_VERSION;
@@ -90,8 +91,7 @@ fn run(argument: &str, init: &[u8]) -> anyhow::Result<Infallible> {
 
     descriptors::read_limit();
     let guest = Guest::boot(&config, shared_memory.map(Into::into), init)?;
-    let clock = Arc::new(GuestClock::new(guest.clone()));
-    accept::serve(&Server::new(Container::first(guest, listener), clock));
+    accept::serve(&Server::new(Container::first(guest, listener)));
     // Other containers are still in the VM, and the last to leave ends the process.
     loop {
         std::thread::park();

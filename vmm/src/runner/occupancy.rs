@@ -37,6 +37,8 @@ pub struct Occupancy {
     retired: BTreeSet<Slot>,
     /// The open connections to init that keep the CPUs running whatever the containers' state.
     pub connections: usize,
+    /// Whether the guest's memory is out of the VM, or on its way.
+    pub is_suspended: bool,
 }
 
 impl Occupancy {
@@ -46,6 +48,7 @@ impl Occupancy {
             occupants: [(Slot::FIRST, ARRIVED)].into(),
             retired: BTreeSet::new(),
             connections: 0,
+            is_suspended: false,
         }
     }
 
@@ -55,6 +58,11 @@ impl Occupancy {
             .values()
             .filter(|one| !one.is_leaving)
             .count()
+    }
+
+    /// Returns the slots that have a container.
+    pub fn occupied(&self) -> Vec<Slot> {
+        self.occupants.keys().copied().collect()
     }
 
     /// Takes a slot for a container that joins.
@@ -115,9 +123,10 @@ impl Occupancy {
         self.occupants.get(&slot).is_none_or(|one| one.is_paused)
     }
 
-    /// Whether the CPUs stand still. They do while every container is paused, and no request needs init.
+    /// Whether the CPUs stand still. They do in a suspended VM, and while every container is paused and no request needs init.
     pub fn is_halted(&self) -> bool {
-        self.connections == 0 && self.occupants.values().all(|one| one.is_paused)
+        self.is_suspended
+            || (self.connections == 0 && self.occupants.values().all(|one| one.is_paused))
     }
 
     /// Returns the most memory that the containers' limits let the VM have.

@@ -53,8 +53,22 @@ pub enum Request {
     Refresh,
     /// Saves the VM and its disk, and replies with the `BuildId` of the image's disk. The workload stays frozen until
     /// the daemon sends a frame or hangs up, and a second reply says that it has thawed. Files: an empty one for the
-    /// snapshot, and one of holes for the disk.
+    /// snapshot, another for the state of the container's file server if it has one, and one of holes for the disk.
     Checkpoint,
+    /// Does as `Checkpoint`, but stops writing to the disk's files in place of copying them. The last files are the stack
+    /// that the container goes on with: those files, read-only, and an empty overlay.
+    Fork,
+    /// Precedes `Create` or `Restore` if the container's disk is an overlay. Files: those below it, bottom first.
+    LowerDisks,
+    /// Suspends the VM, with all of its containers. Files: an empty one for its memory, and `/proc/meminfo`.
+    Suspend {
+        /// The bytes of memory that a wake has to leave the host.
+        min_free_memory: u64,
+    },
+    /// Wakes the VM, as any request of its init does too.
+    Wake,
+    /// Replies with what the container has used. Unlike init's request of that name, it does not wake the VM.
+    Usage,
     /// Takes the place of `Create` in a VM that was restored from a checkpoint. `Start` then resumes its workload.
     Restore(EtcFiles),
     /// Replies with the [`ShareClaim`] that says where the guest will find these shares.
@@ -175,6 +189,8 @@ impl Request {
             Self::OpenLayer | Self::SealLayer => Ability::Layers,
             Self::Refresh | Self::LayerInput => Ability::ClonedBuilders,
             Self::AttachCaches => Ability::StepMounts,
+            Self::Fork | Self::LowerDisks => Ability::Forks,
+            Self::Suspend { .. } | Self::Wake | Self::Usage => Ability::Suspension,
         }
     }
 }
@@ -221,6 +237,10 @@ pub enum Ability {
     Emulators,
     /// Growing the VM's memory while it runs. Since version 3.
     GrowingMemory,
+    /// Suspending the VM and waking it. Since version 3.
+    Suspension,
+    /// Forks, disks that are stacks, and snapshots of a container with mounts. Since version 3.
+    Forks,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -295,6 +315,8 @@ impl fmt::Display for Ability {
             Self::Ipv6 => "IPv6 and link-local addresses",
             Self::Emulators => "other architectures",
             Self::GrowingMemory => "growing its memory",
+            Self::Suspension => "being suspended",
+            Self::Forks => "forks, or checkpoints with volumes and binds",
             Self::Unknown => "an unknown feature",
         })
     }
@@ -324,6 +346,8 @@ impl Hello {
             Ability::Ipv6,
             Ability::Emulators,
             Ability::GrowingMemory,
+            Ability::Suspension,
+            Ability::Forks,
         ];
         Self {
             version: PROTOCOL_VERSION,

@@ -11,12 +11,13 @@ use bulkhead_protocol::{
 };
 use serde::Serialize;
 
-use super::clock::GuestClock;
 use super::container::{Container, Shutdown};
 use super::guest::Guest;
 use super::protocol::{Intent, Kill, Request, ShareClaim, ShareIdentity};
+use super::snapshots::{SavedDisk, SnapshotFiles};
 use super::supervisor::{Command, Supervisor, SupervisorHandle};
-use super::{accept, handshake, warm};
+use super::suspension::{Reserve, Storage};
+use super::{accept, handshake, snapshots, warm};
 use crate::binder::Binder;
 use crate::disk::{FlatDisk, LayeredDisk, StreamDisk};
 use crate::files::ServerNumber;
@@ -29,7 +30,6 @@ use crate::{descriptors, lock};
 pub struct Server {
     pub container: Arc<Container>,
     guest: Arc<Guest>,
-    clock: Arc<GuestClock>,
     /// It is set by `Start`, which is accepted only once.
     supervisor: OnceLock<SupervisorHandle>,
     /// The file server that the container's shares need, from their claim on.
@@ -59,11 +59,10 @@ fn send_reply<T: Serialize>(daemon: &UnixStream, reply: &Reply<T>) -> io::Result
 
 impl Server {
     /// Makes the server of a slot that has no disks yet.
-    pub fn new(container: Container, clock: Arc<GuestClock>) -> Arc<Self> {
+    pub fn new(container: Container) -> Arc<Self> {
         Arc::new(Self {
             guest: container.guest.clone(),
             container: Arc::new(container),
-            clock,
             supervisor: OnceLock::new(),
             file_server: OnceLock::new(),
             tmpfs: Mutex::default(),
@@ -95,6 +94,7 @@ impl Server {
                 let idle_time = gateway.and_then(|gateway| gateway.monitor.idle_time());
                 return send_reply(&daemon, &Ok(idle_time));
             }
+            Request::Usage => return send_reply(&daemon, &guest.usage(container.slot)),
             Request::ClaimShares(wanted) => return send_reply(&daemon, &self.claim_shares(wanted)),
             Request::Shutdown { save } => {
                 container.shut_down(if save {
@@ -117,12 +117,20 @@ impl Server {
                 .and_then(|template| container.disks.record_working_set(guest, &template)),
             Request::ResumeClone => guest.resume_from_snapshot(),
             Request::Refresh => warm::refresh(guest),
-            Request::Checkpoint => self.checkpoint(&daemon, files),
+            Request::Checkpoint | Request::Fork => self.save(&daemon, &request, files),
+            Request::LowerDisks => {
+                container.disks.set_lower(files);
+                Ok(())
+            }
+            Request::Suspend { min_free_memory } => self.suspend(min_free_memory, files),
+            Request::Wake => guest
+                .wake(Reserve::Keep)
+                .and_then(|()| self.send_command(Command::Flush).map(drop)),
             Request::HoldTmpfs => {
                 *lock(&self.tmpfs) = files;
                 Ok(())
             }
-            Request::SyncClock => self.clock.synchronize(),
+            Request::SyncClock => guest.clock.synchronize(guest),
             Request::Kill(kill) => self.kill(kill),
             Request::Pause => self.pause(),
             Request::Resume => self.resume(),
@@ -150,9 +158,9 @@ impl Server {
     }
 
     fn connect(&self, daemon: UnixStream) -> io::Result<()> {
-        let booted = self.guest.wait_for_boot();
-        send_reply(&daemon, &booted)?;
-        if booted.is_ok() {
+        let ready = (self.guest.wait_for_boot()).and_then(|()| self.guest.wake(Reserve::Keep));
+        send_reply(&daemon, &ready)?;
+        if ready.is_ok() {
             self.container.connect(daemon).map_err(io::Error::other)?;
         }
         Ok(())
@@ -186,7 +194,7 @@ impl Server {
     fn join(&self, has_network: bool, mut files: Vec<File>) -> Reply<()> {
         let listener = OwnedFd::from(take_first(&mut files)?).into();
         let joined = Container::join(&self.guest, listener, has_network)?;
-        let server = Self::new(joined, self.clock.clone());
+        let server = Self::new(joined);
         let container = server.container.clone();
         crate::spawn("accept", move || accept::serve(&server))
             .inspect_err(|_| container.shut_down(Shutdown::Immediate))?;
@@ -212,17 +220,13 @@ impl Server {
 
     fn restore(&self, etc_files: EtcFiles, disks: Vec<File>) -> Reply<()> {
         self.insert_disks(disks)?;
-        warm::restore_checkpoint(&self.guest, etc_files)
+        snapshots::restore(&self.guest, etc_files)
     }
 
     /// Puts the container's disk, which is the first file, and the image's deltas into the VM's drives.
     fn insert_disks(&self, mut files: Vec<File>) -> Reply<()> {
         let disk = take_first(&mut files)?;
-        self.container.disks.claim(&disk, &files)?;
-        let window = self.container.slot.window();
-        (self.guest.image_drive).insert_at(window, LayeredDisk::new(files, None)?);
-        (self.guest.container_drive).insert_at(window, FlatDisk::new(disk)?);
-        Ok(())
+        (self.container.disks).insert(&self.guest, self.container.slot, disk, files)
     }
 
     /// The caches take the windows of further slots, which no container can have from then on.
@@ -256,17 +260,38 @@ impl Server {
     }
 
     /// Only the daemon ends the workload, once the checkpoint is safe. If the daemon dies, the workload goes on.
-    fn checkpoint(&self, daemon: &UnixStream, files: Vec<File>) -> Reply<()> {
+    fn save(&self, daemon: &UnixStream, request: &Request, mut files: Vec<File>) -> Reply<()> {
         if self.container.slot != Slot::FIRST || !self.container.is_alone() {
             return Err(Failure::other("it shares its VM with another container"));
         }
-        let saved = self.container.disks.checkpoint(&self.guest, files);
+        let files = SnapshotFiles {
+            snapshot: take_first(&mut files)?,
+            file_server: self
+                .file_server
+                .get()
+                .map(|_| take_first(&mut files))
+                .transpose()?,
+            disk: match request {
+                Request::Fork => SavedDisk::Frozen(files),
+                _ => SavedDisk::Copy(take_first(&mut files)?),
+            },
+        };
+        let saved = snapshots::save(&self.container, files);
         if let Ok(image) = saved {
             // A frame, a hang-up and an error all mean that the workload is to be thawed.
             let _ = send_reply(daemon, &Ok(image)).and_then(|()| frame::read(daemon));
         }
         let thawed = self.container.call(&InitRequest::SetFrozen(false));
         saved.and(thawed)
+    }
+
+    fn suspend(&self, min_free_memory: u64, mut files: Vec<File>) -> Reply<()> {
+        self.guest.suspend(Storage {
+            file: take_first(&mut files)?,
+            meminfo: take_first(&mut files)?,
+            min_free_memory,
+        })?;
+        self.send_command(Command::Flush).map(drop)
     }
 
     fn start(&self, daemon: &UnixStream, task: Task, files: Vec<File>) -> io::Result<()> {
@@ -285,8 +310,7 @@ impl Server {
         self.guest
             .container_drive
             .set_reserve(take_first(&mut files)?);
-        let (supervisor, handle) =
-            Supervisor::new(&self.container, &self.clock, task, journal, log)?;
+        let (supervisor, handle) = Supervisor::new(&self.container, task, journal, log)?;
         self.supervisor
             .set(handle)
             .map_err(|_| Failure::other("the container already has a task"))?;
@@ -302,6 +326,13 @@ impl Server {
     fn kill(&self, kill: Kill) -> Reply<()> {
         let phase = self.send_command(Command::Kill(kill))?;
         if phase == Phase::Restarting {
+            return Ok(());
+        }
+        // If the host has no room even for this, the deadline ends the VM.
+        if kill.intent != Intent::Notify
+            && self.guest.wake(Reserve::Ignore).is_err()
+            && kill.deadline.is_some()
+        {
             return Ok(());
         }
         self.container.call(&InitRequest::Signal(kill.signal))?;
@@ -325,7 +356,7 @@ impl Server {
 
     fn resume(&self) -> Reply<()> {
         // Nothing has corrected the clock during the pause, and the workload must not find it behind.
-        self.clock.synchronize_or_log();
+        self.guest.clock.synchronize_or_log(&self.guest);
         self.container.set_paused(false)?;
         // This fails only if the workload has exited, and then there is no resumption to record.
         let _ = self.send_command(Command::RecordResume);

@@ -12,11 +12,11 @@ use std::time::{Duration, SystemTime};
 use bulkhead_protocol::warm::WarmRequest;
 use bulkhead_protocol::{Exit, Failure, FailureKind, Limits, Reply, Request};
 
-use super::clock::GuestClock;
 use super::container::{Container, Shutdown};
 use super::health;
 use super::protocol::{Intent, Kill};
 use super::streams::RunEnd;
+use super::suspension::Reserve;
 use super::timers::{Timer, Timers};
 use crate::records::{JournalWriter, LogWriter};
 use crate::task::{
@@ -42,6 +42,8 @@ pub enum Command {
     RecordPause,
     /// The workload has been resumed.
     RecordResume,
+    /// Changes nothing. Its reply says that all earlier changes are in the journal.
+    Flush,
     /// Later runs have these limits, and later exits this policy.
     Update {
         limits: Limits,
@@ -67,6 +69,8 @@ enum Message {
         destination: String,
     },
     HostDisk(HostDisk),
+    /// Whether the VM is suspended now.
+    Suspended(bool),
 }
 
 /// The way to a supervisor from other threads.
@@ -101,7 +105,6 @@ struct RunState {
 /// Runs one task until its last exit.
 pub struct Supervisor {
     container: Arc<Container>,
-    clock: Arc<GuestClock>,
     task: Task,
     status: Status,
     run: RunState,
@@ -117,7 +120,6 @@ impl Supervisor {
     /// Makes a supervisor that does nothing until [`start`](Self::start). Commands sent before that wait.
     pub fn new(
         container: &Arc<Container>,
-        clock: &Arc<GuestClock>,
         task: Task,
         journal: File,
         log: File,
@@ -132,14 +134,23 @@ impl Supervisor {
             gateway
                 .monitor
                 .report_to(move |destination| handle.post(Message::Refused { destination }));
+            gateway
+                .monitor
+                .wake_through(container.guest.suspension.signal.clone());
         }
         let listener = handle.clone();
         let on_change = move |state| listener.post(Message::HostDisk(state));
         (container.guest.container_drive).hold_writes_when_full(container.slot, on_change);
+        let listener = handle.clone();
+        let on_change =
+            Box::new(move |is_suspended| listener.post(Message::Suspended(is_suspended)));
+        container
+            .guest
+            .suspension
+            .set_listener(container.slot, Some(on_change));
         container.set_memory_limit(task.workload.limits.memory);
         let supervisor = Self {
             container: container.clone(),
-            clock: clock.clone(),
             status: task.status.clone(),
             task,
             run: RunState::default(),
@@ -212,6 +223,18 @@ impl Supervisor {
             }
             Message::HostDisk(HostDisk::Full) => self.record(Cause::DiskFull),
             Message::HostDisk(HostDisk::HasRoom) => self.record(Cause::DiskHasRoom),
+            Message::Suspended(true) => {
+                self.status.is_suspended = true;
+                self.timers.cancel(Timer::Probe);
+                self.timers.cancel(Timer::SyncClock);
+                self.record(Cause::Suspended);
+            }
+            Message::Suspended(false) => {
+                self.status.is_suspended = false;
+                self.record(Cause::Woken);
+                self.timers.set(Timer::SyncClock, SYNC_CLOCK_INTERVAL);
+                self.schedule_probe();
+            }
         }
     }
 
@@ -238,7 +261,7 @@ impl Supervisor {
                 self.task.workload.limits = limits;
                 self.task.restart = restart;
             }
-            Command::Kill(_) | Command::RecordPause | Command::RecordResume => {}
+            Command::Kill(_) | Command::RecordPause | Command::RecordResume | Command::Flush => {}
         }
     }
 
@@ -266,8 +289,11 @@ impl Supervisor {
                 // The host may have slept, which the timers do not count.
                 self.schedule_expiry();
                 self.container.guest.container_drive.refill_reserve();
-                let clock = self.clock.clone();
-                self.in_background(move |_| clock.synchronize_or_log());
+                self.in_background(|Container { guest, .. }| {
+                    if let Some(_awake) = guest.keep_awake() {
+                        guest.clock.synchronize_or_log(guest);
+                    }
+                });
                 self.timers.set(Timer::SyncClock, SYNC_CLOCK_INTERVAL);
             }
         }
@@ -326,8 +352,9 @@ impl Supervisor {
 
     fn send_signal(&self, signal: i32) {
         self.in_background(move |container| {
+            let woken = container.guest.wake(Reserve::Ignore);
             // This fails whenever the workload has exited first.
-            if let Err(failure) = container.call(&Request::Signal(signal)) {
+            if let Err(failure) = woken.and_then(|()| container.call(&Request::Signal(signal))) {
                 tracing::debug!("send the workload signal {signal}: {failure}");
             }
         });
@@ -460,6 +487,8 @@ impl Supervisor {
 
     fn schedule_probe(&mut self) {
         if !self.run.is_probing
+            && self.status.phase == Phase::Running
+            && !self.status.is_suspended
             && let Some(check) = &self.task.health_check
             && let Some(health) = &self.status.health
         {
@@ -472,9 +501,13 @@ impl Supervisor {
         let Some(check) = self.task.health_check.clone() else {
             return;
         };
+        let Some(awake) = self.container.guest.keep_awake() else {
+            return self.schedule_probe();
+        };
         let handle = self.handle.clone();
         let restart_count = self.status.restart_count;
         self.run.is_probing = self.in_background(move |container| {
+            let _awake = awake;
             handle.post(Message::Probed {
                 result: health::probe(container, &check),
                 restart_count,

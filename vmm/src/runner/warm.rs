@@ -1,34 +1,17 @@
-//! What a runner does for quick starts and checkpoints: it warms up a VM that has no container yet, saves that as a
-//! template, and saves or restores a VM that has one.
+//! What a runner does for quick starts: it warms up a VM that has no container yet, and saves that as a template.
 
 use std::fs::File;
 use std::net::Ipv4Addr;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
-use anyhow::Context;
 use bulkhead_protocol::warm::{REHEARSAL_PROGRAM, Rehearsal, WarmRequest};
 use bulkhead_protocol::{
     EtcFiles, Failure, Interface, Interfaces, Process, Reply, Request, Slot, Workload,
 };
 
-use super::guest::{Guest, HOST_DISK_FULL};
-use crate::disk::{BuildId, FlatDisk};
-use crate::virtio::block::HostDisk;
-use crate::{lock, sparse};
-
-/// The disks that a slot has been given, which happens at most once.
-///
-/// The lock is held throughout a warm-up or a snapshot, so that a container cannot arrive in the middle of one.
-#[derive(Default)]
-pub struct DiskSlot(Mutex<Option<ContainerDisks>>);
-
-/// What a checkpoint needs to know of the container.
-struct ContainerDisks {
-    disk: File,
-    /// The build of the image's disk that `disk` is an overlay on.
-    image: BuildId,
-}
+use super::disks::DiskSlot;
+use super::guest::Guest;
+use crate::disk::FlatDisk;
 
 fn two_files(files: Vec<File>) -> Reply<[File; 2]> {
     files
@@ -37,31 +20,6 @@ fn two_files(files: Vec<File>) -> Reply<[File; 2]> {
 }
 
 impl DiskSlot {
-    /// Locks the slot, and fails if it has a container.
-    fn lock_empty(&self) -> Reply<MutexGuard<'_, Option<ContainerDisks>>> {
-        let slot = lock(&self.0);
-        if slot.is_some() {
-            return Err(Failure::other("this VM has been given a container"));
-        }
-        Ok(slot)
-    }
-
-    /// Gives the VM to the container that has this `disk`, over an image of these `deltas`.
-    pub fn claim(&self, disk: &File, deltas: &[File]) -> Reply<()> {
-        let mut slot = self.lock_empty()?;
-        let top = deltas.last().map(crate::disk::lineage).transpose()?;
-        *slot = Some(ContainerDisks {
-            disk: disk.try_clone()?,
-            image: top.map(|top| top.id).unwrap_or_default(),
-        });
-        Ok(())
-    }
-
-    /// Closes the disk of a container that has left, so that another VM can lock it.
-    pub fn release(&self) {
-        *lock(&self.0) = None;
-    }
-
     /// Has the guest go through a start on two empty `disks` and undo it, unless a container has come first.
     pub fn warm_up(&self, guest: &Arc<Guest>, disks: Vec<File>) -> Reply<()> {
         let requests = Box::new(warm_up_requests(guest)?);
@@ -98,34 +56,6 @@ impl DiskSlot {
             .record_working_set(template)
             .map_err(Failure::other)
     }
-
-    /// Writes a snapshot to the first of `files`, and a copy of the container's disk to the second. It leaves the
-    /// workload frozen, whether or not it succeeds.
-    pub fn checkpoint(&self, guest: &Arc<Guest>, files: Vec<File>) -> Reply<BuildId> {
-        let [snapshot, copy] = two_files(files)?;
-        let slot = lock(&self.0);
-        let ContainerDisks { disk, image } = slot.as_ref().ok_or_else(Failure::not_running)?;
-        guest.call(Slot::FIRST, &Request::Warm(WarmRequest::PrepareCheckpoint))?;
-        guest.save(&snapshot, || {
-            // Writes that the device holds back are in neither the snapshot nor the disk.
-            let has_room = guest.container_drive.host_disk() == HostDisk::HasRoom;
-            anyhow::ensure!(has_room, HOST_DISK_FULL);
-            sparse::copy(disk, &copy).context("copy the disk")
-        })?;
-        Ok(*image)
-    }
-}
-
-/// Lets a VM that was spawned from a checkpoint run, and brings its guest up to date. The workload stays frozen.
-///
-/// The disks must be in their drives, since the snapshot may hold requests for them.
-pub fn restore_checkpoint(guest: &Arc<Guest>, files: EtcFiles) -> Reply<()> {
-    guest.resume_from_snapshot()?;
-    guest.has_restored_workload.store(true, Ordering::SeqCst);
-    guest.call(
-        Slot::FIRST,
-        &Request::Warm(WarmRequest::FinishRestore(guest.preparation(files)?)),
-    )
 }
 
 /// Gives a guest that will have no container the time and entropy.

@@ -1,59 +1,87 @@
-//! Saving a running container as a checkpoint, and starting a stopped one from a checkpoint.
+//! Saving a running container as a checkpoint or for forks, and starting a container from either.
 
 use std::time::Duration;
 
-use bulkhead_vmm::client::{Intent, Kill};
+use bulkhead_vmm::client::{Ability, Intent, Kill};
 use bulkhead_vmm::task::Phase;
 use tokio::task::block_in_place;
 
 use super::Lifecycle;
 use crate::containers::{CheckpointRequest, linux};
 use crate::error::{Error, Result};
-use crate::mounts::Source;
-use crate::sandboxes::{Checkpoint, PendingCheckpoint, Sandbox};
+use crate::sandboxes::{Checkpoint, PendingCheckpoint, SaveRequest};
 use crate::store::create_private_directory;
 
 impl Lifecycle {
     /// Makes a checkpoint, and returns the pid of the runner whose VM was saved.
     pub(super) async fn checkpoint(&mut self, request: &CheckpointRequest) -> Result<u32> {
-        self.containers.services.host.check_can_save_vms()?;
-        let runner = self.container.runner()?;
-        let sandbox = self
-            .state
-            .active_sandbox()
-            .ok_or_else(|| self.container.not_running())?;
-        self.check_can_be_saved(sandbox, request)?;
-        // The guest first sends all its output so far, which a client that does not read must not hold up.
-        self.container.console.lift_back_pressure();
-        let saved = self.save_checkpoint(sandbox, request).await;
-        self.container.console.restore_back_pressure();
-        saved?;
+        let to_save = self.save_request("checkpoint")?;
+        if !request.leave_running && self.record.options.auto_remove {
+            return Err(self.cannot(
+                "checkpoint",
+                "--rm would remove the checkpoint with it: use --leave-running",
+            ));
+        }
+        let runner_pid = to_save.sandbox.runner.pid();
+        self.without_back_pressure(self.save_checkpoint(to_save, request))
+            .await?;
         self.container.emit_event("checkpoint", []);
-        Ok(runner.pid())
+        Ok(runner_pid)
     }
 
-    fn check_can_be_saved(&self, sandbox: &Sandbox, request: &CheckpointRequest) -> Result<()> {
-        let mut mounts = self.record.mounts.iter();
+    /// Saves the container, which goes on, and returns what forks of it start from.
+    pub(super) async fn save_for_forks(&self) -> Result<Checkpoint> {
+        let (to_save, services) = (self.save_request("fork")?, &self.containers.services);
+        to_save.sandbox.runner.require(Ability::Forks).await?;
+        services.store.raise_format()?;
+        self.without_back_pressure(services.sandboxes.save_for_forks(to_save))
+            .await
+    }
+
+    /// Before it is saved the guest sends all its output so far, which a client that does not read must not hold up.
+    async fn without_back_pressure<T>(&self, save: impl Future<Output = T>) -> T {
+        self.container.console.lift_back_pressure();
+        let saved = save.await;
+        self.container.console.restore_back_pressure();
+        saved
+    }
+
+    fn cannot(&self, verb: &str, reason: &str) -> Error {
+        Error::Conflict(format!(
+            "cannot {verb} container {}: {reason}",
+            self.record.name.as_str()
+        ))
+    }
+
+    /// Describes the container's sandbox, unless that cannot be saved. `verb` says what for.
+    fn save_request(&self, verb: &str) -> Result<SaveRequest<'_>> {
+        self.containers.services.host.check_can_save_vms()?;
+        let runner = self.container.runner()?;
         let reason = if self.record.status.phase == Phase::Paused {
             "it is paused"
-        } else if mounts.any(|mount| !matches!(mount.source, Source::Tmpfs(_))) {
-            "it has volumes or binds, whose open files cannot be saved"
-        } else if self.record.options.is_joiner() || sandbox.runner.is_shared() {
+        } else if self.record.options.is_joiner() || runner.is_shared() {
             "it shares its VM with another container"
         } else if self.record.is_on_host_network() {
             "its ports on the host's network cannot be saved"
-        } else if !request.leave_running && self.record.options.auto_remove {
-            "--rm would remove the checkpoint with it: use --leave-running"
+        } else if self.record.is_temporary {
+            "it is a build's step"
         } else {
-            return Ok(());
+            return Ok(SaveRequest {
+                sandbox: (self.state.active_sandbox())
+                    .ok_or_else(|| self.container.not_running())?,
+                directory: &self.container.directory,
+                has_file_server: self.record.has_shares(),
+            });
         };
-        Err(Error::Conflict(format!(
-            "cannot checkpoint container {}: {reason}",
-            self.record.name.as_str()
-        )))
+        Err(self.cannot(verb, reason))
     }
 
-    async fn save_checkpoint(&self, sandbox: &Sandbox, request: &CheckpointRequest) -> Result<()> {
+    async fn save_checkpoint(
+        &self,
+        to_save: SaveRequest<'_>,
+        request: &CheckpointRequest,
+    ) -> Result<()> {
+        let sandbox = to_save.sandbox;
         let checkpoints = self.container.checkpoints_directory();
         let destination = checkpoints.join(request.name.as_str());
         if block_in_place(|| destination.exists()) {
@@ -65,9 +93,7 @@ impl Lifecycle {
         }
         create_private_directory(&checkpoints)?;
         let sandboxes = &self.containers.services.sandboxes;
-        let PendingCheckpoint { files, frozen } = sandboxes
-            .begin_checkpoint(sandbox, &self.container.directory)
-            .await?;
+        let PendingCheckpoint { files, frozen } = sandboxes.begin_checkpoint(to_save).await?;
         if request.leave_running {
             frozen.thaw().await;
             return files.keep(&destination);
@@ -92,7 +118,7 @@ impl Lifecycle {
         kept
     }
 
-    /// `docker start --checkpoint`. Returns false if the container was running already.
+    /// `docker start --checkpoint`, or a fork's first start. Returns false if the container was running already.
     pub(super) async fn start_from(&mut self, checkpoint: &Checkpoint) -> Result<bool> {
         if !self.record.status.is_active() {
             if self.is_being_copied() {

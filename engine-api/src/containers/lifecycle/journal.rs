@@ -157,6 +157,8 @@ impl Lifecycle {
         self.publish();
 
         let short_id = self.record.id.short();
+        let metrics = &self.containers.services.metrics;
+        let is_new = entry.time >= metrics.since;
         let emit = |action| self.container.emit_event_at(entry.time, action, []);
         let health = |status: &Status| status.health.as_ref().map(|health| health.verdict);
         match entry.cause {
@@ -169,6 +171,15 @@ impl Lifecycle {
             }
             Cause::Paused => emit("pause"),
             Cause::Resumed => emit("unpause"),
+            Cause::Suspended => {
+                metrics.suspensions.inc_by(is_new.into());
+                emit("suspend");
+            }
+            Cause::Woken => {
+                self.container.activity.note_work();
+                metrics.resumes.inc_by(is_new.into());
+                emit("resume");
+            }
             Cause::Probed => match health(&self.record.status) {
                 now if now == health(&before) => {}
                 Some(HealthStatus::Healthy) => emit("health_status: healthy"),

@@ -10,6 +10,7 @@ mod remove;
 mod start;
 mod state;
 mod stop;
+mod suspension;
 mod update;
 mod volume_fill;
 
@@ -53,6 +54,15 @@ pub enum Command {
     SetPaused {
         paused: bool,
         reply: Reply<()>,
+    },
+    /// Replies with false if the container was in that state already.
+    SetSuspended {
+        suspended: bool,
+        reply: Reply<bool>,
+    },
+    /// Replies with the container's record and what forks of it start from, both of one moment.
+    SaveForForks {
+        reply: Reply<(Box<Record>, Checkpoint)>,
     },
     /// Replies with the pid of the runner whose VM was saved.
     Checkpoint {
@@ -172,7 +182,7 @@ impl Lifecycle {
 
     /// Runs the lifecycle, and the timers of the container's policy, until the container is removed.
     pub fn spawn(self) {
-        timeouts::enforce(&self.container);
+        timeouts::enforce(&self.container, &self.containers.index);
         tokio::spawn(self.run());
     }
 
@@ -236,6 +246,16 @@ impl Lifecycle {
             } => self.prepare_signal(intent, restart, reply).await,
             Command::SetPaused { paused, reply } => {
                 send_reply(reply, self.set_paused(paused).await)
+            }
+            Command::SetSuspended { suspended, reply } => {
+                send_reply(reply, self.set_suspended(suspended).await)
+            }
+            Command::SaveForForks { reply } => {
+                let saved = self.save_for_forks().await;
+                send_reply(
+                    reply,
+                    saved.map(|checkpoint| (self.record.clone().into(), checkpoint)),
+                );
             }
             Command::Checkpoint { request, reply } => {
                 send_reply(reply, self.checkpoint(&request).await)

@@ -10,7 +10,7 @@ use super::Lifecycle;
 use super::state::Run;
 use crate::containers::Record;
 use crate::error::{Error, Result};
-use crate::sandboxes::{Checkpoint, Lease, Origin, Sandbox, StartPhase};
+use crate::sandboxes::{Checkpoint, Lease, Sandbox, StartPhase};
 
 /// The exit code that inspect shows after a start has failed before the workload's program was looked for.
 const EXIT_FAILED_TO_START: u8 = 128;
@@ -162,8 +162,12 @@ impl Lifecycle {
         self.containers
             .launcher
             .pin(&sandbox.runner, &self.record)?;
+        if sandbox.timer.origin.is_restored() && self.record.has_shares() {
+            // Shared files get the host's time, which must not be in the guest's future.
+            sandbox.runner.sync_clock().await?;
+        }
         match self.record.emulated_architecture() {
-            Some(architecture) if sandbox.timer.origin != Origin::Checkpoint => {
+            Some(architecture) if !sandbox.timer.origin.is_restored() => {
                 architecture.add_to(&sandbox.runner).await
             }
             _ => Ok(()),
@@ -200,7 +204,7 @@ impl Lifecycle {
         let needed = self.record.machine(&self.containers.services.host);
         let is_unfit = |sandbox: &Sandbox| {
             // A restored guest can be no other size, and grows if it has to.
-            let can_grow = sandbox.timer.origin == Origin::Checkpoint;
+            let can_grow = sandbox.timer.origin.is_restored();
             !sandbox.is_large_enough_for(&needed, can_grow)
                 || sandbox.machine.network != needed.network
         };

@@ -288,6 +288,10 @@ impl<S> StateMachine<S> {
         matches!(&self.0, State::Finishing(_, RunEnd::Requested(request)) if !request.restarts.is_empty())
     }
 
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.0, State::Stopping(..))
+    }
+
     pub fn is_removing(&self) -> bool {
         matches!(self.0, State::Removing)
     }

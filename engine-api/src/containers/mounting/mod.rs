@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::host_path::{self, HostPath, IfMissing};
 use crate::mounts::{Mount, Source};
+use crate::sandboxes::Checkpoint;
 use crate::volumes::Volumes;
 
 /// Gives containers their mounts, and keeps count of which volumes they use.
@@ -109,7 +110,14 @@ impl Mounter {
 
     /// Attaches a container's volumes, binds and sockets to a guest that has mounted its root. A tmpfs is not among
     /// them: it is part of the workload. The caller holds leases on the volumes with `type=tmpfs`.
-    pub(super) async fn attach(&self, runner: &Runner, record: &Record) -> Result<()> {
+    ///
+    /// A guest that is restored from a `checkpoint` has them mounted, and does not run yet. It gets only the host's side.
+    pub(super) async fn attach(
+        &self,
+        runner: &Runner,
+        record: &Record,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<()> {
         let mut shares = Vec::new();
         let mut mounts = Vec::new();
         // The guest knows a socket by its position among all mounts. The runner says where it finds each share.
@@ -130,9 +138,17 @@ impl Mounter {
             });
         }
         let user = record.config.user.clone();
+        if let Some(checkpoint) = checkpoint {
+            if !shares.is_empty() {
+                runner
+                    .share(shares, &user, Some(checkpoint.file_server()?))
+                    .await?;
+            }
+            return self.start_relays(runner, record).await;
+        }
         let mut own_server = None;
         if !shares.is_empty() {
-            let claim = runner.share(shares, &user).await?;
+            let claim = runner.share(shares, &user, None).await?;
             own_server = claim.new_server.map(|server| server.0);
             let shared = mounts
                 .iter_mut()

@@ -6,6 +6,7 @@
 
 mod cache;
 mod open_files;
+mod saving;
 mod sync_thread;
 
 use std::collections::VecDeque;
@@ -180,6 +181,7 @@ impl Session {
         match header.opcode {
             FUSE_INIT => Ok(Reply::of(negotiate(arguments.take()?))),
             FUSE_DESTROY => Ok(Reply::EMPTY),
+            FUSE_SAVE_STATE => self.save(header.unique),
             FUSE_HOSTCACHE_INIT => self.start_caching(arguments.take()?),
             FUSE_HOSTCACHE_CHANGES => self.changes.request(header.unique).map(|()| Reply::Later),
 

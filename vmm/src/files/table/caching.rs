@@ -18,7 +18,7 @@ use std::rc::Rc;
 use libc::{S_IFDIR, S_IFREG};
 use rustix::fs::fstat;
 
-use super::{Key, NodeTable};
+use super::{Key, KnownNode, NodeTable};
 use crate::files::node::{FileId, Node};
 use crate::files::wire::{FOPEN_KEEP_CACHE, FOPEN_WATCHED};
 
@@ -76,7 +76,16 @@ impl NodeTable {
     /// Watches a node that has just been found in the directory `parent`, if it is a directory or has none. This must
     /// precede the look at it, or a change in between would be missed.
     pub(super) fn start_caching(&mut self, nodeid: u64, node: &Node, parent: Option<u64>) {
-        let is_uncached = self.uncached.0.contains(&(node.share, node.id))
+        self.inherit_caching(nodeid, parent);
+        if node.is_directory() || parent.is_none() {
+            self.mark(nodeid, node);
+        }
+    }
+
+    /// Notes whether a node in the directory `parent` is in one of the [`UncachedTrees`].
+    pub(super) fn inherit_caching(&mut self, nodeid: u64, parent: Option<u64>) {
+        let is_top = |known: &KnownNode| self.uncached.0.contains(&(known.share, known.id));
+        let is_uncached = self.get(nodeid).is_some_and(is_top)
             || parent
                 .and_then(|parent| self.get(parent))
                 .is_some_and(|parent| parent.cache.is_uncached);
@@ -84,13 +93,10 @@ impl NodeTable {
             state.is_uncached = is_uncached;
             state.is_deleted = false;
         }
-        if node.is_directory() || parent.is_none() {
-            self.mark(nodeid, node);
-        }
     }
 
     /// Gives a node a mark of its own, and returns whether it has gained one.
-    fn mark(&mut self, nodeid: u64, node: &Node) -> bool {
+    pub(super) fn mark(&mut self, nodeid: u64, node: &Node) -> bool {
         let Some(known) = self
             .nodes
             .get_mut(&nodeid)

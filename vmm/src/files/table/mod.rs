@@ -5,6 +5,7 @@
 //! fails with `ESTALE`, upon which the guest looks up the path afresh.
 
 mod caching;
+mod saving;
 
 use std::collections::HashMap;
 use std::ffi::CStr;

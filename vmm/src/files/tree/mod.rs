@@ -32,7 +32,7 @@ pub struct Tree {
     pub host_user: u32,
     link_owners: LinkOwners,
     /// The host's devices that files have been seen on, in that order.
-    devices: Vec<u64>,
+    pub devices: Vec<u64>,
 }
 
 /// A name in a directory.

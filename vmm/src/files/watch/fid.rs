@@ -1,11 +1,13 @@
 //! The ids by which fanotify names files.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hasher};
+use std::hash::Hasher;
 use std::os::fd::AsRawFd;
 
 use libc::{AT_EMPTY_PATH, MAX_HANDLE_SZ, c_long};
 use rustix::fs::{fstatfs, fstatvfs};
+use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use crate::files::node::Node;
@@ -26,13 +28,14 @@ const WATCHABLE_FILE_SYSTEMS: [c_long; 7] = [
 ];
 
 /// A hash of a file system's id and a file's handle. Unlike an inode number, a handle is not reused for a later file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+/// Checkpoints store it, so the hash function is fixed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fid(u64);
 
 impl Fid {
     /// Makes the id from the bytes of a `__kernel_fsid_t` and of the `struct file_handle` that follows it in an event.
     pub(super) fn new(fsid: [u8; 8], handle: &[u8]) -> Self {
-        let mut hasher = DefaultHasher::new();
+        let mut hasher = SipHasher13::new();
         hasher.write(&fsid);
         hasher.write(handle);
         Self(hasher.finish())

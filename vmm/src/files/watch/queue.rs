@@ -79,6 +79,13 @@ impl Change {
         Self::new(HOSTCACHE_ALL, 0, &[])
     }
 
+    /// Everything is out of date, and watchers have missed events.
+    pub fn lost() -> Self {
+        let mut change = Self::all();
+        change.header.mask = IN_Q_OVERFLOW;
+        change
+    }
+
     /// The host user's files have a new owner, in the server with this index.
     pub fn owners(server_index: u32, owners: Owners) -> Self {
         let mut change = Self::new(HOSTCACHE_OWNERS, 0, owners.as_bytes());
@@ -168,9 +175,7 @@ impl ChangeQueue {
             .drain(..)
             .rfind(|(_, change)| change.header.kind == HOSTCACHE_OWNERS);
         self.invalidations.clear();
-        let mut all = Change::all();
-        all.header.mask = IN_Q_OVERFLOW;
-        self.push(all);
+        self.push(Change::lost());
         if let Some((_, owners)) = owners {
             self.push(owners);
         }
@@ -184,6 +189,13 @@ impl ChangeQueue {
         self.last_applied = self.last_sent;
         self.request = Some(unique);
         Ok(())
+    }
+
+    /// Answers the guest's request at once, with no changes.
+    pub fn dismiss_request(&mut self) {
+        if let Some(unique) = self.request.take() {
+            self.replies.send(unique, Ok(&[]));
+        }
     }
 
     /// Sends a batch, if there are changes and the guest waits for some.

@@ -59,6 +59,11 @@ impl Group {
         })
     }
 
+    /// Sets the flag on behalf of a server that has yet to start, and whose guest is behind from the first.
+    pub fn set_unapplied(&self) -> io::Result<()> {
+        Ok(rustix::io::write(&self.unapplied, &1_u64.to_ne_bytes()).map(drop)?)
+    }
+
     /// Adds or removes a node's mark, as `action` says.
     fn change_mark(&self, action: c_uint, node: &Node) -> io::Result<()> {
         let mask = if node.is_directory() {
@@ -196,7 +201,7 @@ impl Watcher {
             && is_unapplied != self.is_unapplied_set
         {
             if is_unapplied {
-                rustix::io::write(&group.unapplied, &1_u64.to_ne_bytes())?;
+                group.set_unapplied()?;
             } else {
                 rustix::io::read(&group.unapplied, &mut [0; size_of::<u64>()])?;
             }

@@ -77,6 +77,10 @@ pub const FUSE_FLOCK_LOCKS: u32 = 1 << 10;
 pub const FUSE_AUTO_INVAL_DATA: u32 = 1 << 12;
 pub const FUSE_PARALLEL_DIROPS: u32 = 1 << 18;
 pub const FUSE_MAX_PAGES: u32 = 1 << 22;
+
+/// Our own opcode, which only the runner sends, when it saves its VM. The server answers the requests that it holds, and
+/// then sends its state in several replies, of which the last is empty.
+pub const FUSE_SAVE_STATE: u32 = 4099;
 pub const FUSE_HANDLE_KILLPRIV_V2: u32 = 1 << 28;
 
 // The bits of `SetattrIn::valid`, which say what is to be changed.

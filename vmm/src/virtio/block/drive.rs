@@ -56,7 +56,13 @@ impl Drive {
         self.replace(window, None)
     }
 
-    fn replace(&self, window: usize, disk: Option<Arc<dyn Disk>>) -> Option<Arc<dyn Disk>> {
+    /// Makes the writes so far survive a crash of the host.
+    pub fn flush(&self) -> io::Result<()> {
+        self.disk().map_or(Ok(()), |disk| disk.flush())
+    }
+
+    /// Puts `disk` in the window with this number, and returns what that had.
+    pub fn replace(&self, window: usize, disk: Option<Arc<dyn Disk>>) -> Option<Arc<dyn Disk>> {
         let mut state = lock(&self.0);
         let count = state.windows.len().max(window + 1);
         state.windows.resize(count, None);

@@ -5,6 +5,7 @@
 //! Containers that share a VM may have a server each. The mount's root has a directory for each, named by its number,
 //! and a request's node id says which server it is for.
 
+mod saving;
 mod servers;
 #[cfg(test)]
 mod tests;
@@ -21,8 +22,8 @@ use tracing::warn;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use zerocopy::{FromBytes, IntoBytes};
 
-use self::servers::Connections;
 pub use self::servers::FileServers;
+use self::servers::{Connections, Saving};
 use super::queue::Chain;
 use super::{COMMON_FEATURES, Description, Device, DeviceError, MAX_QUEUE_SIZE, Virtqueue};
 use crate::files::ServerNumber;
@@ -178,6 +179,8 @@ impl FileSystem {
                     length, "refused a file request that is too long"
                 );
                 send_error(queue, &chain, header.unique, Errno::IO)?;
+            } else if header.opcode == FUSE_SAVE_STATE {
+                send_error(queue, &chain, header.unique, Errno::NOSYS)?;
             } else if servers.is_empty() {
                 send_error(queue, &chain, header.unique, Errno::SHUTDOWN)?;
             } else if (header.opcode, header.nodeid) == (FUSE_LOOKUP, FUSE_ROOT_ID) {
@@ -298,6 +301,16 @@ impl Device for FileSystem {
     fn timeout(&self) -> Option<Duration> {
         self.has_deferred_forgets
             .then(|| self.forgets_due.saturating_duration_since(Instant::now()))
+    }
+
+    fn drain(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {
+        let servers = self.servers.clone();
+        let mut saving = lock(&servers.saving);
+        *saving = match std::mem::take(&mut *saving) {
+            Saving::Wanted(file) => Saving::Done(self.save_server(queues, file)),
+            other => other,
+        };
+        Ok(())
     }
 
     fn process(&mut self, queues: &mut [Virtqueue]) -> Result<(), DeviceError> {

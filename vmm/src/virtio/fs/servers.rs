@@ -1,6 +1,7 @@
 //! The virtio-fs device's connections to its file servers.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -19,6 +20,16 @@ pub struct FileServers {
     /// An epoll instance that watches their sockets. It gives the worker a descriptor to watch from the start.
     pub(super) events: OwnedFd,
     pub(super) connections: Mutex<Connections>,
+    pub(super) saving: Mutex<Saving>,
+}
+
+/// How far the saving of a server's state has got.
+#[derive(Default)]
+pub(super) enum Saving {
+    #[default]
+    NotWanted,
+    Wanted(File),
+    Done(io::Result<()>),
 }
 
 pub(super) type Connections = BTreeMap<ServerNumber, Connection>;
@@ -38,7 +49,22 @@ impl FileServers {
         Ok(Arc::new(Self {
             events: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             connections: Mutex::default(),
+            saving: Mutex::default(),
         }))
+    }
+
+    /// Has the device write the state of the VM's one server to `file`, when it is next stopped.
+    pub fn save_at_next_stop(&self, file: File) {
+        *lock(&self.saving) = Saving::Wanted(file);
+    }
+
+    /// Returns the result of that, if it was asked for.
+    pub fn finish_saving(&self) -> io::Result<()> {
+        match std::mem::take(&mut *lock(&self.saving)) {
+            Saving::NotWanted => Ok(()),
+            Saving::Wanted(_) => Err(io::Error::other("the device has not stopped")),
+            Saving::Done(outcome) => outcome,
+        }
     }
 
     /// Sends the requests for the server `number` to the other end of `socket`.

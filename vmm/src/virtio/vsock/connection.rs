@@ -7,6 +7,7 @@ use std::net::Shutdown;
 use std::num::Wrapping;
 use std::os::unix::net::UnixStream;
 
+use rustix::net::{RecvFlags, recv};
 use tracing::{debug, warn};
 
 use super::packet::*;
@@ -91,6 +92,23 @@ impl Connection {
     /// Returns whether nothing is left to deliver to either side, so that the connection can be dropped.
     pub fn is_finished(&self) -> bool {
         self.state == State::Reset && self.backlog.is_empty()
+    }
+
+    /// Returns how many bytes the guest has room for.
+    fn peer_free(&self) -> u32 {
+        self.peer_buf_alloc
+            .saturating_sub((self.tx_cnt - self.peer_fwd_cnt).0)
+    }
+
+    /// Returns whether the guest has yet to get the connection itself, or data that it has room for.
+    pub fn has_input(&self) -> bool {
+        let has_data =
+            || recv(&self.stream, &mut [0], RecvFlags::PEEK).is_ok_and(|(count, _)| count > 0);
+        match self.state {
+            State::RequestQueued | State::RequestSent => true,
+            State::Established => self.peer_free() > 0 && has_data(),
+            State::ResponseQueued | State::ResetQueued | State::Reset => false,
+        }
     }
 
     /// Records how much room the guest has, which each of its packets states.
@@ -197,8 +215,7 @@ impl Connection {
 
     /// Returns the host's data or its end of file, as far as the guest has room, or else a credit update that is due.
     fn next_while_established(&mut self, ports: Ports, buffer: &mut [u8]) -> Option<Header> {
-        let in_flight = (self.tx_cnt - self.peer_fwd_cnt).0;
-        let peer_free = self.peer_buf_alloc.saturating_sub(in_flight);
+        let peer_free = self.peer_free();
         if self.readable && !self.host_eof && peer_free > 0 {
             let room = buffer.len().min(peer_free as usize);
             match self.stream.read(&mut buffer[..room]) {

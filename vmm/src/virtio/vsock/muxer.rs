@@ -140,8 +140,20 @@ impl VsockMuxer {
     }
 
     /// Returns a descriptor that is readable while [`Self::poll_host_events`] has something to take.
-    pub(super) fn host_events(&self) -> BorrowedFd<'_> {
+    pub fn host_events(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
+    }
+
+    /// Takes the host's events in place of a device that has been stopped, and returns whether a new connection or data
+    /// waits for the guest.
+    pub fn has_input(&self) -> bool {
+        let polled = self.poll_host_events();
+        self.flush();
+        polled.is_err()
+            || lock(&self.state)
+                .connections
+                .values()
+                .any(Connection::has_input)
     }
 
     /// Records in each connection the events of its unix socket, without blocking.

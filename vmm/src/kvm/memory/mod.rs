@@ -3,6 +3,9 @@
 //! A snapshot has the memory regions one after another, from `SNAPSHOT_OFFSET`. Only the chunks that the guest has
 //! touched are written and mapped. The rest stays anonymous, so that it costs no page cache and can have huge pages.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
@@ -19,13 +22,14 @@ use rustix::mm::{
 };
 use serde::{Deserialize, Serialize};
 use vm_memory::{
-    GuestAddress, GuestMemory, GuestMemoryRegion, GuestRegionMmap, MmapRegion, VolatileSlice,
+    Bytes, GuestAddress, GuestMemory, GuestMemoryRegion, GuestRegionMmap, MmapRegion, ReadVolatile,
+    VolatileSlice,
 };
 
 use super::architecture;
-use crate::lock;
 use crate::sparse::{self, PAGE_SIZE};
 use crate::virtio::Memory;
+use crate::{extents, lock};
 
 /// The unit in which a snapshot holds memory, which is one huge page. Every region is a whole number of chunks.
 const CHUNK_SIZE: usize = 2 << 20;
@@ -255,6 +259,56 @@ impl Ram {
         file.write_all_at(&[0], offset_of(saved.last().map_or(0, |last| last + 1)))?;
         Ok(saved)
     }
+
+    /// Appends to `file` the pages that [`discard`](Self::discard) would lose, as extents at their guest addresses.
+    pub fn write_private_pages(&self, pagemap: &File, file: &File) -> io::Result<()> {
+        let mut sink = extents::Writer::new(file);
+        let mut buffer = vec![0; CHUNK_SIZE];
+        for (number, (address, chunk)) in self.chunks().enumerate() {
+            let mut end = 0;
+            for run in page_states(pagemap, &chunk)?.chunk_by(PageState::eq) {
+                let (start, length) = (end, run.len() * PAGE_SIZE);
+                end += length;
+                if run[0] != PageState::Private {
+                    continue;
+                }
+                let (address, pages) = (address + start as u64, &mut buffer[..length]);
+                chunk.read_slice(pages, start).map_err(io::Error::other)?;
+                // A page of zeros comes back by itself only where no snapshot is behind it.
+                if self.snapshot_chunks.contains(&number) {
+                    sink.add(address, pages)?;
+                } else {
+                    sparse::nonzero_pages(pages)
+                        .try_for_each(|(offset, pages)| sink.add(address + offset, pages))?;
+                }
+            }
+        }
+        sink.finish()
+    }
+
+    /// Gives every page back to the host. It then reads as the snapshot's, or as zeros.
+    pub fn discard(&self) -> io::Result<()> {
+        for region in self.memory.iter() {
+            // SAFETY: the region is guest memory, which is only ever accessed as volatile bytes.
+            unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxDontNeed) }?;
+        }
+        Ok(())
+    }
+
+    /// Puts back the pages that [`write_private_pages`](Self::write_private_pages) has written.
+    pub fn read_pages(&self, file: &File) -> io::Result<()> {
+        let mut source = file;
+        extents::read(file, |address, length| {
+            let length = length.try_into().map_err(io::Error::other)?;
+            let mut pages = self
+                .memory
+                .get_slice(GuestAddress(address), length)
+                .map_err(io::Error::other)?;
+            source
+                .read_exact_volatile(&mut pages)
+                .map_err(io::Error::other)
+        })
+    }
 }
 
 /// Reads the state of a chunk's pages from `/proc/self/pagemap`, which has 64 bits for each (proc_pid_pagemap(5)).
@@ -302,112 +356,4 @@ fn map_aligned(size: usize, access: ProtFlags) -> anyhow::Result<MmapRegion> {
             MmapRegion::build_raw(aligned.cast(), size, access, flags | libc::MAP_ANONYMOUS)
         }?,
     )
-}
-
-#[cfg(test)]
-mod tests {
-    use vm_memory::Bytes;
-
-    use super::*;
-
-    const SIZES: Sizes = Sizes {
-        memory_mib: 4096,
-        growth_mib: 1024,
-        granted_mib: 128,
-    };
-    const LOW: GuestAddress = GuestAddress(0x1234);
-    const ABOVE_THE_GAP: GuestAddress = GuestAddress((1 << 32) + 0x5f_fff8);
-
-    fn save(ram: &Ram) -> (File, Chunks) {
-        let file = tempfile::tempfile().unwrap();
-        let chunks = ram
-            .save(&File::open("/proc/self/pagemap").unwrap(), &file)
-            .unwrap();
-        (file, chunks)
-    }
-
-    fn restore((file, chunks): &(File, Chunks)) -> Ram {
-        Ram::from_snapshot(SIZES, file, chunks.clone()).unwrap()
-    }
-
-    fn words(ram: &Ram) -> [u64; 2] {
-        [LOW, ABOVE_THE_GAP].map(|address| ram.memory.read_obj(address).unwrap())
-    }
-
-    fn snapshot() -> (File, Chunks) {
-        let ram = Ram::new(SIZES).unwrap();
-        ram.memory.write_obj(1_u64, LOW).unwrap();
-        ram.memory.write_obj(2_u64, ABOVE_THE_GAP).unwrap();
-        save(&ram)
-    }
-
-    #[test]
-    fn a_clones_writes_reach_neither_the_snapshot_nor_another_clone() {
-        let snapshot = snapshot();
-        assert_eq!(snapshot.1.len(), 2);
-        let (first, second) = (restore(&snapshot), restore(&snapshot));
-        first.memory.write_obj(3_u64, LOW).unwrap();
-        assert_eq!(
-            [words(&first), words(&second), words(&restore(&snapshot))],
-            [[3, 2], [1, 2], [1, 2]]
-        );
-    }
-
-    #[test]
-    fn a_clones_snapshot_has_the_pages_that_it_never_touched() {
-        let clone = restore(&snapshot());
-        clone.memory.write_obj(3_u64, LOW).unwrap();
-        assert_eq!(words(&restore(&save(&clone))), [3, 2]);
-    }
-
-    #[test]
-    fn only_a_page_that_a_clone_has_written_is_private() {
-        let clone = restore(&snapshot());
-        words(&clone);
-        clone.memory.write_obj(3_u64, LOW).unwrap();
-        let mut pages = clone
-            .pages_from_snapshot(&File::open("/proc/self/pagemap").unwrap())
-            .unwrap();
-        assert!(pages.contains(&(ABOVE_THE_GAP.0 & !0xfff, PageState::Shared)));
-        pages.retain(|(_, page)| *page == PageState::Private);
-        assert!(pages == [(0x1000, PageState::Private)]);
-    }
-
-    #[test]
-    fn each_region_is_aligned_for_huge_pages() {
-        for memory_mib in [258, 4096] {
-            for region in Ram::new(Sizes {
-                memory_mib,
-                ..SIZES
-            })
-            .unwrap()
-            .memory
-            .iter()
-            {
-                assert_eq!(region.as_ptr().addr() % CHUNK_SIZE, 0);
-                assert_eq!(region.start_addr().0 % CHUNK_SIZE as u64, 0);
-            }
-        }
-    }
-
-    #[test]
-    fn a_snapshot_has_the_memory_that_the_guest_has_added() {
-        let ram = Ram::new(SIZES).unwrap();
-        let last_word = GuestAddress(ram.growth_address + (128 << 20) - 8);
-        ram.memory.write_obj(7_u64, last_word).unwrap();
-        assert_eq!(
-            restore(&save(&ram))
-                .memory
-                .read_obj::<u64>(last_word)
-                .unwrap(),
-            7
-        );
-    }
-
-    #[test]
-    fn a_snapshot_that_is_cut_short_is_refused() {
-        let (file, chunks) = snapshot();
-        file.set_len(SNAPSHOT_OFFSET + 4096).unwrap();
-        assert!(Ram::from_snapshot(SIZES, &file, chunks).is_err());
-    }
 }
