@@ -74,6 +74,8 @@ fuzz: packages-fuzz
 bench: prepare build
 	scripts/bench-start $(ARGS)
 	scripts/bench-kvm $(ARGS)
+	scripts/bench-suspension
+	scripts/bench-suspension kvm 1 0
 	scripts/bench-disk $(ARGS)
 	scripts/bench-network $(ARGS)
 	scripts/bench-network 3 32 kvm

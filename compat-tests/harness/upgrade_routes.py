@@ -241,6 +241,10 @@ def _call_running_container_routes(survey: Survey) -> None:
     survey.call("DELETE /containers/{name}", "running", target="web")
     disconnect = "POST /networks/{name}/disconnect"
     survey.call(disconnect, "disconnected", {"Container": "web"}, target="bridge")
+    call("POST suspend")
+    call("POST resume")
+    for fork in call("POST fork").json.get("Ids", []):
+        survey.docker("rm", "-f", fork)
     call("POST pause")
     call("POST unpause")
     call("POST kill", signal="WINCH")

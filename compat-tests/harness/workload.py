@@ -14,6 +14,8 @@ from harness.waiting import until
 
 MAX_CONTAINERS = 3
 MAX_IMAGES = 4
+# How many forks one request makes.
+FORKS = 2
 # The directories that an exec writes to: one on the container's disk and one on its volume.
 PLACES = ("/root", "/volume")
 # Makes one request, and returns whether the daemon acknowledged it. It raises if the daemon's
@@ -45,8 +47,7 @@ def _is_held(port: int) -> bool:
 class Workload:
     """Tracks what must exist in a daemon, and checks it after each kill.
 
-    `pull`, `build`, `create`, `start`, `exec` and `remove` each do their preparation at once, and
-    return the Operation that the test then interrupts.
+    The methods that return an Operation do its preparation at once. The test then interrupts it.
     """
 
     def __init__(self, daemon: Daemon, registry: Registry, rng: random.Random) -> None:
@@ -61,6 +62,8 @@ class Workload:
         self.containers: dict[str, ExpectedContainer] = {}
         # Containers that a request without a response may have made or removed.
         self.in_doubt: dict[str, ExpectedContainer] = {}
+        # The parent of the latest fork request, and whether that was acknowledged.
+        self.forked: tuple[str, bool] | None = None
 
     def _container(self, name: str) -> Container:
         return Container(self.docker, name)
@@ -149,7 +152,40 @@ class Workload:
 
         return work
 
+    def suspend(self) -> Operation:
+        """Suspends a container that has synced a file, and wakes it."""
+        assert self.exec()()
+        name = self.rng.choice(list(self.running()))
+        routes = [f"/containers/{name}/{verb}" for verb in ("suspend", "resume")]
+        return lambda: all(self.api.post(route).status == 204 for route in routes)
+
+    def fork(self) -> Operation:
+        self._verify_and_remove_forks()
+        assert self.exec()()
+        name = self.rng.choice(list(self.running()))
+
+        def work() -> bool:
+            self.forked = name, False
+            reply = self.api.post(f"/containers/{name}/fork", count=FORKS)
+            self.forked = name, reply.status == 201
+            return reply.status == 201
+
+        return work
+
+    def _verify_and_remove_forks(self) -> None:
+        """Checks that all forks of the latest request exist or none, and have the parent's files."""
+        if self.forked is None:
+            return
+        (parent, is_acknowledged), self.forked = self.forked, None
+        listed = self.api.get("/containers/json", all=1).json
+        forks = {one["Names"][0][1:] for one in listed} - set(self.containers)
+        assert len(forks) in ((FORKS,) if is_acknowledged else (0, FORKS))
+        for fork in forks:
+            self._check_files(fork, self.containers[parent])
+            self.docker("rm", "-f", fork)
+
     def remove(self) -> Operation:
+        self._verify_and_remove_forks()
         name = self._pick_container()
         self._check_files(name)
 
@@ -161,8 +197,8 @@ class Workload:
 
         return work
 
-    def _check_files(self, name: str) -> None:
-        synced = self.containers[name].synced
+    def _check_files(self, name: str, expected: ExpectedContainer | None = None) -> None:
+        synced = (expected or self.containers[name]).synced
         if synced:
             self.docker("start", name)
             paths = [f"{place}/{token}" for place in PLACES for token in synced]
@@ -179,6 +215,7 @@ class Workload:
             if self._container(name).exists():
                 self.containers[name] = expected
         self.in_doubt.clear()
+        self._verify_and_remove_forks()
         assert set(self.images) <= set(self.docker("images", "--format={{.Repository}}").split())
         try:
             until(lambda: not self._leaks(), "the leaks to go")
@@ -190,6 +227,7 @@ class Workload:
     def _leaks(self) -> dict[str, object]:
         """Returns, by kind, all that is missing or left over. It is empty when all is well."""
         data = self.daemon.data
+        self.daemon.await_pool()
         running = self.running()
         listed = self.api.get("/containers/json", all=1).json
         volumes = self.docker.api.get("/volumes").json["Volumes"] or []
@@ -198,12 +236,15 @@ class Workload:
             *running.values(),
         }
         servers = {pid for pid in others if processes.name(pid) == "bulkhead-files"}
+        # The one VM in the pool has its directory in `partial`.
+        pool = {pid for pid in processes.with_open_files_in(data / "partial") if pid in others}
         orphans = [pid for pid in processes.children(1) if processes.name(pid).startswith("qemu")]
         leaks = {
             "containers": {one["Names"][0][1:] for one in listed} ^ set(self.containers),
             "lost volumes": set(self.containers) - {one["Name"] for one in volumes},
             "lost runners": [pid for pid in running.values() if not processes.alive(pid)],
-            "processes": {pid: processes.name(pid) for pid in others - servers},
+            "processes": {pid: processes.name(pid) for pid in others - servers - pool},
+            "builders": len(pool) - 1,
             "file servers": len(servers) - len(running),
             "emulators": orphans,
             "ports": [
@@ -211,7 +252,8 @@ class Workload:
             ],
             "directories": set(os.listdir(data / "containers")) - {one["Id"] for one in listed},
             "volumes": set(os.listdir(data / "volumes")) ^ {one["Name"] for one in volumes},
-            "partial": os.listdir(data / "partial"),
+            "partial": len(os.listdir(data / "partial")) - 1,
+            "unfinished forks": os.listdir(data / "forks"),
         }
         return {kind: found for kind, found in leaks.items() if found}
 

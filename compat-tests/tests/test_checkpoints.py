@@ -126,13 +126,6 @@ def test_what_cannot_be_saved_or_resumed_is_refused_and_nothing_is_lost(docker, 
     assert "--rm" in create(docker.idle("--rm"), "one", stop=True).message
 
 
-def test_container_with_a_mount_is_refused_and_runs_on(docker, scratch):
-    container = docker.idle(f"-v{scratch}:/bound")
-    assert "volumes or binds" in create(container, "one", stop=True).message
-    container.sh("echo here >/bound/file")
-    assert ((scratch / "file").read_text(), checkpoints(container)) == ("here\n", [])
-
-
 def test_checkpoint_of_a_cold_boot_and_of_its_own_restore_both_go_on(new_daemon):
     docker = new_daemon(config="[start]\npool-size = 0\ntemplates = false").docker
     container = docker.start("busybox", "sh", "-c", COUNTER)

@@ -37,6 +37,16 @@ def small_disk_daemon(registry):
         FILLER.unlink(missing_ok=True)
 
 
+def test_suspension_on_a_full_disk_leaves_the_container_running(small_disk_daemon):
+    container = small_disk_daemon.docker.idle()
+    fill_disk(leaving=2 << 20)
+    reply = small_disk_daemon.docker.api.post(f"{container.route}/suspend")
+    assert "No space left on device" in reply.message
+    assert (container.state["Suspended"], container.sh("echo runs")) == (False, "runs")
+    (event,) = container.events("event=suspend_failed")
+    assert event["Actor"]["Attributes"]["error"] == reply.message
+
+
 def test_full_disk_is_named_and_removing_things_still_works(small_disk_daemon, hub):
     docker = small_disk_daemon.docker
     name = hub(images.busybox(images.layer(images.file("zeros", bytes(8 << 20)))))

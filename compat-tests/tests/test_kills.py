@@ -17,13 +17,16 @@ from harness.workload import Workload
 
 pytestmark = pytest.mark.ours
 SEED = int(os.environ.get("BULKHEAD_TEST_SEED", "1"))
-# The kinds of process that each operation involves. A builder is a runner without a container.
+# The kinds of process that each operation involves. A builder is a runner without a container, as
+# is the one in the pool.
 OPERATIONS = {
     "create": ["daemon"],
     "start": ["daemon", "runner"],
     "exec": ["daemon", "runner"],
     "pull": ["daemon", "builder"],
     "build": ["daemon", "builder", "runner"],
+    "suspend": ["daemon", "runner"],
+    "fork": ["daemon", "runner"],
     "remove": ["daemon", "runner"],
 }
 
@@ -58,9 +61,9 @@ def kill(daemon, role, working):
     return "daemon"
 
 
-@pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kills", [16, pytest.param(200, marks=pytest.mark.soak)])
 def test_kill_loses_nothing_acknowledged_and_leaks_nothing(new_daemon, registry, kills):
-    daemon = new_daemon()
+    daemon = new_daemon(config="[start]\npool-size = 1")
     rng = random.Random(SEED)
     daemon.docker("pull", "busybox")
     workload = Workload(daemon, registry, rng)
@@ -72,6 +75,7 @@ def test_kill_loses_nothing_acknowledged_and_leaks_nothing(new_daemon, registry,
         start = time.monotonic()
         assert work()
         seconds[operation] = time.monotonic() - start
+        workload.check()
     cases = [(operation, role) for operation, roles in OPERATIONS.items() for role in roles]
     rounds = [case for _ in range(kills) for case in rng.sample(cases, len(cases))]
     with ThreadPoolExecutor() as pool:

@@ -135,12 +135,12 @@ def snapshot(directory):
 def test_data_root_from_a_newer_release_is_refused_untouched(own):
     own.stop(signal.SIGKILL)
     assert (own.data / "format").read_text() == "1\n"
-    (own.data / "format").write_text("2\n")
+    (own.data / "format").write_text("3\n")
     before = snapshot(own.data)
     results = [bulkhead(verb, f"--data-root={own.data}") for verb in ("serve", "up")]
     after = snapshot(own.data)
     (own.data / "format").write_text("1\n")
-    assert [(one.code, "format 2, from a newer" in one.err) for one in results] == [(1, True)] * 2
+    assert [(one.code, "format 3, from a newer" in one.err) for one in results] == [(1, True)] * 2
     assert after == before
 
 
