@@ -33,6 +33,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.wfile.write(str(len(held)).encode())
 http.server.HTTPServer(("", {network.PORT}), Handler).serve_forever()
 """
+PUBLISHED = {"PortBindings": {f"{network.PORT}/tcp": [{"HostPort": ""}]}}
 FORKS = 10
 IDLE_SECONDS = 20
 POLL_SECONDS = 0.01
@@ -87,9 +88,8 @@ def time_one_round(daemon: Daemon, image: str) -> tuple[Container, list[float]]:
     made: list[Container] = []
 
     def start() -> None:
-        ports = {"PortBindings": {f"{network.PORT}/tcp": [{}]}}
         command = ["/usr/bin/python3", "-c", SERVER]
-        made.append(daemon.docker.create_from(Image=image, Cmd=command, HostConfig=ports))
+        made.append(daemon.docker.create_from(Image=image, Cmd=command, HostConfig=PUBLISHED))
         post(made[0], "start")
         await_answer(made[0])
 
@@ -135,10 +135,9 @@ def bench_crowd(registry: Registry, engine: str, count: int) -> None:
     image = registry.publish(network.probe_image())
     with running_daemon(registry, engine, TEMPLATES_ONLY) as daemon:
         daemon.docker("pull", image)
-        ports = {"PortBindings": {f"{network.PORT}/tcp": [{}]}}
         crowd = []
         for _ in range(count):
-            crowd.append(daemon.docker.create_from(Image=image, HostConfig=ports))
+            crowd.append(daemon.docker.create_from(Image=image, HostConfig=PUBLISHED))
             post(crowd[-1], "start")
             crowd[-1].await_log("ready")
             suspend(crowd[-1])

@@ -243,7 +243,8 @@ def _call_running_container_routes(survey: Survey) -> None:
     survey.call(disconnect, "disconnected", {"Container": "web"}, target="bridge")
     call("POST suspend")
     call("POST resume")
-    for fork in call("POST fork").json.get("Ids", []):
+    forked = survey.call("POST /containers/{name}/fork", "running", target="web")
+    for fork in forked.json.get("Ids", []):
         survey.docker("rm", "-f", fork)
     call("POST pause")
     call("POST unpause")

@@ -173,7 +173,7 @@ class Workload:
         return work
 
     def _verify_and_remove_forks(self) -> None:
-        """Checks that all forks of the latest request exist or none, and have the parent's files."""
+        """Checks that the latest request made all its forks or none, with the parent's files."""
         if self.forked is None:
             return
         (parent, is_acknowledged), self.forked = self.forked, None

@@ -128,7 +128,9 @@ def test_pid_joiner_that_ends_leaves_no_process_behind(docker, owner):
 
 
 def test_pid_joiner_has_a_network_of_its_own(docker, probe_image, owner, net):
-    joiner = network.serve(docker, probe_image, *joining(owner, "pid"), f"--network={net}", "-p7000")
+    joiner = network.serve(
+        docker, probe_image, *joining(owner, "pid"), f"--network={net}", "-p7000"
+    )
     assert ask(owner, "peer", address_of(joiner, net), PORT) == address_of(owner, net)
     assert ask(joiner, "peer", address_of(owner, net), PORT) == address_of(joiner, net)
     assert ask(None, "upload", "127.0.0.1", published(joiner), 1000) == "1000"

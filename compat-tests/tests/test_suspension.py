@@ -27,7 +27,7 @@ def await_suspension(container):
 
 
 def await_a_later_suspension(docker):
-    """Returns once an idle container that starts now has been suspended, by when others would be."""
+    """Waits until a new idle container has been suspended, by when any other would have been."""
     await_suspension(docker.idle(*labels(suspend_after="3s")))
 
 
@@ -220,7 +220,7 @@ def test_wake_that_the_host_has_no_room_for_fails_and_a_stop_does_not(new_daemon
     daemon.config.write_text(f'{daemon.config.read_text()}[admission]\nmin-free-memory = "999t"\n')
     daemon.start()
     suspend(container)
-    assert "no room to wake it" in container.try_sh("true").err
+    assert "no room to wake it" in container.try_sh("true").out
     assert (attempt("resume", container).code, is_suspended(container)) == (1, True)
     daemon.docker("stop", container.id)
     assert container.state["ExitCode"] == 0

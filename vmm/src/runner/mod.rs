@@ -10,7 +10,6 @@ mod disks;
 mod growth;
 mod guest;
 pub(crate) mod handshake;
-mod health;
 mod occupancy;
 pub mod protocol;
 mod server;
@@ -19,7 +18,6 @@ mod snapshots;
 mod streams;
 mod supervisor;
 mod suspension;
-mod timers;
 mod warm;
 
 use std::convert::Infallible;

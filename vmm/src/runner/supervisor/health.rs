@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use bulkhead_protocol::frame::{self, Kind};
 use bulkhead_protocol::{ExecRequest, Exit, Reply, Request};
 
-use super::container::Container;
+use crate::runner::container::Container;
 use crate::task::{Health, HealthCheck, HealthStatus, ProbeResult};
 
 /// How many bytes of a probe's output are kept.

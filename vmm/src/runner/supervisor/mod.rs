@@ -2,6 +2,10 @@
 //!
 //! A guest can lie or hang, so restart counts, back-off, health and deadlines are kept here and not in init.
 
+mod health;
+mod probes;
+mod timers;
+
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -12,12 +16,11 @@ use std::time::{Duration, SystemTime};
 use bulkhead_protocol::warm::WarmRequest;
 use bulkhead_protocol::{Exit, Failure, FailureKind, Limits, Reply, Request};
 
+use self::timers::{Timer, Timers};
 use super::container::{Container, Shutdown};
-use super::health;
 use super::protocol::{Intent, Kill};
 use super::streams::RunEnd;
 use super::suspension::Reserve;
-use super::timers::{Timer, Timers};
 use crate::records::{JournalWriter, LogWriter};
 use crate::task::{
     Cause, EXPIRY_GRACE, Health, HealthStatus, JournalEntry, Phase, ProbeResult, RestartPolicy,
@@ -475,67 +478,5 @@ impl Supervisor {
             self.timers
                 .set(Timer::Expire, remaining.unwrap_or_default());
         }
-    }
-
-    /// Returns how long the current run had lasted at `time`.
-    fn since_start(&self, time: SystemTime) -> Duration {
-        self.status
-            .started_at
-            .and_then(|start| time.duration_since(start).ok())
-            .unwrap_or_default()
-    }
-
-    fn schedule_probe(&mut self) {
-        if !self.run.is_probing
-            && self.status.phase == Phase::Running
-            && !self.status.is_suspended
-            && let Some(check) = &self.task.health_check
-            && let Some(health) = &self.status.health
-        {
-            let delay = health::interval(check, health, self.since_start(SystemTime::now()));
-            self.timers.set(Timer::Probe, delay);
-        }
-    }
-
-    fn start_probe(&mut self) {
-        let Some(check) = self.task.health_check.clone() else {
-            return;
-        };
-        let Some(awake) = self.container.guest.keep_awake() else {
-            return self.schedule_probe();
-        };
-        let handle = self.handle.clone();
-        let restart_count = self.status.restart_count;
-        self.run.is_probing = self.in_background(move |container| {
-            let _awake = awake;
-            handle.post(Message::Probed {
-                result: health::probe(container, &check),
-                restart_count,
-            });
-        });
-        self.schedule_probe();
-    }
-
-    fn handle_probe_result(&mut self, result: ProbeResult) {
-        self.run.is_probing = false;
-        if self.status.phase != Phase::Running {
-            return;
-        }
-        let since_start = self.since_start(result.start);
-        let (Some(check), Some(health)) = (&self.task.health_check, &mut self.status.health) else {
-            return;
-        };
-        health::apply_result(check, health, result, since_start);
-        let policy = &self.task.oversight;
-        if health.verdict == HealthStatus::Unhealthy
-            && policy.stop_unhealthy
-            && !self.run.is_stopped_for_health
-        {
-            self.run.is_stopped_for_health = true;
-            self.send_signal(policy.stop_signal);
-            self.timers.set(Timer::Kill, policy.stop_timeout);
-        }
-        self.record(Cause::Probed);
-        self.schedule_probe();
     }
 }
