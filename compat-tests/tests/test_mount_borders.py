@@ -1,6 +1,6 @@
 """What the file server enforces when the guest's own mounts no longer do.
 
-The container is privileged and mounts the whole virtio-fs device at /all. There, its kernel sees
+The container is privileged and mounts all that its file server has at /all. There, its kernel sees
 nothing as read-only, and no mount point separates one share from the next.
 """
 
@@ -67,7 +67,8 @@ def guest(module_docker, files_image, top, volumes):
         *(f"-v{volumes['volume']}:/volume", f"-v{volumes['frozen']}:/frozen:ro"),
         image=files_image,
     )
-    container.sh("mkdir /all; mount -t virtiofs bulkhead /all")
+    container.sh("mkdir /device /all; mount -t virtiofs bulkhead /device")
+    container.sh("mount --bind /device/1 /all")
     return container
 
 
@@ -102,6 +103,8 @@ def test_device_holds_the_mounts_and_nothing_else(guest, share):
     assert set(vars(share)) == {"work", "other", "readonly", "single", "fixed", "volume", "frozen"}
     assert guest.sh("find /all -name secret") == ""
     for script in ("mkdir /all/new", f"rm {share.single}", f"mv {share.work} /all/moved"):
+        assert guest.try_sh(script).code != 0
+    for script in ("mkdir /device/new", "stat /device/0", "stat /device/2"):
         assert guest.try_sh(script).code != 0
 
 

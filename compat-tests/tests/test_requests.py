@@ -159,7 +159,7 @@ def test_name_that_looks_like_a_path_is_refused(docker):
     ("option", "field"),
     [
         ("--gpus=all", "DeviceRequests"),
-        ("--device-read-bps=/dev/null:1mb", "BlkioDeviceReadBps"),
+        ("--cpu-rt-runtime=1000", "CpuRealtimeRuntime"),
         ("--runtime=other", "Runtime"),
     ],
 )
@@ -169,7 +169,14 @@ def test_unsupported_option_is_refused_by_name(docker, option, field):
 
 
 @pytest.mark.ours
-@pytest.mark.parametrize("option", [{"CpuShares": 512}, {"OomKillDisable": True}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"CpuShares": 512},
+        {"OomKillDisable": True},
+        {"BlkioDeviceReadBps": [{"Path": "/dev/null", "Rate": 1024}]},
+    ],
+)
 def test_harmless_unsupported_option_gives_a_warning(docker, api, option):
     body = {"Image": "busybox", "Labels": {docker.label: ""}, "HostConfig": option}
     reply = api.post("/containers/create", body)

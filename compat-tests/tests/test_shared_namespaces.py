@@ -118,7 +118,8 @@ def test_pid_joiner_sees_and_signals_the_owner_and_ends_with_it(docker):
     joiner = docker.idle(*joining(owner, "pid"))
     assert namespace(joiner, "pid") == namespace(owner, "pid")
     assert namespace(joiner, "net") != namespace(owner, "net")
-    joiner.try_sh("kill 1")
+    # On dockerd, an exec whose PID namespace ends under it may never return.
+    docker.start(*joining(owner, "pid"), "busybox", "sh", "-c", "sleep 1; kill 1")
     assert (owner.wait(), joiner.wait()) == (0, 137)
 
 

@@ -95,7 +95,7 @@ def test_every_kind_of_vm_is_a_clone_and_each_shape_boots_once(cloning, hub, scr
     booted, templates = boots_for_templates(cloning), cloning.files("templates")
     use_every_kind()
     assert (boots_for_templates(cloning), cloning.files("templates")) == (booted, templates)
-    assert any(path.name.startswith("1024-mib-1-cpus-without-network") for path in templates)
+    assert any(path.match("1024-to-*-mib-1-cpus-without-network-*") for path in templates)
 
 
 def test_builder_that_is_a_clone_has_the_right_time(cloning):

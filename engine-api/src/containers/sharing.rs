@@ -191,10 +191,10 @@ pub(super) fn check_policies(joiner: &Record, owner: &Record) -> Result<()> {
     fn is_above<T: Ord>(vm: Option<T>, allowed: Option<T>) -> bool {
         allowed.is_some_and(|allowed| vm.is_none_or(|vm| vm > allowed))
     }
-    if !own.egress.includes(&other.egress) || !other.egress.includes(&own.egress) {
-        refuse("egress", "another egress list")
-    } else if own.profile != other.profile {
+    if own.profile != other.profile {
         refuse("profile", "another profile")
+    } else if !own.egress.includes(&other.egress) || !other.egress.includes(&own.egress) {
+        refuse("egress", "another egress list")
     } else if is_above(other.max.memory, own.max.memory) {
         refuse("max-memory", "a higher limit on memory")
     } else if is_above(other.max.cpus, own.max.cpus) {

@@ -157,9 +157,9 @@ async fn a_broken_connection_to_init_fails_with_the_cause_in_the_log() {
 fn a_runner_refuses_an_unknown_request_and_says_what_to_do() {
     let (daemon, runner) = UnixStream::pair().unwrap();
     descriptors::send(&daemon, OPENING_BYTE, &[]).unwrap();
-    frame::send(&daemon, &json!({"Fork": 2})).unwrap();
+    frame::send(&daemon, &json!({"Teleport": 2})).unwrap();
     assert!(receive_request(&runner).is_err());
     let reply: Reply<()> = frame::receive(&daemon).unwrap();
     let message = reply.unwrap_err().message;
-    assert!(message.contains("restart the container") && message.contains("`Fork`"));
+    assert!(message.contains("restart the container") && message.contains("`Teleport`"));
 }
