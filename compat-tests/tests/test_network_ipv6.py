@@ -104,6 +104,14 @@ def test_network_without_ipv6_gives_no_address(shared):
     assert shared.sh("ip -6 address show scope global") == ""
 
 
+def test_address_in_a_subnet_without_ipv6_is_accepted_and_unused(docker, new_network):
+    prefix = free_prefix6()
+    options = (f"--network={new_network(f'--subnet={prefix}/64')}", f"--ip6={prefix}5")
+    assert (
+        docker("run", *options, "busybox", "ip", "-6", "address", "show", "scope", "global") == ""
+    )
+
+
 def test_link_local_addresses_are_put_on_the_interface(docker, net):
     options = (f"--network={net}", "--link-local-ip=169.254.8.8", "--link-local-ip=fe80::8")
     shown = docker("run", *options, "busybox", "ip", "address", "show", "eth0")

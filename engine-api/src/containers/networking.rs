@@ -56,7 +56,7 @@ pub fn check_attachment(networks: &Networks, attachment: &mut Attachment) -> Res
     attachment.network.clone_from(&network.spec.name);
     let wanted = [
         (attachment.address.map(IpAddr::V4), &network.addresses),
-        (attachment.ipv6_address.map(IpAddr::V6), &network.ipv6),
+        (network.chosen_ipv6(attachment), &network.ipv6),
     ];
     let mut wanted = wanted
         .into_iter()

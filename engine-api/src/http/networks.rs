@@ -118,8 +118,12 @@ fn parse_subnets(
     subnets.ipv4.get_or_insert_default();
     if has_ipv6 {
         subnets.ipv6.get_or_insert_default();
-    } else if subnets.ipv6.take().is_some() {
-        warnings.push("the IPv6 subnet has no effect without EnableIPv6".to_owned());
+    } else if let Some(request) = subnets.ipv6.take() {
+        subnets.unused = request.subnet;
+        warnings.push(
+            "the IPv6 subnet has no effect without EnableIPv6, and nor has an address in it"
+                .to_owned(),
+        );
     }
     Ok(subnets)
 }

@@ -140,7 +140,7 @@ impl State {
                 network.spec.name
             )));
         };
-        let ipv6 = match allocate(&network.ipv6, attachment.ipv6_address.map(IpAddr::V6))? {
+        let ipv6 = match allocate(&network.ipv6, network.chosen_ipv6(attachment))? {
             Some((IpAddr::V6(address), IpAddr::V6(gateway), prefix)) => Some(Ipv6Address {
                 address,
                 prefix,

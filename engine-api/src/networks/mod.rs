@@ -7,6 +7,7 @@ mod members;
 mod ports;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
@@ -51,6 +52,9 @@ pub struct Network {
     /// The IPv6 subnet, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ipv6: Option<Addresses>,
+    /// An IPv6 subnet that was given without `EnableIPv6`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    unused_subnet: Option<IpNet>,
 }
 
 /// The subnets that a new network is to have.
@@ -58,9 +62,18 @@ pub struct Network {
 pub struct SubnetRequest {
     pub ipv4: Option<AddressRequest>,
     pub ipv6: Option<AddressRequest>,
+    /// An IPv6 subnet that was given without `EnableIPv6`.
+    pub unused: Option<IpNet>,
 }
 
 impl Network {
+    /// Returns the IPv6 address that `attachment` chooses. As on Docker, one in an unused subnet has no effect.
+    pub fn chosen_ipv6(&self, attachment: &Attachment) -> Option<IpAddr> {
+        let address = IpAddr::V6(attachment.ipv6_address?);
+        let is_unused = (self.unused_subnet).is_some_and(|subnet| subnet.contains(&address));
+        (!is_unused).then_some(address)
+    }
+
     pub fn is_predefined(&self) -> bool {
         [BRIDGE, HOST, NONE].contains(&self.spec.name.as_str())
     }
@@ -140,6 +153,7 @@ impl State {
             spec,
             addresses: ipv4.transpose()?,
             ipv6: ipv6.transpose()?,
+            unused_subnet: subnets.unused,
         });
         self.changing.push(network.clone());
         Ok(network)
@@ -219,8 +233,11 @@ impl Networks {
                     name: name.to_owned(),
                     ..NetworkSpec::default()
                 };
-                let ipv4 = (name == BRIDGE).then(AddressRequest::default);
-                loaded.add(spec, SubnetRequest { ipv4, ipv6: None })?;
+                let subnets = SubnetRequest {
+                    ipv4: (name == BRIDGE).then(AddressRequest::default),
+                    ..SubnetRequest::default()
+                };
+                loaded.add(spec, subnets)?;
             }
         }
         Ok(loaded)
