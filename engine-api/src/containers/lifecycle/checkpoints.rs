@@ -46,7 +46,7 @@ impl Lifecycle {
         saved
     }
 
-    fn cannot(&self, verb: &str, reason: &str) -> Error {
+    pub(super) fn cannot(&self, verb: &str, reason: &str) -> Error {
         Error::Conflict(format!(
             "cannot {verb} container {}: {reason}",
             self.record.name.as_str()

@@ -6,7 +6,7 @@ use bulkhead_vmm::client::Runner;
 use tokio::task::block_in_place;
 
 use super::Lifecycle;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::procfs::MEMINFO;
 
 impl Lifecycle {
@@ -39,10 +39,7 @@ impl Lifecycle {
         } else {
             return Ok(());
         };
-        Err(Error::Conflict(format!(
-            "cannot suspend container {}: {reason}",
-            self.record.name.as_str()
-        )))
+        Err(self.cannot("suspend", reason))
     }
 
     async fn suspend(&self, runner: &Runner) -> Result<()> {
