@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from harness import processes, settings
 from harness.client import Docker, Result, execute
+from harness.trees import files_below
 from harness.waiting import until
 
 
@@ -112,8 +113,7 @@ class Daemon:
 
         Runners' own files are left out, because those of the warm pool come and go.
         """
-        found = (self.data / directory).rglob("*")
-        return {path for path in found if not path.is_dir() and path.stem != "runner"}
+        return {path for path in files_below(self.data / directory) if path.stem != "runner"}
 
     def await_pool(self) -> None:
         """Waits until the warm pool is full."""

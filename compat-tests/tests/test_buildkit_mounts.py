@@ -1,13 +1,12 @@
 """`RUN --mount` of each type."""
 
-import os
 import subprocess
-from contextlib import suppress
 
 import pytest
 
 from harness import building, settings
 from harness.buildx import Project
+from harness.trees import files_holding
 from harness.waiting import read_until
 
 # Asks the SSH agent for its keys, and prints how many it has.
@@ -112,20 +111,7 @@ def test_secret_is_in_no_file_of_the_host_even_while_its_step_runs(new_daemon):
         read_until(process.stderr.fileno(), f"length-{len(secret)}".encode(), 3)
         step = daemon.docker("ps", "--quiet")
         assert secret not in daemon.docker("inspect", step)
-        assert [path for path in daemon.home.rglob("*") if holds(path, secret.encode())] == []
-
-
-def holds(path, wanted):
-    """Whether a file holds these bytes. The holes of a sparse file are skipped."""
-    if not path.is_file():
-        return False
-    with path.open("rb", buffering=0) as file, suppress(OSError):
-        while True:
-            start = file.seek(file.tell(), os.SEEK_DATA)
-            end = file.seek(start, os.SEEK_HOLE)
-            if wanted in os.pread(file.fileno(), end - start, start):
-                return True
-    return False
+        assert files_holding(daemon.home, secret.encode()) == []
 
 
 def test_step_reaches_the_clients_ssh_agent(project, scratch, watchers_image):

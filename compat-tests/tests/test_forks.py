@@ -1,6 +1,5 @@
 """Forks of a running container."""
 
-import os
 import signal
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from harness import mounts, network
 from harness.network import PORT, address_of, ask, free_port, published
 from harness.policy import audit, labels
+from harness.trees import files_below
 from harness.vm_routes import attempt, fork, suspend
 from harness.waiting import read_until, until
 
@@ -34,7 +34,7 @@ def tell(container, line):
 
 def mebibytes_on_disk(directory):
     """Returns the room that the files below a directory take, with hard links counted once."""
-    files = {status.st_ino: status for status in map(os.lstat, directory.rglob("*"))}
+    files = {status.st_ino: status for status in files_below(directory).values()}
     return sum(status.st_blocks for status in files.values()) >> 11
 
 

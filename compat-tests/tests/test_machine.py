@@ -112,7 +112,8 @@ def test_removal_leaves_no_process_or_file(docker, daemon):
     family = processes.family(container.state["Pid"])
     assert daemon.files(f"containers/{container.id}")
     docker("rm", "-f", container.id)
-    assert list(daemon.data.rglob(f"*{container.id}*")) == []
+    assert not (daemon.data / "containers" / container.id).exists()
+    assert [path for path in daemon.files("") if container.id in str(path)] == []
     until(lambda: not any(map(processes.status, family)), "the processes to be reaped")
 
 

@@ -9,6 +9,7 @@ import pytest
 from harness import images, network, processes, settings
 from harness.mounts import mounts_of
 from harness.policy import labels
+from harness.trees import files_holding
 from harness.waiting import until
 
 pytestmark = pytest.mark.ours
@@ -163,9 +164,8 @@ def test_secret_reaches_the_process_and_nothing_else(own):
     assert all(plain in shown[place] for place in ("inspect", "image"))
 
     docker("stop", container.id)
-    stored = [path for path in own.files("") if path.is_file() and path.stat().st_size < 1 << 26]
-    assert any(plain.encode() in path.read_bytes() for path in stored)
-    assert [path for path in stored if secret.encode() in path.read_bytes()] == []
+    assert files_holding(own.data, plain.encode())
+    assert files_holding(own.data, secret.encode()) == []
 
     key = own.home / ".local/state/bulkhead/secret.key"
     assert key.stat().st_mode & 0o777 == 0o600

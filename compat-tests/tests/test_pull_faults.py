@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import images, proxy, settings
+from harness.trees import files_below
 from harness.waiting import until
 
 
@@ -200,8 +201,11 @@ def test_layer_is_unpacked_while_it_is_still_being_downloaded(new_daemon, regist
             exchange.cut_after, exchange.stalls = 12 << 20, True
 
     def large_partial_files():
-        partial = (daemon.data / "partial").glob(".tmp*")
-        return [path for path in partial if path.is_file() and path.stat().st_size > 6 << 20]
+        partial = daemon.data / "partial"
+        found = files_below(partial).items()
+        return [
+            path for path, one in found if path.parent == partial and status.st_size > 6 << 20
+        ]
 
     with daemon.docker.spawn("pull", new_proxy(stall_late).name_for(registry.publish(image))):
         until(lambda: len(large_partial_files()) == 2, "both the download and its disk to grow")
