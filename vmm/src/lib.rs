@@ -11,7 +11,6 @@ mod console;
 mod descriptors;
 pub mod disk;
 pub mod egress;
-mod extents;
 pub mod files;
 mod frames;
 mod gateway;

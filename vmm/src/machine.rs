@@ -117,11 +117,12 @@ pub(crate) trait Machine: Send + Sync {
     fn resume_clone(&self) -> anyhow::Result<()>;
     /// Stops or restarts the devices of a paused VM. Once they have stopped, nothing touches its memory.
     fn set_devices_paused(&self, paused: bool) -> anyhow::Result<()>;
-    /// Appends to `file` the pages that [`discard_memory`](Self::discard_memory) would lose.
-    fn write_memory(&self, file: &File) -> io::Result<()>;
+    /// Writes the pages that [`discard_memory`](Self::discard_memory) would lose to the empty `file`, or to one that an
+    /// earlier call was given, and syncs that. Returns how many bytes of memory the guest will want back.
+    fn write_memory(&self, file: &File) -> io::Result<u64>;
     /// Gives the guest's memory back to the host.
     fn discard_memory(&self) -> io::Result<()>;
-    /// Puts back the pages that [`write_memory`](Self::write_memory) has written.
+    /// Lets the guest have the pages again that [`write_memory`](Self::write_memory) has written.
     fn read_memory(&self, file: &File) -> io::Result<()>;
     /// Returns the memory that the guest booted with.
     fn boot_memory_mib(&self) -> u32;

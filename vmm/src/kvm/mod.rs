@@ -132,17 +132,17 @@ impl Machine for Vm {
         Ok(self.bus.resume()?)
     }
 
-    fn write_memory(&self, file: &File) -> io::Result<()> {
+    fn write_memory(&self, file: &File) -> io::Result<u64> {
         let pagemap = self.host.pagemap().map_err(io::Error::other)?;
-        self.ram.write_private_pages(pagemap, file)
+        self.ram.swap_out(pagemap, file)
     }
 
     fn discard_memory(&self) -> io::Result<()> {
         self.ram.discard()
     }
 
-    fn read_memory(&self, file: &File) -> io::Result<()> {
-        self.ram.read_pages(file)
+    fn read_memory(&self, _file: &File) -> io::Result<()> {
+        self.ram.swap_in()
     }
 
     fn boot_memory_mib(&self) -> u32 {

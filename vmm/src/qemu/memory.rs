@@ -7,15 +7,16 @@
 //! Above that lies the memory that the guest can add, which its kernel is told to leave alone at boot.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
+use super::extents;
 use super::front_end::FrontEnd;
 use crate::machine::{MachineConfig, SECTION_MIB};
-use crate::{extents, sparse};
+use crate::sparse;
 
 /// A microvm has this much memory below 4 GiB, and the rest from that address on.
 const LOW_MEMORY_MIB: u32 = 3072;
@@ -217,21 +218,18 @@ fn save(memory: Option<&File>, snapshot: &File) -> io::Result<()> {
 
 /// Copies the next list of extents in `snapshot` into `memory`, or skips it if there is no such file.
 pub fn load(snapshot: &File, memory: Option<&File>) -> io::Result<()> {
-    let size = memory.map(|mut memory| memory.seek(SeekFrom::End(0)));
-    let size = size.transpose()?.unwrap_or(u64::MAX);
-    let mut source = snapshot;
-    extents::read(snapshot, |offset, length| {
-        if offset.checked_add(length).is_none_or(|end| end > size) {
+    let Some(mut memory) = memory else {
+        return extents::read(snapshot, |_, _| Ok(()));
+    };
+    let size = memory.seek(SeekFrom::End(0))?;
+    extents::read(snapshot, |offset, pages| {
+        if offset
+            .checked_add(pages.len() as u64)
+            .is_none_or(|end| end > size)
+        {
             return Err(io::Error::other("it has memory that its machine lacks"));
         }
-        if let Some(mut memory) = memory {
-            memory.seek(SeekFrom::Start(offset))?;
-            // If the snapshot is cut short, reading the next extent fails.
-            io::copy(&mut snapshot.take(length), &mut memory)?;
-        } else {
-            source.seek_relative(length.try_into().map_err(io::Error::other)?)?;
-        }
-        Ok(())
+        memory.write_all_at(pages, offset)
     })
 }
 

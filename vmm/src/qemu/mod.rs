@@ -2,6 +2,7 @@
 //! serial port, balloon and network card; our devices reach it over vhost-user.
 
 mod command;
+mod extents;
 mod front_end;
 mod memory;
 mod monitor;
@@ -11,7 +12,7 @@ mod tsc;
 mod vhost_user;
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -118,15 +119,18 @@ impl Machine for Vm {
         Ok((self.transports.iter()).try_for_each(|transport| transport.set_held(paused))?)
     }
 
-    fn write_memory(&self, file: &File) -> io::Result<()> {
-        self.ram.save(file)
+    fn write_memory(&self, mut file: &File) -> io::Result<u64> {
+        self.ram.save(file)?;
+        file.sync_data()?;
+        file.stream_position()
     }
 
     fn discard_memory(&self) -> io::Result<()> {
         self.ram.discard()
     }
 
-    fn read_memory(&self, file: &File) -> io::Result<()> {
+    fn read_memory(&self, mut file: &File) -> io::Result<()> {
+        file.rewind()?;
         self.ram.load(file)
     }
 

@@ -52,7 +52,8 @@ enum Phase {
     Awake,
     /// This thread is suspending or waking the VM, and its own requests of init pass.
     Changing(ThreadId),
-    Suspended(Storage),
+    /// The number is how many bytes of memory the guest will want back.
+    Suspended(Storage, u64),
 }
 
 #[derive(Default)]
@@ -85,9 +86,8 @@ impl Drop for Awake {
 }
 
 impl Storage {
-    /// Fails if the host cannot take the guest's memory back.
-    fn check_room(&self, reserve: Reserve) -> Reply<()> {
-        let needed = (&self.file).stream_position()?;
+    /// Fails unless the host has room for the `needed` bytes.
+    fn check_room(&self, needed: u64, reserve: Reserve) -> Reply<()> {
         (&self.meminfo).rewind()?;
         let available = procfs::size_field(
             &io::read_to_string(&self.meminfo)?,
@@ -137,7 +137,7 @@ impl Suspension {
     /// Ends this thread's change of the phase. The listeners hear of it unless the change has failed.
     fn finish_change(&self, phase: Phase, has_changed: bool) {
         let mut state = lock(&self.state);
-        let is_suspended = matches!(phase, Phase::Suspended(_));
+        let is_suspended = matches!(phase, Phase::Suspended(..));
         state.phase = phase;
         if has_changed {
             state
@@ -166,7 +166,7 @@ impl Guest {
     /// Returns what the container in `slot` has used, without waking the VM.
     pub fn usage(self: &Arc<Self>, slot: Slot) -> Reply<Usage> {
         let mut state = self.suspension.lock_when(|_| true);
-        if let Phase::Suspended(_) = state.phase {
+        if let Phase::Suspended(..) = state.phase {
             return state
                 .usage
                 .get(&slot)
@@ -183,7 +183,7 @@ impl Guest {
     pub fn suspend(self: &Arc<Self>, storage: Storage) -> Reply<()> {
         let suspension = &self.suspension;
         let mut state = suspension.lock_when(|state| state.guards == 0);
-        if let Phase::Suspended(_) = state.phase {
+        if let Phase::Suspended(..) = state.phase {
             return Ok(());
         }
         state.phase = Phase::Changing(thread::current().id());
@@ -191,22 +191,21 @@ impl Guest {
         let (guest, count) = (self.clone(), state.count);
         drop(state);
 
-        let watch = || Ok(crate::spawn("wake", move || guest.wake_on_input(count))?);
+        let watch = || Reply::Ok(crate::spawn("wake", move || guest.wake_on_input(count))?);
         let outcome = self
             .freeze()
             .and_then(|()| self.page_out(&storage.file))
-            .and_then(|()| watch());
-        if let Err(failure) = outcome {
+            .and_then(|size| watch().map(|_| size));
+        let size = outcome.inspect_err(|_| {
             self.continue_or_end(Ok(()));
             suspension.finish_change(Phase::Awake, false);
-            return Err(failure);
-        }
+        })?;
         // Nothing can be undone from here on. Pages that stay are only overwritten with the same bytes.
         if let Err(error) = self.machine.discard_memory() {
             tracing::warn!("give the guest's memory back: {error}");
         }
         tracing::info!("the VM is suspended");
-        suspension.finish_change(Phase::Suspended(storage), true);
+        suspension.finish_change(Phase::Suspended(storage, size), true);
         Ok(())
     }
 
@@ -241,30 +240,28 @@ impl Guest {
         self.call(Slot::FIRST, &Request::Warm(WarmRequest::SetAllFrozen(true)))
     }
 
-    fn page_out(&self, file: &File) -> Reply<()> {
+    fn page_out(&self, file: &File) -> Reply<u64> {
         self.update_occupancy(|slots| slots.is_suspended = true);
         self.machine
             .set_devices_paused(true)
             .map_err(Failure::other)?;
         // Once it is synced the file's cache counts as free memory, and no later error can lose a page.
-        (self
-            .machine
+        self.machine
             .write_memory(file)
-            .and_then(|()| file.sync_data()))
-        .map_err(|error| Failure::other(format!("write the container's memory: {error}")))
+            .map_err(|error| Failure::other(format!("write the container's memory: {error}")))
     }
 
     /// Wakes the VM if it is suspended. It fails, and stays suspended, if the host has no room for it.
     pub fn wake(self: &Arc<Self>, reserve: Reserve) -> Reply<()> {
         let mut state = self.suspension.lock_when(|_| true);
-        let Phase::Suspended(storage) = &state.phase else {
+        let Phase::Suspended(storage, size) = &state.phase else {
             return Ok(());
         };
-        storage.check_room(reserve)?;
-        let mut file = storage.file.try_clone()?;
+        storage.check_room(*size, reserve)?;
+        let file = storage.file.try_clone()?;
         state.phase = Phase::Changing(thread::current().id());
         drop(state);
-        self.continue_or_end(file.rewind().and_then(|()| self.machine.read_memory(&file)));
+        self.continue_or_end(self.machine.read_memory(&file));
         tracing::info!("the VM is awake");
         self.suspension.finish_change(Phase::Awake, true);
         // To free a large file's blocks takes a while, which the request that has woken the VM need not wait for.
@@ -295,7 +292,7 @@ impl Guest {
     fn wake_on_input(self: &Arc<Self>, count: u64) {
         let lock_if_suspended = || {
             let state = self.suspension.lock_when(|_| true);
-            (state.count == count && matches!(state.phase, Phase::Suspended(_))).then_some(state)
+            (state.count == count && matches!(state.phase, Phase::Suspended(..))).then_some(state)
         };
         let signal = &self.suspension.signal;
         // The lock keeps the vsock device stopped, which would otherwise miss the events that are taken here.

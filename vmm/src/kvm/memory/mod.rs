@@ -3,6 +3,7 @@
 //! A snapshot has the memory regions one after another, from `SNAPSHOT_OFFSET`. Only the chunks that the guest has
 //! touched are written and mapped. The rest stays anonymous, so that it costs no page cache and can have huge pages.
 
+mod swap;
 #[cfg(test)]
 mod tests;
 
@@ -22,14 +23,14 @@ use rustix::mm::{
 };
 use serde::{Deserialize, Serialize};
 use vm_memory::{
-    Bytes, GuestAddress, GuestMemory, GuestMemoryRegion, GuestRegionMmap, MmapRegion, ReadVolatile,
-    VolatileSlice,
+    GuestAddress, GuestMemory, GuestMemoryRegion, GuestRegionMmap, MmapRegion, VolatileSlice,
 };
 
+use self::swap::Swap;
 use super::architecture;
+use crate::lock;
 use crate::sparse::{self, PAGE_SIZE};
 use crate::virtio::Memory;
-use crate::{extents, lock};
 
 /// The unit in which a snapshot holds memory, which is one huge page. Every region is a whole number of chunks.
 const CHUNK_SIZE: usize = 2 << 20;
@@ -68,8 +69,9 @@ pub enum PageState {
 /// The mapping of the guest's memory in this process.
 pub struct Ram {
     pub memory: Arc<Memory>,
-    /// The chunks that are mapped from a snapshot. The others are anonymous.
+    /// The chunks that are mapped from a snapshot. The others are anonymous, or mapped from the swap file.
     snapshot_chunks: Chunks,
+    swap: Mutex<Option<Swap>>,
     sizes: Mutex<Sizes>,
     /// How many of KVM's memory slots are in use.
     kvm_slots: AtomicU32,
@@ -107,6 +109,7 @@ impl Ram {
         let ram = Self {
             memory: Arc::new(Memory::from_regions(regions)?),
             snapshot_chunks: Chunks::new(),
+            swap: Mutex::default(),
             sizes: Mutex::new(sizes),
             kvm_slots: 0.into(),
             growth_address,
@@ -174,19 +177,8 @@ impl Ram {
                 .get(number)
                 .context("the snapshot has memory that its machine lacks")?;
             ensure!(offset_of(number + 1) <= length, "the snapshot is cut short");
-            let access = ProtFlags::READ | ProtFlags::WRITE;
-            let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
-            // SAFETY: this replaces a part of our own mapping, which nothing uses yet.
-            unsafe {
-                mmap(
-                    chunk.ptr_guard_mut().as_ptr().cast(),
-                    CHUNK_SIZE,
-                    access,
-                    flags,
-                    file,
-                    offset_of(number),
-                )
-            }?;
+            // SAFETY: nothing uses the memory yet.
+            unsafe { map_chunk(chunk, file, number) }?;
         }
         ram.snapshot_chunks = chunks;
         Ok(ram)
@@ -239,17 +231,20 @@ impl Ram {
     }
 
     /// Writes the memory to an empty snapshot file, and returns the chunks that are not all zeros. `pagemap` is this
-    /// process's `/proc/self/pagemap`.
+    /// process's `/proc/self/pagemap`. The VM must be halted.
     pub fn save(&self, pagemap: &File, file: &File) -> io::Result<Chunks> {
         let mut saved = Chunks::new();
-        let mut bytes = vec![0; CHUNK_SIZE];
+        let swap = lock(&self.swap);
         for (number, (_, chunk)) in self.chunks().enumerate() {
             // Reading gigabytes of untouched memory to find zeros would take seconds.
             if self.snapshot_chunks.contains(&number)
+                || swap
+                    .as_ref()
+                    .is_some_and(|swap| swap.mapped.contains(&number))
                 || page_states(pagemap, &chunk)? != [PageState::Untouched; CHUNK_SIZE / PAGE_SIZE]
             {
-                chunk.copy_to(&mut bytes[..]);
-                for (offset, pages) in sparse::nonzero_pages(&bytes) {
+                // SAFETY: the VM is halted.
+                for (offset, pages) in sparse::nonzero_pages(unsafe { bytes_of(&chunk) }) {
                     file.write_all_at(pages, offset_of(number) + offset)?;
                     saved.insert(number);
                 }
@@ -259,56 +254,28 @@ impl Ram {
         file.write_all_at(&[0], offset_of(saved.last().map_or(0, |last| last + 1)))?;
         Ok(saved)
     }
+}
 
-    /// Appends to `file` the pages that [`discard`](Self::discard) would lose, as extents at their guest addresses.
-    pub fn write_private_pages(&self, pagemap: &File, file: &File) -> io::Result<()> {
-        let mut sink = extents::Writer::new(file);
-        let mut buffer = vec![0; CHUNK_SIZE];
-        for (number, (address, chunk)) in self.chunks().enumerate() {
-            let mut end = 0;
-            for run in page_states(pagemap, &chunk)?.chunk_by(PageState::eq) {
-                let (start, length) = (end, run.len() * PAGE_SIZE);
-                end += length;
-                if run[0] != PageState::Private {
-                    continue;
-                }
-                let (address, pages) = (address + start as u64, &mut buffer[..length]);
-                chunk.read_slice(pages, start).map_err(io::Error::other)?;
-                // A page of zeros comes back by itself only where no snapshot is behind it.
-                if self.snapshot_chunks.contains(&number) {
-                    sink.add(address, pages)?;
-                } else {
-                    sparse::nonzero_pages(pages)
-                        .try_for_each(|(offset, pages)| sink.add(address + offset, pages))?;
-                }
-            }
-        }
-        sink.finish()
-    }
+/// Returns a chunk's bytes without a copy.
+///
+/// # Safety
+/// No vCPU or device may write to the chunk while the result is in use.
+unsafe fn bytes_of<'a>(chunk: &'a VolatileSlice) -> &'a [u8] {
+    // SAFETY: the chunk stays mapped as long as the process, and the caller rules out writes.
+    unsafe { std::slice::from_raw_parts(chunk.ptr_guard().as_ptr(), chunk.len()) }
+}
 
-    /// Gives every page back to the host. It then reads as the snapshot's, or as zeros.
-    pub fn discard(&self) -> io::Result<()> {
-        for region in self.memory.iter() {
-            // SAFETY: the region is guest memory, which is only ever accessed as volatile bytes.
-            unsafe { madvise(region.as_ptr().cast(), region.size(), Advice::LinuxDontNeed) }?;
-        }
-        Ok(())
-    }
-
-    /// Puts back the pages that [`write_private_pages`](Self::write_private_pages) has written.
-    pub fn read_pages(&self, file: &File) -> io::Result<()> {
-        let mut source = file;
-        extents::read(file, |address, length| {
-            let length = length.try_into().map_err(io::Error::other)?;
-            let mut pages = self
-                .memory
-                .get_slice(GuestAddress(address), length)
-                .map_err(io::Error::other)?;
-            source
-                .read_exact_volatile(&mut pages)
-                .map_err(io::Error::other)
-        })
-    }
+/// Maps the chunk with this `number` copy-on-write from `file`.
+///
+/// # Safety
+/// Nothing may rely on the chunk's content, unless the file has the same.
+unsafe fn map_chunk(chunk: &VolatileSlice, file: &File, number: usize) -> io::Result<()> {
+    let address = chunk.ptr_guard_mut().as_ptr().cast();
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
+    // SAFETY: this replaces a part of our own mapping.
+    unsafe { mmap(address, CHUNK_SIZE, access, flags, file, offset_of(number)) }?;
+    Ok(())
 }
 
 /// Reads the state of a chunk's pages from `/proc/self/pagemap`, which has 64 bits for each (proc_pid_pagemap(5)).

@@ -1,6 +1,8 @@
 //! Tests of the guest's memory, which need no VM.
 
-use std::io::Seek;
+use std::os::unix::fs::MetadataExt;
+
+use vm_memory::Bytes;
 
 use super::*;
 
@@ -67,27 +69,42 @@ fn only_a_page_that_a_clone_has_written_is_private() {
     assert!(pages == [(0x1000, PageState::Private)]);
 }
 
+fn swap_out(ram: &Ram) -> File {
+    let file = tempfile::tempfile().unwrap();
+    let pagemap = File::open("/proc/self/pagemap").unwrap();
+    ram.swap_out(&pagemap, &file).unwrap();
+    file
+}
+
+const ANONYMOUS: GuestAddress = GuestAddress(64 << 20);
+
 #[test]
-fn pages_come_back_from_a_suspension_even_where_zeros_cover_the_snapshots() {
-    let (clone, mut file) = (restore(&snapshot()), tempfile::tempfile().unwrap());
-    let anonymous = GuestAddress(64 << 20);
-    clone.memory.write_obj(0_u64, LOW).unwrap();
-    clone.memory.write_obj(5_u64, anonymous).unwrap();
-    let seen = || {
-        (
-            words(&clone),
-            clone.memory.read_obj::<u64>(anonymous).unwrap(),
-        )
-    };
-    clone
-        .write_private_pages(&File::open("/proc/self/pagemap").unwrap(), &file)
-        .unwrap();
-    assert!(file.metadata().unwrap().len() < 3 * PAGE_SIZE as u64);
-    clone.discard().unwrap();
-    assert_eq!(seen(), ([1, 2], 0));
-    file.rewind().unwrap();
-    clone.read_pages(&file).unwrap();
-    assert_eq!(seen(), ([0, 2], 5));
+fn pages_come_back_from_each_suspension_even_where_zeros_cover_a_files() {
+    let clone = restore(&snapshot());
+    let seen = |ram: &Ram| (words(ram), ram.memory.read_obj::<u64>(ANONYMOUS).unwrap());
+    for (low, anonymous) in [(0_u64, 5_u64), (7, 0), (8, 9)] {
+        clone.memory.write_obj(low, LOW).unwrap();
+        clone.memory.write_obj(anonymous, ANONYMOUS).unwrap();
+        assert!(swap_out(&clone).metadata().unwrap().blocks() * 512 < 1 << 20);
+        clone.discard().unwrap();
+        clone.swap_in().unwrap();
+        assert_eq!(seen(&restore(&save(&clone))), ([low, 2], anonymous));
+        assert_eq!(seen(&clone), ([low, 2], anonymous));
+    }
+}
+
+#[test]
+fn a_suspension_that_was_given_up_leaves_nothing_for_the_next() {
+    let ram = Ram::new(SIZES).unwrap();
+    let neighbour = GuestAddress(ANONYMOUS.0 + PAGE_SIZE as u64);
+    ram.memory.write_obj(5_u64, ANONYMOUS).unwrap();
+    swap_out(&ram);
+    ram.memory.write_obj(0_u64, ANONYMOUS).unwrap();
+    ram.memory.write_obj(6_u64, neighbour).unwrap();
+    swap_out(&ram);
+    ram.discard().unwrap();
+    let seen = [ANONYMOUS, neighbour].map(|address| ram.memory.read_obj::<u64>(address).unwrap());
+    assert_eq!(seen, [0, 6]);
 }
 
 #[test]

@@ -2,12 +2,13 @@
 //! length. An extent of length zero ends the list. Checkpoints have this format, so it is fixed.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const BUFFER_SIZE: usize = 1 << 20;
+/// It is small enough to stay in the CPU's cache between a read and a write.
+const BUFFER_SIZE: usize = 256 << 10;
 
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -41,14 +42,20 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Calls `take` with the offset and the length of each extent in the file's next list. It must read or skip that many
-/// bytes of the file.
-pub fn read(file: &File, mut take: impl FnMut(u64, u64) -> io::Result<()>) -> io::Result<()> {
+/// Calls `take` with the pages of the file's next list, a part at a time, each after its offset.
+pub fn read(mut file: &File, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_SIZE];
     loop {
         let header = Header::read_from_io(file)?;
-        match header.length.get() {
-            0 => return Ok(()),
-            length => take(header.offset.get(), length)?,
+        let (offset, length) = (header.offset.get(), header.length.get());
+        if length == 0 {
+            return Ok(());
+        }
+        for start in (0..length).step_by(BUFFER_SIZE) {
+            let left = usize::try_from(length - start).unwrap_or(usize::MAX);
+            let part = &mut buffer[..left.min(BUFFER_SIZE)];
+            file.read_exact(part)?;
+            take(offset.saturating_add(start), part)?;
         }
     }
 }
