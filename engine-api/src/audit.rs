@@ -1,4 +1,5 @@
-//! The audit log: one line of JSON for each container that is created, each exec, and each refusal by policy.
+//! The audit log: one line of JSON for each container that is created, each exec, each change of policy and each
+//! refusal by it.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -8,12 +9,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use bulkhead_vmm::egress::Rule;
 use serde::Serialize;
 use tokio::task::block_in_place;
 
 use crate::digest::Id;
 use crate::error::{Context, Error, Result};
 use crate::metrics::Metrics;
+use crate::settings::TimeSpan;
 
 /// A log of this size is renamed to `NAME.1`, which replaces the one before it.
 const ROTATION_SIZE: u64 = 100 << 20;
@@ -45,6 +48,12 @@ pub enum Action<'a> {
         container: &'a Id,
         user: &'a str,
         command: &'a [String],
+    },
+    /// A container's policy has been changed, to this.
+    Policy {
+        container: &'a Id,
+        ttl: Option<TimeSpan>,
+        egress: Option<&'a [Rule]>,
     },
     Refusal {
         /// The key of the setting or label that refused.

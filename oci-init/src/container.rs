@@ -14,6 +14,7 @@ use crate::disks::Disks;
 use crate::error::Context;
 use crate::network::Network;
 use crate::process::Processes;
+use crate::workspace::Workspace;
 use crate::{boot, lock, root};
 
 /// The directories of init's tree that hold a container's mounts. A further slot has them below [`SLOTS`].
@@ -23,7 +24,7 @@ const SLOTS: &str = "/slots";
 
 /// The containers that have been prepared, and not released.
 static PRESENT: Mutex<Vec<Arc<Container>>> = Mutex::new(Vec::new());
-/// Is held for reading while a workload starts, since its new mount namespace has every container's mounts until it has
+/// Is held for reading while a workload or a copy starts, since its new mount namespace has every container's mounts until it has
 /// entered its root.
 pub static STARTS: RwLock<()> = RwLock::new(());
 
@@ -37,6 +38,10 @@ pub struct Container {
     pub etc_files: Mutex<[Option<String>; 3]>,
     /// Its mounts, parents first. This stays unset for a container that has none.
     pub mounts: OnceLock<Vec<Mount>>,
+    /// Where its latest run has a tmpfs.
+    pub tmpfs_paths: Mutex<Vec<String>>,
+    /// What its user can write to although the root is read-only, if anything.
+    pub workspace: OnceLock<Workspace>,
     pub group: Group,
     /// Its network namespace, from when it is first needed.
     network: Mutex<Option<Arc<Network>>>,
@@ -62,6 +67,8 @@ impl Container {
             disks: Disks::default(),
             etc_files: Mutex::default(),
             mounts: OnceLock::new(),
+            tmpfs_paths: Mutex::default(),
+            workspace: OnceLock::new(),
             group: Group::new(slot),
             network: Mutex::new(network.map(Arc::new)),
             processes: Processes::default(),

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_protocol::{Extraction, Failure, FailureKind, PathStatus, Reply};
+use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use crate::archive::{self, Mode};
 use crate::error::{Context, describe};
@@ -63,17 +64,20 @@ pub fn pack(path: &str, sink: &mut dyn Write) -> Reply<()> {
     archive::pack(path.as_ref(), name.as_ref(), sink)
 }
 
-/// Fails unless the destination is a directory, so that the host hears of it before it sends the tar.
-pub fn check_destination(Extraction { destination, .. }: &Extraction) -> Reply<()> {
+/// Fails unless the destination is a directory that can be written to, so that the host hears of it before it sends the tar.
+pub fn check_destination(extraction: &Extraction) -> Reply<()> {
+    let destination = &extraction.destination;
     let metadata = fs::metadata(destination).map_err(|error| path_failure(destination, &error))?;
-    if metadata.is_dir() {
-        Ok(())
+    let is_read_only =
+        || statvfs(destination).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
+    let refusal = if !metadata.is_dir() {
+        "extraction point is not a directory"
+    } else if extraction.is_root_read_only && is_read_only() {
+        "container rootfs is marked read-only"
     } else {
-        Err(Failure::new(
-            FailureKind::Invalid,
-            "extraction point is not a directory",
-        ))
-    }
+        return Ok(());
+    };
+    Err(Failure::new(FailureKind::Invalid, refusal))
 }
 
 /// Unpacks the tar `source` as `extraction` says, and syncs the container's disk.

@@ -31,6 +31,7 @@ mod top;
 mod transfers;
 mod users;
 mod warm;
+mod workspace;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -7,13 +7,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bulkhead_protocol::{BUILD_SCRIPT, EtcFiles, Reply};
-use rustix::mount::{MountFlags, mount_bind};
-use rustix::process::{chdir, chroot};
+use rustix::mount::{MountFlags, UnmountFlags, mount_bind, unmount};
+use rustix::process::{chdir, chroot, pivot_root};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::container::Container;
 use crate::disks::{self, IMAGE_TREE, SCRATCH};
 use crate::error::Context;
+use crate::workspace::Workspace;
 use crate::{boot, lock, mini_init, runtime};
 
 /// The overlay with nothing mounted on it, which is what `docker export` sees.
@@ -125,6 +126,17 @@ pub fn make_directory_like(path: &str, original: &str) -> std::io::Result<()> {
 /// Whether Bulkhead, and not the container, put this path in the upper layer.
 pub fn is_injected_file(path: &Path) -> bool {
     path.ends_with(mini_init::PATH.trim_start_matches('/')) || path == Path::new(BUILD_SCRIPT)
+}
+
+/// Makes the container's root that of the calling thread's new mount namespace, with its workspace mounted. Init's own tree
+/// is then out of reach, and the image's links resolve inside that root.
+pub fn pivot_into(container: &Container) -> Reply<()> {
+    chdir(container.path(ROOT))
+        .and_then(|()| pivot_root(".", "."))
+        .and_then(|()| unmount(".", UnmountFlags::DETACH))
+        .and_then(|()| chdir("/"))
+        .context("enter the root")?;
+    container.workspace.get().map_or(Ok(()), Workspace::mount)
 }
 
 /// Runs `work` on a new thread whose root is `directory`, so that no symbolic link leads out of it. The thread ends

@@ -16,7 +16,7 @@ use crate::container::Container;
 use crate::error::{self, Context};
 use crate::{
     balloon, cgroup, clock, connection, disks, memory, mounts, process, root, runtime, transfers,
-    warm,
+    warm, workspace,
 };
 
 /// How many connections may wait to be accepted.
@@ -94,12 +94,18 @@ impl RequestFor {
             Request::Signal(signal) => {
                 connection::send(host, &container.processes.signal_workload(signal)).await
             }
+            Request::SignalExec(id, signal) => {
+                connection::send(host, &container.processes.signal_exec(id, signal)).await
+            }
             Request::Resize(name, size) => {
                 connection::send(host, &container.processes.resize(&name, size)).await
             }
             Request::Warm(request) => self.handle_warm(request).await,
             Request::Prepare(preparation) => self.reply(move |own| prepare(own, &preparation)),
             Request::Mount(wanted) => self.reply(|own| mounts::set_up(own, wanted)),
+            Request::PrepareWorkspace(wanted) => {
+                self.reply(move |own| workspace::prepare(own, &wanted))
+            }
             Request::FillMount(target) => self.reply(move |own| mounts::fill(own, &target)),
             Request::SetLimits(limits) => self.reply(move |own| own.group.set_limits(&limits)),
             Request::SetFrozen(frozen) => self.reply(move |own| own.group.set_frozen(frozen)),

@@ -11,10 +11,11 @@ use serde::Serialize;
 use socket2::Socket;
 
 use crate::container::Container;
+use crate::mounts::{RootAccess, in_copy_view};
 use crate::{archive, changes, copy, disks, emulators, file_ops, mounts, root, top};
 
 pub fn stat_path(container: &Container, path: &str) -> Reply<PathStatus> {
-    root::in_chroot(&mounts::copy_root(container), || copy::status(path))
+    in_copy_view(container, RootAccess::Writable, || copy::status(path))
 }
 
 pub fn list_processes(container: &Container, host: &Socket) -> io::Result<()> {
@@ -46,8 +47,8 @@ pub fn export(container: &Container, host: &Socket) -> io::Result<()> {
 pub fn read_archive(container: &Container, host: &Socket, path: &str) -> io::Result<()> {
     let _copying = container.copies.read();
     reply_twice(host, stat_path(container, path), || {
-        send_tar(host, &mounts::copy_root(container), |sink| {
-            copy::pack(path, sink)
+        in_copy_view(container, RootAccess::Writable, || {
+            send_data(host, |sink| copy::pack(path, sink))
         })
     })
 }
@@ -58,10 +59,16 @@ pub fn write_archive(
     extraction: &Extraction,
 ) -> io::Result<()> {
     let _copying = container.copies.read();
-    let root = mounts::copy_root(container);
-    let checked = root::in_chroot(&root, || copy::check_destination(extraction));
+    let access = if extraction.is_root_read_only {
+        RootAccess::ReadOnly
+    } else {
+        RootAccess::Writable
+    };
+    let checked = in_copy_view(container, access, || copy::check_destination(extraction));
     reply_twice(host, checked, || {
-        root::in_chroot(&root, || copy::unpack(DataReader::new(host), extraction))
+        in_copy_view(container, access, || {
+            copy::unpack(DataReader::new(host), extraction)
+        })
     })
 }
 
@@ -162,9 +169,12 @@ fn send_tar(
     root: &str,
     pack: impl FnOnce(&mut dyn Write) -> Reply<()> + Send,
 ) -> Reply<()> {
-    root::in_chroot(root, || {
-        let mut sink = BufWriter::with_capacity(MAX_DATA, DataWriter(host));
-        pack(&mut sink)?;
-        Ok(sink.flush()?)
-    })
+    root::in_chroot(root, || send_data(host, pack))
+}
+
+/// Sends what `write` writes to the host in data frames.
+fn send_data(host: &Socket, write: impl FnOnce(&mut dyn Write) -> Reply<()>) -> Reply<()> {
+    let mut sink = BufWriter::with_capacity(MAX_DATA, DataWriter(host));
+    write(&mut sink)?;
+    Ok(sink.flush()?)
 }

@@ -48,6 +48,20 @@ pub struct StopPolicy {
     pub stop_timeout: Duration,
 }
 
+/// Why policy has stopped a workload. Its text becomes the status's error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum StopReason {
+    /// Its `ttl` is over.
+    #[error("stopped by policy (ttl): the container's time is up")]
+    Expired,
+    /// It has gone unused for its `idle-timeout`.
+    #[error("stopped by policy (idle-timeout): the container was not used for that long")]
+    Idle,
+    /// It has `restart-unhealthy`, and is unhealthy.
+    #[error("stopped by policy (restart-unhealthy): the container's health check failed")]
+    Unhealthy,
+}
+
 /// When a workload that has exited is run again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RestartPolicy {
@@ -119,7 +133,8 @@ pub struct Status {
     pub exit_code: u8,
     /// Whether the last run had a process killed for want of memory.
     pub out_of_memory: bool,
-    /// Why the workload did not start, why its VM ended, or why its writes were lost. It is empty otherwise.
+    /// Why the workload did not start, why policy stopped it, why its VM ended, or why its writes were lost.
+    /// It is empty otherwise.
     pub error: String,
     /// When the last run began.
     pub started_at: Option<SystemTime>,

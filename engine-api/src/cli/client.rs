@@ -1,6 +1,7 @@
 //! The client through which our own commands, such as `status` and `down`, call a running daemon.
 
 use std::convert::Infallible;
+use std::fmt::Display;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -9,12 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::header::SERVER;
-use hyper::{Method, Request, Response};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::client::legacy;
 use hyperlocal::{UnixClientExt, UnixConnector};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::Value;
 
 /// How long the daemon has to answer a question about itself.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -53,6 +57,11 @@ impl Client {
     /// Returns the body of Bulkhead's answer to a `GET` of `path`.
     pub async fn get(&self, path: &str) -> anyhow::Result<String> {
         self.query(Method::GET, path).await
+    }
+
+    /// Sends `body` as JSON, unless it is null, and returns the body of the answer. An error has the daemon's message.
+    pub async fn call(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<String> {
+        read_text(check_status(self.send(method, path, json_body(body)).await?).await?).await
     }
 
     /// Sends a request, and returns when the head of the answer has come. There is no timeout, since the daemon may
@@ -109,6 +118,38 @@ impl Client {
     fn not_bulkhead(&self) -> anyhow::Error {
         anyhow!("what listens on {} is not Bulkhead", self.socket.display())
     }
+}
+
+/// The daemon's answer to a request that has failed.
+#[derive(Debug, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    #[serde(skip)]
+    pub status: StatusCode,
+    pub message: String,
+}
+
+fn json_body(value: &Value) -> Body {
+    match value {
+        Value::Null => Body::default(),
+        _ => Full::from(value.to_string()).boxed_unsync(),
+    }
+}
+
+/// Turns an answer with the status of an error into a [`Refusal`].
+pub async fn check_status(response: Response<Incoming>) -> anyhow::Result<Response<Incoming>> {
+    let status = response.status();
+    if !status.is_client_error() && !status.is_server_error() {
+        return Ok(response);
+    }
+    let text = read_text(response).await?;
+    let message = serde_json::from_str(&text).map_or(text, |Refusal { message, .. }| message);
+    Err(Refusal { status, message }.into())
+}
+
+/// Escapes `text` for a segment of a path, or for a value in a query.
+pub fn escape(text: &str) -> impl Display {
+    utf8_percent_encode(text, NON_ALPHANUMERIC)
 }
 
 /// Reads the body of an answer to its end.

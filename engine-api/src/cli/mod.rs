@@ -22,6 +22,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
+use serde_json::json;
 
 use self::options::{ConfigOption, DaemonOptions, HostOptions, SocketOptions};
 use crate::settings::EngineChoice;
@@ -63,6 +64,34 @@ enum Command {
         count: usize,
         /// The container's name or id
         name: String,
+    },
+    /// Give a container a new time to live, from now
+    Ttl {
+        #[command(flatten)]
+        socket: SocketOptions,
+        /// The container's name or id
+        name: String,
+        /// The time that it has left, such as 90s or 1h30m
+        duration: String,
+    },
+    /// Replace a container's egress list, and end the connections that it no longer allows
+    Egress {
+        #[command(flatten)]
+        socket: SocketOptions,
+        /// The container's name or id
+        name: String,
+        /// Destinations separated by commas, or none
+        list: String,
+    },
+    /// Send a signal to the process of an exec
+    KillExec {
+        #[command(flatten)]
+        socket: SocketOptions,
+        /// The signal's name or number
+        #[arg(long, short, default_value = "KILL")]
+        signal: String,
+        /// One of the ExecIDs that docker inspect shows
+        id: String,
     },
     /// Say what this machine lacks, and how to get it
     Doctor {
@@ -180,6 +209,17 @@ pub fn run() -> anyhow::Result<ExitCode> {
             count,
             name,
         } => containers::fork(&socket.find()?, &name, count)?,
+        Command::Ttl {
+            socket,
+            name,
+            duration,
+        } => containers::change_policy(&socket.find()?, &name, &json!({"Ttl": duration}))?,
+        Command::Egress { socket, name, list } => {
+            containers::change_policy(&socket.find()?, &name, &json!({"Egress": [list]}))?
+        }
+        Command::KillExec { socket, signal, id } => {
+            containers::kill_exec(&socket.find()?, &id, &signal)?
+        }
         Command::Doctor { host, config } => return doctor::run(host.apply_to(config.load()?)),
         Command::Boot { engine } => boot::run(engine)?,
     }

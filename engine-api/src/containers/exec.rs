@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_protocol::{
     ExecRequest, Exit, Failure, FailureKind, Process, ProcessName, Request, TerminalSize,
@@ -28,7 +28,9 @@ use crate::lock;
 
 /// How long an exec can be inspected after it has ended, as on Docker.
 const RETENTION: Duration = Duration::from_secs(300);
-/// How long a resize waits for the exec's process to start.
+/// How long after an exec's `Timeout` its guest has to report the exit. The exec then counts as killed all the same.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a resize or a signal waits for the exec's process to start.
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many frames of output are queued for a client before the process is slowed down.
 const OUTPUT_BACKLOG: usize = 4;
@@ -50,9 +52,17 @@ pub struct ExecConfig {
     pub detach_keys: String,
     env: Vec<String>,
     pub privileged: bool,
+    /// The seconds after which the process is killed, or zero for never. Docker lacks this.
+    timeout: u32,
     pub tty: bool,
     pub user: String,
     working_dir: String,
+}
+
+impl ExecConfig {
+    fn timeout(&self) -> Option<Duration> {
+        (self.timeout > 0).then(|| Duration::from_secs(self.timeout.into()))
+    }
 }
 
 /// What the request that starts an exec adds to its [`ExecConfig`].
@@ -70,8 +80,7 @@ pub enum ExecState {
     Created,
     Starting,
     Running,
-    /// With its exit code.
-    Exited(u8),
+    Exited(Exit),
 }
 
 /// One process that has been asked for.
@@ -198,19 +207,19 @@ impl Execs {
         };
         let execs = self.clone();
         tokio::spawn(async move {
-            let code = match frames {
-                Ok(frames) => relay(frames, &sender).await,
-                Err(failure) => report_failure(&failure, &sender).await,
+            let exit = match frames {
+                Ok(frames) => relay(frames, &sender, exec.config.timeout()).await,
+                Err(failure) => exit_with(report_failure(&failure, &sender).await),
             };
             // The code is set before the stream ends. Clients inspect once, straight after that, and would take a
             // missing code for success.
-            exec.state.send_replace(ExecState::Exited(code));
+            exec.state.send_replace(ExecState::Exited(exit));
             drop((sender, busy));
             exec.container.emit_event(
                 "exec_die",
                 [
                     ("execID", exec.id.to_string()),
-                    ("exitCode", code.to_string()),
+                    ("exitCode", exit.code.to_string()),
                 ],
             );
             let id = exec.id.to_string();
@@ -228,16 +237,38 @@ impl Execs {
     }
 }
 
-/// Passes a process's output to its client, and returns its exit code. One whose VM ends under it counts as killed.
-async fn relay(mut frames: FrameReader, client: &mpsc::Sender<(Stream, Bytes)>) -> u8 {
+fn exit_with(code: u8) -> Exit {
+    Exit {
+        code,
+        ..Exit::default()
+    }
+}
+
+/// Passes a process's output to its client, and returns its exit. One whose VM ends under it counts as killed.
+async fn relay(
+    mut frames: FrameReader,
+    client: &mpsc::Sender<(Stream, Bytes)>,
+    timeout: Option<Duration>,
+) -> Exit {
+    let killed = exit_with(EXIT_KILLED);
+    let mut patience = timeout.map_or(Duration::MAX, |timeout| timeout + KILL_TIMEOUT);
     loop {
-        match frames.frame().await.map(output_of) {
+        // Only the waits for the guest count, and not those for a slow client.
+        let asked = Instant::now();
+        let Ok(frame) = tokio::time::timeout(patience, frames.frame()).await else {
+            return Exit {
+                timed_out: true,
+                ..killed
+            };
+        };
+        patience = patience.saturating_sub(asked.elapsed());
+        match frame.map(output_of) {
             Ok(Ok(output)) => {
                 // If the client has left, the output is read all the same, so that the process can go on.
                 let _ = client.send(output).await;
             }
-            Ok(Err(last)) => return last.message::<Exit>().map_or(EXIT_KILLED, |exit| exit.code),
-            Err(_) => return EXIT_KILLED,
+            Ok(Err(last)) => return last.message().unwrap_or(killed),
+            Err(_) => return killed,
         }
     }
 }
@@ -306,7 +337,7 @@ impl Exec {
         let request = Request::Exec(Box::new(ExecRequest {
             id: self.id.to_string(),
             process,
-            timeout: None,
+            timeout: self.config.timeout(),
         }));
         let ((), connection) = self
             .container
@@ -318,15 +349,34 @@ impl Exec {
         Ok(connection)
     }
 
-    /// Resizes the exec's terminal. The CLI sends this as it starts the exec, so it may have to wait for the process.
-    pub async fn resize(&self, size: TerminalSize) -> Result<()> {
+    async fn wait_until_started(&self) -> Result<()> {
         let mut states = self.state.subscribe();
         let has_started = states
             .wait_for(|state| matches!(state, ExecState::Running | ExecState::Exited(_)))
             .map(drop);
         tokio::time::timeout(START_TIMEOUT, has_started)
             .await
-            .map_err(|_| Error::Internal("timeout waiting for exec session ready".to_owned()))?;
+            .map_err(|_| Error::Internal("timeout waiting for exec session ready".to_owned()))
+    }
+
+    /// Sends a signal to the exec's process and its process group.
+    pub async fn signal(&self, signal: i32) -> Result<()> {
+        let not_running = || Error::Conflict(format!("exec {} is not running", self.id));
+        if self.state() == ExecState::Created {
+            return Err(not_running());
+        }
+        self.wait_until_started().await?;
+        let request = Request::SignalExec(self.id.to_string(), signal);
+        match self.container.runner()?.call_init::<()>(&request).await {
+            Ok(_) => Ok(()),
+            Err(failure) if failure.kind == FailureKind::NotRunning => Err(not_running()),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    /// Resizes the exec's terminal. The CLI sends this as it starts the exec, so it may have to wait for the process.
+    pub async fn resize(&self, size: TerminalSize) -> Result<()> {
+        self.wait_until_started().await?;
         match self
             .container
             .runner()?

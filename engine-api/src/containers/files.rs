@@ -4,15 +4,15 @@
 use std::io::Read;
 
 use bulkhead_protocol::{Change, Extraction, FailureKind, PathStatus, Request};
-use bulkhead_vmm::client::{Connection, FrameReader};
+use bulkhead_vmm::client::{Ability, Connection, FrameReader};
 use serde::de::DeserializeOwned;
 
-use super::Container;
 use super::lifecycle::Command;
 use super::timeouts::Busy;
+use super::{Container, View};
 use crate::compression;
 use crate::error::{Context, Error, Result};
-use crate::mounts::{self, Mount};
+use crate::mounts::{self, Mount, Source};
 use crate::sandboxes::Lease;
 
 /// The most memory that one list from a guest may take in the daemon.
@@ -58,6 +58,16 @@ pub(super) async fn read_list<T: DeserializeOwned>(mut frames: FrameReader) -> R
         }
     }
     Ok(items)
+}
+
+impl View {
+    /// Whether a copy could find a workspace or a tmpfs under a read-only root. Only the guest can tell where a path leads.
+    async fn may_have_writable_directories(&self) -> bool {
+        match &self.task_runner {
+            Some(runner) => runner.require(Ability::Workspace).await.is_ok(),
+            None => self.has_workspace(),
+        }
+    }
 }
 
 impl Container {
@@ -131,21 +141,22 @@ impl Container {
         source: impl Read + Send + 'static,
     ) -> Result<()> {
         let view = self.view();
-        match mounts::containing(&view.mounts, path) {
-            Some(mount) if mount.read_only => {
-                return Err(Error::invalid("mounted volume is marked read-only"));
-            }
-            None if view.options.readonly_rootfs => {
-                return Err(Error::invalid("container rootfs is marked read-only"));
-            }
-            _ => {}
+        let mount = mounts::containing(&view.mounts, path);
+        if mount.is_some_and(|mount| mount.read_only) {
+            return Err(Error::invalid("mounted volume is marked read-only"));
         }
-        let owner =
-            Some(view.config.user.clone()).filter(|user| options.owned_by_user && !user.is_empty());
+        let is_in_share = mount.is_some_and(|mount| !matches!(mount.source, Source::Tmpfs(_)));
+        let is_root_read_only = view.options.readonly_rootfs && !is_in_share;
+        if is_root_read_only && !view.may_have_writable_directories().await {
+            return Err(Error::invalid("container rootfs is marked read-only"));
+        }
+        // The user of a workspace has no way to become root, and take over what was copied there.
+        let is_users = options.owned_by_user || (view.has_workspace() && !is_in_share);
         let request = Request::WriteArchive(Extraction {
             destination: path.to_owned(),
             allow_type_change: options.allow_type_change,
-            owner,
+            owner: Some(view.config.user.clone()).filter(|user| is_users && !user.is_empty()),
+            is_root_read_only,
         });
         let ((), mut connection, _access) = self.request_files(&request).await?;
         let mut chunks = compression::decompress_in_background(source);

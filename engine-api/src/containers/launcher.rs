@@ -1,9 +1,8 @@
 //! Admits a container's start, and has its sandbox booted. This is where a record becomes a request to `sandboxes`.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use bulkhead_protocol::EtcFiles;
+use bulkhead_protocol::{EtcFiles, Request};
 use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::machine::MachineConfig;
 
@@ -11,7 +10,7 @@ use super::index::Index;
 use super::mounting::Mounter;
 use super::{Record, Resources, Services, policy};
 use crate::cpu_set::CpuSet;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::host::Host;
 use crate::images::LayerLease;
 use crate::networks::Networks;
@@ -51,13 +50,7 @@ impl Launcher {
     /// Refuses the start if the container has expired, may no longer have the host's network, or finds no room.
     pub fn admit(&self, record: &Record) -> Result<AdmissionPermit> {
         policy::check_host_network(record, &self.host)?;
-        if record
-            .policy
-            .expires
-            .is_some_and(|expires| expires <= SystemTime::now())
-        {
-            return Err(Error::refused("ttl", "the container's time is up"));
-        }
+        record.policy.check_not_expired()?;
         let running = || {
             self.index
                 .all()
@@ -151,6 +144,10 @@ impl Launcher {
         let tmpfs = self.mounter.lease_tmpfs(record).await?;
         let leases = &tmpfs;
         let attach = |runner: Arc<Runner>| async move {
+            if record.has_workspace() && request.checkpoint.is_none() {
+                let prepare = Request::PrepareWorkspace(record.workspace_request());
+                runner.call_init::<()>(&prepare).await?;
+            }
             Mounter::give_tmpfs(&runner, leases).await?;
             self.mounter
                 .attach(&runner, record, request.checkpoint)

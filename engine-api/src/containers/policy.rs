@@ -1,5 +1,6 @@
 //! Applies a new container's policy to the rest of its record: quotas, the hardened profile, and secrets.
 
+use bulkhead_protocol::WorkspaceRequest;
 use bulkhead_vmm::egress::is_private;
 
 use super::record::Secrets;
@@ -11,8 +12,8 @@ use crate::settings::{Profile, Size};
 
 /// Whom a hardened container runs as, unless it or its image names a user.
 const NOBODY: &str = "65534:65534";
-/// Where a hardened container, whose root is read-only, gets a tmpfs to write to.
-const SCRATCH_DIRECTORIES: [&str; 2] = ["/tmp", "/run"];
+/// Where a hardened container, whose root is read-only, gets a tmpfs to write to, and with which options.
+const SCRATCH_DIRECTORIES: [(&str, &str); 2] = [("/tmp", "mode=1777,exec"), ("/run", "mode=1777")];
 
 /// Refuses what the record's policy and its image's `quotas` forbid, and fills in what they prescribe.
 pub(super) fn apply(record: &mut Record, quotas: &Quotas, host: &Host) -> Result<()> {
@@ -74,7 +75,7 @@ fn requested_disk(record: &Record) -> Result<Option<Size>> {
 
 /// Refuses `--dns` where it would be a way round the egress list. The gateway sends its queries to those servers, and
 /// opens the list to the addresses that they answer with.
-fn check_name_servers(record: &Record) -> Result<()> {
+pub(super) fn check_name_servers(record: &Record) -> Result<()> {
     let egress = &record.policy.egress;
     let is_barred = |server: &&String| {
         let is_public = server.parse().is_ok_and(|address| !is_private(address));
@@ -126,16 +127,26 @@ fn harden(record: &mut Record) -> Result<()> {
 
 /// Gives a hardened container a tmpfs at each scratch directory where it has no other mount.
 pub(super) fn add_scratch_directories(record: &mut Record) {
-    if record.policy.profile == Profile::Hardened && record.options.readonly_rootfs {
-        for path in SCRATCH_DIRECTORIES
-            .into_iter()
-            .filter(|path| record.mounts.iter().all(|mount| mount.target != *path))
-        {
-            record
-                .options
-                .tmpfs
-                .entry(path.to_owned())
-                .or_insert_with(|| "mode=1777".to_owned());
+    for (path, options) in SCRATCH_DIRECTORIES {
+        if record.has_workspace() && record.mounts.iter().all(|mount| mount.target != path) {
+            let tmpfs = record.options.tmpfs.entry(path.to_owned());
+            tmpfs.or_insert_with(|| options.to_owned());
+        }
+    }
+}
+
+impl Record {
+    /// Whether the profile has made its root read-only, and so gives its user a home and a working directory.
+    pub(super) fn has_workspace(&self) -> bool {
+        self.policy.profile == Profile::Hardened && self.options.readonly_rootfs
+    }
+
+    pub(super) fn workspace_request(&self) -> WorkspaceRequest {
+        let home = (self.config.env.iter().rev()).find_map(|entry| entry.strip_prefix("HOME="));
+        WorkspaceRequest {
+            user: self.config.user.clone(),
+            home: home.filter(|home| !home.is_empty()).map(str::to_owned),
+            working_directory: self.working_directory(),
         }
     }
 }

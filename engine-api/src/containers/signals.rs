@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bulkhead_protocol::FailureKind;
 use bulkhead_vmm::client::{Intent, Kill, Runner};
+use bulkhead_vmm::task::StopReason;
 use tokio::sync::oneshot;
 
 use super::lifecycle::{Command, Reply, SignalTarget};
@@ -26,6 +27,8 @@ pub struct Stop {
     pub signal: Option<String>,
     /// The time until SIGKILL. If it is negative, SIGKILL never follows.
     pub seconds: Option<i64>,
+    /// Why policy stops it, if no user does.
+    pub reason: Option<StopReason>,
 }
 
 pub(super) fn removal_in_progress(id: &Id) -> Error {
@@ -46,6 +49,7 @@ impl Stop {
             signal,
             intent,
             deadline: seconds.try_into().ok().map(Duration::from_secs),
+            reason: self.reason,
         })
     }
 }
@@ -92,6 +96,7 @@ impl Container {
                 signal,
                 intent: Intent::Stop,
                 deadline: Some(Duration::ZERO),
+                reason: None,
             };
             self.signal_and_wait(kill, None).await?
         } else {
@@ -126,6 +131,7 @@ impl Container {
         let is_stop = view.config.stop_signal.is_empty() || view.stop_signal() == Ok(signal);
         let kill = Kill {
             signal,
+            reason: None,
             intent: if is_stop {
                 Intent::Stop
             } else {

@@ -48,7 +48,7 @@ impl Record {
         Ok(Process {
             arguments,
             environment,
-            working_directory: format!("/{}", config.working_dir.trim_start_matches('/')),
+            working_directory: self.working_directory(),
             user: config.user.clone(),
             extra_groups: options.group_add.clone(),
             capabilities: if options.privileged {
@@ -63,6 +63,11 @@ impl Record {
             stdin: false,
             format_advice: self.missing_emulator(),
         })
+    }
+
+    /// The absolute path that its processes start in.
+    pub(super) fn working_directory(&self) -> String {
+        format!("/{}", self.config.working_dir.trim_start_matches('/'))
     }
 
     /// Says what to install, if the container needs an emulator that the host lacks.

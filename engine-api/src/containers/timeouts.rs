@@ -4,7 +4,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
-use bulkhead_vmm::task::EXPIRY_GRACE;
+use bulkhead_vmm::task::{EXPIRY_GRACE, StopReason};
 
 use super::index::Index;
 use super::suspension::suspend_when_idle;
@@ -90,12 +90,10 @@ impl Container {
     }
 }
 
-/// Starts a task for each time limit that the container's policy has.
+/// Starts a task for each time limit that the container's policy has, or may get.
 pub(super) fn enforce(container: &Arc<Container>, index: &Arc<Index>) {
     let policy = &container.view().policy;
-    if let Some(expires) = policy.expires {
-        spawn_until_removed(container, expire(container.clone(), expires));
-    }
+    spawn_until_removed(container, expire(container.clone()));
     if let Some(timeout) = policy.idle_timeout {
         spawn_until_removed(container, stop_when_idle(container.clone(), timeout.0));
     }
@@ -120,12 +118,29 @@ fn spawn_until_removed(container: &Container, work: impl Future<Output = ()> + S
     });
 }
 
-async fn expire(container: Arc<Container>, time: SystemTime) {
-    while let Ok(left) = time.duration_since(SystemTime::now()) {
-        tokio::time::sleep(left.min(CLOCK_CHECK_INTERVAL)).await;
+/// Returns once the container's time is up. That time can move meanwhile.
+async fn wait_for_expiry(container: &Container) {
+    let mut views = container.views.clone();
+    loop {
+        let expires = container.view().policy.expires;
+        let left = match expires.map(|time| time.duration_since(SystemTime::now())) {
+            Some(Ok(left)) => left.min(CLOCK_CHECK_INTERVAL),
+            Some(Err(_)) => return,
+            None => Duration::MAX,
+        };
+        let moved = views.wait_for(|view| view.policy.expires != expires);
+        if matches!(tokio::time::timeout(left, moved).await, Ok(Err(_))) {
+            break;
+        }
     }
+    // The container has been removed.
+    std::future::pending().await
+}
+
+async fn expire(container: Arc<Container>) {
+    wait_for_expiry(&container).await;
     container.emit_event("expire", []);
-    stop_within(&container, EXPIRY_GRACE).await;
+    stop_within(&container, EXPIRY_GRACE, StopReason::Expired).await;
     // This task ends with the container's removal, and the volumes go after that, so they need a task of their own.
     tokio::spawn(async move {
         if let Err(error) = container
@@ -146,14 +161,20 @@ async fn stop_when_idle(container: Arc<Container>, timeout: Duration) {
             tokio::time::sleep(timeout - idle).await;
         } else if container.view().status.is_active() {
             container.emit_event("idle", []);
-            stop_within(&container, container.view().stop_timeout()).await;
+            stop_within(
+                &container,
+                container.view().stop_timeout(),
+                StopReason::Idle,
+            )
+            .await;
         }
     }
 }
 
 /// Stops a container, with SIGKILL after `grace`.
-async fn stop_within(container: &Container, grace: Duration) {
+async fn stop_within(container: &Container, grace: Duration, reason: StopReason) {
     let stop = Stop {
+        reason: Some(reason),
         signal: None,
         seconds: Some(grace.as_secs().cast_signed()),
     };

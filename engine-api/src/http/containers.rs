@@ -29,6 +29,7 @@ fn stop_options(request: &Request) -> Result<Stop> {
     Ok(Stop {
         signal: request.param("signal").map(str::to_owned),
         seconds: request.number("t")?,
+        reason: None,
     })
 }
 

@@ -13,7 +13,7 @@ use super::hijack::{self, Input, OnEof, Session};
 use super::models::IdResponse;
 use super::request::{Request, decode};
 use super::response::{self, Answer};
-use crate::containers::{ExecConfig, ExecStartOptions, ExecState};
+use crate::containers::{ExecConfig, ExecStartOptions, ExecState, parse_signal};
 use crate::error::Result;
 
 /// The body of a request to start an exec.
@@ -34,6 +34,8 @@ struct ExecDetails {
     model: ExecInspectResponse,
     /// This is `null` until the process has exited.
     exit_code: Option<u8>,
+    /// Whether it was killed for passing its `Timeout`. Docker lacks this.
+    timed_out: bool,
 }
 
 /// Handles `POST /containers/{name}/exec`.
@@ -142,6 +144,14 @@ pub async fn resize(request: Request) -> Result<Answer> {
     Ok(response::empty(StatusCode::OK))
 }
 
+/// Handles `POST /exec/{name}/kill`, which Docker lacks.
+pub async fn kill(request: Request) -> Result<Answer> {
+    let exec = request.engine.containers.execs.find(&request.name)?;
+    exec.signal(parse_signal(request.param("signal").unwrap_or("KILL"))?)
+        .await?;
+    Ok(response::empty(StatusCode::NO_CONTENT))
+}
+
 /// Handles `GET /exec/{name}/json`.
 pub async fn inspect(request: Request) -> Result<Answer> {
     let exec = request.engine.containers.execs.find(&request.name)?;
@@ -174,8 +184,9 @@ pub async fn inspect(request: Request) -> Result<Answer> {
             ..Default::default()
         },
         exit_code: match state {
-            ExecState::Exited(code) => Some(code),
+            ExecState::Exited(exit) => Some(exit.code),
             _ => None,
         },
+        timed_out: matches!(state, ExecState::Exited(exit) if exit.timed_out),
     }))
 }

@@ -34,6 +34,7 @@ mod metrics;
 mod models;
 mod network_settings;
 mod networks;
+mod policy;
 mod progress;
 mod pull;
 mod registries;

@@ -11,8 +11,8 @@ use super::response::{self, Answer};
 use super::scope::{self, Scope};
 use super::{
     archive, attach, build, buildkit, checkpoints, commit, container_list, containers, create,
-    events, exec, image_archives, images, info, inspect, logs, metrics, networks, registries,
-    stats, system, top, version, vm_routes, volumes,
+    events, exec, image_archives, images, info, inspect, logs, metrics, networks, policy,
+    registries, stats, system, top, version, vm_routes, volumes,
 };
 use crate::audit::Who;
 use crate::engine::Engine;
@@ -98,10 +98,12 @@ const ROUTES: &[Route] = routes![
     POST "/containers/{name}/suspend" => vm_routes::suspend, ContainerInPath;
     POST "/containers/{name}/resume" => vm_routes::resume, ContainerInPath;
     POST "/containers/{name}/fork" => vm_routes::fork, ContainerInPath;
+    POST "/containers/{name}/policy" => policy::change, HostOnly;
     DELETE "/containers/{name}" => containers::remove, Reaper;
     POST "/containers/{name}/exec" => exec::create, ContainerInPath;
     POST "/exec/{name}/start" => exec::start, ExecInPath;
     POST "/exec/{name}/resize" => exec::resize, ExecInPath;
+    POST "/exec/{name}/kill" => exec::kill, ExecInPath;
     GET "/exec/{name}/json" => exec::inspect, ExecInPath;
     GET "/volumes" => volumes::list, Unrestricted;
     POST "/volumes/create" => volumes::create, CheckedByVolumeCreate;
@@ -206,7 +208,7 @@ mod tests {
                 assert_ne!(route.scope, Scope::Reaper, "{}", route.pattern);
                 continue;
             };
-            if route.scope != expected {
+            if ![expected, Scope::HostOnly].contains(&route.scope) {
                 assert_eq!(route.scope, Scope::Reaper, "{}", route.pattern);
                 unchecked.push(method_and_pattern(route));
             }

@@ -30,6 +30,8 @@ pub enum Scope {
     /// The caller's egress list must allow the registry of the query's `fromImage`. An import has a URL instead, which
     /// the handler fetches under the caller's policy.
     RegistryInQuery,
+    /// No container may use the route.
+    HostOnly,
     /// The caller must have no egress list. Login and search use this.
     NeedsOpenEgress,
     /// Nothing is checked here. Creating the container gives it the caller's policy, and refuses mounts of host paths
@@ -80,6 +82,10 @@ pub fn check(scope: Scope, request: &mut Request) -> Result<()> {
             Some(image) => check_registry_of(image, request),
             None => Ok(()),
         },
+        Scope::HostOnly => Err(Error::refused(
+            "socket-relay",
+            "no container can change a container's policy",
+        )),
         Scope::NeedsOpenEgress if calling_container.policy.egress.is_open() => Ok(()),
         Scope::NeedsOpenEgress => Err(Error::refused(
             "egress",

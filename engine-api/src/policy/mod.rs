@@ -8,7 +8,7 @@ mod secrets;
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use bulkhead_vmm::egress::Egress;
+use bulkhead_vmm::egress::{Egress, Rule};
 use serde::{Deserialize, Serialize};
 
 pub use self::admission::{Admission, AdmissionPermit};
@@ -32,8 +32,8 @@ const LABELS: [&str; 6] = [
     "restart-unhealthy",
 ];
 
-/// The limits that are in force for one container. They are fixed when it is created, and stored in its record, so a
-/// field's serialized name must never change.
+/// The limits that are in force for one container. They are stored in its record, so a field's serialized name must never
+/// change.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Policy {
@@ -129,12 +129,7 @@ impl Policy {
             }
             ("egress", _) => {
                 let rules = parse_egress(value)?;
-                if let Some(rule) = rules.iter().find(|rule| !self.egress.allows(rule)) {
-                    return Err(Error::refused(
-                        "egress",
-                        format_args!("{rule} is beyond what the container may be allowed"),
-                    ));
-                }
+                self.check_egress(&rules)?;
                 self.egress.rules = Some(rules);
             }
             ("secret-env", _) => self.secret_env.extend(parse_secret_names(value)?),
@@ -152,6 +147,27 @@ impl Policy {
                     "{value:?} is neither true nor false"
                 )));
             }
+        }
+        Ok(())
+    }
+
+    /// Refuses an egress list that allows more than this policy does.
+    pub fn check_egress(&self, rules: &[Rule]) -> Result<()> {
+        match rules.iter().find(|rule| !self.egress.allows(rule)) {
+            Some(rule) => Err(Error::refused(
+                "egress",
+                format_args!("{rule} is beyond what the container may be allowed"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub fn check_not_expired(&self) -> Result<()> {
+        if self
+            .expires
+            .is_some_and(|expires| expires <= SystemTime::now())
+        {
+            return Err(Error::refused("ttl", "the container's time is up"));
         }
         Ok(())
     }

@@ -26,6 +26,20 @@ pub struct Extraction {
     pub allow_type_change: bool,
     /// A `user[:group]` that owns every entry, in place of the owners in the tar.
     pub owner: Option<String>,
+    /// Whether only the container's mounts and its workspace may be written to.
+    #[serde(default)]
+    pub is_root_read_only: bool,
+}
+
+/// What decides which directories make up a container's workspace.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WorkspaceRequest {
+    /// The container's `user[:group]`.
+    pub user: String,
+    /// `HOME`, if the container's environment sets it.
+    pub home: Option<String>,
+    /// The absolute path that the workload starts in.
+    pub working_directory: String,
 }
 
 /// One difference between a container's files and its image's.

@@ -26,7 +26,10 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 pub use failure::{Failure, FailureKind, Reply};
-pub use files::{BUILD_SCRIPT, Change, ChangeKind, Extraction, PathStatus, Placement, SourceKind};
+pub use files::{
+    BUILD_SCRIPT, Change, ChangeKind, Extraction, PathStatus, Placement, SourceKind,
+    WorkspaceRequest,
+};
 pub use network::{Interface, Interfaces, Ipv6Address, RESOLVER, ROUTED_RESOLVER, is_link_local};
 pub use process::{
     Device, DeviceRule, Emulator, ExecRequest, Exit, IpcMode, Limits, Namespaces, PidMode, Process,
@@ -49,6 +52,9 @@ pub enum Request {
     Prepare(Preparation),
     /// Sets up the container's volumes, binds and relayed sockets. It is sent at most once, after `Prepare`.
     Mount(mounts::Mounts),
+    /// Gives the user of a container with a read-only root a home and a working directory. It is sent at most once, after
+    /// `Prepare`.
+    PrepareWorkspace(WorkspaceRequest),
     /// Fills the empty volume that is mounted at this path with what the image has there.
     FillMount(String),
     /// Starts the workload in fresh namespaces. After the reply, input and output frames flow, and an [`Exit`]
@@ -58,6 +64,8 @@ pub enum Request {
     Exec(Box<ExecRequest>),
     /// Sends the workload this signal.
     Signal(i32),
+    /// Sends the exec with this id, and its process group, this signal.
+    SignalExec(String, i32),
     /// Resizes a process's terminal.
     Resize(ProcessName, TerminalSize),
     /// Replaces the limits of the workload's control group.

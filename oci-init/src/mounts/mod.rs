@@ -1,6 +1,7 @@
 //! The container's volumes, binds and relayed sockets. They are attached once to a view of the root for `docker cp`,
 //! and anew in the mount namespace of each run of the workload.
 
+mod copy_view;
 mod lock_waiters;
 mod relay;
 pub mod step;
@@ -24,6 +25,7 @@ use rustix::mount::{
     open_tree,
 };
 
+pub use self::copy_view::{RootAccess, in_copy_view};
 use crate::archive::{self, Mode};
 use crate::container::Container;
 use crate::disks::IMAGE_TREE;
@@ -39,11 +41,6 @@ const SOCKETS: &str = "/container/sockets";
 const COPY_ROOT: &str = "/container/view";
 /// The most symbolic links that Linux follows in one path.
 const MAXSYMLINKS: usize = 40;
-
-/// Returns the directory that `docker cp` takes for the container's root.
-pub fn copy_root(container: &Container) -> String {
-    container.path(container.mounts.get().map_or(root::ROOT, |_| COPY_ROOT))
-}
 
 /// Mounts the virtio-fs device unless an earlier container has, and returns the directory of a new file server in it.
 fn attach_server(number: u16) -> Reply<String> {
@@ -206,7 +203,7 @@ impl DetachedMount {
 }
 
 /// Follows the symbolic links in `path`, also those that lead to nothing yet, as `/var/run` often does.
-fn resolve(path: &Path) -> io::Result<PathBuf> {
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     let parts = |path: &Path| path.iter().map(PathBuf::from).collect::<VecDeque<_>>();
     let mut resolved = PathBuf::new();
     let mut pending = parts(path);

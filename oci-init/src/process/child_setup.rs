@@ -56,7 +56,10 @@ pub fn run(container: &Container, role: &Role, socket: &SetupSocket) -> Reply<In
     let mut environment = process.environment.clone();
     if variable(&environment, "HOME").is_none_or(str::is_empty) {
         environment.retain(|entry| entry != "HOME=");
-        environment.push(format!("HOME={}", identity.home));
+        let workspace = container.workspace.get();
+        let own = workspace.filter(|workspace| workspace.owner.uid == identity.uid);
+        let home = own.map_or(&identity.home, |workspace| &workspace.home);
+        environment.push(format!("HOME={home}"));
     }
     let name = arguments.first().map_or("", String::as_str);
     let program = find_program(name, variable(&environment, "PATH").unwrap_or_default())?;

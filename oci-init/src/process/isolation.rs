@@ -8,10 +8,10 @@ use std::path::Path;
 use bulkhead_protocol::{Device, Failure, FailureKind, IpcMode, Reply, Tmpfs, Workload};
 use rustix::fs::{CWD, FileType, Mode, major, makedev, minor, mknodat};
 use rustix::mount::{
-    MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount_bind, mount_bind_recursive,
-    mount_remount, move_mount, open_tree, unmount,
+    MountFlags, MoveMountFlags, OpenTreeFlags, mount_bind, mount_bind_recursive, mount_remount,
+    move_mount, open_tree,
 };
-use rustix::process::{chdir, pivot_root, umask};
+use rustix::process::umask;
 use rustix::system::{setdomainname, sethostname};
 use rustix::thread::unshare_unsafe;
 
@@ -75,12 +75,7 @@ pub fn enter_new(container: &Container, workload: &Workload) -> Reply<()> {
         None
     };
 
-    // From here on, the image's links resolve inside its root.
-    chdir(container.path(root::ROOT))
-        .and_then(|()| pivot_root(".", "."))
-        .and_then(|()| unmount(".", UnmountFlags::DETACH))
-        .and_then(|()| chdir("/"))
-        .context("enter the root")?;
+    root::pivot_into(container)?;
     mount_kernel_file_systems(workload)?;
     match shared_memory {
         Some(shared) => shared.attach()?,
@@ -92,7 +87,7 @@ pub fn enter_new(container: &Container, workload: &Workload) -> Reply<()> {
     if let Some(init) = init {
         mount_init(init).context("mount the init program")?;
     }
-    make_working_directory(&workload.process.working_directory)?;
+    make_working_directory(container, &workload.process.working_directory)?;
     restrict_paths(workload)
 }
 
@@ -272,8 +267,12 @@ fn mount_init(tree: std::os::fd::OwnedFd) -> io::Result<()> {
     Ok(make_read_only(mini_init::PATH, MountFlags::empty())?)
 }
 
-fn make_working_directory(path: &str) -> Reply<()> {
-    fs::create_dir_all(path).map_err(|_| {
+fn make_working_directory(container: &Container, path: &str) -> Reply<()> {
+    let made = match container.workspace.get() {
+        Some(workspace) => workspace.make_directory(path.as_ref()),
+        None => fs::create_dir_all(path),
+    };
+    made.map_err(|_| {
         Failure::new(
             FailureKind::Invalid,
             format!("Cannot mkdir: {path} is not a directory"),

@@ -13,14 +13,14 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, waitpid};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::ThreadNameSpaceType;
 use tokio::sync::oneshot;
 
 use super::endpoint::Endpoint;
 use super::orphans::{self, Forking};
-use super::{child_setup, exit_code, namespaces};
+use super::{child_setup, exit_code, namespaces, signal_group};
 use crate::container::{Container, STARTS};
 use crate::error::{self, Context, check};
 
@@ -66,9 +66,8 @@ pub struct Child {
 impl Child {
     /// Kills the process, with its process group if it still leads one.
     pub fn kill(&self) {
-        // Both fail only if the process has just ended by itself.
-        let _ = kill_process_group(self.pid, Signal::KILL)
-            .or_else(|_| kill_process(self.pid, Signal::KILL));
+        // This fails only if the process has just ended by itself.
+        let _ = signal_group(self.pid, libc::SIGKILL);
     }
 
     /// Registers init's ends of the streams with the runtime: a terminal, or the three pipes in their usual order.

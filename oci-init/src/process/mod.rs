@@ -6,7 +6,7 @@ mod child_setup;
 mod endpoint;
 mod isolation;
 mod launch;
-mod namespaces;
+pub mod namespaces;
 mod orphans;
 mod streams;
 
@@ -64,6 +64,20 @@ pub fn exit_code(status: WaitStatus) -> u8 {
         .unwrap_or(u8::MAX)
 }
 
+/// Calls `kill`, for which a negative `target` is a process group.
+fn send_signal(target: i32, signal: i32) -> Reply<()> {
+    // SAFETY: `kill` takes no pointer.
+    match check(unsafe { libc::kill(target, signal) }) {
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Err(Failure::not_running()),
+        sent => sent.context("send the signal"),
+    }
+}
+
+/// Signals a process, with its process group if it still leads one.
+fn signal_group(pid: Pid, signal: i32) -> Reply<()> {
+    send_signal(-pid.as_raw_pid(), signal).or_else(|_| send_signal(pid.as_raw_pid(), signal))
+}
+
 /// Serves a `Run` request, until the workload has ended.
 pub async fn run(
     container: &Arc<Container>,
@@ -71,6 +85,7 @@ pub async fn run(
     mut workload: Box<Workload>,
 ) -> io::Result<()> {
     crate::mounts::step::add_secrets(&mut workload.process.environment);
+    *lock(&container.tmpfs_paths) = workload.tmpfs.iter().map(|one| one.path.clone()).collect();
     let role = Role::Workload(workload);
     supervise(container, host, ProcessName::Workload, role, None).await
 }
@@ -200,11 +215,14 @@ impl Processes {
 
     /// Sends the workload the signal with this number.
     pub fn signal_workload(&self, signal: i32) -> Reply<()> {
-        // SAFETY: `kill` takes no pointer.
-        match check(unsafe { libc::kill(self.workload_pid()?.as_raw_pid(), signal) }) {
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Err(Failure::not_running()),
-            sent => sent.context("send the signal"),
-        }
+        send_signal(self.workload_pid()?.as_raw_pid(), signal)
+    }
+
+    /// Sends that signal to the process group of the exec with this id.
+    pub fn signal_exec(&self, id: String, signal: i32) -> Reply<()> {
+        let running = lock(&self.running);
+        let exec = running.get(&ProcessName::Exec(id));
+        signal_group(exec.ok_or_else(Failure::not_running)?.pid, signal)
     }
 
     /// Resizes a process's terminal. For a process without one it does nothing.

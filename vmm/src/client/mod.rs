@@ -14,7 +14,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::{EtcFiles, Failure, Limits, Reply, Request as InitRequest, Usage};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -292,6 +292,11 @@ impl Runner {
     /// Changes the limits and the restart policy, for this run and later ones.
     pub async fn update(&self, limits: Limits, restart: RestartPolicy) -> Reply<()> {
         self.call(&Request::Update { limits, restart }, &[]).await
+    }
+
+    /// Replaces the time at which the runner stops the workload for good.
+    pub async fn set_expiry(&self, time: SystemTime) -> Reply<()> {
+        self.call(&Request::SetExpiry(time), &[]).await
     }
 
     /// Tells the gateway of the container's networks.

@@ -160,10 +160,14 @@ impl Zone {
     pub fn forward(&self, query: &Message, bytes: &[u8], socket_type: Type) -> Vec<u8> {
         let ask = |bytes: &[u8]| self.ask_resolvers(query, bytes, socket_type);
         if self.egress.rules.is_some() {
-            dns_filter::resolve(&self.egress, &self.monitor, query, ask)
-        } else {
-            ask(bytes)
+            return dns_filter::resolve(&self.egress, &self.monitor, query, ask);
         }
+        let response = ask(bytes);
+        // The container may be given an allow-list later, which keeps the connections to its names.
+        if let Ok(parsed) = Message::from_vec(&response) {
+            dns_filter::record_resolutions(&self.monitor, query, &parsed);
+        }
+        response
     }
 
     /// Asks the resolvers in turn, until one gives a response that is not a failure of its own.

@@ -1,7 +1,7 @@
 //! Applies a container's allow-list to its DNS queries.
 //!
 //! Only allowed names are looked up, so DNS cannot carry data to other domains. The addresses in each response are
-//! granted to the guest, which is how a rule about a name comes to allow connections.
+//! recorded, which is how a rule about a name comes to allow connections.
 
 use std::net::IpAddr;
 
@@ -10,8 +10,8 @@ use hickory_proto::rr::{Name, RData, Record};
 use tracing::{debug, warn};
 
 use super::dns::respond;
-use super::monitor::{Grant, Monitor};
-use crate::egress::{Egress, is_private};
+use super::monitor::Monitor;
+use crate::egress::Egress;
 
 /// Returns the encoded response to `query`, which is NXDOMAIN for a name that `egress` does not allow. `ask` sends an
 /// encoded query to the host's resolvers.
@@ -30,8 +30,7 @@ pub fn resolve(
         monitor.report_refusal(name.clone());
         fail(ResponseCode::NXDomain)
     };
-    let ports = egress.ports_of(&name);
-    if ports.is_empty() {
+    if egress.ports_of(&name).is_empty() {
         return refuse();
     }
 
@@ -60,15 +59,23 @@ pub fn resolve(
     response
         .answers
         .retain(|record| address_of(record).is_none_or(|address| allowed.contains(&address)));
-    // A private address gets no grant: it is reached by its own rule, on that rule's port.
-    for address in allowed.into_iter().filter(|address| !is_private(*address)) {
-        for &port in &ports {
-            monitor.grant(Grant { address, port });
-        }
-    }
+    record_resolutions(monitor, query, &response);
     response
         .to_vec()
         .unwrap_or_else(|_| fail(ResponseCode::ServFail))
+}
+
+/// Records the addresses that `response` gives for the name in `query`.
+pub fn record_resolutions(monitor: &Monitor, query: &Message, response: &Message) {
+    for name in query
+        .queries
+        .iter()
+        .map(|question| sanitize(&question.name))
+    {
+        for address in response.answers.iter().filter_map(address_of) {
+            monitor.record_resolution(&name, address);
+        }
+    }
 }
 
 /// Returns `name` as lower-case text to match and report. Each byte that a host name cannot have becomes `?`, so that a
@@ -111,17 +118,20 @@ mod tests {
     const PUBLIC: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
     const METADATA: Ipv4Addr = Ipv4Addr::new(169, 254, 169, 254);
 
+    fn egress() -> Egress {
+        Egress {
+            rules: Some(vec!["*.example.org:443".parse().unwrap()]),
+            no_private: false,
+        }
+    }
+
     /// Looks up `name` at a resolver that has the addresses `found`, and returns how many the guest is told. If `found`
     /// is empty, the resolver must not be asked.
     fn look_up(monitor: &Monitor, name: &str, found: &[Ipv4Addr]) -> usize {
-        let egress = Egress {
-            rules: Some(vec!["*.example.org:443".parse().unwrap()]),
-            no_private: false,
-        };
         let question = Query::query(name.parse().unwrap(), RecordType::A);
         let mut query = Message::query();
         query.add_query(question.clone());
-        let answer = resolve(&egress, monitor, &query, |_| {
+        let answer = resolve(&egress(), monitor, &query, |_| {
             assert!(!found.is_empty());
             let records = found
                 .iter()
@@ -135,7 +145,8 @@ mod tests {
     fn an_allowed_name_opens_its_public_addresses_on_its_port() {
         let monitor = Monitor::default();
         assert_eq!(look_up(&monitor, "A.example.org.", &[METADATA, PUBLIC]), 1);
-        let is_granted = |address: Ipv4Addr, port| monitor.is_granted(address.into(), Some(port));
+        let is_granted =
+            |address: Ipv4Addr, port| monitor.allows(&egress(), address.into(), Some(port));
         assert!(is_granted(PUBLIC, 443) && !is_granted(PUBLIC, 80) && !is_granted(METADATA, 443));
     }
 

@@ -1,35 +1,28 @@
 //! What the gateway records about a guest's traffic, shared between its own thread, its DNS threads and the runner: the
-//! addresses that allowed names have resolved to, the destinations that the egress policy refused, and when traffic
+//! addresses that names have resolved to, the destinations that the egress policy refused, and when traffic
 //! last came in, for the idle timeout.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use crate::egress::{Egress, is_private};
 use crate::lock;
 use crate::wake::WakeSignal;
 
-/// The most grants that are kept. Programs use an address long past its DNS time to live, so a grant never expires: it
-/// lasts until newer ones need its place.
-const MAX_GRANTS: usize = 4096;
+/// The most pairs of a name and an address that are kept. Programs use an address long past its DNS time to live, so a pair
+/// never expires: it lasts until newer ones need its place.
+const MAX_RESOLUTIONS: usize = 4096;
 /// In any period of this length, at most `MAX_REPORTS` refusals are reported, each for another destination.
 const REPORT_WINDOW: Duration = Duration::from_secs(10);
 const MAX_REPORTS: usize = 10;
 
-/// A destination that the guest may reach because an allowed name resolved to it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Grant {
-    pub address: IpAddr,
-    /// The port of the name's rule, or `None` for all ports and ping.
-    pub port: Option<u16>,
-}
-
 /// The records of one gateway.
 #[derive(Default)]
 pub struct Monitor {
-    /// Each grant, with when it was last given.
-    grants: Mutex<HashMap<Grant, Instant>>,
+    /// Each address that the guest has been told, with the name that it asked for, and when it was last told.
+    resolutions: Mutex<BTreeMap<(IpAddr, String), Instant>>,
     /// The callback that takes each refused destination.
     reporter: OnceLock<Box<dyn Fn(String) + Send + Sync>>,
     /// The refusals that were reported in the last `REPORT_WINDOW`.
@@ -62,25 +55,28 @@ impl Drop for InboundConnection {
 }
 
 impl Monitor {
-    /// Adds or renews a grant. If there are too many, the one that was given longest ago goes.
-    pub fn grant(&self, grant: Grant) {
-        let mut grants = lock(&self.grants);
-        grants.insert(grant, Instant::now());
-        if grants.len() > MAX_GRANTS
-            && let Some((&oldest, _)) = grants.iter().min_by_key(|(_, given)| **given)
+    /// Notes that `name` has resolved to `address`. If there are too many such notes, the oldest goes.
+    pub fn record_resolution(&self, name: &str, address: IpAddr) {
+        let mut resolutions = lock(&self.resolutions);
+        resolutions.insert((address, name.to_owned()), Instant::now());
+        if resolutions.len() > MAX_RESOLUTIONS
+            && let Some((oldest, _)) = resolutions.iter().min_by_key(|(_, told)| **told)
         {
-            grants.remove(&oldest);
+            let oldest = oldest.clone();
+            resolutions.remove(&oldest);
         }
     }
 
-    /// Returns whether a grant covers this destination. `port` is `None` for ping.
-    pub fn is_granted(&self, address: IpAddr, port: Option<u16>) -> bool {
-        let grants = lock(&self.grants);
-        grants.contains_key(&Grant { address, port })
-            || grants.contains_key(&Grant {
-                address,
-                port: None,
-            })
+    /// Returns whether `egress` allows this destination, in its own right or by a name that has resolved to it. `port` is
+    /// `None` for ping. A private address is reached only by its own rule, on that rule's port.
+    pub fn allows(&self, egress: &Egress, address: IpAddr, port: Option<u16>) -> bool {
+        let is_allowed_by_name = || {
+            (lock(&self.resolutions).range((address, String::new())..))
+                .take_while(|((other, _), _)| *other == address)
+                .flat_map(|((_, name), _)| egress.ports_of(name))
+                .any(|allowed| allowed.is_none() || allowed == port)
+        };
+        egress.allows_address(address, port) || (!is_private(address) && is_allowed_by_name())
     }
 
     /// Sets the callback for refused destinations, which must not block. Only the first call has an effect.

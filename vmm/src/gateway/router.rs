@@ -160,6 +160,13 @@ impl Router {
     /// Replaces the settings, and closes the flows and links of each interface that has gone or changed.
     fn replace_settings(&mut self, settings: Settings) {
         let old_settings = std::mem::replace(&mut self.settings, Arc::new(settings));
+        if old_settings.egress != self.settings.egress {
+            let (monitor, egress) = (&self.gateway.monitor, &self.settings.egress);
+            self.sources.end_outbound_flows(|key| {
+                !is_dns_server(key.remote)
+                    && !monitor.allows(egress, key.remote.ip(), key.remote_port())
+            });
+        }
         for old in old_settings.interfaces() {
             if self.settings.interfaces().any(|new| new == old) {
                 continue;
@@ -416,7 +423,7 @@ impl Router {
         let monitor = &self.gateway.monitor;
         let wanted = key.remote.ip();
         let port = key.remote_port();
-        if self.settings.egress.allows_address(wanted, port) || monitor.is_granted(wanted, port) {
+        if monitor.allows(&self.settings.egress, wanted, port) {
             return nat::destination(&self.settings, interface, wanted);
         }
         monitor.report_refusal(match port {

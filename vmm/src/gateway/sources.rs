@@ -188,6 +188,20 @@ impl Sources {
         }
     }
 
+    /// Ends the flows that the guest has opened and `is_barred` picks. The guest gets a reset for a TCP connection.
+    pub fn end_outbound_flows(&mut self, is_barred: impl Fn(FlowKey) -> bool) {
+        self.retain(|source| !matches!(source, Source::Datagram(flow) if is_barred(flow.key)));
+        for (token, source) in &mut self.by_token {
+            if let Source::Tcp(flow) = source
+                && flow.is_outbound()
+                && is_barred(flow.key)
+            {
+                flow.reset();
+                self.ready.insert(*token);
+            }
+        }
+    }
+
     /// Returns every source, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = &Source> {
         self.by_token.values()

@@ -256,6 +256,22 @@ impl TcpFlow {
             .is_some_and(|stack| stack.sockets.get::<GuestSocket>(stack.handle).can_recv())
     }
 
+    /// Returns whether the guest has begun the connection.
+    pub fn is_outbound(&self) -> bool {
+        matches!(self.origin, Origin::Guest { .. })
+    }
+
+    /// Lets no further byte pass in either direction. The guest hears of it when the flow is next served.
+    pub fn reset(&mut self) {
+        // This fails only if the connection is already broken.
+        let _ = self.host.shutdown(Shutdown::Both);
+        self.host_eof = true;
+        self.host_failed = true;
+        if let Some(stack) = &mut self.stack {
+            stack.sockets.get_mut::<GuestSocket>(stack.handle).abort();
+        }
+    }
+
     /// Moves the connection on as far as it can go without blocking.
     pub fn serve(&mut self, nic: &mut Outbox) -> Next {
         if self.stack.is_none() {
@@ -271,9 +287,10 @@ impl TcpFlow {
                 }
                 return Next::Close;
             }
-            let is_connecting =
-                matches!(self.origin, Origin::Guest { .. }) && self.host.peer_addr().is_err();
-            if is_connecting {
+            if self.host_failed {
+                return Next::Close;
+            }
+            if self.is_outbound() && self.host.peer_addr().is_err() {
                 return Next::WaitForEvent;
             }
             if let Err(error) = self.start_stack(nic) {

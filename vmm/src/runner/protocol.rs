@@ -9,14 +9,14 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bulkhead_protocol::{EtcFiles, Interface, Limits, Request as InitRequest};
 use serde::{Deserialize, Serialize};
 
 pub use super::shares::{ShareClaim, ShareIdentity};
 use crate::network::{Peer, Port, Settings};
-use crate::task::{RestartPolicy, Task};
+use crate::task::{RestartPolicy, StopReason, Task};
 
 /// The first byte of every connection. Runners of version 1 read it as the protocol's version, so it stays 1.
 pub const OPENING_BYTE: u8 = 1;
@@ -105,6 +105,8 @@ pub enum Request {
         /// The new restart policy.
         restart: RestartPolicy,
     },
+    /// Replaces the time at which the workload is stopped for good.
+    SetExpiry(SystemTime),
     /// Replaces the gateway's settings.
     Network(Settings),
     /// Connects the gateway to a peer, in place of any peer with that address. File: one end of the link.
@@ -189,6 +191,7 @@ impl Request {
             Self::OpenLayer | Self::SealLayer => Ability::Layers,
             Self::Refresh | Self::LayerInput => Ability::ClonedBuilders,
             Self::AttachCaches => Ability::StepMounts,
+            Self::SetExpiry(_) => Ability::PolicyChanges,
             Self::Fork | Self::LowerDisks => Ability::Forks,
             Self::Suspend { .. } | Self::Wake | Self::Usage => Ability::Suspension,
         }
@@ -241,6 +244,12 @@ pub enum Ability {
     Suspension,
     /// Forks, disks that are stacks, and snapshots of a container with mounts. Since version 3.
     Forks,
+    /// A workspace, and copies that reach it and the tmpfs mounts under a read-only root. Since version 3.
+    Workspace,
+    /// Moving the expiry, and ending the flows that a new egress list does not allow. Since version 3.
+    PolicyChanges,
+    /// Signalling an exec. Since version 3.
+    ExecSignals,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -273,6 +282,8 @@ impl Ability {
             | InitRequest::Finish => Self::Lifecycle,
             InitRequest::SyncClock => Self::SyncClock,
             InitRequest::Exec(_) => Self::Exec,
+            InitRequest::SignalExec(..) => Self::ExecSignals,
+            InitRequest::PrepareWorkspace(_) => Self::Workspace,
             InitRequest::Changes
             | InitRequest::Export
             | InitRequest::StatPath(_)
@@ -317,6 +328,9 @@ impl fmt::Display for Ability {
             Self::GrowingMemory => "growing its memory",
             Self::Suspension => "being suspended",
             Self::Forks => "forks, or checkpoints with volumes and binds",
+            Self::Workspace => "a workspace",
+            Self::PolicyChanges => "changes to its policy",
+            Self::ExecSignals => "signals for an exec",
             Self::Unknown => "an unknown feature",
         })
     }
@@ -348,6 +362,9 @@ impl Hello {
             Ability::GrowingMemory,
             Ability::Suspension,
             Ability::Forks,
+            Ability::Workspace,
+            Ability::PolicyChanges,
+            Ability::ExecSignals,
         ];
         Self {
             version: PROTOCOL_VERSION,
@@ -376,6 +393,9 @@ pub struct Kill {
     pub intent: Intent,
     /// How long the workload has to exit before it gets SIGKILL. With `None`, no SIGKILL follows.
     pub deadline: Option<Duration>,
+    /// Why policy stops the workload, if it does.
+    #[serde(default)]
+    pub reason: Option<StopReason>,
 }
 
 /// What a signal is meant to do.

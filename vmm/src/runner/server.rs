@@ -135,6 +135,7 @@ impl Server {
             Request::Pause => self.pause(),
             Request::Resume => self.resume(),
             Request::Update { limits, restart } => self.update(limits, restart),
+            Request::SetExpiry(time) => self.send_command(Command::SetExpiry(time)).map(drop),
             Request::Network(settings) => self.change_gateway(Change::Settings(settings)),
             Request::Link(peer) => self.link(peer, files),
             Request::RenamePeer(peer) => self.change_gateway(Change::RenamePeer(peer)),

@@ -105,6 +105,7 @@ impl Lifecycle {
                 signal: linux::SIGKILL,
                 intent: Intent::Stop,
                 deadline: Some(Duration::ZERO),
+                reason: None,
             };
             if let Err(failure) = sandbox.runner.kill(kill).await {
                 // Either the workload has ended already, or the runner's deadline will end it.

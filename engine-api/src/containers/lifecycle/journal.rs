@@ -95,6 +95,10 @@ impl Lifecycle {
     /// Opens again the streams that ended with the earlier daemon.
     async fn reconnect(&self, runner: &Runner) {
         self.container.console.connect(runner).await;
+        if let Some(expires) = self.record.policy.expires {
+            // The earlier daemon may have died while it moved this. It cannot have for a runner that refuses.
+            let _ = runner.set_expiry(expires).await;
+        }
         if let Err(error) = self
             .containers
             .mounter

@@ -23,8 +23,8 @@ use tokio::sync::{broadcast, mpsc, oneshot, watch};
 use self::state::StateMachine;
 use super::container::ExitNotice;
 use super::{
-    AnonymousVolumes, CheckpointRequest, Container, Containers, Force, Name, Record, Resources,
-    Restart, View, timeouts,
+    AnonymousVolumes, CheckpointRequest, Container, Containers, Force, Name, PolicyChange, Record,
+    Resources, Restart, View, timeouts,
 };
 use crate::error::Result;
 use crate::images::LayerLease;
@@ -76,6 +76,10 @@ pub enum Command {
     Update {
         resources: Resources,
         restart: Restart,
+        reply: Reply<()>,
+    },
+    ChangePolicy {
+        change: PolicyChange,
         reply: Reply<()>,
     },
     /// Turns a build step's temporary container into an ordinary one.
@@ -266,6 +270,9 @@ impl Lifecycle {
                 restart,
                 reply,
             } => send_reply(reply, self.update(resources, restart).await),
+            Command::ChangePolicy { change, reply } => {
+                send_reply(reply, self.change_policy(&change).await)
+            }
             Command::Keep { reply } => send_reply(reply, self.keep()),
             Command::Connect { attachment, reply } => {
                 send_reply(reply, self.connect(attachment).await)

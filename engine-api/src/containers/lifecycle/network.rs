@@ -148,16 +148,21 @@ impl Lifecycle {
 
     /// Sends the gateway its settings anew, after the host's resolvers, the engine's subnets or a name have changed.
     pub(super) async fn refresh_gateway(&self) {
-        if let Some(runner) = self.networked_runner()
-            && let Err(failure) = runner
-                .set_network(self.record.gateway_settings(self.networks()))
-                .await
-        {
+        if let Err(error) = self.send_gateway_settings().await {
             tracing::warn!(
-                "update the gateway of container {}: {failure}",
+                "update the gateway of container {}: {error}",
                 self.record.id
             );
         }
+    }
+
+    pub(super) async fn send_gateway_settings(&self) -> Result<()> {
+        if let Some(runner) = self.networked_runner() {
+            runner
+                .set_network(self.record.gateway_settings(self.networks()))
+                .await?;
+        }
+        Ok(())
     }
 
     /// Notes the addresses of a container that is taken over from an earlier daemon. Its runner still has its links.

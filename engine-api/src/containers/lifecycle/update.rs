@@ -1,10 +1,10 @@
-//! The commands that change a container's settings: rename, update, and keeping a build's container.
+//! The commands that change a container's settings: rename, update, a new policy, and keeping a build's container.
 
 use bulkhead_vmm::client::Ability;
 use bulkhead_vmm::task::RestartPolicy;
 
 use super::Lifecycle;
-use crate::containers::{Name, Record, Resources, Restart};
+use crate::containers::{Name, PolicyChange, Record, Resources, Restart};
 use crate::error::{Error, Result};
 
 impl Lifecycle {
@@ -71,6 +71,28 @@ impl Lifecycle {
         self.record.options = updated.options;
         self.publish();
         self.save(&self.record)?;
+        self.container.emit_event("update", []);
+        Ok(())
+    }
+
+    /// The record is saved first, since a later daemon sends the runner its policy anew.
+    pub(super) async fn change_policy(&mut self, change: &PolicyChange) -> Result<()> {
+        self.record.policy.check_not_expired()?;
+        let runner = self
+            .state
+            .active_sandbox()
+            .map(|sandbox| sandbox.runner.clone());
+        if let Some(runner) = &runner {
+            runner.require(Ability::PolicyChanges).await?;
+        }
+        let changed = change.applied_to(&self.record);
+        self.save(&changed)?;
+        self.record = changed;
+        self.publish();
+        if let Some((runner, expires)) = runner.zip(change.expires) {
+            runner.set_expiry(expires).await?;
+        }
+        self.send_gateway_settings().await?;
         self.container.emit_event("update", []);
         Ok(())
     }

@@ -24,7 +24,7 @@ use super::suspension::Reserve;
 use crate::records::{JournalWriter, LogWriter};
 use crate::task::{
     Cause, EXPIRY_GRACE, Health, HealthStatus, JournalEntry, Phase, ProbeResult, RestartPolicy,
-    Status, Task,
+    Status, StopReason, Task,
 };
 use crate::virtio::block::HostDisk;
 
@@ -47,6 +47,8 @@ pub enum Command {
     RecordResume,
     /// Changes nothing. Its reply says that all earlier changes are in the journal.
     Flush,
+    /// The workload is stopped for good at this time, and no longer at an earlier one.
+    SetExpiry(SystemTime),
     /// Later runs have these limits, and later exits this policy.
     Update {
         limits: Limits,
@@ -99,10 +101,19 @@ impl SupervisorHandle {
 struct RunState {
     /// Whether the supervisor has sent SIGKILL.
     is_killed: bool,
-    /// Whether the run is being stopped because it is unhealthy.
-    is_stopped_for_health: bool,
+    /// Why policy is stopping the run, if it is.
+    stop_reason: Option<StopReason>,
     /// Whether a probe is under way.
     is_probing: bool,
+}
+
+impl RunState {
+    /// Returns the error of a run that has ended, which is empty unless policy stopped it.
+    fn explain_stop(&self) -> String {
+        self.stop_reason
+            .map(|reason| reason.to_string())
+            .unwrap_or_default()
+    }
 }
 
 /// Runs one task until its last exit.
@@ -244,7 +255,12 @@ impl Supervisor {
     fn handle_command(&mut self, command: Command) {
         match command {
             Command::Kill(kill) if kill.intent != Intent::Notify => {
-                self.begin_stop(kill.intent, kill.deadline);
+                self.begin_stop(kill.intent, kill.deadline, kill.reason);
+            }
+            Command::SetExpiry(time) => {
+                self.task.oversight.expires = Some(time);
+                self.timers.cancel(Timer::Expire);
+                self.schedule_expiry();
             }
             Command::RecordPause if self.status.phase == Phase::Running => {
                 self.status.phase = Phase::Paused;
@@ -282,7 +298,7 @@ impl Supervisor {
                 .end("the guest did not act on SIGKILL, so its VM was ended"),
             Timer::Probe => self.start_probe(),
             Timer::Expire => {
-                self.begin_stop(Intent::Stop, Some(EXPIRY_GRACE));
+                self.begin_stop(Intent::Stop, Some(EXPIRY_GRACE), Some(StopReason::Expired));
                 self.task.oversight.expires = None;
                 self.send_signal(self.task.oversight.stop_signal);
             }
@@ -409,11 +425,18 @@ impl Supervisor {
     }
 
     /// Makes the next exit the last, and has SIGKILL follow after `kill_after`. The caller sends the first signal.
-    fn begin_stop(&mut self, intent: Intent, kill_after: Option<Duration>) {
+    fn begin_stop(
+        &mut self,
+        intent: Intent,
+        kill_after: Option<Duration>,
+        reason: Option<StopReason>,
+    ) {
         self.is_stopping = true;
+        self.run.stop_reason = reason.or(self.run.stop_reason);
         self.status.stopped_by_user |= intent == Intent::Stop;
         if self.status.phase == Phase::Restarting {
             self.status.phase = Phase::Exited;
+            self.status.error = self.run.explain_stop();
         } else if let Some(delay) = kill_after {
             self.timers.set(Timer::Kill, delay);
         }
@@ -436,11 +459,11 @@ impl Supervisor {
         {
             tracing::warn!("resume the guest after its workload's exit: {failure}");
         }
-        self.status.set_exited(exit.code, String::new());
+        self.status.set_exited(exit.code, self.run.explain_stop());
         self.status.out_of_memory = exit.out_of_memory;
         // To the restart policy, a run that was stopped for its health has failed even if it exits with zero.
         let mut for_policy = self.status.clone();
-        if self.run.is_stopped_for_health {
+        if self.run.stop_reason == Some(StopReason::Unhealthy) {
             for_policy.exit_code = exit.code.max(1);
         }
         if !self.is_stopping
@@ -464,7 +487,11 @@ impl Supervisor {
             } else {
                 EXIT_CODE_VM_LOST
             };
-        self.status.set_exited(exit_code, failure.message);
+        let error = match self.run.stop_reason {
+            Some(reason) => format!("{reason}; {failure}"),
+            None => failure.message,
+        };
+        self.status.set_exited(exit_code, error);
         self.record(if self.is_stopping {
             Cause::Exited(output_bytes)
         } else {

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use super::timers::Timer;
 use super::{Message, Supervisor, health};
-use crate::task::{Cause, HealthStatus, Phase, ProbeResult};
+use crate::task::{Cause, HealthStatus, Phase, ProbeResult, StopReason};
 
 impl Supervisor {
     /// Returns how long the current run had lasted at `time`.
@@ -59,9 +59,9 @@ impl Supervisor {
         let policy = &self.task.oversight;
         if health.verdict == HealthStatus::Unhealthy
             && policy.stop_unhealthy
-            && !self.run.is_stopped_for_health
+            && self.run.stop_reason.is_none()
         {
-            self.run.is_stopped_for_health = true;
+            self.run.stop_reason = Some(StopReason::Unhealthy);
             self.send_signal(policy.stop_signal);
             self.timers.set(Timer::Kill, policy.stop_timeout);
         }
