@@ -1,5 +1,5 @@
-//! The audit log: one line of JSON for each container that is created, each exec, each change of policy and each
-//! refusal by it.
+//! The audit log: one line of JSON for each container that is created, each exec, each use of a secret, each change
+//! of policy and each refusal by it.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_vmm::egress::Rule;
+use bulkhead_vmm::secrets::SecretUse;
 use serde::Serialize;
 use tokio::task::block_in_place;
 
@@ -37,7 +38,7 @@ pub enum Who {
 
 /// What a line of the log reports.
 #[derive(Serialize)]
-#[serde(tag = "action", rename_all = "lowercase")]
+#[serde(tag = "action", rename_all = "snake_case")]
 pub enum Action<'a> {
     Create {
         container: &'a Id,
@@ -55,6 +56,7 @@ pub enum Action<'a> {
         ttl: Option<TimeSpan>,
         egress: Option<&'a [Rule]>,
     },
+    SecretUse(&'a SecretUse),
     Refusal {
         /// The key of the setting or label that refused.
         limit: &'a str,

@@ -29,6 +29,7 @@ mod runtime;
 mod server;
 mod top;
 mod transfers;
+mod trust;
 mod users;
 mod warm;
 mod workspace;

@@ -73,7 +73,7 @@ fn entries(text: &str) -> impl Iterator<Item = Entry<'_>> {
 
 /// Reads a file without blocking, up to [`MAX_DATABASE_SIZE`]. The image could have a pipe at `path`, which must not
 /// hang init, or a device, which must not fill its memory.
-fn read_text(path: &str) -> String {
+pub fn read_text(path: &str) -> String {
     let mut bytes = Vec::new();
     if let Ok(file) = OpenOptions::new()
         .read(true)

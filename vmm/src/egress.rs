@@ -19,7 +19,7 @@ pub struct BadRule(String);
 
 /// The hosts that a rule is about. Names are in lower case, without a final dot.
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Target {
+pub(crate) enum Target {
     /// Exactly this name.
     Name(String),
     /// Every name that ends in this, which starts with a dot: `*.example.org` is `.example.org`.
@@ -32,7 +32,7 @@ enum Target {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Rule {
-    target: Target,
+    pub(crate) target: Target,
     /// The only port that is allowed, or `None` for all ports and ping.
     port: Option<u16>,
 }
@@ -213,8 +213,14 @@ impl Rule {
         }
     }
 
+    /// Returns whether this rule is about this port of `host`, which is a lower-case name or an address.
+    pub(crate) fn covers_host(&self, host: &str, port: u16) -> bool {
+        let port = Some(port);
+        Target::parse(host).is_some_and(|target| self.covers(&Self { target, port }))
+    }
+
     /// Returns whether this rule allows everything that `other` does.
-    fn covers(&self, other: &Self) -> bool {
+    pub fn covers(&self, other: &Self) -> bool {
         self.covers_target(&other.target) && (self.port.is_none() || self.port == other.port)
     }
 }

@@ -1,7 +1,8 @@
 //! One sandbox: a runner process with a microVM inside it.
 //!
 //! [`runner`] is that process, and [`client`] is how the daemon starts it and speaks to it. A runner has a CPU engine
-//! (`kvm` or `qemu`, behind [`machine`]), the devices in `virtio`, and a `gateway` for its network. It runs a [`task`],
+//! (`kvm` or `qemu`, behind [`machine`]), the devices in `virtio`, and a `gateway` for its network, with a proxy for its
+//! [`secrets`]. It runs a [`task`],
 //! writes [`records`] of it, and is confined by [`jail`]. [`files`] is a second process, which serves the mounts,
 //! and [`tmpfs`] makes those that live in the host's memory. [`binder`] is a third, for `--network host`.
 
@@ -24,9 +25,11 @@ pub mod procfs;
 mod qemu;
 pub mod records;
 pub mod runner;
+pub mod secrets;
 pub mod sparse;
 mod subprocess;
 pub mod task;
+pub mod tls;
 pub mod tmpfs;
 mod virtio;
 mod wake;
@@ -36,7 +39,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use self::descriptors::path as descriptor_path;
 #[cfg(feature = "fuzzing")]
 pub use self::{
-    files::fuzzing::fuzz_file_server, gateway::fuzzing::fuzz_gateway, virtio::fuzzing::fuzz_devices,
+    files::fuzzing::fuzz_file_server, gateway::fuzzing::fuzz_gateway,
+    secrets::fuzzing::fuzz_secrets, virtio::fuzzing::fuzz_devices,
 };
 
 /// Locks a mutex. A panic ends the runner, so no thread lives to see a poisoned one.

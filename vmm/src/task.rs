@@ -7,6 +7,8 @@ use std::time::{Duration, SystemTime};
 use bulkhead_protocol::{Process, Workload};
 use serde::{Deserialize, Serialize};
 
+use crate::secrets::SecretUse;
+
 /// The first delay before a restart. As on Docker, it doubles up to [`MAX_BACK_OFF`].
 const MIN_BACK_OFF: Duration = Duration::from_millis(100);
 const MAX_BACK_OFF: Duration = Duration::from_secs(60);
@@ -248,6 +250,8 @@ pub enum Cause {
     Probed,
     /// The gateway refused the destination that the entry's subject names.
     Refused,
+    /// A request has carried a secret, as the entry's `secret_use` says.
+    SecretUsed,
     /// The host's disk is full, and the container's writes are held back.
     DiskFull,
     /// The writes that were held back have been made.
@@ -272,6 +276,9 @@ pub struct JournalEntry {
     /// The destination of a [`Cause::Refused`]. It is empty for other causes.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub subject: String,
+    /// The request of a [`Cause::SecretUsed`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_use: Option<SecretUse>,
     /// The status afterwards.
     pub status: Status,
 }

@@ -130,9 +130,8 @@ impl Stage<'_> {
     /// Words the step as Docker does: the command, after the number and the values of its build arguments, as in
     /// `|1 A=b /bin/sh -c make`. Arguments that policy marks as secret are left out, since the image keeps this text.
     fn describe_run(&self, mounts: &[PlannedMount], command: &[String]) -> CreatedBy {
-        let secret_names = &self.build.policy.secret_env;
         let mut words = self.args.stage_entries(&self.config.env);
-        words.retain(|entry| !secret_names.contains(variable_name(entry)));
+        words.retain(|entry| !self.build.policy.is_secret(variable_name(entry)));
         if !words.is_empty() {
             words.insert(0, format!("|{}", words.len()));
         }

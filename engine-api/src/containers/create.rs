@@ -8,7 +8,7 @@ use super::environment::check_environment;
 use super::index::Index;
 use super::mounting::Mounter;
 use super::networking::check_attachment;
-use super::record::Secrets;
+use super::secrets::Secrets;
 use super::{Caller, Name, Options, Record, Resources, Services, policy, sharing, variable_name};
 use crate::digest::Id;
 use crate::error::{Error, Result};
@@ -228,6 +228,7 @@ fn warnings_about(record: &Record) -> impl Iterator<Item = String> + use<> {
     given
         .map(|(_, text)| text.to_owned())
         .chain(record.missing_emulator())
+        .chain(record.warnings_about_secrets())
 }
 
 /// Fails if the image is not for the platform that was asked for. If none was, returns a warning for an image that is

@@ -136,6 +136,9 @@ impl Execs {
             .view()
             .process(arguments, config.tty.then(TerminalSize::default))?;
         overlay_environment(&mut process.environment, &config.env);
+        container
+            .view()
+            .hide_proxied_secrets(&mut process.environment);
         if !config.user.is_empty() {
             process.user.clone_from(&config.user);
         }

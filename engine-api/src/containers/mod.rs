@@ -32,6 +32,7 @@ mod policy_changes;
 mod record;
 mod records;
 mod resources;
+mod secrets;
 mod sharing;
 mod signals;
 mod step_mounts;

@@ -3,8 +3,7 @@
 use bulkhead_protocol::WorkspaceRequest;
 use bulkhead_vmm::egress::is_private;
 
-use super::record::Secrets;
-use super::{Record, variable_name};
+use super::Record;
 use crate::error::{Error, Result};
 use crate::host::Host;
 use crate::policy::Quotas;
@@ -30,8 +29,7 @@ pub(super) fn apply(record: &mut Record, quotas: &Quotas, host: &Host) -> Result
     if record.policy.profile == Profile::Hardened {
         harden(record)?;
     }
-    extract_secrets(record);
-    Ok(())
+    record.extract_secrets()
 }
 
 /// Refuses a container on the host's network, unless the operator allows that and it has no egress list.
@@ -46,16 +44,6 @@ pub(super) fn check_host_network(record: &Record, host: &Host) -> Result<()> {
             "a container with an egress list cannot be on the host's network",
         )),
         None => Ok(()),
-    }
-}
-
-/// Moves the variables that policy calls secret out of the record's `config`.
-fn extract_secrets(record: &mut Record) {
-    let names = &record.policy.secret_env;
-    let is_secret = |entry: &mut String| names.contains(variable_name(entry));
-    let variables: Vec<_> = record.config.env.extract_if(.., is_secret).collect();
-    if !variables.is_empty() {
-        record.secrets = Secrets::Variables(variables);
     }
 }
 
@@ -142,10 +130,9 @@ impl Record {
     }
 
     pub(super) fn workspace_request(&self) -> WorkspaceRequest {
-        let home = (self.config.env.iter().rev()).find_map(|entry| entry.strip_prefix("HOME="));
         WorkspaceRequest {
             user: self.config.user.clone(),
-            home: home.filter(|home| !home.is_empty()).map(str::to_owned),
+            home: self.variable("HOME").map(str::to_owned),
             working_directory: self.working_directory(),
         }
     }

@@ -6,10 +6,11 @@ use bulkhead_vmm::machine::MachineConfig;
 use bulkhead_vmm::task::Status;
 
 use super::links::ResolvedLinks;
+use super::secrets::Secrets;
 use super::{Name, Options, Resources, linux};
 use crate::digest::{Digest, Id};
 use crate::emulators::Architecture;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::host::Host;
 use crate::images::RunConfig;
 use crate::mounts::{Mount, Source};
@@ -53,32 +54,12 @@ pub struct Record {
     pub status: Status,
 }
 
-/// The environment variables that policy calls secret. They are kept out of `config`, so that inspect and the database
-/// never have them.
-#[derive(Clone)]
-pub enum Secrets {
-    None,
-    /// Each is `NAME=value`.
-    Variables(Vec<String>),
-    /// It runs a build step, which gets its secrets as mounts.
-    Mounted,
-    /// They could not be read back when the daemon started, so no process can be started in the container.
-    Unreadable(Error),
-}
-
-impl Secrets {
-    pub fn variables(&self) -> Result<&[String]> {
-        match self {
-            Self::None | Self::Mounted => Ok(&[]),
-            Self::Variables(variables) => Ok(variables),
-            Self::Unreadable(error) => Err(error.clone()),
-        }
-    }
-}
-
 impl Record {
-    pub fn has_secrets(&self) -> bool {
-        !matches!(self.secrets, Secrets::None)
+    /// The value that its `config` gives an environment variable, unless that is empty.
+    pub(super) fn variable(&self, name: &str) -> Option<&str> {
+        let mut entries = self.config.env.iter().rev();
+        let value = entries.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='));
+        value.filter(|value| !value.is_empty())
     }
 
     /// Whether it has a volume or a bind, which a file server gives its guest.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tokio::task::block_in_place;
 
-use super::record::Secrets;
+use super::secrets::Secrets;
 use super::stored::StoredContainer;
 use super::{AnonymousVolumes, Record, Services};
 use crate::digest::Id;

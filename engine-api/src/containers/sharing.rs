@@ -195,6 +195,10 @@ pub(super) fn check_policies(joiner: &Record, owner: &Record) -> Result<()> {
         refuse("profile", "another profile")
     } else if !own.egress.includes(&other.egress) || !other.egress.includes(&own.egress) {
         refuse("egress", "another egress list")
+    } else if owner.proxied_secrets().is_some() {
+        refuse("secret-hosts", "secrets that only it may use")
+    } else if joiner.proxied_secrets().is_some() {
+        refuse("secret-hosts", "no right to this one's secrets")
     } else if is_above(other.max.memory, own.max.memory) {
         refuse("max-memory", "a higher limit on memory")
     } else if is_above(other.max.cpus, own.max.cpus) {

@@ -34,7 +34,7 @@ impl Record {
         environment.extend(terminal.map(|_| "TERM=xterm".to_owned()));
         environment.extend(self.links.environment.iter().cloned());
         overlay_environment(&mut environment, &config.env);
-        overlay_environment(&mut environment, self.secrets.variables()?);
+        self.add_secrets(&mut environment)?;
         let capabilities = linux::capabilities(&options.cap_add, &options.cap_drop)?;
         let limit = |limit: &Ulimit| {
             // Docker's -1 for "unlimited" becomes RLIM_INFINITY.
@@ -133,6 +133,7 @@ impl Record {
             cgroup_path: self.cgroup_path()?,
             devices,
             device_rules,
+            trust: self.trust_request(),
         };
         Ok(Task {
             workload,

@@ -23,7 +23,7 @@ use crate::error::Result;
 use crate::images::RunConfig;
 use crate::mounts::{Mount, Source};
 use crate::policy::Policy;
-use crate::settings::{Cpus, Profile, TimeSpan};
+use crate::settings::{Cpus, Profile, SecretHosts, TimeSpan};
 use crate::volumes::{DRIVER, Volumes};
 
 /// The whole answer. The fields beside the model can be `null`, or have types of ours.
@@ -87,6 +87,7 @@ struct PolicyDetails<'a> {
     suspend_after: Option<TimeSpan>,
     egress: Option<&'a [Rule]>,
     secret_env: &'a BTreeSet<String>,
+    secret_hosts: &'a SecretHosts,
     restart_unhealthy: bool,
     max_cpus: Option<Cpus>,
     max_memory: Option<u64>,
@@ -190,6 +191,7 @@ fn policy(policy: &Policy) -> PolicyDetails<'_> {
         suspend_after: policy.suspend_after,
         egress: policy.egress.rules.as_deref(),
         secret_env: &policy.secret_env,
+        secret_hosts: &policy.secret_hosts,
         restart_unhealthy: policy.restart_unhealthy,
         max_cpus: policy.max.cpus,
         max_memory: policy.max.memory.map(|size| size.0),

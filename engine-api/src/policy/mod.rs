@@ -14,21 +14,23 @@ use serde::{Deserialize, Serialize};
 pub use self::admission::{Admission, AdmissionPermit};
 pub use self::binds::admit_bind;
 pub use self::resources::{Quota, Quotas};
-pub use self::secrets::SecretStore;
+pub use self::secrets::{SecretStore, SecretVariables};
 use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::filters::Labels;
 use crate::settings::{
-    Profile, Settings, Size, TimeSpan, parse_egress, parse_secret_names, suggest,
+    Profile, SecretHosts, Settings, Size, TimeSpan, parse_egress, parse_secret_hosts,
+    parse_secret_names, suggest,
 };
 
 const PREFIX: &str = "bulkhead.";
-const LABELS: [&str; 6] = [
+const LABELS: [&str; 7] = [
     "ttl",
     "idle-timeout",
     "suspend-after",
     "egress",
     "secret-env",
+    "secret-hosts",
     "restart-unhealthy",
 ];
 
@@ -50,6 +52,8 @@ pub struct Policy {
     pub egress: Egress,
     /// The names of the environment variables whose values are secret.
     pub secret_env: BTreeSet<String>,
+    /// The variables whose values stay outside the VM, each with the hosts that get it.
+    pub secret_hosts: SecretHosts,
     /// Whether an unhealthy container is stopped, so that its restart policy applies.
     pub restart_unhealthy: bool,
     /// The most that it may be given, also by `docker update`.
@@ -87,6 +91,7 @@ impl Policy {
                 rules,
             },
             secret_env: labels.secret_names()?.into_iter().collect(),
+            secret_hosts: labels.secret_hosts()?,
             restart_unhealthy: labels.restart_unhealthy == Some(true),
             ..Self::default()
         })
@@ -133,6 +138,7 @@ impl Policy {
                 self.egress.rules = Some(rules);
             }
             ("secret-env", _) => self.secret_env.extend(parse_secret_names(value)?),
+            ("secret-hosts", _) => self.tighten_secret_hosts(parse_secret_hosts(value)?)?,
             // The one key that is left is restart-unhealthy.
             (_, "true") => self.restart_unhealthy = true,
             (_, "false") if self.restart_unhealthy => {
@@ -149,6 +155,29 @@ impl Policy {
             }
         }
         Ok(())
+    }
+
+    /// Adds further secrets, and narrows the hosts of those that the policy has already.
+    fn tighten_secret_hosts(&mut self, wanted: SecretHosts) -> Result<()> {
+        for (name, hosts) in wanted {
+            let is_allowed = |host: &Rule| {
+                let allowed = self.secret_hosts.get(&name);
+                allowed.is_none_or(|allowed| allowed.iter().any(|rule| rule.covers(host)))
+            };
+            if let Some(host) = hosts.iter().find(|host| !is_allowed(host)) {
+                return Err(Error::refused(
+                    "secret-hosts",
+                    format_args!("{name} may not go to {host}"),
+                ));
+            }
+            self.secret_hosts.insert(name, hosts);
+        }
+        Ok(())
+    }
+
+    /// Whether the value of the environment variable `name` is a secret of either kind.
+    pub fn is_secret(&self, name: &str) -> bool {
+        self.secret_env.contains(name) || self.secret_hosts.contains_key(name)
     }
 
     /// Refuses an egress list that allows more than this policy does.
@@ -222,6 +251,12 @@ mod tests {
             ("idle-timeout", "1h", "1m", "2h"),
             ("suspend-after", "30s", "10s", "1m"),
             ("egress", "a.example, b.example", "none", "c.example"),
+            (
+                "secret-hosts",
+                "A@*.a.example",
+                "A@b.a.example:443, B@c.example",
+                "A@c.example",
+            ),
             ("restart-unhealthy", "true", "true", "false"),
         ];
         for (key, limit, tighter, looser) in cases {
@@ -251,6 +286,11 @@ mod tests {
             ("egress", ""),
             ("egress", "none,a.example"),
             ("secret-env", "A B"),
+            ("secret-hosts", ""),
+            ("secret-hosts", "A"),
+            ("secret-hosts", "@a.example"),
+            ("secret-hosts", "A=b@a.example"),
+            ("secret-hosts", "A@https://a.example"),
         ] {
             assert!(
                 matches!(

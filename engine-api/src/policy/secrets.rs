@@ -5,7 +5,9 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use bulkhead_vmm::secrets::ProxiedSecrets;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
@@ -13,8 +15,45 @@ use crate::digest::random_bytes;
 use crate::error::{Context, Error, Result};
 use crate::store::create_private_directory;
 
-/// The file holds a nonce, and then a JSON list of `NAME=value` under ChaCha20-Poly1305.
+/// The file holds a nonce, and then the JSON of [`Content`] under ChaCha20-Poly1305.
 const FILE: &str = "secrets";
+
+/// One container's secret variables.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SecretVariables {
+    /// What its processes get, each as `NAME=value`. For a proxied secret, the value is its placeholder.
+    pub environment: Vec<String>,
+    pub proxied: Option<ProxiedSecrets>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Content {
+    /// The first release has only this form, which is still written for a container with no proxied secrets.
+    Environment(Vec<String>),
+    All(SecretVariables),
+}
+
+impl From<SecretVariables> for Content {
+    fn from(variables: SecretVariables) -> Self {
+        match variables.proxied {
+            Some(_) => Self::All(variables),
+            None => Self::Environment(variables.environment),
+        }
+    }
+}
+
+impl From<Content> for SecretVariables {
+    fn from(content: Content) -> Self {
+        match content {
+            Content::All(variables) => variables,
+            Content::Environment(environment) => Self {
+                environment,
+                proxied: None,
+            },
+        }
+    }
+}
 
 /// Writes and reads the files of secrets.
 pub struct SecretStore {
@@ -67,11 +106,12 @@ impl SecretStore {
     }
 
     /// Encrypts a container's secret variables into a file in its `directory`.
-    pub fn save(&self, directory: &Path, variables: &[String]) -> Result<()> {
+    pub fn save(&self, directory: &Path, variables: &SecretVariables) -> Result<()> {
         block_in_place(|| {
             self.create_key_if_missing()?;
             let nonce = random_bytes::<NONCE_LEN>();
-            let mut sealed = serde_json::to_vec(variables).context("encode the secrets")?;
+            let mut sealed = serde_json::to_vec(&Content::from(variables.clone()))
+                .context("encode the secrets")?;
             self.read_key()?
                 .seal_in_place_append_tag(
                     Nonce::assume_unique_for_key(nonce),
@@ -86,14 +126,16 @@ impl SecretStore {
     }
 
     /// Reads back what [`save`](Self::save) wrote.
-    pub fn load(&self, directory: &Path) -> Result<Vec<String>> {
+    pub fn load(&self, directory: &Path) -> Result<SecretVariables> {
         let key = block_in_place(|| self.read_key())?;
         let mut bytes = block_in_place(|| fs::read(directory.join(FILE)))
             .context("read the container's secrets")?;
         let decrypt = |(nonce, sealed): (&mut [u8; NONCE_LEN], &mut [u8])| {
             let nonce = Nonce::assume_unique_for_key(*nonce);
             let plain = key.open_in_place(nonce, Aad::empty(), sealed).ok()?;
-            serde_json::from_slice(plain).ok()
+            serde_json::from_slice(plain)
+                .ok()
+                .map(|content: Content| content.into())
         };
         let variables = bytes.split_first_chunk_mut().and_then(decrypt);
         variables.ok_or_else(|| {

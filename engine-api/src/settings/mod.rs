@@ -21,7 +21,9 @@ pub use self::binds::AllowedBind;
 use self::build::BuildSettings;
 pub use self::daemon::{EngineChoice, LogLevel};
 pub use self::image_pattern::ImagePattern;
-pub use self::labels::{LabelSettings, parse_egress, parse_secret_names};
+pub use self::labels::{
+    LabelSettings, SecretHosts, parse_egress, parse_secret_hosts, parse_secret_names,
+};
 pub use self::limits::{AdmissionSettings, ResourceSettings, check_disk_size};
 pub use self::registries::{RegistryAccess, RegistrySettings};
 pub use self::start::StartSettings;
@@ -126,6 +128,7 @@ impl Settings {
         self.resources.check()?;
         self.labels.egress_rules()?;
         self.labels.secret_names()?;
+        self.labels.secret_hosts()?;
         Ok(())
     }
 

@@ -33,7 +33,7 @@ pub use files::{
 pub use network::{Interface, Interfaces, Ipv6Address, RESOLVER, ROUTED_RESOLVER, is_link_local};
 pub use process::{
     Device, DeviceRule, Emulator, ExecRequest, Exit, IpcMode, Limits, Namespaces, PidMode, Process,
-    ProcessName, ResourceLimit, TerminalSize, Tmpfs, Workload,
+    ProcessName, ResourceLimit, TerminalSize, Tmpfs, TrustBundle, TrustRequest, Workload,
 };
 pub use slot::{Slot, WINDOW_SIZE};
 pub use usage::{ProcessInfo, Usage};

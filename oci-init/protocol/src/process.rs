@@ -71,6 +71,30 @@ pub struct Workload {
     pub devices: Vec<Device>,
     /// The devices that may be used, beside those that every container may.
     pub device_rules: Vec<DeviceRule>,
+    /// The files to write for the container's own certificate authority, if it has one.
+    pub trust: Option<TrustRequest>,
+}
+
+/// The files by which a container's clients trust its own certificate authority. All certificates are in PEM.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TrustRequest {
+    /// The authority's certificate, which every file has.
+    pub authority: String,
+    /// The files.
+    pub bundles: Vec<TrustBundle>,
+    /// What stands in for the system's authorities if the image has none.
+    pub fallback: String,
+}
+
+/// One file of certificate authorities.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TrustBundle {
+    /// Where it is written.
+    pub path: String,
+    /// The container's file that its clients would have read in place of it, and whose content it gets too.
+    pub base: Option<String>,
+    /// Whether it gets the system's authorities if there is no such file.
+    pub needs_system: bool,
 }
 
 /// Which namespaces a workload shares. Another container is named by its id, and must be running in the same VM.

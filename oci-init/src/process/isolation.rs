@@ -20,7 +20,7 @@ use crate::boot::{mount, set_sysctl};
 use crate::container::Container;
 use crate::error::Context;
 use crate::mounts::{self, DetachedMount, depth};
-use crate::{mini_init, root};
+use crate::{mini_init, root, trust};
 
 const NOSUID_NODEV_NOEXEC: MountFlags = MountFlags::NOSUID
     .union(MountFlags::NODEV)
@@ -84,6 +84,9 @@ pub fn enter_new(container: &Container, workload: &Workload) -> Reply<()> {
     }
     populate_dev(&devices).context("fill /dev")?;
     mount_parents_first(&workload.tmpfs, mounts)?;
+    if let Some(request) = &workload.trust {
+        trust::write_bundles(request).context("write the certificate authorities")?;
+    }
     if let Some(init) = init {
         mount_init(init).context("mount the init program")?;
     }

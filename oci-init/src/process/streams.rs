@@ -5,7 +5,7 @@
 
 use std::future::{pending, poll_fn};
 use std::io;
-use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
@@ -21,6 +21,7 @@ use tokio_vsock::VsockStream;
 use super::DRAIN_TIMEOUT;
 use super::endpoint::Endpoint;
 use super::launch::Child;
+use super::signal_group;
 use crate::connection;
 use crate::error::{self, Context};
 
@@ -143,29 +144,34 @@ pub async fn relay(
             .collect(),
         frame: vec![0; HEADER_LENGTH + MAX_DATA],
     };
-    let mut expiry = pin!(async {
-        match timeout {
-            Some(timeout) => sleep(timeout).await,
-            None => pending().await,
+    let (pid, timed_out) = (child.pid, AtomicBool::new(false));
+    // This goes on while the host is slow to take the output.
+    let kill_when_due = async {
+        if let Some(timeout) = timeout {
+            sleep(timeout).await;
+            timed_out.store(signal_group(pid, libc::SIGKILL).is_ok(), Ordering::Relaxed);
         }
-    });
-    let mut timed_out = false;
-    let code = loop {
-        // Output comes last, so that a process which never stops writing cannot hide the other two.
-        tokio::select! {
-            biased;
-            code = &mut child.exit => break code.map_err(io::Error::other)?,
-            () = &mut expiry, if !timed_out => {
-                timed_out = true;
-                child.kill();
+        pending().await
+    };
+    let forward_until_exit = async {
+        loop {
+            // Output comes last, so that a process which never stops writing cannot hide its exit.
+            tokio::select! {
+                biased;
+                code = &mut child.exit => break code.map_err(io::Error::other),
+                () = outputs.readable() => outputs.forward().await?,
             }
-            () = outputs.readable() => outputs.forward().await?,
         }
+    };
+    let code = tokio::select! {
+        biased;
+        never = kill_when_due => never,
+        code = forward_until_exit => code?,
     };
     outputs.drain().await?;
     Ok(Exit {
         code,
-        timed_out,
+        timed_out: timed_out.into_inner(),
         out_of_memory: false,
     })
 }

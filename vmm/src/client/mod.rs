@@ -35,6 +35,7 @@ use crate::network::{Peer, Port, Settings};
 use crate::runner::protocol::Request;
 pub use crate::runner::protocol::{Ability, Intent, Kill};
 use crate::runner::{Argument, GUEST_TIMEOUT, SUBCOMMAND};
+use crate::secrets::ProxiedSecrets;
 use crate::task::{RestartPolicy, Task};
 use crate::{binder, descriptors, logging, subprocess};
 
@@ -302,6 +303,18 @@ impl Runner {
     /// Tells the gateway of the container's networks.
     pub async fn set_network(&self, settings: Settings) -> Reply<()> {
         self.call(&Request::Network(settings), &[]).await
+    }
+
+    /// Has the gateway put `secrets` into the guest's requests, for servers that the `authorities` in PEM vouch for.
+    pub async fn proxy_secrets(&self, secrets: ProxiedSecrets, authorities: String) -> Reply<()> {
+        self.call(
+            &Request::ProxySecrets {
+                secrets,
+                authorities,
+            },
+            &[],
+        )
+        .await
     }
 
     /// Starts a binder, through which the guest of a container on the host's network binds the host's ports.

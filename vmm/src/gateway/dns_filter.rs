@@ -154,7 +154,11 @@ mod tests {
     fn refusals_are_reported_once_each_and_ten_at_most() {
         let monitor = Monitor::default();
         let (sender, reported) = mpsc::channel();
-        monitor.report_to(move |name| sender.send(name).unwrap());
+        monitor.report_to(move |report| {
+            if let crate::gateway::Report::Refusal(name) = report {
+                sender.send(name).unwrap();
+            }
+        });
         assert_eq!(look_up(&monitor, "a.example.org.", &[METADATA]), 0);
         for index in 0..100 {
             assert_eq!(

@@ -45,11 +45,13 @@ use tracing::{debug, warn};
 
 use self::event_loop::EventLoop;
 use self::monitor::Monitor;
+pub use self::monitor::Report;
 use self::packet::FlowKey;
 use crate::binder::Binding;
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::machine::Termination;
 use crate::network::{Peer, Port, Settings};
+use crate::secrets::Proxy;
 
 /// How long slow readers get to take what an exited workload has sent them.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -68,6 +70,8 @@ pub enum Change {
     OpenHostPort(Binding, Socket),
     /// Closes that socket.
     CloseHostPort(Binding),
+    /// Has this proxy decide on each TCP connection that the guest opens from now on.
+    SecretProxy(Arc<Proxy>),
 }
 
 /// What other threads send to the gateway's thread.

@@ -1,5 +1,5 @@
 //! What the gateway records about a guest's traffic, shared between its own thread, its DNS threads and the runner: the
-//! addresses that names have resolved to, the destinations that the egress policy refused, and when traffic
+//! addresses that names have resolved to, the destinations that the egress policy refused, the uses of secrets, and when traffic
 //! last came in, for the idle timeout.
 
 use std::collections::BTreeMap;
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::egress::{Egress, is_private};
 use crate::lock;
+use crate::secrets::SecretUse;
 use crate::wake::WakeSignal;
 
 /// The most pairs of a name and an address that are kept. Programs use an address long past its DNS time to live, so a pair
@@ -17,21 +18,37 @@ const MAX_RESOLUTIONS: usize = 4096;
 /// In any period of this length, at most `MAX_REPORTS` refusals are reported, each for another destination.
 const REPORT_WINDOW: Duration = Duration::from_secs(10);
 const MAX_REPORTS: usize = 10;
+/// The most uses of secrets that are reported in such a period.
+const MAX_REPORTED_USES: usize = 50;
+
+/// What the runner records in its journal.
+pub enum Report {
+    /// The egress policy has refused this name or address.
+    Refusal(String),
+    SecretUse(SecretUse),
+}
 
 /// The records of one gateway.
 #[derive(Default)]
 pub struct Monitor {
     /// Each address that the guest has been told, with the name that it asked for, and when it was last told.
     resolutions: Mutex<BTreeMap<(IpAddr, String), Instant>>,
-    /// The callback that takes each refused destination.
-    reporter: OnceLock<Box<dyn Fn(String) + Send + Sync>>,
+    reporter: OnceLock<Box<dyn Fn(Report) + Send + Sync>>,
     /// The refusals that were reported in the last `REPORT_WINDOW`.
-    recent_reports: Mutex<Vec<Report>>,
+    recent_refusals: Mutex<Vec<Refusal>>,
+    recent_uses: Mutex<RecentUses>,
     inbound: Mutex<InboundActivity>,
     wake_signal: OnceLock<Arc<WakeSignal>>,
 }
 
-struct Report {
+#[derive(Default)]
+struct RecentUses {
+    /// When those of the last `REPORT_WINDOW` were reported.
+    times: Vec<Instant>,
+    unreported: u64,
+}
+
+struct Refusal {
     time: Instant,
     destination: String,
 }
@@ -79,8 +96,8 @@ impl Monitor {
         egress.allows_address(address, port) || (!is_private(address) && is_allowed_by_name())
     }
 
-    /// Sets the callback for refused destinations, which must not block. Only the first call has an effect.
-    pub fn report_to(&self, reporter: impl Fn(String) + Send + Sync + 'static) {
+    /// Sets the callback for reports, which must not block. Only the first call has an effect.
+    pub fn report_to(&self, reporter: impl Fn(Report) + Send + Sync + 'static) {
         self.reporter.get_or_init(|| Box::new(reporter));
     }
 
@@ -101,7 +118,7 @@ impl Monitor {
 
     /// Reports a name or an address that the egress policy refused, within the rate limit.
     pub fn report_refusal(&self, destination: String) {
-        let mut recent = lock(&self.recent_reports);
+        let mut recent = lock(&self.recent_refusals);
         recent.retain(|report| report.time.elapsed() < REPORT_WINDOW);
         let is_repeat = recent
             .iter()
@@ -109,12 +126,29 @@ impl Monitor {
         if is_repeat || recent.len() >= MAX_REPORTS {
             return;
         }
-        recent.push(Report {
+        recent.push(Refusal {
             time: Instant::now(),
             destination: destination.clone(),
         });
+        self.report(Report::Refusal(destination));
+    }
+
+    /// Reports a request that has carried a secret, within the rate limit.
+    pub fn report_secret_use(&self, mut used: SecretUse) {
+        let mut recent = lock(&self.recent_uses);
+        recent.times.retain(|time| time.elapsed() < REPORT_WINDOW);
+        if recent.times.len() >= MAX_REPORTED_USES {
+            recent.unreported += 1;
+            return;
+        }
+        recent.times.push(Instant::now());
+        used.unreported = std::mem::take(&mut recent.unreported);
+        self.report(Report::SecretUse(used));
+    }
+
+    fn report(&self, report: Report) {
         if let Some(reporter) = self.reporter.get() {
-            reporter(destination);
+            reporter(report);
         }
     }
 

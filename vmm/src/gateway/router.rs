@@ -20,12 +20,13 @@ use super::link::{Link, MAX_TOTAL_QUEUED, WhenFull};
 use super::packet::{self, Content, FlowKey, IpPacket, Protocol};
 use super::published::UdpClients;
 use super::sources::{MAX_TCP_FLOWS, Next, Source, Sources};
-use super::tcp::{LargeBufferBudget, Origin, TcpFlow};
+use super::tcp::{Interception, LargeBufferBudget, Origin, TcpFlow};
 use super::{Change, Gateway, Message, nat, udp_listener};
 use crate::binder::Binding;
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::frames::{MAX_FRAME, Outbox};
 use crate::network::{Peer, Port, Settings, Transport};
+use crate::secrets::Proxy;
 
 /// Returns whether the guest reaches the built-in DNS server at `address`.
 fn is_dns_server(address: SocketAddr) -> bool {
@@ -47,6 +48,7 @@ pub struct Router {
     /// The DNS server's names. They are collected when first needed after a change of settings or peers.
     zone: Option<Arc<Zone>>,
     dns_workers: Workers,
+    secret_proxy: Option<Arc<Proxy>>,
     /// Holds one packet or datagram that was read from a socket of the host's.
     pub buffer: Vec<u8>,
 }
@@ -90,6 +92,7 @@ impl Router {
             large_buffers: LargeBufferBudget::default(),
             zone: None,
             dns_workers: Workers::default(),
+            secret_proxy: None,
             buffer: vec![0; MAX_FRAME],
         }
     }
@@ -106,6 +109,7 @@ impl Router {
         self.zone = None;
         match change {
             Change::Settings(settings) => self.replace_settings(settings),
+            Change::SecretProxy(proxy) => self.secret_proxy = Some(proxy),
             Change::Link(peer, socket) => self.add_link(peer, socket)?,
             Change::RenamePeer(peer) => {
                 if let Some(token) = self.sources.link_token(peer.vlan, peer.address.into())
@@ -226,6 +230,7 @@ impl Router {
             // Our own acknowledgement of what the guest sent just before its suspension is no news.
             let is_news = |frame| !is_tcp_flow || !packet::is_bare_acknowledgement(frame);
             (self.gateway.monitor).wake_if(|| self.nic.frames_after(queued).any(is_news));
+            self.sources.intercept_if_due(token);
             self.sources.schedule(token, next);
         }
         self.flush_nic()
@@ -409,7 +414,15 @@ impl Router {
                 let origin = Origin::Guest {
                     syn: frame_writer::quote(packet).to_vec(),
                 };
-                Source::Tcp(TcpFlow::new(key, host, writer, &self.large_buffers, origin))
+                let mut flow = TcpFlow::new(key, host, writer, &self.large_buffers, origin);
+                if let Some(proxy) = self
+                    .secret_proxy
+                    .clone()
+                    .filter(|_| !is_dns_server(key.remote))
+                {
+                    flow.interception = Interception::Undecided(proxy);
+                }
+                Source::Tcp(flow)
             }
             Protocol::Udp | Protocol::Ping => {
                 Source::Datagram(DatagramFlow::new(key, host, writer))

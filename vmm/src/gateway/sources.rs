@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use mio::unix::SourceFd;
@@ -14,7 +15,7 @@ use socket2::Socket;
 use super::datagram::DatagramFlow;
 use super::link::Link;
 use super::packet::{FlowKey, Protocol};
-use super::tcp::TcpFlow;
+use super::tcp::{Interception, TcpFlow};
 use crate::binder::Binding;
 use crate::network::{Port, Transport};
 
@@ -198,6 +199,37 @@ impl Sources {
             {
                 flow.reset();
                 self.ready.insert(*token);
+            }
+        }
+    }
+
+    /// Puts the secret proxy between a TCP flow and its socket on the host, if that is due.
+    pub fn intercept_if_due(&mut self, token: Token) {
+        let Some(Source::Tcp(flow)) = self.by_token.get_mut(&token) else {
+            return;
+        };
+        let route = match std::mem::replace(&mut flow.interception, Interception::None) {
+            Interception::Due(route) => route,
+            other => return flow.interception = other,
+        };
+        let connect = || {
+            let (ours, theirs) = UnixStream::pair()?;
+            crate::descriptors::check_not_reserved(&theirs)?;
+            ours.set_nonblocking(true)?;
+            theirs.set_nonblocking(true)?;
+            self.registry
+                .deregister(&mut SourceFd(&flow.host.as_raw_fd()))?;
+            watch(&self.registry, ours.as_raw_fd(), token)?;
+            io::Result::Ok((ours, theirs))
+        };
+        match connect() {
+            Ok((ours, theirs)) => route.serve(
+                theirs,
+                std::mem::replace(&mut flow.host, ours.into()).into(),
+            ),
+            Err(error) => {
+                tracing::warn!(%error, "could not hand a connection to the secret proxy");
+                flow.reset();
             }
         }
     }

@@ -24,6 +24,7 @@ use super::packet::FlowKey;
 use super::sources::Next;
 use crate::frames::Outbox;
 use crate::network::MTU;
+use crate::secrets::{MAX_CLIENT_HELLO, Proxy, Route, Verdict};
 
 /// The size of a flow's buffer in each direction, if it is one of `MAX_LARGE_FLOWS`. The others get
 /// `SMALL_BUFFER_SIZE`, which bounds the memory of all flows together.
@@ -55,11 +56,21 @@ pub enum Origin {
     PublishedPort { _connection: InboundConnection },
 }
 
+/// Whether a connection is for the secret proxy. Until that is known, the guest's bytes stay in the stack.
+pub enum Interception {
+    /// It is not, or its socket on the host leads to the proxy already.
+    None,
+    Undecided(Arc<Proxy>),
+    /// It is, and its socket on the host has yet to be handed over.
+    Due(Route),
+}
+
 /// A TCP connection between the guest and a socket on the host.
 pub struct TcpFlow {
     pub key: FlowKey,
     /// The host's socket, which is non-blocking.
     pub host: Socket,
+    pub interception: Interception,
     origin: Origin,
     writer: FrameWriter,
     large_buffer_permit: Option<Arc<()>>,
@@ -174,6 +185,7 @@ impl TcpFlow {
         Self {
             key,
             host,
+            interception: Interception::None,
             origin,
             writer,
             large_buffer_permit: budget.try_acquire(),
@@ -267,6 +279,7 @@ impl TcpFlow {
         let _ = self.host.shutdown(Shutdown::Both);
         self.host_eof = true;
         self.host_failed = true;
+        self.interception = Interception::None;
         if let Some(stack) = &mut self.stack {
             stack.sockets.get_mut::<GuestSocket>(stack.handle).abort();
         }
@@ -313,7 +326,12 @@ impl TcpFlow {
             guest.set_timeout(None);
             guest.set_keep_alive(Some(KEEP_ALIVE_INTERVAL.into()));
         }
-        self.copy_to_host(guest);
+        self.inspect_first_bytes(guest);
+        match self.interception {
+            Interception::None => self.copy_to_host(guest),
+            Interception::Undecided(_) => {}
+            Interception::Due(_) => return Next::Again,
+        }
         self.copy_to_guest(guest);
         if let Some(owed) = self.liveness.check(&self.host, self.host_eof) {
             self.writer.send_acknowledgement(nic, self.key, owed);
@@ -366,6 +384,22 @@ impl TcpFlow {
         }
     }
 
+    /// Asks the secret proxy about the bytes that the guest has sent so far.
+    fn inspect_first_bytes(&mut self, guest: &mut GuestSocket) {
+        let Interception::Undecided(proxy) = &self.interception else {
+            return;
+        };
+        let mut bytes = vec![0; guest.recv_queue().min(MAX_CLIENT_HELLO)];
+        // This fails only if there is nothing to read.
+        let _ = guest.peek_slice(&mut bytes);
+        let may_send_more = matches!(guest.state(), State::SynReceived | State::Established);
+        match proxy.inspect(self.key.remote, &bytes) {
+            Verdict::Undecided if may_send_more => {}
+            Verdict::Undecided | Verdict::Pass => self.interception = Interception::None,
+            Verdict::Intercept(route) => self.interception = Interception::Due(route),
+        }
+    }
+
     /// Writes the guest's data to the host's socket until that would block, and then passes on the guest's FIN.
     fn copy_to_host(&mut self, guest: &mut GuestSocket) {
         while !self.guest_eof {
@@ -409,7 +443,8 @@ impl TcpFlow {
                 (*read.as_ref().unwrap_or(&0), read)
             });
             match read {
-                Ok(Ok(1..)) => {}
+                // A server that speaks first is no web server, even if TLS follows.
+                Ok(Ok(1..)) => self.interception = Interception::None,
                 Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Ok(Ok(0)) if !self.host_failed => {
                     self.host_eof = true;

@@ -26,7 +26,14 @@ impl JournalWriter {
     pub fn append(&mut self, entry: &JournalEntry) -> io::Result<()> {
         match self.0.reserve(HEADROOM) {
             // These can keep coming, and the next entry has the whole status anyway.
-            Err(error) if matches!(entry.cause, Cause::Probed | Cause::Refused) => Err(error),
+            Err(error)
+                if matches!(
+                    entry.cause,
+                    Cause::Probed | Cause::Refused | Cause::SecretUsed
+                ) =>
+            {
+                Err(error)
+            }
             _ => self.0.append(&[&serde_json::to_vec(entry)?]),
         }
     }

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use super::shares::{ShareClaim, ShareIdentity};
 use crate::network::{Peer, Port, Settings};
+use crate::secrets::ProxiedSecrets;
 use crate::task::{RestartPolicy, StopReason, Task};
 
 /// The first byte of every connection. Runners of version 1 read it as the protocol's version, so it stays 1.
@@ -109,6 +110,13 @@ pub enum Request {
     SetExpiry(SystemTime),
     /// Replaces the gateway's settings.
     Network(Settings),
+    /// Has the gateway put these secrets into the guest's requests. It is sent at most once.
+    ProxySecrets {
+        /// The secrets, with the container's own authority.
+        secrets: ProxiedSecrets,
+        /// The authorities that vouch for real servers, in PEM.
+        authorities: String,
+    },
     /// Connects the gateway to a peer, in place of any peer with that address. File: one end of the link.
     Link(Peer),
     /// Replaces the names of the peer with that address.
@@ -191,6 +199,7 @@ impl Request {
             Self::OpenLayer | Self::SealLayer => Ability::Layers,
             Self::Refresh | Self::LayerInput => Ability::ClonedBuilders,
             Self::AttachCaches => Ability::StepMounts,
+            Self::ProxySecrets { .. } => Ability::SecretProxy,
             Self::SetExpiry(_) => Ability::PolicyChanges,
             Self::Fork | Self::LowerDisks => Ability::Forks,
             Self::Suspend { .. } | Self::Wake | Self::Usage => Ability::Suspension,
@@ -250,6 +259,8 @@ pub enum Ability {
     PolicyChanges,
     /// Signalling an exec. Since version 3.
     ExecSignals,
+    /// Secrets that stay outside the VM, and the guest's trust in the container's authority. Since version 3.
+    SecretProxy,
     /// Any ability of a newer peer. No request needs it.
     #[serde(other)]
     Unknown,
@@ -331,6 +342,7 @@ impl fmt::Display for Ability {
             Self::Workspace => "a workspace",
             Self::PolicyChanges => "changes to its policy",
             Self::ExecSignals => "signals for an exec",
+            Self::SecretProxy => "secret-hosts",
             Self::Unknown => "an unknown feature",
         })
     }
@@ -365,6 +377,7 @@ impl Hello {
             Ability::Workspace,
             Ability::PolicyChanges,
             Ability::ExecSignals,
+            Ability::SecretProxy,
         ];
         Self {
             version: PROTOCOL_VERSION,

@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use bulkhead_protocol::{
     EtcFiles, Failure, FailureKind, Limits, Reply, Request as InitRequest, Slot, frame,
 };
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::Serialize;
 
 use super::container::{Container, Shutdown};
@@ -23,6 +25,7 @@ use crate::disk::{FlatDisk, LayeredDisk, StreamDisk};
 use crate::files::ServerNumber;
 use crate::gateway::{Change, Gateway, host_ports};
 use crate::network::{Peer, Port};
+use crate::secrets::{ProxiedSecrets, Proxy};
 use crate::task::{Phase, RestartPolicy, Task};
 use crate::{descriptors, lock};
 
@@ -137,6 +140,10 @@ impl Server {
             Request::Update { limits, restart } => self.update(limits, restart),
             Request::SetExpiry(time) => self.send_command(Command::SetExpiry(time)).map(drop),
             Request::Network(settings) => self.change_gateway(Change::Settings(settings)),
+            Request::ProxySecrets {
+                secrets,
+                authorities,
+            } => self.proxy_secrets(secrets, &authorities),
             Request::Link(peer) => self.link(peer, files),
             Request::RenamePeer(peer) => self.change_gateway(Change::RenamePeer(peer)),
             Request::Publish(ports) => self.publish(ports, files),
@@ -370,6 +377,18 @@ impl Server {
             .call(&InitRequest::SetLimits(limits.clone()))?;
         self.send_command(Command::Update { limits, restart })?;
         Ok(())
+    }
+
+    fn proxy_secrets(&self, secrets: ProxiedSecrets, authorities: &str) -> Reply<()> {
+        let monitor = self.gateway()?.monitor.clone();
+        let authorities = CertificateDer::pem_slice_iter(authorities.as_bytes())
+            .flatten()
+            .collect();
+        let proxy = Proxy::start(secrets, authorities, move |used| {
+            monitor.report_secret_use(used)
+        })
+        .map_err(|error| Failure::other(format!("start the secret proxy: {error:#}")))?;
+        self.change_gateway(Change::SecretProxy(proxy))
     }
 
     fn link(&self, peer: Peer, mut files: Vec<File>) -> Reply<()> {

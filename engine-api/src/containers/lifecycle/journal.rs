@@ -5,13 +5,14 @@ use std::time::{Duration, SystemTime};
 
 use bulkhead_vmm::client::{Intent, Runner};
 use bulkhead_vmm::records::JournalReader;
+use bulkhead_vmm::secrets::SecretUse;
 use bulkhead_vmm::task::{Cause, HealthStatus, JournalEntry, Phase, RestartPolicy, Status};
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 
 use super::Lifecycle;
 use super::state::{Run, RunEnd};
-use crate::audit::Who;
+use crate::audit::{Action, Who};
 use crate::containers::linux::EXIT_KILLED;
 use crate::digest::Id;
 use crate::error::Error;
@@ -192,6 +193,11 @@ impl Lifecycle {
             },
             Cause::Exited(_) | Cause::MachineLost => self.report_exit(entry.time),
             Cause::Refused => self.report_refused_egress(entry.time, entry.subject),
+            Cause::SecretUsed => {
+                if let Some(used) = entry.secret_use {
+                    self.report_secret_use(entry.time, used);
+                }
+            }
             Cause::DiskFull => {
                 tracing::warn!("the disk is full: container {short_id} waits with its writes");
                 emit("disk_full");
@@ -207,18 +213,36 @@ impl Lifecycle {
         }
     }
 
-    fn report_refused_egress(&self, time: SystemTime, destination: String) {
+    /// Returns the maker of what the guest did at `time`, unless that is in the audit log already. Each daemon reads the
+    /// journal from its start, and an earlier one has audited the older entries.
+    fn guest_to_audit(&self, time: SystemTime) -> Option<Who> {
         let audit = &self.containers.services.audit;
-        // Each daemon reads the journal from its start, and an earlier one has audited the older entries.
-        if time > audit.last_written_before_start {
-            let who = Who::Guest {
-                container: self.record.id.clone(),
-            };
+        (time > audit.last_written_before_start).then(|| Who::Guest {
+            container: self.record.id.clone(),
+        })
+    }
+
+    fn report_refused_egress(&self, time: SystemTime, destination: String) {
+        if let Some(who) = self.guest_to_audit(time) {
             let error = Error::refused("egress", format_args!("{destination} may not be reached"));
-            audit.record_if_refusal(&who, &destination, &error);
+            (self.containers.services.audit).record_if_refusal(&who, &destination, &error);
         }
         self.container
             .emit_event_at(time, "egress_refused", [("destination", destination)]);
+    }
+
+    fn report_secret_use(&self, time: SystemTime, used: SecretUse) {
+        if let Some(who) = self.guest_to_audit(time) {
+            (self.containers.services.audit).record(&who, Action::SecretUse(&used));
+        }
+        let details = [
+            ("secret", used.secret),
+            ("host", used.host),
+            ("method", used.method),
+            ("path", used.path),
+            ("unreported", used.unreported.to_string()),
+        ];
+        self.container.emit_event_at(time, "secret_use", details);
     }
 
     /// Sends the events of an exit, and ends the attached clients' streams and the waits.

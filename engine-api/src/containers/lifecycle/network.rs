@@ -55,6 +55,7 @@ impl Lifecycle {
         if !self.record.has_network_device() {
             return Ok(());
         }
+        self.record.start_secret_proxy(runner).await?;
         if self.record.is_on_host_network() {
             runner.attach_binder().await?;
             return self.add_missing_endpoints(runner).await;

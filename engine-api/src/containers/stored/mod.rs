@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::config::{StoredOptions, StoredResources, StoredRunConfig};
 use self::mirror::Convert;
 use super::links::ResolvedLinks;
-use super::record::Secrets;
+use super::secrets::Secrets;
 use super::{Name, Record};
 use crate::digest::{Digest, Id};
 use crate::mounts::Mount;

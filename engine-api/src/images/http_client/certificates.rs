@@ -48,6 +48,17 @@ fn is_closed(path: &Path) -> bool {
     is_closed
 }
 
+/// Returns the host's authorities in PEM.
+pub fn host_authorities() -> String {
+    let mut host = Certificates::default();
+    host.add_host_authorities();
+    let blocks = host
+        .authorities
+        .iter()
+        .map(|der| pem::Pem::new("CERTIFICATE", der.as_ref()));
+    pem::encode_many(&blocks.collect::<Vec<_>>())
+}
+
 impl Certificates {
     /// Trusts the authorities in a file.
     pub fn add_authorities(&mut self, path: &Path) -> Result<()> {

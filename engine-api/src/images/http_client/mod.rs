@@ -3,39 +3,27 @@
 
 mod certificates;
 mod proxy;
-mod verifier;
 
 use std::sync::Arc;
 
+pub use bulkhead_vmm::tls::Trust;
+use bulkhead_vmm::tls::{self, Verifier};
 use reqwest::{Client, ClientBuilder, Proxy, redirect};
 use rustls::ClientConfig;
 
-pub use self::certificates::Certificates;
+pub use self::certificates::{Certificates, host_authorities};
 use self::proxy::Proxies;
-use self::verifier::Verifier;
 use crate::error::{Context, Result};
-
-/// Which servers' certificates a client accepts.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Trust {
-    /// Those that the host's authorities, or the client's own, vouch for.
-    Authorities,
-    Anyone,
-}
 
 /// Starts a client that has `certificates` besides the host's. It follows no redirect, since each caller has its own
 /// rules for where a request may go.
 pub fn builder(mut certificates: Certificates, trust: Trust) -> Result<ClientBuilder> {
-    #[expect(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but the other provider would add a second crypto library"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = tls::provider();
     if trust == Trust::Authorities {
         certificates.add_host_authorities();
     }
     let identities = certificates.identities(&provider)?;
-    let verifier = Verifier::new(certificates.authorities, trust, &provider);
+    let verifier = Verifier::new(certificates.authorities, trust);
     let tls = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .context("set up TLS")?

@@ -21,6 +21,7 @@ use super::container::{Container, Shutdown};
 use super::protocol::{Intent, Kill};
 use super::streams::RunEnd;
 use super::suspension::Reserve;
+use crate::gateway::Report;
 use crate::records::{JournalWriter, LogWriter};
 use crate::task::{
     Cause, EXPIRY_GRACE, Health, HealthStatus, JournalEntry, Phase, ProbeResult, RestartPolicy,
@@ -69,10 +70,7 @@ enum Message {
         result: ProbeResult,
         restart_count: u32,
     },
-    /// The gateway refused the guest a connection.
-    Refused {
-        destination: String,
-    },
+    Gateway(Report),
     HostDisk(HostDisk),
     /// Whether the VM is suspended now.
     Suspended(bool),
@@ -147,7 +145,7 @@ impl Supervisor {
             let handle = handle.clone();
             gateway
                 .monitor
-                .report_to(move |destination| handle.post(Message::Refused { destination }));
+                .report_to(move |report| handle.post(Message::Gateway(report)));
             gateway
                 .monitor
                 .wake_through(container.guest.suspension.signal.clone());
@@ -232,9 +230,14 @@ impl Supervisor {
             } if restart_count == self.status.restart_count => self.handle_probe_result(result),
             // The run that was probed has ended since.
             Message::Probed { .. } => {}
-            Message::Refused { destination } => {
-                self.record_with_subject(Cause::Refused, destination)
-            }
+            Message::Gateway(Report::Refusal(subject)) => self.append(JournalEntry {
+                subject,
+                ..self.entry(Cause::Refused)
+            }),
+            Message::Gateway(Report::SecretUse(used)) => self.append(JournalEntry {
+                secret_use: Some(used),
+                ..self.entry(Cause::SecretUsed)
+            }),
             Message::HostDisk(HostDisk::Full) => self.record(Cause::DiskFull),
             Message::HostDisk(HostDisk::HasRoom) => self.record(Cause::DiskHasRoom),
             Message::Suspended(true) => {
@@ -337,25 +340,29 @@ impl Supervisor {
 
     /// Appends the current status to the journal, and tells the daemon.
     fn record(&mut self, cause: Cause) {
-        self.record_with_subject(cause, String::new());
-    }
-
-    fn record_with_subject(&mut self, cause: Cause, subject: String) {
         // Whoever hears of the last exit may at once take the container's ports, or end this runner.
         if self.status.phase == Phase::Exited
             && let Some(gateway) = &self.container.gateway
         {
             gateway.finish();
         }
-        let entry = JournalEntry {
+        self.append(self.entry(cause));
+    }
+
+    fn entry(&self, cause: Cause) -> JournalEntry {
+        JournalEntry {
             time: SystemTime::now(),
             cause,
-            subject,
+            subject: String::new(),
+            secret_use: None,
             status: self.status.clone(),
-        };
+        }
+    }
+
+    fn append(&mut self, entry: JournalEntry) {
         // A full disk must not cost the workload its life.
         if let Err(error) = self.journal.append(&entry) {
-            tracing::warn!("record {cause:?} in the journal: {error}");
+            tracing::warn!("record {:?} in the journal: {error}", entry.cause);
         }
         self.container.streams.notify_watcher();
     }

@@ -1,6 +1,10 @@
-//! Checks a server's certificate. It differs from rustls's own verifier in two ways, which are Docker's: a host may have
+//! What the daemon's and the runners' uses of TLS share: the cryptography, and the check of a server's certificate.
+//!
+//! That check differs from rustls's own verifier in two ways, which are Docker's: a host may have
 //! no authorities at all, and a trusted certificate may be a server's even if it calls itself an authority's, as those
 //! of `openssl req -x509` do.
+
+use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -11,7 +15,23 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use super::Trust;
+/// Returns the cryptography for all of TLS.
+pub fn provider() -> Arc<CryptoProvider> {
+    #[expect(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but the other provider would add a second crypto library"
+    )]
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+/// Which servers' certificates a client accepts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Trust {
+    /// Those that the host's authorities, or the client's own, vouch for.
+    Authorities,
+    /// Any, for a registry that the operator calls insecure.
+    Anyone,
+}
 
 /// The certificates that one client trusts.
 #[derive(Debug)]
@@ -23,11 +43,8 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    pub fn new(
-        trusted: Vec<CertificateDer<'static>>,
-        trust: Trust,
-        provider: &CryptoProvider,
-    ) -> Self {
+    /// Makes a verifier whose authorities are `trusted`.
+    pub fn new(trusted: Vec<CertificateDer<'static>>, trust: Trust) -> Self {
         let mut roots = RootCertStore::empty();
         // Stores often hold an old certificate that cannot be parsed.
         roots.add_parsable_certificates(trusted.iter().cloned());
@@ -35,7 +52,7 @@ impl Verifier {
             accepts_any: trust == Trust::Anyone,
             trusted,
             roots,
-            algorithms: provider.signature_verification_algorithms,
+            algorithms: provider().signature_verification_algorithms,
         }
     }
 }
