@@ -12,6 +12,7 @@ use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::runtime::Runtime;
 
 use super::client::Client;
+use super::options::ConfigOption;
 use super::serve::READY;
 use super::{DownOptions, UpOptions, differences, docker_context, options};
 use crate::settings::Settings;
@@ -41,7 +42,14 @@ pub fn up(options: &UpOptions) -> anyhow::Result<()> {
         );
         eprintln!("Bulkhead is already running.");
     } else {
-        start_daemon(&options::data_root(&settings)?)?;
+        // The first two arguments are the program and `up`.
+        let flags = std::env::args_os()
+            .skip(2)
+            .filter(|argument| argument != "--context");
+        start_daemon(
+            &options::data_root(&settings)?,
+            serve_command()?.args(flags),
+        )?;
     }
     let docker_host = format!("unix://{}", socket.display());
     println!("export DOCKER_HOST={}", shell_quote(&docker_host));
@@ -55,9 +63,27 @@ pub fn up(options: &UpOptions) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Runs `bulkhead serve` with this command's flags and environment, and waits until it listens or fails. What it has
-/// logged by then is shown to the user.
-fn start_daemon(data_root: &Path) -> anyhow::Result<()> {
+/// Starts a daemon on `socket` for another of our commands. It does not get the variables that are named in `secrets`.
+pub fn start_for(socket: &Path, config: &ConfigOption, secrets: &[String]) -> anyhow::Result<()> {
+    let mut command = serve_command()?;
+    command.arg("--socket").arg(socket);
+    if let Some(path) = config.path() {
+        command.arg("--config").arg(path);
+    }
+    for name in secrets {
+        command.env_remove(name);
+    }
+    start_daemon(&options::data_root(&config.load()?)?, &mut command)
+}
+
+fn serve_command() -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["serve", "--detached"]);
+    Ok(command)
+}
+
+/// Runs a [`serve_command`], and waits until the daemon listens or fails. What it has logged by then is shown to the user.
+fn start_daemon(data_root: &Path, serve: &mut Command) -> anyhow::Result<()> {
     check_format(data_root)?;
     create_private_directory(data_root)?;
     let log_path = data_root.join("daemon.log");
@@ -72,13 +98,7 @@ fn start_daemon(data_root: &Path) -> anyhow::Result<()> {
     let mut new_lines = open_log()?;
     new_lines.seek(SeekFrom::End(0))?;
 
-    // The first two arguments are the program and `up`.
-    let flags = std::env::args_os()
-        .skip(2)
-        .filter(|argument| argument != "--context");
-    let mut daemon = Command::new(std::env::current_exe()?)
-        .args(["serve", "--detached"])
-        .args(flags)
+    let mut daemon = serve
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(open_log()?)

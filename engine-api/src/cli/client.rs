@@ -12,13 +12,17 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
-use hyper::header::SERVER;
+use hyper::header::{CONNECTION, SERVER, UPGRADE};
+use hyper::upgrade::Upgraded;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::client::legacy;
+use hyper_util::rt::TokioIo;
 use hyperlocal::{UnixClientExt, UnixConnector};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::Value;
+use tokio::io::AsyncRead;
+use tokio_util::io::StreamReader;
 
 /// How long the daemon has to answer a question about itself.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -62,6 +66,33 @@ impl Client {
     /// Sends `body` as JSON, unless it is null, and returns the body of the answer. An error has the daemon's message.
     pub async fn call(&self, method: Method, path: &str, body: &Value) -> anyhow::Result<String> {
         read_text(check_status(self.send(method, path, json_body(body)).await?).await?).await
+    }
+
+    /// Returns the body of the answer to a `GET` of `path`, as it comes.
+    pub async fn download(&self, path: &str) -> anyhow::Result<impl AsyncRead + Unpin + use<>> {
+        let response = check_status(self.send(Method::GET, path, Body::default()).await?).await?;
+        Ok(StreamReader::new(
+            response
+                .into_body()
+                .map_err(io::Error::other)
+                .into_data_stream(),
+        ))
+    }
+
+    /// Posts to a route that takes the connection over, and returns that connection.
+    pub async fn hijack(&self, path: &str) -> anyhow::Result<TokioIo<Upgraded>> {
+        let request = Request::post(hyperlocal::Uri::new(&self.socket, path))
+            .header(CONNECTION, "Upgrade")
+            .header(UPGRADE, "tcp")
+            .body(json_body(&Value::Object(Default::default())))?;
+        let response = self
+            .http
+            .request(request)
+            .await
+            .map_err(|error| self.explain(&error))?;
+        Ok(TokioIo::new(
+            hyper::upgrade::on(check_status(response).await?).await?,
+        ))
     }
 
     /// Sends a request, and returns when the head of the answer has come. There is no timeout, since the daemon may

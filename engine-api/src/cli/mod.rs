@@ -12,6 +12,7 @@ mod differences;
 mod docker_context;
 mod doctor;
 mod logging;
+mod mcp;
 mod options;
 mod serve;
 mod setup;
@@ -93,6 +94,8 @@ enum Command {
         /// One of the ExecIDs that docker inspect shows
         id: String,
     },
+    /// Give an AI agent sandboxes, through the Model Context Protocol on standard input and output
+    Mcp(mcp::Options),
     /// Say what this machine lacks, and how to get it
     Doctor {
         #[command(flatten)]
@@ -220,6 +223,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
         Command::KillExec { socket, signal, id } => {
             containers::kill_exec(&socket.find()?, &id, &signal)?
         }
+        Command::Mcp(options) => mcp::run(options)?,
         Command::Doctor { host, config } => return doctor::run(host.apply_to(config.load()?)),
         Command::Boot { engine } => boot::run(engine)?,
     }

@@ -11,6 +11,9 @@ use super::client::Client;
 use crate::settings::{EngineChoice, LogLevel, Settings};
 use crate::xdg;
 
+/// The name of the default API socket.
+const SOCKET_NAME: &str = "bulkhead.sock";
+
 // The flags of every command that speaks to a daemon, or is one.
 #[derive(Args)]
 pub struct SocketOptions {
@@ -83,7 +86,7 @@ pub fn socket(settings: &Settings) -> anyhow::Result<PathBuf> {
     }
     Ok(xdg::runtime()
         .map_or_else(default_data_root, Ok)?
-        .join("bulkhead.sock"))
+        .join(SOCKET_NAME))
 }
 
 /// Returns the socket that `DOCKER_HOST` names, if a Bulkhead answers there. It may as well name Docker's.
@@ -134,6 +137,21 @@ impl SocketOptions {
             return socket(&settings);
         }
         docker_host().map_or_else(|| socket(&settings), Ok)
+    }
+
+    /// Does as [`find`](Self::find), for a command whose parent may have withheld `XDG_RUNTIME_DIR`, as MCP clients do.
+    pub fn find_without_session(&self) -> anyhow::Result<PathBuf> {
+        let found = self.find()?;
+        let is_fallback = xdg::runtime().is_none() && found == socket(&Settings::default())?;
+        let directory = PathBuf::from(format!("/run/user/{}", rustix::process::getuid().as_raw()));
+        if is_fallback
+            && self.socket.is_none()
+            && directory.is_dir()
+            && Client::new(&found).probe().is_err()
+        {
+            return Ok(directory.join(SOCKET_NAME));
+        }
+        Ok(found)
     }
 }
 
