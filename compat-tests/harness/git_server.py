@@ -1,6 +1,7 @@
 """Serves a Git repository over HTTP, at an address that containers can reach."""
 
 import os
+import ssl
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,15 +10,24 @@ from harness import network, settings
 
 
 class GitServer(ThreadingHTTPServer):
-    """One repository, at `url`. With an `authorization`, each request needs that header."""
+    """One repository, at `url`. With an `authorization`, each request needs that header.
 
-    def __init__(self, authorization: str | None = None) -> None:
+    With a `context` it speaks TLS.
+    """
+
+    def __init__(
+        self, authorization: str | None = None, context: ssl.SSLContext | None = None
+    ) -> None:
         super().__init__((network.OUTSIDE, 0), _Handler)
+        if context:
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.authorization = authorization
         self.root = settings.WORK / settings.unique("git")
         self.tree = self.root / "project.git"
         self.tree.mkdir(parents=True)
-        self.url = f"http://{network.OUTSIDE}:{self.server_port}/project.git"
+        self.url = (
+            f"{'https' if context else 'http'}://{network.OUTSIDE}:{self.server_port}/project.git"
+        )
         self.git("init", "--initial-branch=trunk")
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -47,7 +57,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         wanted = self.server.authorization
         if wanted and self.headers.get("Authorization", "").lower() != wanted.lower():
-            self.send_error(403)
+            if "Authorization" in self.headers:
+                self.send_error(403)
+            else:
+                self.wfile.write(b"HTTP/1.0 401 Unauthorized\r\nWWW-Authenticate: Basic\r\n\r\n")
             return
         path, _, query = self.path.partition("?")
         variables = {

@@ -116,6 +116,13 @@ def host_server(address: str = OUTSIDE, **environment: str) -> Iterator[HostServ
             process.kill()
 
 
+def listening(address: str) -> socket.socket:
+    """Returns a socket that listens at an address of the host, on a free port."""
+    listener = socket.create_server((address, 0))
+    listener.settimeout(settings.TIMEOUT)
+    return listener
+
+
 def exchange(address: str, port: int, request: bytes, *, half_close: bool = False) -> bytes:
     """Sends `request` from the host over TCP, and returns all that comes back."""
     with socket.create_connection((address, port), settings.TIMEOUT) as connection:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from harness import network
+from harness import debian, images, network, settings
 from harness.client import Docker
 from harness.registry import Registry
 
@@ -14,6 +14,13 @@ from harness.registry import Registry
 def probe_image(registry: Registry) -> str:
     """The name of a busybox image with the program of probe.c, whose default command serves."""
     return registry.publish(network.probe_image())
+
+
+@pytest.fixture(scope="session")
+def agent_image(registry: Registry) -> str:
+    """The name of an image with curl, git, Node, and Python with pip and its HTTP clients."""
+    packages = debian.layers(settings.CACHE / "agent-layers")
+    return registry.publish(images.Image([*packages, images.busybox_layer()]))
 
 
 @pytest.fixture

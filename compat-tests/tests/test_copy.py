@@ -163,3 +163,17 @@ def test_symlink_never_leads_to_the_host(api, shared, place, scratch):
     assert api.get(f"{shared.route}/archive", path=f"{place}/out/secret").status == 404
     assert put(shared, f"{place}/out", tar(file("planted"))) == 404
     assert [path.name for path in scratch.iterdir()] == ["secret"]
+
+
+@pytest.mark.ours
+def test_copy_sees_the_tmpfs_of_a_running_container_and_what_is_mounted_in_it(docker, scratch):
+    (scratch / "bound").write_text("bound")
+    options = ("--read-only", "--tmpfs=/a", "--mount=type=tmpfs,target=/a/b/c")
+    container = docker.idle(*options, f"-v{scratch}/bound:/a/b/bound")
+    container.sh("echo inner >/a/b/c/file")
+    docker("cp", f"{container.id}:/a", f"{scratch}/out")
+    found = [(scratch / "out/b" / name).read_text() for name in ("c/file", "bound")]
+    assert found == ["inner\n", "bound"]
+    docker("cp", f"{scratch}/bound", f"{container.id}:/a/b/c/in")
+    assert container.sh("cat /a/b/c/in") == "bound"
+    assert "read-only" in docker.attempt("cp", f"{scratch}/bound", f"{container.id}:/in").err

@@ -203,9 +203,7 @@ def test_layer_is_unpacked_while_it_is_still_being_downloaded(new_daemon, regist
     def large_partial_files():
         partial = daemon.data / "partial"
         found = files_below(partial).items()
-        return [
-            path for path, one in found if path.parent == partial and status.st_size > 6 << 20
-        ]
+        return [path for path, one in found if path.parent == partial and one.st_size > 6 << 20]
 
     with daemon.docker.spawn("pull", new_proxy(stall_late).name_for(registry.publish(image))):
         until(lambda: len(large_partial_files()) == 2, "both the download and its disk to grow")

@@ -41,6 +41,7 @@ def test_container_out_of_reach_can_be_reaped_but_its_execs_not_used(docker, ins
     replies = {
         "start": inside.post(f"{route}/start", {"Detach": True}),
         "resize": inside.post(f"{route}/resize", h=24, w=80),
+        "kill": inside.post(f"{route}/kill"),
         "inspect": inside.get(f"{route}/json"),
     }
     assert not_refused(replies) == {}
