@@ -205,6 +205,7 @@ def _call_exec_routes(survey: Survey) -> None:
     survey.call("POST /exec/{name}/start", "detached", {"Detach": True}, target=terminal)
     survey.call("POST /exec/{name}/resize", "resized", target=terminal, h=30, w=90)
     survey.call("GET /exec/{name}/json", "running", target=terminal)
+    survey.call("POST /exec/{name}/kill", "running", target=terminal, signal="WINCH")
 
 
 def _call_running_container_routes(survey: Survey) -> None:
@@ -241,6 +242,7 @@ def _call_running_container_routes(survey: Survey) -> None:
     survey.call("DELETE /containers/{name}", "running", target="web")
     disconnect = "POST /networks/{name}/disconnect"
     survey.call(disconnect, "disconnected", {"Container": "web"}, target="bridge")
+    call("POST policy", body={"Ttl": "30m"})
     call("POST suspend")
     call("POST resume")
     forked = survey.call("POST /containers/{name}/fork", "running", target="web")

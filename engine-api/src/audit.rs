@@ -3,6 +3,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -31,6 +32,11 @@ pub enum Who {
         uid: u32,
         pid: Option<i32>,
         program: String,
+    },
+    /// A client over TCP, by the subject of its certificate.
+    Remote {
+        subject: String,
+        address: SocketAddr,
     },
     /// A container, through its relayed socket or its network.
     Guest { container: Id },

@@ -1,7 +1,7 @@
 //! What this machine offers: the programs and the kernel that we need, the CPU engine, and the size of a VM.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bulkhead_vmm::jail::{has_landlock, has_landlock_for_mounts};
 use bulkhead_vmm::machine::{
@@ -110,6 +110,11 @@ fn landlock_warning(has_landlock: bool, confines_mounts: bool) -> Option<&'stati
         ),
         (true, true) => None,
     }
+}
+
+/// Returns where `bulkhead proxy` listens for the daemon on `socket`.
+pub fn proxy_socket(socket: &Path) -> PathBuf {
+    socket.with_added_extension("proxy")
 }
 
 impl Host {

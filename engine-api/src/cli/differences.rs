@@ -94,6 +94,7 @@ fn of_flags(asked: &Settings) -> anyhow::Result<Vec<(String, String)>> {
         .map(|path| path.canonicalize().unwrap_or_else(|_| path.clone()));
     let rows = [
         ("CPU engine", engine),
+        ("listen", asked.listen.as_ref().map(ToString::to_string)),
         (
             "Log level",
             asked

@@ -96,6 +96,8 @@ enum Command {
     },
     /// Give an AI agent sandboxes, through the Model Context Protocol on standard input and output
     Mcp(mcp::Options),
+    /// Serve the API at SOCKET.proxy too, where waits and followed logs outlast a restart of the daemon, as Nomad needs
+    Proxy(SocketOptions),
     /// Say what this machine lacks, and how to get it
     Doctor {
         #[command(flatten)]
@@ -224,6 +226,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
             containers::kill_exec(&socket.find()?, &id, &signal)?
         }
         Command::Mcp(options) => mcp::run(options)?,
+        Command::Proxy(socket) => serve::run_proxy(&socket.find()?)?,
         Command::Doctor { host, config } => return doctor::run(host.apply_to(config.load()?)),
         Command::Boot { engine } => boot::run(engine)?,
     }

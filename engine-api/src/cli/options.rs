@@ -8,7 +8,7 @@ use anyhow::Context;
 use clap::Args;
 
 use super::client::Client;
-use crate::settings::{EngineChoice, LogLevel, Settings};
+use crate::settings::{EngineChoice, ListenAddress, LogLevel, Settings};
 use crate::xdg;
 
 /// The name of the default API socket.
@@ -49,6 +49,18 @@ pub struct DaemonOptions {
     pub socket: SocketOptions,
     #[command(flatten)]
     host: HostOptions,
+    /// Also serve clients that have a certificate at this address, such as tcp://0.0.0.0:2376
+    #[arg(long, value_name = "tcp://ADDRESS")]
+    listen: Option<ListenAddress>,
+    /// The authorities whose certificates let a client in, for --listen
+    #[arg(long, value_name = "PATH")]
+    tlscacert: Option<PathBuf>,
+    /// The daemon's own certificate, for --listen
+    #[arg(long, value_name = "PATH")]
+    tlscert: Option<PathBuf>,
+    /// That certificate's private key
+    #[arg(long, value_name = "PATH")]
+    tlskey: Option<PathBuf>,
     /// A mirror to try before Docker Hub; may be repeated
     #[arg(long, value_name = "URL")]
     registry_mirror: Vec<String>,
@@ -170,6 +182,11 @@ impl DaemonOptions {
         let mut settings = self.host.apply_to(self.socket.config.load()?);
         settings.socket = self.socket.socket.clone().or(settings.socket);
         settings.log_level = self.log_level.or(settings.log_level);
+        settings.listen = self.listen.clone().or(settings.listen);
+        settings.tlscacert = self.tlscacert.clone().or(settings.tlscacert);
+        settings.tlscert = self.tlscert.clone().or(settings.tlscert);
+        settings.tlskey = self.tlskey.clone().or(settings.tlskey);
+        settings.remote()?;
         for (flags, setting) in [
             (&self.registry_mirror, &mut settings.registry_mirrors),
             (&self.insecure_registry, &mut settings.insecure_registries),

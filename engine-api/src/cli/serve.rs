@@ -1,4 +1,4 @@
-//! `bulkhead serve`: sets the process up as the daemon, and serves the API until a signal ends it.
+//! `bulkhead serve`, which sets the process up as the daemon and serves the API until a signal ends it, and `bulkhead proxy`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileTypeExt;
@@ -16,7 +16,8 @@ use tracing::{info, warn};
 
 use super::{ServeOptions, logging, options};
 use crate::engine::Engine;
-use crate::host::Host;
+use crate::host::{self, Host};
+use crate::http::RemoteListener;
 use crate::images::Registries;
 use crate::settings::Settings;
 use crate::store::create_private_directory;
@@ -39,6 +40,18 @@ pub fn run(options: &ServeOptions) -> anyhow::Result<()> {
     // Work that is under way is not waited for: it has to be safe to cut off anyway, since a crash would do the same.
     runtime.shutdown_background();
     outcome
+}
+
+/// Runs the proxy for the daemon on `socket`, until a signal kills the process.
+#[tokio::main(worker_threads = 1)]
+pub async fn run_proxy(socket: &Path) -> anyhow::Result<()> {
+    raise_file_limit()?;
+    let path = host::proxy_socket(socket);
+    let listener = listen(&path).with_context(|| format!("listen on {}", path.display()))?;
+    eprintln!("Listening on {}", path.display());
+    sd_notify::notify(false, &[sd_notify::NotifyState::Ready]).context("tell systemd")?;
+    crate::http::serve_proxy(listener, socket).await;
+    Ok(())
 }
 
 /// Raises the soft limit on open files to the hard one. Runners inherit it, and need a descriptor for each connection.
@@ -69,6 +82,14 @@ async fn serve(settings: Settings, is_detached: bool) -> anyhow::Result<()> {
             .await
             .with_context(|| format!("listen on metrics-address {address}"))?;
         tokio::spawn(crate::http::serve_metrics(listener, engine.clone()));
+    }
+    if let Some(remote) = engine.host.settings.remote()? {
+        let listener = RemoteListener::bind(&remote).await?;
+        info!(
+            "listening on tcp://{}, for clients with a certificate",
+            listener.address()?
+        );
+        tokio::spawn(listener.serve(engine.clone()));
     }
     let listener = block_in_place(|| listen(&socket))
         .with_context(|| format!("listen on {}", socket.display()))?;

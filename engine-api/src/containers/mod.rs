@@ -262,7 +262,7 @@ impl Containers {
     pub fn caller(&self, who: Who) -> Result<Caller> {
         let container = match &who {
             Who::Guest { container } => Some(self.find(container.as_str())?.view()),
-            Who::Client { .. } => None,
+            Who::Client { .. } | Who::Remote { .. } => None,
         };
         Ok(Caller {
             who,

@@ -184,6 +184,12 @@ impl Record {
             .collect()
     }
 
+    /// Whether it is the idle container whose network namespace Nomad would set up from the host, for a group of tasks.
+    fn is_nomads_network_holder(&self) -> bool {
+        let allocation = self.config.labels.get("com.hashicorp.nomad.alloc_id");
+        allocation.is_some_and(|id| self.name.as_str() == format!("nomad_init_{id}"))
+    }
+
     /// Checks the options that the other functions here later take to be well formed.
     pub fn check_networking(&self) -> Result<()> {
         if self.attachments.len() > usize::from(self.is_on_host_network())
@@ -196,6 +202,12 @@ impl Record {
         if self.is_on(NONE) && self.attachments.len() > 1 {
             return Err(Error::invalid(
                 "container cannot be connected to multiple networks with one of the networks in private (none) mode",
+            ));
+        }
+        if self.is_nomads_network_holder() {
+            return Err(Error::invalid(
+                "Nomad's network modes bridge, cni and none need a network namespace on the host, which a VM cannot join: \
+                 leave mode out of the group's network block, and list the task's ports in its config",
             ));
         }
         self.options

@@ -28,7 +28,7 @@ use crate::error::Error;
 /// The limit on a request's line and headers together, as on Docker.
 const MAX_HEAD_SIZE: usize = 1 << 20;
 /// How long a client that has its answer gets to stop sending.
-const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
+pub const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Serves the requests that `who` sends on `stream`, and returns when the connection has ended.
 pub async fn serve(stream: UnixStream, engine: Arc<Engine>, who: Who) {
@@ -64,7 +64,8 @@ async fn serve_requests(stream: UnixStream, engine: Arc<Engine>, who: &Who) -> i
         .boxed()
     });
     let mut connection = http1::Builder::new()
-        .half_close(true)
+        // TCP shows no difference between a client that has ended its input and one that has gone.
+        .half_close(!matches!(who, Who::Remote { .. }))
         .max_buf_size(MAX_HEAD_SIZE)
         .title_case_headers(true)
         .serve_connection(TokioIo::new(stream), service);

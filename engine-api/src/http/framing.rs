@@ -5,6 +5,11 @@
 
 use bulkhead_vmm::records::Stream;
 
+/// The length of a frame's header.
+pub const HEADER_LENGTH: usize = 8;
+/// The media type of a terminal's output.
+pub const RAW_STREAM: &str = "application/vnd.docker.raw-stream";
+
 /// Which streams a client asked for, and in which of the two forms.
 #[derive(Clone, Copy)]
 pub struct Framing {
@@ -17,7 +22,7 @@ impl Framing {
     /// Returns the media type by which clients tell the two forms apart.
     pub fn content_type(self) -> &'static str {
         if self.tty {
-            "application/vnd.docker.raw-stream"
+            RAW_STREAM
         } else {
             "application/vnd.docker.multiplexed-stream"
         }

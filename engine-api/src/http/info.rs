@@ -100,6 +100,9 @@ fn driver_status(engine: &Engine) -> Vec<Vec<String>> {
         strings(&["Log level", &LevelFilter::current().to_string()]),
         strings(&["Settings digest", &host.settings.digest]),
     ];
+    rows.extend(
+        (host.settings.listen.iter()).map(|address| strings(&["listen", &address.to_string()])),
+    );
     for (key, value) in host.settings.limits() {
         rows.push(vec![key, value]);
     }

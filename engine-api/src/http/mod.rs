@@ -1,6 +1,7 @@
 //! The Docker Engine API. This is the only module that knows its wire format.
 //!
-//! This file accepts connections, from the API socket and from containers' sockets. `connection` speaks HTTP on each,
+//! This file accepts connections, from the API socket and from containers' sockets, and `remote` those over TCP.
+//! `connection` speaks HTTP on each,
 //! `routes` picks a handler, and `scope` checks what a container asks for. A handler parses its `request`, calls the
 //! engine and renders a `response`; there is a file of handlers for each kind of resource.
 
@@ -36,8 +37,10 @@ mod network_settings;
 mod networks;
 mod policy;
 mod progress;
+mod proxy;
 mod pull;
 mod registries;
+mod remote;
 mod request;
 mod request_log;
 mod response;
@@ -58,6 +61,8 @@ use std::time::Duration;
 use tokio::net::{UnixListener, UnixStream};
 
 pub use self::metrics::serve as serve_metrics;
+pub use self::proxy::serve as serve_proxy;
+pub use self::remote::RemoteListener;
 use crate::audit::Who;
 use crate::containers::RelayedConnections;
 use crate::engine::Engine;

@@ -142,9 +142,7 @@ impl Request {
 
     /// Reads a boolean query parameter that is off by default. As on Docker, any word but a few turns it on.
     pub fn flag(&self, key: &str) -> bool {
-        self.param(key).is_some_and(|value| {
-            !["", "0", "no", "false", "none"].contains(&value.trim().to_lowercase().as_str())
-        })
+        self.param(key).is_some_and(is_on)
     }
 
     /// Reads a boolean query parameter that is on by default.
@@ -257,6 +255,11 @@ impl Request {
             serde_json::from_slice(&bytes).map_err(invalid_json)
         }
     }
+}
+
+/// Whether the value of a boolean query parameter means true, by Docker's rule.
+pub fn is_on(value: &str) -> bool {
+    !["", "0", "no", "false", "none"].contains(&value.trim().to_lowercase().as_str())
 }
 
 /// Converts JSON from a request to a struct, by Go's rules. A mismatch is the client's error.

@@ -52,6 +52,7 @@ pub fn describe(who: &Who) -> String {
             program,
         } => format!("uid {uid} pid {pid} {program:?}"),
         Who::Client { uid, pid: None, .. } => format!("uid {uid}"),
+        Who::Remote { subject, address } => format!("{subject:?} at {address}"),
         Who::Guest { container } => format!("container {}", container.short()),
     }
 }

@@ -2,7 +2,7 @@
 
 use bollard_stubs::models::ErrorResponse;
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
@@ -147,7 +147,7 @@ pub fn streamed<F: Future<Output = Result<()>> + Send + 'static>(
 ) -> Answer {
     let (sender, mut receiver) = mpsc::channel(2);
     let producing = produce(Sink(sender.clone()));
-    tokio::spawn(async move {
+    let task = tokio::spawn(async move {
         tokio::select! {
             outcome = producing => if let Err(error) = outcome {
                 // If the client has left, there is nobody to tell.
@@ -157,6 +157,11 @@ pub fn streamed<F: Future<Output = Result<()>> + Send + 'static>(
         }
     });
     let frames = stream::poll_fn(move |context| receiver.poll_recv(context).map_ok(Frame::data));
-    Answer::Http(Response::new(StreamBody::new(frames).boxed_unsync()))
-        .with_header(CONTENT_TYPE.as_str(), content_type)
+    // A body whose task was cut off, as when the daemon stops, must not look complete.
+    let cut_off = stream::once(task)
+        .filter_map(async |outcome| Some(Err(Error::Unavailable(outcome.err()?.to_string()))));
+    Answer::Http(Response::new(
+        StreamBody::new(frames.chain(cut_off)).boxed_unsync(),
+    ))
+    .with_header(CONTENT_TYPE.as_str(), content_type)
 }

@@ -14,6 +14,7 @@ use super::request::Request;
 use super::response::{self, Answer, JSON};
 use crate::containers::Container;
 use crate::error::{Error, Result};
+use crate::host::Host;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -35,7 +36,11 @@ impl Sample {
         }
     }
 
-    fn cpu(&self) -> ContainerCpuStats {
+    /// Renders the CPU time. The total is for all the host's CPUs, as on Docker: Nomad multiplies by their number.
+    fn cpu(&self, host_cpus: u32) -> ContainerCpuStats {
+        let uptime = self.usage.system_cpu.checked_div(self.usage.cpu_count);
+        let online_cpus = uptime.map_or(0, |_| host_cpus);
+        let total = uptime.unwrap_or_default().saturating_mul(online_cpus);
         let counter = |name: &str| self.usage.cpu.get(name).copied().unwrap_or(0);
         // The cgroup counts microseconds, and Docker nanoseconds.
         let nanoseconds = |name| counter(name).saturating_mul(1000);
@@ -46,8 +51,8 @@ impl Sample {
                 usage_in_usermode: Some(nanoseconds("user_usec")),
                 percpu_usage: None,
             }),
-            system_cpu_usage: Some(u64::try_from(self.usage.system_cpu.as_nanos()).unwrap_or(0)),
-            online_cpus: Some(self.usage.cpu_count),
+            system_cpu_usage: Some(u64::try_from(total.as_nanos()).unwrap_or(0)),
+            online_cpus: Some(online_cpus),
             throttling_data: Some(ContainerThrottlingData {
                 periods: Some(counter("nr_periods")),
                 throttled_periods: Some(counter("nr_throttled")),
@@ -61,13 +66,13 @@ impl Sample {
         &self,
         previous: &Self,
         container: &Container,
-        host_memory: u64,
+        host: &Host,
     ) -> ContainerStatsResponse {
         let usage = &self.usage;
         // With no limit the guest reports its present size, from which it grows to the host's.
         let can_grow = self.time.is_some() && container.view().resources.memory == 0;
         let memory_limit = if can_grow {
-            host_memory
+            host.memory
         } else {
             usage.memory_limit
         };
@@ -80,8 +85,8 @@ impl Sample {
             name: Some(container.view().name.to_string()),
             read: Some(format::time(self.time)),
             preread: Some(format::time(previous.time)),
-            cpu_stats: Some(self.cpu()),
-            precpu_stats: Some(previous.cpu()),
+            cpu_stats: Some(self.cpu(host.cpus)),
+            precpu_stats: Some(previous.cpu(host.cpus)),
             memory_stats: Some(ContainerMemoryStats {
                 usage: Some(usage.memory),
                 limit: Some(memory_limit),
@@ -149,7 +154,7 @@ pub async fn stats(request: Request) -> Result<Answer> {
     if follow && one_shot {
         return Err(Error::invalid("cannot have stream=true and one-shot=true"));
     }
-    let host_memory = request.engine.host.memory;
+    let engine = request.engine.clone();
     Ok(response::streamed(JSON, async move |sink| {
         let mut previous = Sample::default();
         while !container.is_removed() {
@@ -157,7 +162,7 @@ pub async fn stats(request: Request) -> Result<Answer> {
             // A single answer needs two samples, for the client to work out a rate.
             let is_enough = one_shot || previous.time.is_some() || sample.time.is_none();
             if follow || is_enough {
-                sink.json(&sample.render(&previous, &container, host_memory))
+                sink.json(&sample.render(&previous, &container, &engine.host))
                     .await;
             }
             if !follow && is_enough {
@@ -168,4 +173,22 @@ pub async fn stats(request: Request) -> Result<Answer> {
         }
         Ok(())
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn total_cpu_time_is_for_the_hosts_cpus_and_not_the_guests() {
+        let mut sample = Sample::default();
+        assert_eq!(sample.cpu(64).online_cpus, Some(0));
+        sample.usage.cpu_count = 8;
+        sample.usage.system_cpu = Duration::from_nanos(8 * 10);
+        let stats = sample.cpu(64);
+        assert_eq!(
+            (stats.online_cpus, stats.system_cpu_usage),
+            (Some(64), Some(64 * 10))
+        );
+    }
 }

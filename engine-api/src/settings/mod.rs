@@ -7,6 +7,7 @@ mod image_pattern;
 mod labels;
 mod limits;
 mod registries;
+mod remote;
 mod start;
 mod units;
 
@@ -26,6 +27,7 @@ pub use self::labels::{
 };
 pub use self::limits::{AdmissionSettings, ResourceSettings, check_disk_size};
 pub use self::registries::{RegistryAccess, RegistrySettings};
+pub use self::remote::{ListenAddress, Remote};
 pub use self::start::StartSettings;
 pub use self::units::{Cpus, Size, TimeSpan, suggest};
 use crate::digest::Digest;
@@ -37,6 +39,10 @@ const MAX_FILE: u64 = 1 << 20;
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
     pub socket: Option<PathBuf>,
+    pub listen: Option<ListenAddress>,
+    pub tlscacert: Option<PathBuf>,
+    pub tlscert: Option<PathBuf>,
+    pub tlskey: Option<PathBuf>,
     pub data_root: Option<PathBuf>,
     pub engine: Option<EngineChoice>,
     pub registry_mirrors: Vec<String>,
@@ -117,6 +123,9 @@ impl Settings {
         }
         for (key, path) in [
             ("socket", &self.socket),
+            ("tlscacert", &self.tlscacert),
+            ("tlscert", &self.tlscert),
+            ("tlskey", &self.tlskey),
             ("data-root", &self.data_root),
             ("audit-log", &self.audit_log),
             ("secret-key-file", &self.secret_key_file),

@@ -10,6 +10,7 @@ use tokio::task::block_in_place;
 use super::Mounter;
 use crate::containers::{Caller, Record};
 use crate::error::{Error, Result};
+use crate::host;
 use crate::host_path::HostPath;
 use crate::mounts::{Mount, MountRequest, RequestedSource, Source};
 use crate::policy::admit_bind;
@@ -227,7 +228,7 @@ impl Mounter {
         Ok(())
     }
 
-    /// Whether a path is one of [`DOCKER_SOCKET_PATHS`], or the socket that this daemon listens on.
+    /// Whether a path is one of [`DOCKER_SOCKET_PATHS`], or the socket that this daemon or its proxy listens on.
     fn is_api_socket(&self, path: &HostPath) -> bool {
         let identity = |path: &Path| {
             block_in_place(|| path.metadata())
@@ -237,7 +238,9 @@ impl Mounter {
         DOCKER_SOCKET_PATHS
             .iter()
             .any(|usual| path.given == Path::new(usual) || path.resolved == Path::new(usual))
-            || identity(&path.resolved)
-                .is_some_and(|found| identity(&self.host.socket) == Some(found))
+            || identity(&path.resolved).is_some_and(|found| {
+                let own = [&self.host.socket, &host::proxy_socket(&self.host.socket)];
+                own.iter().any(|socket| identity(socket) == Some(found))
+            })
     }
 }

@@ -24,6 +24,7 @@ type Key = (String, String);
 pub fn owner(who: &Who) -> String {
     match who {
         Who::Client { uid, .. } => format!("user {uid}"),
+        Who::Remote { subject, .. } => format!("certificate {subject}"),
         Who::Guest { container } => format!("container {container}"),
     }
 }

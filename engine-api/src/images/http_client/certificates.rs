@@ -24,7 +24,7 @@ pub struct Certificates {
 }
 
 /// Reads the certificates of a file in PEM, which must have one at least.
-fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+pub fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let text =
         block_in_place(|| fs::read(path)).context(format_args!("read {}", path.display()))?;
     let certificates: std::result::Result<Vec<_>, _> =

@@ -11,7 +11,7 @@ use bulkhead_vmm::tls::{self, Verifier};
 use reqwest::{Client, ClientBuilder, Proxy, redirect};
 use rustls::ClientConfig;
 
-pub use self::certificates::{Certificates, host_authorities};
+pub use self::certificates::{Certificates, host_authorities, read_certificates};
 use self::proxy::Proxies;
 use crate::error::{Context, Result};
 
