@@ -1,5 +1,6 @@
-"""Compiles the harness's C programs, such as probe.c."""
+"""The programs that tests run: the harness's own, such as probe.c, and those from `prepare`."""
 
+import shutil
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,15 @@ def compiled(name: str) -> Path:
     subprocess.run(["gcc", "-static", "-O2", "-s", "-pthread", "-o", program, source], check=True)
     program.chmod(0o755)
     return program
+
+
+@cache
+def prepared(name: str) -> Path:
+    """Returns a copy, which the engine's user can read, of a program or folder from `prepare`."""
+    source, copy = settings.CACHE / "clients" / name, settings.user_directory() / name
+    if source.is_dir():
+        return Path(shutil.copytree(source, copy, symlinks=True))
+    return Path(shutil.copy(source, copy))
 
 
 def layer(name: str) -> images.Layer:

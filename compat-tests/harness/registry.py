@@ -30,19 +30,19 @@ OCI_TYPES = {
 class Registry:
     """A docker-registry process, which is listening once the constructor returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, address: str = "127.0.0.1") -> None:
         home = settings.user_directory()
         configuration = {
             "version": "0.1",
             "storage": {"filesystem": {"rootdirectory": str(home / "storage")}},
-            "http": {"addr": "127.0.0.1:0"},
+            "http": {"addr": f"{address}:0"},
         }
         (home / "config.yml").write_text(json.dumps(configuration))
         log = home / "log"
         with log.open("wb") as output:
             command = ["docker-registry", "serve", str(home / "config.yml")]
             self._process = subprocess.Popen(command, stdout=output, stderr=output)
-        pattern = re.compile(r"listening on (127\.0\.0\.1:\d+)")
+        pattern = re.compile(r"listening on ([\d.]+:\d+)")
         self.address: str = until(lambda: pattern.findall(log.read_text()), "the registry")[0]
         self.url = f"http://{self.address}"
 

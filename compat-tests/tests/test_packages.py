@@ -62,6 +62,10 @@ def test_deb_brings_no_other_engine_with_it(packages):
 def test_package_has_its_unit_manual_completions_and_licences(prefix):
     (unit,) = prefix.glob("*/systemd/user/bulkhead.service")
     assert "KillMode=process" in unit.read_text().splitlines()
+    template = (prefix / "lib/systemd/system/bulkhead@.service").read_text()
+    assert ("User=%i" in template, "@PREFIX@" in template) == (True, False)
+    assert os.access(prefix / "share/bulkhead/nomad/try-cluster", os.X_OK)
+    assert (prefix / "share/doc/bulkhead/kernel/guest-kernel/hostnet/ports.c").exists()
     assert b"registry" in gzip.decompress((prefix / "share/man/man1/bulkhead-up.1.gz").read_bytes())
     doc = prefix / "share/doc/bulkhead"
     assert "Apache License" in (doc / "LICENSE").read_text()
