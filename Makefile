@@ -1,19 +1,22 @@
 # docs/development.md describes the targets. Each one works alone on a fresh machine, so it names all that it needs.
 
-# Goes to `bulkhead up` for run, to pytest for test-kvm, test-mounts, test-runtimes, test-upgrade and
-# soak, and to scripts/test-install for test-install. For bench it is the number of rounds, and for fuzz the number of seconds.
+# Goes to `bulkhead up` for run, to scripts/test-install for test-install, and to pytest for soak and the other test-*.
+# For bench it is the number of rounds, and for fuzz the number of seconds.
 ARGS =
 # Cargo features for the binary. There is one: containerd.
 FEATURES =
 
 venv := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/venv
 on_kvm := scripts/kvm-rig --unless-hardware
+as_root := $(shell [ "$$(id -u)" = 0 ] || echo sudo --preserve-env=HOME,XDG_CACHE_HOME)
 on_qemu := compat-tests/run --engine qemu
+
+packages := $(addprefix packages-,build run test cluster runtimes tools fuzz)
 
 # Steps run one at a time, because they share apt's lock and each uses every core.
 .NOTPARALLEL:
-.PHONY: build run package lint test test-kvm test-mounts test-runtimes test-upgrade test-install soak fuzz bench prepare
-.PHONY: packages-build packages-run packages-test packages-runtimes packages-fuzz
+.PHONY: build run package lint test test-kvm test-mounts test-runtimes test-tools test-cluster test-upgrade test-install
+.PHONY: soak fuzz bench prepare $(packages)
 
 # The scripts look for the binary in target/, whatever CARGO_TARGET_DIR says.
 build: packages-build
@@ -33,7 +36,7 @@ lint: prepare
 	cd compat-tests && "$(venv)/bin/ruff" check && "$(venv)/bin/ruff" format --check && "$(venv)/bin/mypy"
 
 # One build serves every test, so it has every feature.
-test test-kvm test-mounts test-runtimes test-upgrade: FEATURES = containerd
+test test-kvm test-mounts test-runtimes test-tools test-cluster test-upgrade: FEATURES = containerd
 
 # compat-tests/prepare mostly waits for downloads and the disk, so it runs beside the build.
 test: packages-test
@@ -59,6 +62,16 @@ test-runtimes: packages-runtimes prepare build
 	compat-tests/prepare --runtimes
 	$(on_qemu) --unprivileged -m runtimes $(ARGS)
 
+test-tools: packages-tools prepare build
+	compat-tests/prepare --tools
+	$(on_qemu) --unprivileged -m tools $(ARGS)
+
+# Root makes the nodes' network namespaces and the tenants' processes. No daemon or agent runs as root.
+test-cluster: packages-cluster prepare build
+	compat-tests/prepare --cluster
+	release=$$(scripts/build-release "$$(grep -oE '^[0-9a-f]{40}' compat-tests/released/releases | tail -n 1)") && \
+		$(as_root) $(on_qemu) --unprivileged --released "$$release" -m cluster $(ARGS)
+
 test-upgrade: prepare build
 	scripts/test-upgrade $(ARGS)
 
@@ -81,6 +94,8 @@ bench: prepare build
 	scripts/bench-network 3 32 kvm
 	scripts/bench-layers
 	scripts/bench-builds
+	compat-tests/prepare --cluster
+	scripts/bench-cluster
 	compat-tests/prepare --bench
 	scripts/bench-files $(ARGS:%=--rounds %)
 	scripts/bench-files --scale
@@ -89,5 +104,5 @@ bench: prepare build
 prepare: packages-test
 	compat-tests/prepare
 
-packages-build packages-run packages-test packages-runtimes packages-fuzz: packages-%:
+$(packages): packages-%:
 	scripts/install-packages $* $(FEATURES)

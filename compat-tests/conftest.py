@@ -12,7 +12,7 @@ from harness.daemon import Daemon
 pytest_plugins = ["harness.fixtures", "harness.mount_fixtures", "harness.network_fixtures"]
 
 # A test with one of these markers runs only when the -m expression names the marker.
-OPT_IN_MARKERS = {"mounts", "runtimes", "soak", "upgrade"}
+OPT_IN_MARKERS = {"cluster", "mounts", "runtimes", "soak", "tools", "upgrade"}
 
 
 def pytest_configure() -> None:

@@ -2,12 +2,16 @@
 
 import json
 import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from harness import settings
 from harness.client import Container, Docker, Result, execute
+from harness.waiting import read_until
 
 # One command may pull images and start several containers.
 TIMEOUT_FACTOR = 8
@@ -51,6 +55,21 @@ class Compose:
         if result.code != 0:
             raise AssertionError(f"compose {arguments}: {result.code}\n{result.out}\n{result.err}")
         return result.out
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Runs `compose watch` on services that are up."""
+        command = ["docker", "compose", f"--file={self.directory}/compose.yaml", "watch", "--no-up"]
+        output, user = subprocess.PIPE, settings.as_user()
+        with subprocess.Popen(
+            command, env=self.environment, stdout=output, stderr=subprocess.STDOUT, **user
+        ) as watcher:
+            try:
+                assert watcher.stdout
+                read_until(watcher.stdout.fileno(), b"Watch enabled")
+                yield
+            finally:
+                watcher.terminate()
 
     def container(self, service: str) -> Container:
         """Returns the one container of a service."""

@@ -1,10 +1,9 @@
 """Whole jobs with BuildKit: projects in three languages, bake, and compose."""
 
 import json
-import subprocess
 
 from harness import debian, images, settings
-from harness.waiting import read_until, until
+from harness.waiting import until
 
 PYTHON = """\
 FROM {base} AS build
@@ -106,14 +105,6 @@ def test_compose_builds_with_secrets_and_rebuilds_on_a_change(compose):
 
     project("up", "--build", "--detach")
     assert said() == "secret one"
-    command = ["docker", "compose", f"--file={project.directory}/compose.yaml", "watch", "--no-up"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(
-        command, env=project.environment, **pipes, **settings.as_user()
-    ) as watcher:
-        try:
-            read_until(watcher.stdout.fileno(), b"Watch enabled")
-            (project.directory / "a").write_text("two")
-            until(lambda: said() == "secret two", "the service to be rebuilt")
-        finally:
-            watcher.terminate()
+    with project.watching():
+        (project.directory / "a").write_text("two")
+        until(lambda: said() == "secret two", "the service to be rebuilt")
