@@ -19,6 +19,7 @@ mod link;
 mod liveness;
 mod monitor;
 mod nat;
+mod outbound;
 mod packet;
 mod peer_connections;
 mod peer_dns;

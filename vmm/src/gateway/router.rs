@@ -1,5 +1,5 @@
 //! Decides where each of the guest's packets goes: to another container, to the built-in DNS server, to the client of a
-//! published port, or to a socket of the host's. It is also where the egress policy is enforced.
+//! published port, or to a socket of the host's.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -9,18 +9,18 @@ use std::sync::Arc;
 
 use bulkhead_protocol::{Interface, RESOLVER, ROUTED_RESOLVER, is_link_local};
 use mio::Token;
-use smoltcp::wire::{IpProtocol, TcpPacket};
-use socket2::{Domain, Socket, Type};
-use tracing::{debug, warn};
+use smoltcp::wire::IpProtocol;
+use socket2::{Socket, Type};
+use tracing::debug;
 
 use super::datagram::DatagramFlow;
 use super::dns::{self, Workers, Zone};
-use super::frame_writer::{self, FrameWriter, Unreachable};
+use super::frame_writer::{self, FrameWriter};
 use super::link::{Link, MAX_TOTAL_QUEUED, WhenFull};
-use super::packet::{self, Content, FlowKey, IpPacket, Protocol};
+use super::packet::{self, Content, FlowKey, IpPacket};
 use super::published::UdpClients;
-use super::sources::{MAX_TCP_FLOWS, Next, Source, Sources};
-use super::tcp::{Interception, LargeBufferBudget, Origin, TcpFlow};
+use super::sources::{Next, Source, Sources};
+use super::tcp::{LargeBufferBudget, TcpFlow};
 use super::{Change, Gateway, Message, nat, udp_listener};
 use crate::binder::Binding;
 use crate::files::watch::barrier::ChangeBarrier;
@@ -29,11 +29,11 @@ use crate::network::{Peer, Port, Settings, Transport};
 use crate::secrets::Proxy;
 
 /// Returns whether the guest reaches the built-in DNS server at `address`.
-fn is_dns_server(address: SocketAddr) -> bool {
+pub fn is_dns_server(address: SocketAddr) -> bool {
     address.port() == dns::PORT && (address.ip() == RESOLVER || address.ip() == ROUTED_RESOLVER)
 }
 
-/// The gateway's settings, flows and links. `published` has its methods for inbound traffic.
+/// The gateway's settings, flows and links. `published` has its methods for inbound traffic, and `outbound` for the way out.
 pub struct Router {
     /// The handle to our own thread, through which DNS threads send their responses.
     pub gateway: Gateway,
@@ -48,30 +48,9 @@ pub struct Router {
     /// The DNS server's names. They are collected when first needed after a change of settings or peers.
     zone: Option<Arc<Zone>>,
     dns_workers: Workers,
-    secret_proxy: Option<Arc<Proxy>>,
+    pub secret_proxy: Option<Arc<Proxy>>,
     /// Holds one packet or datagram that was read from a socket of the host's.
     pub buffer: Vec<u8>,
-}
-
-/// Creates a non-blocking socket on the host, and connects it. A TCP handshake is still under way when this returns.
-fn dial(protocol: Protocol, address: SocketAddr) -> io::Result<Socket> {
-    let (socket_type, socket_protocol) = match protocol {
-        Protocol::Tcp => (Type::STREAM, None),
-        Protocol::Udp => (Type::DGRAM, None),
-        // This is a ping socket, which needs no privilege if `net.ipv4.ping_group_range` allows it.
-        Protocol::Ping if address.is_ipv4() => (Type::DGRAM, Some(socket2::Protocol::ICMPV4)),
-        Protocol::Ping => (Type::DGRAM, Some(socket2::Protocol::ICMPV6)),
-    };
-    let socket = Socket::new(
-        Domain::for_address(address),
-        socket_type.nonblocking(),
-        socket_protocol,
-    )
-    .inspect_err(|error| warn!(?protocol, %error, "could not create a socket for the guest"))?;
-    match socket.connect(&address.into()) {
-        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-        _ => Ok(socket),
-    }
 }
 
 impl Router {
@@ -333,119 +312,6 @@ impl Router {
         true
     }
 
-    /// Handles a packet that is not for a peer. It goes to the flow that it belongs to, or opens one.
-    fn route(&mut self, interface: &Interface, packet: &IpPacket) {
-        let Some((key, data)) = packet.classify() else {
-            debug!(destination = %packet.destination, "dropped a packet that is a fragment, or not TCP, UDP or ping");
-            return;
-        };
-        if let Some(client) = self.udp_clients.client_of(key) {
-            return self.send_to_udp_client(client, data);
-        }
-        let writer = FrameWriter::from_gateway(interface);
-        let bytes = packet.bytes;
-        let flow = match (self.sources.flow_token(key), key.protocol) {
-            (Some(token), _) => Ok(token),
-            (None, Protocol::Udp) if is_dns_server(key.remote) => {
-                return self.handle_dns_query(key, data);
-            }
-            (None, Protocol::Ping) if nat::is_gateway(interface, key.remote.ip()) => {
-                // The gateway answers pings to its own address.
-                return writer.send_datagram(&mut self.nic, key, data);
-            }
-            (None, Protocol::Tcp) => {
-                // `classify` has checked the segment's length.
-                let segment = TcpPacket::new_unchecked(data);
-                let is_initial_syn = segment.syn() && !segment.ack() && !segment.rst();
-                if !is_initial_syn {
-                    return writer.send_reset(&mut self.nic, key, &segment);
-                }
-                self.open_flow(interface, key, bytes)
-            }
-            (None, Protocol::Udp | Protocol::Ping) => match self.bound_socket_of(key) {
-                Some(socket) if self.admit(interface, key).is_some() => {
-                    return self.send_from_bound_socket(socket, key, data);
-                }
-                _ => self.open_flow(interface, key, bytes),
-            },
-        };
-        let token = match flow {
-            Ok(token) => token,
-            Err(error) => {
-                debug!(protocol = ?key.protocol, remote = %key.remote, %error, "could not open a flow");
-                return writer.send_unreachable(
-                    &mut self.nic,
-                    key,
-                    Unreachable::from_error(&error),
-                    bytes,
-                );
-            }
-        };
-        self.sources.ready.insert(token);
-        match self.sources.get_mut(token) {
-            Some(Source::Tcp(flow)) => flow.handle_packet(&mut self.nic, bytes),
-            Some(Source::Datagram(flow)) => flow.handle_packet(&mut self.nic, bytes, data),
-            _ => {}
-        }
-    }
-
-    /// Creates the flow whose first packet from the guest is `packet`, with its socket on the host.
-    fn open_flow(
-        &mut self,
-        interface: &Interface,
-        key: FlowKey,
-        packet: &[u8],
-    ) -> io::Result<Token> {
-        if key.protocol == Protocol::Tcp && self.sources.tcp_flows >= MAX_TCP_FLOWS {
-            warn!("refused an outbound connection: the container has {MAX_TCP_FLOWS} open");
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
-        let host = if key.protocol == Protocol::Tcp && is_dns_server(key.remote) {
-            self.connect_to_dns_server()?
-        } else {
-            let address = self
-                .admit(interface, key)
-                .ok_or(io::ErrorKind::HostUnreachable)?;
-            dial(key.protocol, SocketAddr::new(address, key.remote.port()))?
-        };
-        let writer = FrameWriter::from_gateway(interface);
-        self.sources.add(match key.protocol {
-            Protocol::Tcp => {
-                let origin = Origin::Guest {
-                    syn: frame_writer::quote(packet).to_vec(),
-                };
-                let mut flow = TcpFlow::new(key, host, writer, &self.large_buffers, origin);
-                if let Some(proxy) = self
-                    .secret_proxy
-                    .clone()
-                    .filter(|_| !is_dns_server(key.remote))
-                {
-                    flow.interception = Interception::Undecided(proxy);
-                }
-                Source::Tcp(flow)
-            }
-            Protocol::Udp | Protocol::Ping => {
-                Source::Datagram(DatagramFlow::new(key, host, writer))
-            }
-        })
-    }
-
-    /// Returns the address that the host dials for a new flow, or `None` if the guest may not go there. A refusal by
-    /// the egress policy is reported to the monitor.
-    fn admit(&self, interface: &Interface, key: FlowKey) -> Option<IpAddr> {
-        let monitor = &self.gateway.monitor;
-        let wanted = key.remote.ip();
-        let port = key.remote_port();
-        if monitor.allows(&self.settings.egress, wanted, port) {
-            return nat::destination(&self.settings, interface, wanted);
-        }
-        monitor.report_refusal(match port {
-            Some(_) => key.remote.to_string(),
-            None => wanted.to_string(),
-        });
-        None
-    }
-
     /// Returns the DNS server's current names.
     fn zone(&mut self) -> Arc<Zone> {
         let zone = self.zone.get_or_insert_with(|| {
@@ -459,7 +325,7 @@ impl Router {
     }
 
     /// Starts a thread that serves DNS over TCP, and returns a socket to it that a flow can use as the host's.
-    fn connect_to_dns_server(&mut self) -> io::Result<Socket> {
+    pub fn connect_to_dns_server(&mut self) -> io::Result<Socket> {
         let (ours, theirs) = UnixStream::pair()?;
         let zone = self.zone();
         self.dns_workers.spawn(move || {
@@ -473,7 +339,7 @@ impl Router {
     }
 
     /// Answers a query that came by UDP: at once for a container's name, and otherwise from a thread.
-    fn handle_dns_query(&mut self, key: FlowKey, bytes: &[u8]) {
+    pub fn handle_dns_query(&mut self, key: FlowKey, bytes: &[u8]) {
         let Some(query) = dns::parse(bytes) else {
             debug!("dropped a malformed DNS query");
             return;

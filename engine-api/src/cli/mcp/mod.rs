@@ -4,6 +4,7 @@
 //! all that those can reach comes from the [`Options`].
 
 mod exec;
+mod messages;
 mod options;
 mod sandboxes;
 mod tools;

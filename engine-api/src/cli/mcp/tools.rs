@@ -1,6 +1,4 @@
-//! The tools that a model can call.
-//!
-//! The doc comments on the tools and on their arguments and results are what the model reads.
+//! The tools that a model can call. Their doc comments are what the model reads.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -11,12 +9,14 @@ use base64::prelude::BASE64_STANDARD;
 use hyper::StatusCode;
 use rmcp::handler::server::wrapper::{Json, Parameters};
 use rmcp::model::{Implementation, ServerCapabilities, ServerConfig};
-use rmcp::schemars::{self, JsonSchema};
 use rmcp::service::RequestContext;
 use rmcp::{RoleServer, ServerHandler, tool, tool_handler, tool_router};
-use serde::{Deserialize, Serialize};
 
 use super::exec::{Exec, Output};
+use super::messages::{
+    CreateArguments, Encoding, ExecArguments, ExecResult, FilePart, ForkArguments, LogsArguments,
+    ReadArguments, RemoveArguments, SandboxList, Streams, WriteArguments,
+};
 use super::options::WORKSPACE;
 use super::sandboxes::{Description, Sandboxes, has_status};
 
@@ -35,161 +35,6 @@ const READ_SCRIPT: &str = r#"test -d "$1" && { echo "it is a directory" >&2; exi
 wc -c <"$1" >&2 && tail -c "+$2" <"$1" | head -c "$3""#;
 /// Copies standard input to the file `$1`.
 const WRITE_SCRIPT: &str = r#"mkdir -p -- "$(dirname -- "$1")" && cat >"$1""#;
-
-/// How a file's bytes are written as a string.
-#[derive(Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-#[schemars(inline)]
-enum Encoding {
-    #[default]
-    Utf8,
-    Base64,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct CreateArguments {
-    /// A container image. Leave it out for the default.
-    image: Option<String>,
-    /// A shell command to run as the main process, such as a server. The sandbox stops when it ends. Leave it out for a
-    /// sandbox that waits for sandbox_exec.
-    command: Option<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ExecArguments {
-    /// The sandbox's id.
-    sandbox: String,
-    /// A command for sh, of at most 100 KiB.
-    command: String,
-    /// Text for its standard input.
-    stdin: Option<String>,
-    /// When it is killed: 60 unless given, and at most 3600.
-    timeout_seconds: Option<u32>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ReadArguments {
-    /// The sandbox's id.
-    sandbox: String,
-    /// The file, absolute or from /workspace.
-    path: String,
-    /// How many bytes to skip.
-    offset: Option<u64>,
-    /// The most bytes to read: 65536 unless given, and at most 8 MiB.
-    length: Option<usize>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct WriteArguments {
-    /// The sandbox's id.
-    sandbox: String,
-    /// The file, absolute or from /workspace.
-    path: String,
-    /// All that the file is to hold, which is at most 8 MiB.
-    content: String,
-    /// Use base64 for a binary file.
-    #[serde(default)]
-    encoding: Encoding,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct LogsArguments {
-    /// The sandbox's id.
-    sandbox: String,
-    /// How many of the last lines to return: 200 unless given.
-    tail: Option<u32>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ForkArguments {
-    /// The sandbox's id.
-    sandbox: String,
-    /// How many copies to make: 1 unless given.
-    count: Option<u32>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct RemoveArguments {
-    /// The sandbox's id.
-    sandbox: String,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct Streams {
-    stdout: String,
-    stderr: String,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct ExecResult {
-    exit_code: u8,
-    timed_out: bool,
-    #[serde(flatten)]
-    streams: Streams,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    note: Option<String>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct FilePart {
-    content: String,
-    /// base64 if the bytes are not UTF-8.
-    encoding: Encoding,
-    /// The whole file's size in bytes.
-    size: u64,
-    /// The offset to read on from, if this is not the file's end.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    next_offset: Option<u64>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct SandboxList {
-    sandboxes: Vec<Description>,
-}
-
-impl From<Output> for Streams {
-    fn from(output: Output) -> Self {
-        Self {
-            stdout: output.stdout.into_text(),
-            stderr: output.stderr.into_text(),
-        }
-    }
-}
-
-impl FilePart {
-    /// Describes `bytes`, which are from `offset` on in a file of `size` bytes.
-    fn new(mut bytes: Vec<u8>, offset: u64, size: u64) -> Self {
-        let end = |bytes: &[u8]| {
-            Some(offset.saturating_add(bytes.len() as u64)).filter(|end| *end < size)
-        };
-        // A character that the end of this part would split is left for the next.
-        if let Err(error) = str::from_utf8(&bytes)
-            && error.error_len().is_none()
-            && error.valid_up_to() > 0
-            && end(&bytes).is_some()
-        {
-            bytes.truncate(error.valid_up_to());
-        }
-        let next_offset = end(&bytes);
-        let (content, encoding) = match String::from_utf8(bytes) {
-            Ok(text) => (text, Encoding::Utf8),
-            Err(error) => (BASE64_STANDARD.encode(error.as_bytes()), Encoding::Base64),
-        };
-        Self {
-            content,
-            encoding,
-            size,
-            next_offset,
-        }
-    }
-}
 
 /// Words a failure for the model, with what to do next.
 fn explain(error: anyhow::Error) -> String {
@@ -451,18 +296,5 @@ impl ServerHandler for Tools {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
             .with_server_info(Implementation::new("bulkhead", env!("CARGO_PKG_VERSION")))
             .with_instructions(instructions)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_part_of_a_text_ends_at_a_whole_character() {
-        let part = FilePart::new("aé".as_bytes()[..2].to_vec(), 10, 20);
-        assert_eq!((part.content.as_str(), part.next_offset), ("a", Some(11)));
-        let end = FilePart::new("aé".as_bytes()[..2].to_vec(), 18, 20);
-        assert_eq!((end.content.as_str(), end.next_offset), ("YcM=", None));
     }
 }
