@@ -1,4 +1,4 @@
-# docs/development.md describes the targets. Each one works alone on a fresh machine, so it names all that it needs.
+# docs/internals/development.md describes the targets. Each one works alone on a fresh machine, so it names all that it needs.
 
 # Goes to `bulkhead up` for run, to scripts/test-install for test-install, and to pytest for soak and the other test-*.
 # For bench it is the number of rounds, and for fuzz the number of seconds.

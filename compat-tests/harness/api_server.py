@@ -27,8 +27,8 @@ class Seen:
 class ApiServer(ThreadingHTTPServer):
     """Serves at `network.OUTSIDE`, with TLS if it has a `context`."""
 
-    def __init__(self, context: ssl.SSLContext | None) -> None:
-        super().__init__((network.OUTSIDE, 0), _Handler)
+    def __init__(self, context: ssl.SSLContext | None, port: int = 0) -> None:
+        super().__init__((network.OUTSIDE, port), _Handler)
         if context:
             self.socket = context.wrap_socket(
                 self.socket, server_side=True, do_handshake_on_connect=False

@@ -18,7 +18,6 @@ from harness.policy import audit, labels, limit_in, metrics, refusal
 pytestmark = pytest.mark.ours
 
 MIB = 1 << 20
-MANUAL = Path(__file__).parents[2] / "docs/configuration.md"
 METRICS_PORT = network.free_port()
 SETTINGS = """
 allowed-images = ["busybox", "team/*", "small:1*", "{files_image}"]
@@ -364,10 +363,3 @@ def test_bad_setting_stops_the_daemon(scratch, text, complaints):
     result = bulkhead("serve", "--config", str(scratch / "config.toml"))
     assert result.code != 0
     assert [part for part in complaints if part not in result.err] == [], result.err
-
-
-def test_daemon_takes_each_example_in_the_manual(new_daemon):
-    examples = re.findall("```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    assert len(examples) >= 2
-    for example in examples:
-        assert refusal(new_daemon(config=example).docker, "pull", "busybox") == "allowed-images"

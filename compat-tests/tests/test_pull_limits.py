@@ -1,4 +1,4 @@
-"""What the registry client promises, and a general-purpose one would not: see docs/images.md."""
+"""What the registry client promises, and a general-purpose one would not."""
 
 import base64
 import json

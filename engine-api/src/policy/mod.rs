@@ -238,6 +238,15 @@ impl Policy {
 mod tests {
     use super::*;
 
+    #[test]
+    fn the_manual_has_every_label() {
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/labels.md");
+        let manual = std::fs::read_to_string(manual).unwrap();
+        for key in LABELS {
+            assert!(manual.contains(&format!("| `{PREFIX}{key}=")), "{key}");
+        }
+    }
+
     fn tighten(policy: &Policy, key: &str, value: &str) -> Result<Policy> {
         policy
             .clone()

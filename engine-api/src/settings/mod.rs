@@ -268,6 +268,38 @@ mod tests {
         }
     }
 
+    /// Returns the keys that `table` takes, which serde lists in its error for an unknown one.
+    fn keys_of(table: &str) -> Vec<String> {
+        let error = toml::from_str::<Settings>(&format!("{table}\nnonsense = 1")).unwrap_err();
+        let known = error.message().strip_prefix("unknown field `nonsense`");
+        let words = known.unwrap_or_default().split('`').skip(1).step_by(2);
+        words.map(str::to_owned).collect()
+    }
+
+    #[test]
+    fn the_manual_has_every_key() {
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md");
+        let manual = std::fs::read_to_string(manual).unwrap();
+        let mut sections = manual.split("\n## ");
+        let top = sections.next().unwrap();
+        assert!(keys_of("").contains(&"profile".to_owned()));
+        for key in keys_of("") {
+            let inner = [format!("[{key}]"), format!("[{key}.name]")].map(|table| keys_of(&table));
+            let title = format!("`[{key}]`");
+            let section = sections.clone().find(|text| text.starts_with(&title));
+            assert!(
+                section.is_some() || top.contains(&format!("`{key}`")),
+                "{key}"
+            );
+            for inner in inner.concat() {
+                assert!(
+                    section.unwrap().contains(&format!("`{inner}`")),
+                    "{key}.{inner}"
+                );
+            }
+        }
+    }
+
     #[test]
     fn a_file_from_another_systems_editor_is_read() {
         let settings = Settings::parse("\u{feff}[resources]\r\nmax-cpus = 2\r\n").unwrap();

@@ -12,7 +12,7 @@ client {
   # cluster.md for other numbers.
   node_max_allocs = 16
   reserved {
-    memory = 4096
+    memory = 5120
   }
 
   # Any other driver would run a task outside a VM.

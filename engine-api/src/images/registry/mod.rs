@@ -1,7 +1,7 @@
 //! The client side of the OCI distribution protocol. Nothing that it returns is unbounded or unverified.
 //!
 //! [`Registries`] knows where registries and their mirrors are. A [`RepositoryClient`] reads from or writes to one
-//! repository at one of them. docs/images.md says why the requests are not made through oci-client.
+//! repository at one of them. docs/internals/architecture.md says why the requests are not made through oci-client.
 
 mod auth;
 mod client;

@@ -1,4 +1,4 @@
-//! Keeps the guest's cache of the shares right. docs/mount-cache.md has the design.
+//! Keeps the guest's cache of the shares right. docs/internals/mount-cache.md has the design.
 //!
 //! [`Watcher`] hears from the host's kernel what others have changed. [`translate`] turns that into changes of the
 //! nodes that the guest knows, which wait in the [`ChangeQueue`] for the guest to fetch them. The [`barrier`] holds back
