@@ -6,6 +6,7 @@ import time
 import pytest
 
 from harness import network, processes, vm_routes
+from harness.client import Container
 from harness.daemon import bulkhead
 from harness.mounts import ENGINE_SOCKET, client_inside, forwarder, socket_path
 from harness.network import ELSEWHERE, OUTSIDE, reaches
@@ -101,6 +102,28 @@ def test_no_container_changes_a_policy_and_its_own_containers_follow_it(docker, 
     assert (followed["Egress"], followed["ExpiresAt"]) == ([OUTSIDE], own["ExpiresAt"])
     assert limit_in(bulkhead("ttl", f"--socket={socket_path(docker)}", made.id, "2h")) == "ttl"
     inside("rm", made.id)
+
+
+def test_nothing_that_a_container_has_made_escapes_or_blocks_its_new_list(docker, files_image):
+    socket = f"-v{ENGINE_SOCKET}:/socket"
+    creator = forwarder(docker, files_image, "/socket", socket)
+    inside = client_inside(creator)
+    inside.label = docker.label
+    middle = forwarder(inside, files_image, "/socket", socket)
+    below = client_inside(middle)
+    below.label = docker.label
+    grandchild = below.create("busybox").id
+    inside("rm", "-f", middle.id)
+    sidecar = inside.idle(f"--pid=container:{creator.id}").id
+    resolving = inside.idle(f"--dns={OUTSIDE}").id
+    (fork,) = inside.api.post(f"{docker.idle().route}/fork").json["Ids"]
+
+    assert change("egress", creator, "none") == "exit 0"
+    for one in (creator.id, grandchild, fork):
+        assert Container(docker, one).inspect()["Policy"]["Egress"] == []
+    for one in (sidecar, resolving):
+        assert not Container(docker, one).state["Running"]
+        assert limit_in(docker.attempt("start", one)) == "egress"
 
 
 def test_list_of_a_shared_vm_or_beside_its_own_name_server_is_refused(docker):

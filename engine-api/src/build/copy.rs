@@ -263,7 +263,7 @@ impl Stage<'_> {
             return Source::at(&files, "".as_ref(), CopyMode::Plain);
         }
         let checksum: Option<Digest> = copy.checksum.as_deref().map(str::parse).transpose()?;
-        let fetched = fetch(&self.build.services.store, &self.build.policy, url).await?;
+        let fetched = fetch(&self.build.services.store, &self.build.policy(), url).await?;
         if let Some(wanted) = checksum
             && wanted != fetched.digest
         {

@@ -89,8 +89,6 @@ pub struct Build {
     request: BuildRequest,
     inputs: Inputs,
     cache: CacheView,
-    /// The limits on the client that asked for the build.
-    policy: Policy,
     reporter: Reporter,
     running_steps: Semaphore,
 }
@@ -106,6 +104,11 @@ async fn on_blocking_thread<T: Send + 'static>(
 }
 
 impl Build {
+    /// Returns the present limits on the client that asked for the build.
+    fn policy(&self) -> Policy {
+        (self.services.containers).policy_for(&self.request.run_options.caller)
+    }
+
     pub fn new(
         services: Services,
         request: BuildRequest,
@@ -114,7 +117,6 @@ impl Build {
     ) -> Self {
         Self {
             cache: CacheView::new(&services, &request.cache, inputs.buildkit.is_some()),
-            policy: services.containers.policy_for(&request.run_options.caller),
             running_steps: Semaphore::new(MAX_RUNNING_STEPS),
             services,
             request,

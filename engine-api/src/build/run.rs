@@ -5,12 +5,11 @@ use std::slice;
 
 use bulkhead_dockerfile::{Command, Mount, MountKind, Run};
 use bulkhead_protocol::BUILD_SCRIPT;
-use bulkhead_tar::{Entry, EntryType};
 use futures_util::StreamExt;
 
 use super::bases::{Origin, PinnedImage};
 use super::configure::{absolute_path, command_line};
-use super::run_mounts::{AttachedMounts, RunMounts};
+use super::run_mounts::{AttachedMounts, RunMounts, tar_of_file};
 use super::source::{CopyMode, Source, content_summary};
 use super::stage::{CreatedBy, Stage};
 use super::step_container::StepContainer;
@@ -131,7 +130,8 @@ impl Stage<'_> {
     /// `|1 A=b /bin/sh -c make`. Arguments that policy marks as secret are left out, since the image keeps this text.
     fn describe_run(&self, mounts: &[PlannedMount], command: &[String]) -> CreatedBy {
         let mut words = self.args.stage_entries(&self.config.env);
-        words.retain(|entry| !self.build.policy.is_secret(variable_name(entry)));
+        let policy = self.build.policy();
+        words.retain(|entry| !policy.is_secret(variable_name(entry)));
         if !words.is_empty() {
             words.insert(0, format!("|{}", words.len()));
         }
@@ -263,16 +263,7 @@ impl Stage<'_> {
 
 /// Writes a heredoc that starts with `#!` into the container, because the kernel reads such a line only from a file.
 async fn install_script(container: &Container, script: &str) -> Result<()> {
-    let entry = Entry {
-        size: script.len() as u64,
-        ..Entry::new(EntryType::Regular, BUILD_SCRIPT, 0o755)
-    };
-    let tar = [
-        &entry.header().context("pack the script")?,
-        script.as_bytes(),
-        bulkhead_tar::padding(entry.size),
-    ]
-    .concat();
+    let tar = tar_of_file(BUILD_SCRIPT, 0o755, script.as_bytes()).context("pack the script")?;
     container
         .write_archive(
             "/",

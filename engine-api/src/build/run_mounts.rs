@@ -47,19 +47,20 @@ enum Files {
     Secret(Vec<u8>),
 }
 
+/// Returns the part of a tar that holds one regular file.
+pub(super) fn tar_of_file(name: &str, mode: u32, content: &[u8]) -> io::Result<Vec<u8>> {
+    let entry = Entry {
+        size: content.len() as u64,
+        ..Entry::new(EntryType::Regular, name, mode)
+    };
+    Ok([&entry.header()?, content, bulkhead_tar::padding(entry.size)].concat())
+}
+
 impl Tar for Files {
     fn write_tar(&self, sink: &mut impl Write) -> io::Result<()> {
         match self {
             Self::Bind(source) => source.write_tar(sink),
-            Self::Secret(secret) => {
-                let entry = Entry {
-                    size: secret.len() as u64,
-                    ..Entry::new(EntryType::Regular, "secret", 0o400)
-                };
-                sink.write_all(
-                    &[&entry.header()?, secret, bulkhead_tar::padding(entry.size)].concat(),
-                )
-            }
+            Self::Secret(secret) => sink.write_all(&tar_of_file("secret", 0o400, secret)?),
         }
     }
 }

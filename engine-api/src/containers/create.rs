@@ -84,12 +84,17 @@ impl RecordFactory {
 
     /// The policy before a request's own labels: the operator's, or that of the container which makes the request.
     pub fn policy_for(&self, caller: &Caller) -> Policy {
-        match &caller.container {
-            Some(creator) => Policy {
-                creator: Some(creator.id.clone()),
-                ..creator.policy.clone()
-            },
-            None => self.operator_policy.clone(),
+        let Some(creator) = &caller.container else {
+            return self.operator_policy.clone();
+        };
+        // Its policy may have changed since a long request, such as a build, began.
+        let current = self.index.find(creator.id.as_str());
+        let creator = current.map_or_else(|_| creator.clone(), |found| found.view());
+        let ancestors = self.index.ancestors_of(&creator);
+        Policy {
+            creator: Some(creator.id.clone()),
+            earlier_creators: ancestors.map(|one| one.id.clone()).collect(),
+            ..creator.policy.clone()
         }
     }
 

@@ -46,9 +46,17 @@ impl Record {
         }
         let bindings = fork.options.port_bindings.values_mut().flatten().flatten();
         bindings.for_each(|binding| binding.host_port.clear());
-        // What a container creates does not outlive it.
-        let callers_expiry = caller.container.as_ref().and_then(|own| own.policy.expires);
-        fork.policy.expires = fork.policy.expires.into_iter().chain(callers_expiry).min();
+        if let Some(own) = &caller.container {
+            // What a container creates does not outlive it, and follows its policy.
+            fork.policy.expires = fork
+                .policy
+                .expires
+                .into_iter()
+                .chain(own.policy.expires)
+                .min();
+            let ancestors = own.policy.ancestors().chain([&own.id]);
+            fork.policy.earlier_creators.extend(ancestors.cloned());
+        }
         fork
     }
 }

@@ -47,10 +47,11 @@ impl Launcher {
         }
     }
 
-    /// Refuses the start if the container has expired, may no longer have the host's network, or finds no room.
+    /// Refuses the start if the container has expired, may no longer have the host's network or its egress list, or finds no room.
     pub fn admit(&self, record: &Record) -> Result<AdmissionPermit> {
         policy::check_host_network(record, &self.host)?;
         record.policy.check_not_expired()?;
+        self.index.check_within_ancestors(record)?;
         let running = || {
             self.index
                 .all()

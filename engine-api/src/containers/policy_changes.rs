@@ -4,10 +4,14 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bulkhead_vmm::egress::Rule;
+use futures_util::future::join_all;
+use tracing::warn;
 
+use super::index::Index;
 use super::lifecycle::Command;
-use super::{Caller, Container, Containers, Record, policy};
+use super::{Caller, Container, Containers, Record, Stop, View, policy};
 use crate::audit::Action;
+use crate::digest::Id;
 use crate::error::{Error, Result};
 use crate::policy::Policy;
 use crate::settings::TimeSpan;
@@ -79,9 +83,36 @@ fn lifetime(record: &Record, expires: SystemTime) -> TimeSpan {
     TimeSpan(Duration::from_secs(exact.as_secs().max(1)))
 }
 
+impl Index {
+    /// Returns the containers that `record` comes from, and that still exist.
+    pub(super) fn ancestors_of(&self, record: &Record) -> impl Iterator<Item = Arc<View>> {
+        (record.policy.ancestors()).filter_map(|id| Some(self.find(id.as_str()).ok()?.view()))
+    }
+
+    /// Refuses a container that has not followed a change to one of its ancestors. It could not, or was being created.
+    pub(super) fn check_within_ancestors(&self, record: &Record) -> Result<()> {
+        for ancestor in self.ancestors_of(record) {
+            let change = PolicyChange::to_follow(&ancestor.policy, &record.policy);
+            if !change.is_empty() {
+                let key = change.egress.map_or("ttl", |_| "egress");
+                let reason = format!(
+                    "container {}, which created this one, now has less",
+                    ancestor.name
+                );
+                return Err(Error::refused(key, reason));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn descends_from(record: &Record, ancestor: &Id) -> bool {
+    record.policy.ancestors().any(|id| id == ancestor)
+}
+
 impl Containers {
-    /// Changes a container's policy within the operator's, and within its creator's if it has one. The containers that it
-    /// has created are then narrowed to fit.
+    /// Changes a container's policy within the operator's and its ancestors'. The containers that come from it are then
+    /// narrowed to fit.
     pub async fn change_policy(
         &self,
         container: Arc<Container>,
@@ -93,53 +124,88 @@ impl Containers {
         }
         let view = container.view();
         change.check_within(&view, &self.policy_for(caller))?;
-        if let Some(creator) = &view.policy.creator
-            && let Ok(creator) = self.find(creator.as_str())
+        for ancestor in self.index.ancestors_of(&view) {
+            change.check_within(&view, &ancestor.policy)?;
+        }
+        if change.egress.is_some() {
+            self.check_egress_can_change(&change.applied_to(&view))?;
+        }
+        self.apply_change(&container, change, caller).await?;
+
+        let policy = &container.view().policy;
+        let mut descendants = self.all();
+        descendants.retain(|other| descends_from(&other.view(), &container.id));
+        let narrowed = descendants
+            .iter()
+            .map(|other| self.narrow(other, policy, caller));
+        join_all(narrowed).await.into_iter().collect()
+    }
+
+    /// Narrows a container's policy to fit `bounds`. One that cannot be is stopped, so that what a container has created
+    /// never holds up a change.
+    async fn narrow(&self, container: &Container, bounds: &Policy, caller: &Caller) -> Result<()> {
+        let view = container.view();
+        let mut change = PolicyChange::to_follow(bounds, &view.policy);
+        let shares_a_vm = !self.index.sharers_of(&view).is_empty();
+        let mut must_stop = change.egress.is_some()
+            && (shares_a_vm
+                || self
+                    .check_egress_can_change(&change.applied_to(&view))
+                    .is_err());
+        change.egress.take_if(|_| must_stop);
+        if !change.is_empty()
+            && let Err(error) = self.apply_change(container, change, caller).await
         {
-            change.check_within(&view, &creator.view().policy)?;
+            warn!(
+                "narrow the policy of container {}: {error}",
+                container.id.short()
+            );
+            must_stop = true;
         }
-        // Every step is worked out first, so that one which cannot be made leaves all as they are.
-        let mut steps = vec![(container, change)];
-        let mut next = 0;
-        while let Some((container, change)) = steps.get(next) {
-            let changed = change.applied_to(&container.view());
-            if change.egress.is_some() {
-                self.check_egress_can_change(&changed)?;
-            }
-            let created = self.all().into_iter().filter_map(|other| {
-                let own = &other.view().policy;
-                let change = PolicyChange::to_follow(&changed.policy, own);
-                (own.creator.as_ref() == Some(&changed.id) && !change.is_empty())
-                    .then_some((other, change))
-            });
-            steps.extend(created);
-            next += 1;
-        }
-        for (container, change) in steps {
-            container
-                .send(|reply| Command::ChangePolicy { change, reply })
-                .await?;
-            let policy = &container.view().policy;
-            let action = Action::Policy {
-                container: &container.id,
-                ttl: policy.ttl,
-                egress: policy.egress.rules.as_deref(),
-            };
-            self.services.audit.record(&caller.who, action);
+        let at_once = Stop {
+            seconds: Some(0),
+            ..Stop::default()
+        };
+        if must_stop
+            && let Err(error) = container.stop(&at_once).await
+            && !container.is_removed()
+        {
+            return Err(error.prefixed(format_args!("stop container {}", view.name)));
         }
         Ok(())
     }
 
-    fn check_egress_can_change(&self, changed: &Record) -> Result<()> {
-        let check = || {
-            if !self.index.sharers_of(changed).is_empty() {
-                let reason = "containers that share a VM must keep the same egress list";
-                return Err(Error::refused("egress", reason));
-            }
-            policy::check_name_servers(changed)?;
-            policy::check_host_network(changed, &self.services.host)
+    async fn apply_change(
+        &self,
+        container: &Container,
+        change: PolicyChange,
+        caller: &Caller,
+    ) -> Result<()> {
+        container
+            .send(|reply| Command::ChangePolicy { change, reply })
+            .await?;
+        let policy = &container.view().policy;
+        let action = Action::Policy {
+            container: &container.id,
+            ttl: policy.ttl,
+            egress: policy.egress.rules.as_deref(),
         };
-        check().map_err(|error| error.prefixed(format_args!("container {}", changed.name)))
+        self.services.audit.record(&caller.who, action);
+        Ok(())
+    }
+
+    /// Those that share the container's VM do not count if it has created them, since they are stopped.
+    fn check_egress_can_change(&self, changed: &Record) -> Result<()> {
+        let sharers = self.index.sharers_of(changed);
+        if !sharers
+            .iter()
+            .all(|other| descends_from(other, &changed.id))
+        {
+            let reason = "containers that share a VM must keep the same egress list";
+            return Err(Error::refused("egress", reason));
+        }
+        policy::check_name_servers(changed)?;
+        policy::check_host_network(changed, &self.services.host)
     }
 }
 

@@ -63,6 +63,9 @@ pub struct Policy {
     pub disk: Option<Size>,
     /// The container through whose relayed socket it was created.
     pub creator: Option<Id>,
+    /// The other containers that it comes from: its creator's creators, and one that has forked it.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub earlier_creators: BTreeSet<Id>,
 }
 
 /// Sets a time limit to `wanted`, and refuses to make it longer than it was.
@@ -173,6 +176,11 @@ impl Policy {
             self.secret_hosts.insert(name, hosts);
         }
         Ok(())
+    }
+
+    /// Returns the containers whose policies this one has to stay within.
+    pub fn ancestors(&self) -> impl Iterator<Item = &Id> {
+        self.creator.iter().chain(&self.earlier_creators)
     }
 
     /// Whether the value of the environment variable `name` is a secret of either kind.
