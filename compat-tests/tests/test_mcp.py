@@ -111,6 +111,9 @@ def test_model_reaches_only_its_own_sandboxes_and_allowed_images(
     assert [one["sandbox"] for one in model("list")["sandboxes"]] == [sandbox]
     with pytest.raises(ToolError, match="is not allowed"):
         model("create", image=f"{registry.address}/library/busybox")
+    hardened.docker("commit", other.id, "private")
+    with pytest.raises(ToolError, match="did not come from Docker Hub"):
+        model("create", image="private")
     with pytest.raises(ToolError, match="could not be pulled"):
         model("create", image="absent")
 

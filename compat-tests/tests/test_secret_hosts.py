@@ -90,6 +90,14 @@ def test_server_gets_the_secret_and_the_client_the_placeholder(agent, placeholde
     assert server.keys_at("/") == [SECRET]
 
 
+def test_exec_can_bring_neither_the_value_nor_a_new_one_into_the_vm(agent, placeholder):
+    assert (
+        agent.sh("echo $TOKEN $COPY", f"-eTOKEN={SECRET}", f"-eCOPY={SECRET}").split()
+        == [placeholder] * 2
+    )
+    assert refusal(agent.docker, "exec", "-eTOKEN=rotated", agent.id, "true") == "secret-hosts"
+
+
 def test_git_clones_with_the_secret_as_its_password(agent, context):
     credentials = base64.b64encode(f"bot:{SECRET}".encode()).decode()
     with closing(GitServer(f"Basic {credentials}", context)) as git:

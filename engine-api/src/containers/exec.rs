@@ -135,10 +135,8 @@ impl Execs {
         let mut process = container
             .view()
             .process(arguments, config.tty.then(TerminalSize::default))?;
-        overlay_environment(&mut process.environment, &config.env);
-        container
-            .view()
-            .hide_proxied_secrets(&mut process.environment);
+        let given = container.view().hide_proxied_secrets(&config.env)?;
+        overlay_environment(&mut process.environment, &given);
         if !config.user.is_empty() {
             process.user.clone_from(&config.user);
         }

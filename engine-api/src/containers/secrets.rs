@@ -133,22 +133,27 @@ impl Record {
         Ok(())
     }
 
-    /// Puts the placeholders back into an exec's `environment`, whose client may have repeated the container's variables.
-    pub(super) fn hide_proxied_secrets(&self, environment: &mut [String]) {
-        for secret in self
-            .proxied_secrets()
-            .iter()
-            .flat_map(|proxied| &proxied.secrets)
-        {
-            for entry in &mut *environment {
-                if let Some((name, _)) = entry
-                    .split_once('=')
-                    .filter(|(_, value)| *value == secret.value)
-                {
-                    *entry = format!("{name}={}", secret.placeholder);
+    /// Returns an exec's variables with placeholders for the secrets, since its client may have repeated the container's.
+    /// A new value for a name in `secret-hosts` is refused: it would enter the VM.
+    pub(super) fn hide_proxied_secrets(&self, given: &[String]) -> Result<Vec<String>> {
+        let secrets = self.proxied_secrets().map_or(&[][..], |all| &all.secrets);
+        let hide = |entry: &String| {
+            let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
+            match secrets
+                .iter()
+                .find(|one| value == one.value || value == one.placeholder)
+            {
+                Some(secret) => Ok(format!("{name}={}", secret.placeholder)),
+                None if self.policy.secret_hosts.contains_key(name) && !value.is_empty() => {
+                    let reason = format!(
+                        "an exec cannot give {name} a new value; create a new container for that"
+                    );
+                    Err(Error::refused("secret-hosts", reason))
                 }
+                None => Ok(entry.clone()),
             }
-        }
+        };
+        given.iter().map(hide).collect()
     }
 
     /// Describes the files by which the container's clients trust its authority, if it has one.

@@ -14,6 +14,8 @@ use crate::settings::{
 
 /// Where a sandbox's commands start, and what a relative path is taken from.
 pub const WORKSPACE: &str = "/workspace";
+/// What the full names of Docker Hub's official images start with.
+const OFFICIAL_IMAGES: &str = "docker.io/library/";
 /// Marks the containers that are sandboxes, for `docker ps --filter`.
 const LABEL: &str = "bulkhead-mcp";
 /// The labels that a sandbox has unless a flag or the operator says otherwise, by their keys in a refusal.
@@ -26,8 +28,8 @@ pub struct Options {
     /// The image of a sandbox, unless the model names another
     #[arg(long, value_name = "NAME", default_value = "python:3-slim")]
     pub image: String,
-    /// The other images that the model may name, with * for anything; may be repeated
-    #[arg(long, value_name = "PATTERN", default_value = "docker.io/library/*", value_parser = parse_pattern)]
+    /// The other images that the model may name, with * for anything; may be repeated [default: Docker Hub's official images]
+    #[arg(long, value_name = "PATTERN", value_parser = parse_pattern)]
     allow_image: Vec<ImagePattern>,
     /// What sandboxes may reach, as for the label bulkhead.egress; may be repeated [default: none]
     #[arg(long, value_name = "LIST")]
@@ -140,21 +142,39 @@ impl Options {
 
     /// Returns the full name of an image that the model has named, if it may. A pull would otherwise be a way out, to a
     /// registry of the model's choice.
-    pub fn admit_image(&self, name: &str) -> anyhow::Result<String> {
-        let reference = name.parse::<Reference>().ok();
-        let is_allowed = |reference: &Reference| {
-            name == self.image
-                || self
-                    .allow_image
-                    .iter()
-                    .any(|pattern| pattern.matches(reference))
+    pub fn admit_image(&self, name: &str) -> anyhow::Result<Reference> {
+        let is_allowed = |reference: &Reference| match &self.allow_image[..] {
+            _ if name == self.image => true,
+            [] => reference.to_string().starts_with(OFFICIAL_IMAGES),
+            patterns => patterns.iter().any(|pattern| pattern.matches(reference)),
         };
-        reference.filter(is_allowed).map(|reference| reference.to_string()).with_context(|| {
+        name.parse().ok().filter(is_allowed).with_context(|| {
             format!("The image {name:?} is not allowed. Leave image out to get {}, or name one that fits: {}.", self.image, self.allowed_images())
         })
     }
 
+    /// Refuses an image that only has an official one's name, as any does that the user has built and given a short name.
+    /// `digests` are those that the daemon knows it by.
+    pub fn check_origin(&self, image: &Reference, digests: &[String]) -> anyhow::Result<()> {
+        let is_from_there = |digest: &String| {
+            (digest.parse::<Reference>()).is_ok_and(|digest| digest.repository == image.repository)
+        };
+        let is_users_choice = !self.allow_image.is_empty()
+            || self
+                .image
+                .parse::<Reference>()
+                .is_ok_and(|own| own == *image);
+        anyhow::ensure!(
+            is_users_choice || digests.iter().any(is_from_there),
+            "The image {image} is not allowed, since it did not come from Docker Hub. Try another."
+        );
+        Ok(())
+    }
+
     pub fn allowed_images(&self) -> String {
+        if self.allow_image.is_empty() {
+            return format!("{OFFICIAL_IMAGES}*");
+        }
         let patterns: Vec<_> = self.allow_image.iter().cloned().map(String::from).collect();
         patterns.join(", ")
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, anyhow, bail};
+use bollard_stubs::models::ImageInspect;
 use futures_util::future::join_all;
 use hyper::{Method, StatusCode};
 use rmcp::schemars::{self, JsonSchema};
@@ -111,9 +112,10 @@ impl Sandboxes {
         image: Option<&str>,
         command: Option<&str>,
     ) -> anyhow::Result<Description> {
-        let image = self
+        let reference = self
             .options
             .admit_image(image.unwrap_or(&self.options.image))?;
+        let image = reference.to_string();
         let place = self.take_places(1).await?;
         let present = self
             .client
@@ -123,7 +125,10 @@ impl Sandboxes {
                 &Value::Null,
             )
             .await;
-        if present.is_err() {
+        if let Ok(answer) = present {
+            let details: ImageInspect = serde_json::from_str(&answer)?;
+            (self.options).check_origin(&reference, &details.repo_digests.unwrap_or_default())?;
+        } else {
             (self.pull(&image).await).map_err(|error| anyhow!("The image {image} could not be pulled: {error:#}. Check its name, or try another."))?;
         }
         let mut body = self.template.clone();

@@ -13,10 +13,12 @@ use crate::http::framing::{HEADER_LENGTH, RAW_STREAM};
 use crate::http::request::is_on;
 use crate::http::response::Body;
 
-/// Whether a request follows the log, and is for lines without timestamps.
+/// Whether a request follows the log, and is for lines without timestamps. A tail may start among lines that have one
+/// time, so it gives no place to go on from.
 pub fn can_resume(head: &Parts) -> bool {
     let flag = |key| param(head, key).is_some_and(|value| is_on(&value));
-    flag("follow") && !flag("timestamps")
+    let has_tail = param(head, "tail").is_some_and(|lines| lines.parse::<u64>().is_ok());
+    flag("follow") && !flag("timestamps") && !has_tail
 }
 
 /// Returns `head` with these parameters in place of those that have their names.
@@ -35,7 +37,7 @@ fn with_params(head: &Parts, params: &[(&str, &str)]) -> Result<Parts> {
 
 fn from_time(head: &Parts, time: Timestamp) -> Result<Parts> {
     let since = format!("{}.{:09}", time.as_second(), time.subsec_nanosecond());
-    with_params(head, &[("since", &since), ("tail", "all")])
+    with_params(head, &[("since", &since)])
 }
 
 /// How far a multiplexed log has been passed on.
