@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -41,6 +42,7 @@ def test_suspension_on_a_full_disk_leaves_the_container_running(small_disk_daemo
     container = small_disk_daemon.docker.idle()
     fill_disk(leaving=2 << 20)
     reply = small_disk_daemon.docker.api.post(f"{container.route}/suspend")
+    until(lambda: shutil.disk_usage(settings.SMALL_DISK).free > 1 << 20, "the room to come back")
     assert "No space left on device" in reply.message
     assert (container.state["Suspended"], container.sh("echo runs")) == (False, "runs")
     (event,) = container.events("event=suspend_failed")

@@ -177,6 +177,15 @@ def test_idle_container_is_suspended_each_time_despite_its_health_check(docker):
     assert container.inspect()["Policy"]["SuspendAfter"] == "1s"
 
 
+def test_health_check_that_hangs_fails_a_suspension_and_holds_up_no_command(docker):
+    container = docker.idle(
+        "--health-cmd=sleep 998", "--health-interval=0.1s", "--health-timeout=1h"
+    )
+    until(lambda: "sleep 998" in container.sh("ps -o args"), "the probe")
+    assert "busy with a health check" in docker.api.post(f"{container.route}/suspend").message
+    docker("stop", container.id)
+
+
 def test_computing_an_exec_and_a_connection_are_not_idle(docker, probe_image):
     computing = docker.start(*AFTER_A_SECOND, "busybox", "sh", "-c", "while :; do :; done")
     entered = docker.idle(*AFTER_A_SECOND)

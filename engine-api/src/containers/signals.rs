@@ -57,6 +57,8 @@ impl Stop {
 impl Container {
     /// Stops the container and waits for its exit. Returns false if it was not running.
     pub async fn stop(&self, stop: &Stop) -> Result<bool> {
+        // Another container in its VM must not have that suspended while this one shuts down.
+        let _busy = self.activity.begin();
         let kill = stop.to_kill(&self.view(), Intent::Stop)?;
         let was_running = self.signal_and_wait(kill, None).await?;
         if was_running {

@@ -22,8 +22,10 @@ use crate::{lock, procfs};
 
 /// How long a suspension waits for the guest to write its cache to disk. What is left goes to the file with the rest.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
-/// How often input that waits for a wake looks whether the host has room now. No event tells of that.
-const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a suspension waits for a health check that is under way. The container's commands wait meanwhile.
+const GUARD_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often whatever waits for a wake looks whether the host has room now. No event tells of that.
+pub const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What a runner needs for one suspension.
 pub struct Storage {
@@ -66,6 +68,13 @@ struct State {
     /// What each container had used when the VM was last suspended.
     usage: BTreeMap<Slot, Usage>,
     listeners: BTreeMap<Slot, Listener>,
+}
+
+impl State {
+    /// Whether another thread is changing the phase.
+    fn is_changing(&self) -> bool {
+        matches!(self.phase, Phase::Changing(other) if other != thread::current().id())
+    }
 }
 
 /// Whether one VM is suspended.
@@ -124,14 +133,26 @@ impl Suspension {
         listeners.extend(listener.map(|listener| (slot, listener)));
     }
 
-    /// Locks the state once no other thread is changing the phase, and `is_ready` holds.
-    fn lock_when(&self, is_ready: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
-        let must_wait = |state: &mut State| {
-            matches!(state.phase, Phase::Changing(other) if other != thread::current().id())
-                || !is_ready(state)
-        };
-        (self.changed.wait_while(lock(&self.state), must_wait))
-            .unwrap_or_else(PoisonError::into_inner)
+    /// Locks the state once no other thread is changing the phase.
+    fn lock_settled(&self) -> MutexGuard<'_, State> {
+        (self
+            .changed
+            .wait_while(lock(&self.state), |state| state.is_changing()))
+        .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The same, once there is no [`Awake`] guard either.
+    fn lock_unguarded(&self) -> Reply<MutexGuard<'_, State>> {
+        let must_wait = |state: &mut State| state.is_changing() || state.guards > 0;
+        let (state, wait) = (self.changed)
+            .wait_timeout_while(self.lock_settled(), GUARD_TIMEOUT, must_wait)
+            .unwrap_or_else(PoisonError::into_inner);
+        if wait.timed_out() {
+            return Err(Failure::other(
+                "the container is still busy with a health check or another request",
+            ));
+        }
+        Ok(state)
     }
 
     /// Ends this thread's change of the phase. The listeners hear of it unless the change has failed.
@@ -154,7 +175,7 @@ impl Suspension {
 }
 
 impl Guest {
-    /// Keeps the VM from being suspended, unless it is or is about to be.
+    /// Keeps the VM from being suspended, unless it is suspended or that has begun.
     pub fn keep_awake(self: &Arc<Self>) -> Option<Awake> {
         let mut state = lock(&self.suspension.state);
         matches!(state.phase, Phase::Awake).then(|| {
@@ -165,7 +186,7 @@ impl Guest {
 
     /// Returns what the container in `slot` has used, without waking the VM.
     pub fn usage(self: &Arc<Self>, slot: Slot) -> Reply<Usage> {
-        let mut state = self.suspension.lock_when(|_| true);
+        let mut state = self.suspension.lock_settled();
         if let Phase::Suspended(..) = state.phase {
             return state
                 .usage
@@ -182,7 +203,7 @@ impl Guest {
     /// Suspends the VM, unless it is suspended already. After a failure it runs on.
     pub fn suspend(self: &Arc<Self>, storage: Storage) -> Reply<()> {
         let suspension = &self.suspension;
-        let mut state = suspension.lock_when(|state| state.guards == 0);
+        let mut state = suspension.lock_unguarded()?;
         if let Phase::Suspended(..) = state.phase {
             return Ok(());
         }
@@ -212,12 +233,16 @@ impl Guest {
     /// Notes each container's usage, has its files written to disk, and freezes it.
     fn freeze(self: &Arc<Self>) -> Reply<()> {
         let mut usage = BTreeMap::new();
-        for slot in self.update_occupancy(|slots| slots.occupied()) {
+        let slots = self.update_occupancy(|slots| slots.occupied());
+        // This fails for a container that has only just joined, which has nothing to lose.
+        let sync = |slot: &Slot| {
+            drop(self.request::<()>(*slot, &Request::Warm(WarmRequest::SyncDisk), SYNC_TIMEOUT))
+        };
+        for &slot in &slots {
             if self.container_drive.host_disk() == HostDisk::Full {
                 return Err(Failure::other(HOST_DISK_FULL));
             }
-            // Either fails for a container that has only just joined, and then has nothing to lose or to show.
-            let _ = self.request::<()>(slot, &Request::Warm(WarmRequest::SyncDisk), SYNC_TIMEOUT);
+            sync(&slot);
             if let Ok((used, _)) = self.request::<Usage>(slot, &Request::Usage, GUEST_TIMEOUT) {
                 let memory_details = used
                     .memory_details
@@ -237,7 +262,10 @@ impl Guest {
         lock(&self.suspension.state).usage = usage;
         // What arrives from now on may find the workload frozen.
         self.suspension.signal.arm();
-        self.call(Slot::FIRST, &Request::Warm(WarmRequest::SetAllFrozen(true)))
+        self.call(Slot::FIRST, &Request::Warm(WarmRequest::SetAllFrozen(true)))?;
+        // The first sync has done most of the work while clients were still served. This one gets what was written since.
+        slots.iter().for_each(sync);
+        Ok(())
     }
 
     fn page_out(&self, file: &File) -> Reply<u64> {
@@ -253,7 +281,7 @@ impl Guest {
 
     /// Wakes the VM if it is suspended. It fails, and stays suspended, if the host has no room for it.
     pub fn wake(self: &Arc<Self>, reserve: Reserve) -> Reply<()> {
-        let mut state = self.suspension.lock_when(|_| true);
+        let mut state = self.suspension.lock_settled();
         let Phase::Suspended(storage, size) = &state.phase else {
             return Ok(());
         };
@@ -291,7 +319,7 @@ impl Guest {
     /// the number `count` is over, for whatever reason.
     fn wake_on_input(self: &Arc<Self>, count: u64) {
         let lock_if_suspended = || {
-            let state = self.suspension.lock_when(|_| true);
+            let state = self.suspension.lock_settled();
             (state.count == count && matches!(state.phase, Phase::Suspended(..))).then_some(state)
         };
         let signal = &self.suspension.signal;

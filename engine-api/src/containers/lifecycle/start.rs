@@ -223,6 +223,12 @@ impl Lifecycle {
                 return Ok(sandbox);
             }
             sandbox.runner.discard().await;
+            if sandbox.timer.origin.is_restored() {
+                // A new VM would start the workload from its beginning.
+                return Err(Error::Internal(
+                    "the restored VM does not answer".to_owned(),
+                ));
+            }
         }
         self.boot(&self.record, None).await
     }

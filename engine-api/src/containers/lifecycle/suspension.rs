@@ -14,8 +14,8 @@ impl Lifecycle {
     pub(super) async fn set_suspended(&mut self, suspended: bool) -> Result<bool> {
         let runner = self.container.runner()?;
         let was_suspended = self.record.status.is_suspended;
-        // The runner is asked either way, since it may have woken the VM just now.
         if suspended {
+            // The runner is asked even if it was suspended, since it may have woken the VM just now.
             self.check_can_be_suspended()?;
             self.suspend(&runner).await.inspect_err(|error| {
                 self.containers.services.metrics.suspension_failures.inc();

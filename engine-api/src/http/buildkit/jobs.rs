@@ -4,7 +4,7 @@
 //! built with `LLBBridge.Solve`, and hands the outcome back with `LLBBridge.Return`. `Control.Solve` then exports it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use bollard_buildkit_proto::moby::buildkit::v1::SolveRequest;
@@ -20,7 +20,8 @@ use crate::lock;
 
 /// The most builds that one connection may have, with those that have just ended.
 const MAX_JOBS: usize = 4096;
-/// How long a job that no call holds is remembered, for a call of the same build that is still on its way.
+/// How long after a build's first call its others may still be on their way. Then a job that no call holds is forgotten,
+/// and so is progress that no call follows.
 const GRACE: Duration = Duration::from_secs(30);
 
 /// The builds of one connection, by their ids.
@@ -59,7 +60,11 @@ impl Jobs {
             )));
         }
         let entry = jobs.entry(id.to_owned());
-        let (_, job) = entry.or_insert_with(|| (Instant::now(), Arc::new(Job::new(id))));
+        let (_, job) = entry.or_insert_with(|| {
+            let job = Arc::new(Job::new(id));
+            tokio::spawn(drop_unfollowed_progress(Arc::downgrade(&job)));
+            (Instant::now(), job)
+        });
         Ok(job.clone())
     }
 
@@ -69,6 +74,12 @@ impl Jobs {
         let mut solved = jobs.values().filter_map(|(_, job)| job.solved());
         solved.find(|solved| solved.id.as_str() == id)
     }
+}
+
+/// A client need not call `Control.Status`, and its build would otherwise wait for ever to report.
+async fn drop_unfollowed_progress(job: Weak<Job>) {
+    tokio::time::sleep(GRACE).await;
+    drop(job.upgrade().and_then(|job| job.take_statuses()));
 }
 
 impl Job {

@@ -38,8 +38,8 @@ impl Ram {
     /// Writes the pages that [`discard`](Self::discard) would lose to the swap file, and syncs it. `offered` becomes that
     /// file if the VM has none yet. Returns how many bytes of memory the guest will want back. The VM must be halted.
     pub fn swap_out(&self, pagemap: &File, offered: &File) -> io::Result<u64> {
-        let mut swap = lock(&self.swap);
-        let swap = match &mut *swap {
+        let mut kept = lock(&self.swap);
+        let swap = match &mut *kept {
             Some(swap) => swap,
             none => none.insert(Swap {
                 file: offered.try_clone()?,
@@ -48,12 +48,34 @@ impl Ram {
                 private_runs: Vec::new(),
             }),
         };
+        let outcome = self.write_changes(pagemap, swap);
+        if outcome.is_err() {
+            // The disk is probably full, so the room that was taken is given back.
+            swap.private_runs.clear();
+            if swap.mapped.is_empty() {
+                *kept = None;
+            } else {
+                let numbers = 0..self.chunks().count();
+                (numbers.filter(|number| !swap.mapped.contains(number)))
+                    .try_for_each(|number| swap.punch_chunk(number))?;
+            }
+        }
+        outcome
+    }
+
+    fn write_changes(&self, pagemap: &File, swap: &mut Swap) -> io::Result<u64> {
         swap.written.clear();
         swap.private_runs.clear();
-        let mut end_of_file = 0;
+        let (mut end_of_file, mut used_of_mapped) = (0, 0);
         for (number, (address, chunk)) in self.chunks().enumerate() {
             end_of_file = offset_of(number + 1);
             let states = page_states(pagemap, &chunk)?;
+            if swap.mapped.contains(&number) {
+                let used = states
+                    .iter()
+                    .filter(|state| **state != PageState::Untouched);
+                used_of_mapped += used.count() * PAGE_SIZE;
+            }
             if !states.contains(&PageState::Private) {
                 continue;
             }
@@ -83,7 +105,7 @@ impl Ram {
         swap.file.write_all_at(&[0], end_of_file)?;
         swap.file.sync_data()?;
         let in_runs: usize = swap.private_runs.iter().map(|run| run.length).sum();
-        Ok(((swap.mapped.len() + swap.written.len()) * CHUNK_SIZE + in_runs) as u64)
+        Ok((swap.written.len() * CHUNK_SIZE + used_of_mapped + in_runs) as u64)
     }
 
     /// Gives every page back to the host, after [`swap_out`](Self::swap_out) has succeeded.
@@ -121,10 +143,19 @@ impl Ram {
 }
 
 impl Swap {
-    fn write_anonymous_chunk(&mut self, number: usize, bytes: &[u8]) -> io::Result<()> {
-        // A suspension that has failed may have left pages where there are zeros now.
+    fn punch_chunk(&self, number: usize) -> io::Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        fallocate(&self.file, flags, offset_of(number), CHUNK_SIZE as u64)?;
+        Ok(fallocate(
+            &self.file,
+            flags,
+            offset_of(number),
+            CHUNK_SIZE as u64,
+        )?)
+    }
+
+    fn write_anonymous_chunk(&mut self, number: usize, bytes: &[u8]) -> io::Result<()> {
+        // A suspension that was given up may have left pages where there are zeros now.
+        self.punch_chunk(number)?;
         for (offset, pages) in sparse::nonzero_pages(bytes) {
             self.file.write_all_at(pages, offset_of(number) + offset)?;
             self.written.insert(number);

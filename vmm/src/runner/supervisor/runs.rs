@@ -11,6 +11,7 @@ use super::timers::Timer;
 use super::{Message, SYNC_CLOCK_INTERVAL, Supervisor};
 use crate::runner::protocol::Intent;
 use crate::runner::streams::RunEnd;
+use crate::runner::suspension::{ROOM_CHECK_INTERVAL, Reserve};
 use crate::task::{Cause, Health, Phase, Status, StopReason};
 
 /// The exit code of a workload whose VM was ended on purpose: 128 plus SIGKILL, as a shell reports it.
@@ -160,6 +161,10 @@ impl Supervisor {
     }
 
     pub(super) fn restart(&mut self) {
+        // Another container may have had the VM suspended, and the host may have no room for it yet.
+        if self.container.guest.wake(Reserve::Keep).is_err() {
+            return self.timers.set(Timer::Restart, ROOM_CHECK_INTERVAL);
+        }
         match self.start_run() {
             Ok(()) => {}
             Err(failure) if failure.kind == FailureKind::NotRunning => {
