@@ -16,6 +16,8 @@ from harness.daemon import bulkhead
 
 REPOSITORY = Path(__file__).parents[2]
 SETTINGS_FILE = "~/.config/bulkhead/config.toml"
+# The reader of any other page has followed one of these, and so has a daemon running.
+FIRST_PAGES = ("README.md", "docs/install.md")
 # Defines `prints TEXT COMMAND`. A reader waits for a server to start, and so does that.
 PRELUDE = f"""
 set -e
@@ -73,6 +75,8 @@ class Reader:
     def follow(self, page: str) -> None:
         """Runs the page's blocks in one shell, and fails at the first command that does."""
         script = [PRELUDE, self._write(SETTINGS_FILE, "")]
+        if page not in FIRST_PAGES:
+            script.append('eval "$(bulkhead up)"')
         for block in blocks(page):
             if "file" in block.options:
                 script.append(self._write(block.options["file"], block.text))
