@@ -11,7 +11,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from harness import images, settings
+from harness import images, manual, settings
 from harness.client import execute
 from harness.cluster import SHIPPED, Cluster, ip
 from harness.programs import prepared
@@ -250,6 +250,14 @@ def test_work_moves_off_a_drained_node_and_off_a_dead_one(nomad):
     dead.close()
     until(lambda: nomad.listing_of(dead)["Status"] == "down", "the server to miss the node")
     until(lambda: places() == set(nomad.nodes) - {dead.name}, "the work to move again")
+
+
+def test_nomad_takes_the_manuals_settings(scratch):
+    (sizing,) = [block for block in manual.blocks("docs/cluster.md") if "reserved" in block.text]
+    (scratch / "0.hcl").write_text((SHIPPED / "client.hcl").read_text())
+    (scratch / "1.hcl").write_text(sizing.text)
+    result = execute([str(prepared("nomad")), "config", "validate", str(scratch)], {})
+    assert (result.code, "is valid" in result.out) == (0, True), result
 
 
 def test_one_command_starts_a_cluster_on_one_machine(registry, scratch):

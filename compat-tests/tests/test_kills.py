@@ -61,7 +61,7 @@ def kill(daemon, role, working):
     return "daemon"
 
 
-@pytest.mark.parametrize("kills", [16, pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kills", [16, pytest.param(1000, marks=pytest.mark.soak)])
 def test_kill_loses_nothing_acknowledged_and_leaks_nothing(new_daemon, registry, kills):
     daemon = new_daemon(config="[start]\npool-size = 1")
     rng = random.Random(SEED)
