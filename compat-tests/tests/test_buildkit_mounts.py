@@ -37,6 +37,14 @@ def test_cache_is_kept_by_its_id_even_from_a_failed_step_and_is_in_no_layer(proj
     assert added_paths(project, built) - {"deep"} == {"said"}
 
 
+def test_cache_is_kept_when_another_mount_of_its_step_fails(project):
+    cache = "--mount=type=cache,target=/UNIQUE"
+    start = f"FROM busybox AS a\nRUN {cache} echo >>/UNIQUE/lines && ln -s loop /loop\n"
+    project.failure(f"{start}RUN {cache} --mount=type=tmpfs,target=/loop/tmp true")
+    count = f"RUN {cache} wc -l </UNIQUE/lines >/count\nFROM scratch\nCOPY --from=a /count /"
+    assert project.files(start + count) == {"count": "1\n"}
+
+
 def test_no_cache_empties_a_cache_mount(project):
     dockerfile = "FROM busybox AS a\nRUN --mount=type=cache,target=/UNIQUE echo >>/UNIQUE/lines\n"
     dockerfile += "RUN --mount=type=cache,target=/UNIQUE wc -l </UNIQUE/lines >/count\n"

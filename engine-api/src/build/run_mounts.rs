@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use bulkhead_dockerfile::{Access, Mount, MountKind};
+use bulkhead_protocol::FailureKind;
 use bulkhead_protocol::step::{StepMount, StepMounts, StepSource};
 use bulkhead_tar::{Entry, EntryType};
 use bulkhead_vmm::client::Relays;
@@ -202,7 +203,9 @@ impl RunMounts {
         send_sources(self.tars, &mut guest.connection.writer).await?;
         if let Err(failure) = guest.connection.reader.reply::<()>().await {
             // The cause may be a damaged cache, which would otherwise fail every later build too.
-            caches.iter().for_each(LockedMount::delete);
+            if failure.kind != FailureKind::Invalid {
+                caches.iter().for_each(LockedMount::delete);
+            }
             return Err(failure.into());
         }
         let mut relay = JoinSet::new();

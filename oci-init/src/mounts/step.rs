@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use bulkhead_protocol::frame::DataReader;
 use bulkhead_protocol::step::{StepMount, StepMounts, StepSource};
-use bulkhead_protocol::{Failure, Reply, SourceKind};
+use bulkhead_protocol::{Failure, FailureKind, Reply, SourceKind};
 use bulkhead_tar::Entry;
 use rustix::mount::MountFlags;
 
@@ -48,7 +48,7 @@ fn directory_of(number: usize, mount: &StepMount) -> String {
 }
 
 /// Makes the source of each mount. The tars of those that have files come from `host`. A step has its VM to itself, so
-/// `container` is in the first slot.
+/// `container` is in the first slot. A failure of the kind `Invalid` is no fault of a cache's.
 pub fn set_up(
     container: &Container,
     wanted: StepMounts,
@@ -61,13 +61,17 @@ pub fn set_up(
             continue;
         }
         make_source(container, mount, &directory, &mut host).map_err(|failure| {
-            Failure::other(format!("mount {}: {}", mount.target, failure.message))
+            let kind = match mount.source {
+                StepSource::Cache(_) => FailureKind::Other,
+                _ => FailureKind::Invalid,
+            };
+            Failure::new(kind, format!("mount {}: {}", mount.target, failure.message))
         })?;
         if let StepSource::Cache(_) = mount.source {
             caches.push(directory);
         }
     }
-    let mount_points = root::in_chroot(root::OVERLAY, || Ok(missing_paths(&wanted.mounts)?))?;
+    let mount_points = root::in_chroot(root::OVERLAY, || missing_paths(&wanted.mounts))?;
     STEP.set(wanted)
         .map_err(|_| Failure::other("the step's mounts are already set"))?;
     Ok(Mounted {
@@ -132,10 +136,13 @@ fn unpack(
 }
 
 /// Lists the mounts' targets and their parents, as far as nothing is there. The thread's root must be the container's.
-fn missing_paths(mounts: &[StepMount]) -> io::Result<Vec<PathBuf>> {
+fn missing_paths(mounts: &[StepMount]) -> Reply<Vec<PathBuf>> {
     let mut missing = Vec::new();
     for mount in mounts {
-        let target = resolve(mount.target.as_ref())?;
+        let target = resolve(mount.target.as_ref()).map_err(|error| {
+            let message = format!("mount {}: {error}", mount.target);
+            Failure::new(FailureKind::Invalid, message)
+        })?;
         let ancestors = target.ancestors().take_while(|path| !path.exists());
         missing.extend(ancestors.map(Path::to_owned));
     }
