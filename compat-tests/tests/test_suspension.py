@@ -212,6 +212,18 @@ def test_shared_vm_is_suspended_only_when_all_are_idle(docker):
     assert willing.sh("echo woken") == "woken"
 
 
+def test_copy_from_any_container_of_the_vm_refuses_a_suspension(docker):
+    owner = docker.idle()
+    sidecar = docker.idle(f"--network=container:{owner.id}")
+    # This is more than the buffers on its way hold, so the copy lasts until its client has read it.
+    sidecar.sh("truncate -s 1G /large")
+    with docker.spawn("cp", f"{sidecar.id}:/large", "-") as copy:
+        assert copy.stdout.read(1)
+        assert "its files are being copied" in attempt("suspend", sidecar).err
+        assert "another container in its VM are being copied" in attempt("suspend", owner).err
+    until(lambda: attempt("suspend", owner).code == 0, "the copy to end")
+
+
 def test_operators_default_applies_and_is_counted(new_daemon):
     docker = new_daemon(config='[labels]\nsuspend-after = "1s"').docker
     assert refusal(docker, "create", *labels(suspend_after="1h"), "busybox") == "suspend-after"

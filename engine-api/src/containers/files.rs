@@ -77,7 +77,7 @@ impl Container {
         request: &Request,
     ) -> Result<(T, Connection, FileAccess)> {
         // `docker ps --size` asks for the changes, and that must not keep an idle container running.
-        let busy = (!matches!(request, Request::Changes)).then(|| self.activity.begin());
+        let busy = (!matches!(request, Request::Changes)).then(|| self.activity.begin_copy());
         let mut lease = self.lease_sandbox().await?;
         let mut asked = lease.runner.call_init(request).await;
         // The workload may have exited just then, and taken its VM with it. The second lease boots another.

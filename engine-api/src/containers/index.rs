@@ -90,4 +90,12 @@ impl Index {
     pub fn all(&self) -> Vec<Arc<Container>> {
         lock(&self.0).by_id.values().cloned().collect()
     }
+
+    /// Lists the containers that run in the same VM as `container`, which is one of them if it runs.
+    pub fn in_vm_of(&self, container: &Container) -> Vec<Arc<Container>> {
+        let runner_pid = container.view().runner_pid();
+        let mut sharers = self.all();
+        sharers.retain(|other| runner_pid.is_some() && other.view().runner_pid() == runner_pid);
+        sharers
+    }
 }

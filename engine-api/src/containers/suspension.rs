@@ -93,9 +93,7 @@ pub(super) async fn suspend_when_idle(
             container.activity.note_work();
             continue;
         }
-        let runner_pid = container.view().runner_pid();
-        let mut sharers = index.all();
-        sharers.retain(|other| other.view().runner_pid() == runner_pid);
+        let sharers = index.in_vm_of(&container);
         if let Err(error) = suspend_if_all_are_due(&container, &sharers).await {
             tracing::warn!("suspend container {}: {error}", container.id.short());
             container.activity.note_work();

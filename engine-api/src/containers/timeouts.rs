@@ -20,18 +20,24 @@ pub struct Activity(Arc<Mutex<Uses>>);
 
 struct Uses {
     under_way: usize,
+    /// How many of those are copies.
+    copies: usize,
     last_ended: Instant,
     /// When the container was last seen computing, or was woken or signalled. That puts off a suspension, but not a stop.
     last_work: Instant,
 }
 
 /// One use. While it lives, the container is not idle.
-pub struct Busy(Activity);
+pub struct Busy {
+    activity: Activity,
+    is_copy: bool,
+}
 
 impl Default for Activity {
     fn default() -> Self {
         Self(Arc::new(Mutex::new(Uses {
             under_way: 0,
+            copies: 0,
             last_ended: Instant::now(),
             last_work: Instant::now(),
         })))
@@ -41,7 +47,22 @@ impl Default for Activity {
 impl Activity {
     pub fn begin(&self) -> Busy {
         lock(&self.0).under_way += 1;
-        Busy(self.clone())
+        Busy {
+            activity: self.clone(),
+            is_copy: false,
+        }
+    }
+
+    /// Begins a use that reads or writes the container's files, and that a suspension would hold up.
+    pub fn begin_copy(&self) -> Busy {
+        let mut busy = self.begin();
+        lock(&self.0).copies += 1;
+        busy.is_copy = true;
+        busy
+    }
+
+    pub fn is_copying(&self) -> bool {
+        lock(&self.0).copies > 0
     }
 
     /// Counts this moment as a use.
@@ -69,8 +90,8 @@ impl Activity {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        let Self(Activity(uses)) = self;
-        let mut uses = lock(uses);
+        let mut uses = lock(&self.activity.0);
+        uses.copies -= usize::from(self.is_copy);
         uses.under_way -= 1;
         uses.last_ended = Instant::now();
     }

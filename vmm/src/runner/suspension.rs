@@ -7,7 +7,7 @@ use std::io::{self, Seek};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_protocol::warm::WarmRequest;
 use bulkhead_protocol::{Failure, Reply, Request, Slot, Usage};
@@ -24,6 +24,7 @@ use crate::{lock, procfs};
 const SYNC_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a suspension waits for a health check that is under way. The container's commands wait meanwhile.
 const GUARD_TIMEOUT: Duration = Duration::from_secs(10);
+const THAW_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// How often whatever waits for a wake looks whether the host has room now. No event tells of that.
 pub const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -307,11 +308,14 @@ impl Guest {
         }
         self.update_occupancy(|slots| slots.is_suspended = false);
         self.clock.synchronize_or_log(self);
-        if let Err(failure) = self.call(
-            Slot::FIRST,
-            &Request::Warm(WarmRequest::SetAllFrozen(false)),
-        ) {
-            tracing::warn!("thaw the containers: {failure}");
+        // The runner may lack a descriptor for a moment. A workload that stayed frozen would look as if it ran.
+        let deadline = Instant::now() + GUEST_TIMEOUT;
+        let thaw = Request::Warm(WarmRequest::SetAllFrozen(false));
+        while let Err(failure) = self.call(Slot::FIRST, &thaw) {
+            if !self.is_running() || Instant::now() >= deadline {
+                return self.end(&format!("the containers could not be thawed: {failure}"));
+            }
+            thread::sleep(THAW_RETRY_INTERVAL);
         }
     }
 

@@ -30,8 +30,11 @@ impl Lifecycle {
     }
 
     fn check_can_be_suspended(&self) -> Result<()> {
+        let sharers = self.containers.index.in_vm_of(&self.container);
         let reason = if self.is_being_copied() {
             "its files are being copied"
+        } else if sharers.iter().any(|sharer| sharer.activity.is_copying()) {
+            "the files of another container in its VM are being copied"
         } else if self.state.is_stopping() {
             "it is being stopped"
         } else if self.record.is_temporary {
