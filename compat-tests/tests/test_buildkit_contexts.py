@@ -139,7 +139,7 @@ def test_git_gets_the_clients_token(project):
     pair = base64.b64encode(f"x-access-token:{token}".encode()).decode()
     with closing(GitServer(f"Basic {pair}")) as git:
         git.commit({"Dockerfile": "FROM scratch\nCOPY a /", "a": "private"})
-        assert "403" in project.failure(None, context=git.url)
+        assert "could not read Username" in project.failure(None, context=git.url)
         project.docker.environment["TOKEN"] = token
         secret = "--secret=id=GIT_AUTH_TOKEN,env=TOKEN"
         assert project.files(None, secret, context=git.url) == {"a": "private"}

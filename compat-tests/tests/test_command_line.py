@@ -151,7 +151,8 @@ def test_every_flag_of_serve_has_a_key_and_wins_over_it(at_home, scratch):
     }
     flags = set(re.findall(r"^ +--([a-z-]+)", bulkhead("serve", "--help").out, re.MULTILINE))
     keys = {key.replace("ries", "ry").removesuffix("s") for key in values}
-    assert flags - {"config"} == keys
+    # test_remote.py starts its daemon with these as keys.
+    assert flags - {"config"} == keys | {"listen", "tlscacert", "tlscert", "tlskey"}
     config = scratch / "config.toml"
     config.write_text("".join(f"{key} = {value!r}\n" for key, value in values.items()))
     at_home("up", f"--config={config}", "--log-level=error")

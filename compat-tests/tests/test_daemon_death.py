@@ -35,7 +35,7 @@ def adopted(registry):
         before = counting.state
         exiting_pids = [one.state["Pid"] for one in (ending, removed)]
         # `docker kill` would count as a stop by the user, which cancels the restart policy.
-        crashing.sh("kill -USR1 1")
+        crashing.try_sh("kill -USR1 1")
         docker("kill", "-sUSR1", ending.id, removed.id)
         daemon.stop(signal.SIGKILL)
         until(

@@ -35,9 +35,11 @@ def test_wait_and_log_go_on_after_a_restart_with_nothing_lost(own, proxied, endi
     ):
         start = read_until(following.stdout.fileno(), b"\n20\n")
         own.stop(ending)
-        with proxied.spawn("exec", container.id, "sh", "-c", "sleep 1; touch /end") as held:
+        with proxied.spawn("exec", container.id, "sleep", "1") as held:
             own.start()
             assert held.wait(settings.TIMEOUT) == 0
+        # The container's end may kill this exec, so nobody waits for it.
+        proxied("exec", "--detach", container.id, "touch", "/end")
         assert waiting.stdout.read() == b"7\n"
         rest, errors = following.communicate(timeout=settings.TIMEOUT)
     assert (start + rest).decode().strip() == errors.decode().strip() == container.logs()

@@ -233,7 +233,7 @@ def test_health_check_goes_on(old):
 
 
 def test_restart_policy_holds_and_can_be_changed(docker, old):
-    old.crashing.sh("kill -USR1 1")
+    old.crashing.try_sh("kill -USR1 1")
     old.crashing.await_log("ready", count=2)
     until(lambda: old.crashing.inspect()["RestartCount"] == 1, "the restart to be counted")
     docker("update", "--restart=no", old.crashing.id)
