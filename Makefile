@@ -15,7 +15,7 @@ packages := $(addprefix packages-,build run test cluster runtimes tools fuzz)
 
 # Steps run one at a time, because they share apt's lock and each uses every core.
 .NOTPARALLEL:
-.PHONY: build run package lint test test-kvm test-mounts test-runtimes test-tools test-cluster test-upgrade test-install
+.PHONY: build run package lint test test-slow test-kvm test-mounts test-runtimes test-tools test-cluster test-upgrade test-install
 .PHONY: soak fuzz bench prepare $(packages)
 
 # The scripts look for the binary in target/, whatever CARGO_TARGET_DIR says.
@@ -36,7 +36,7 @@ lint: prepare
 	cd compat-tests && "$(venv)/bin/ruff" check && "$(venv)/bin/ruff" format --check && "$(venv)/bin/mypy"
 
 # One build serves every test, so it has every feature.
-test test-kvm test-mounts test-runtimes test-tools test-cluster test-upgrade: FEATURES = containerd
+test test-slow test-kvm test-mounts test-runtimes test-tools test-cluster test-upgrade: FEATURES = containerd
 
 # compat-tests/prepare mostly waits for downloads and the disk, so it runs beside the build.
 test: packages-test
@@ -44,12 +44,15 @@ test: packages-test
 	$(MAKE) lint
 	cargo test --locked --workspace
 ifeq ($(shell id -u),0)
-	$(on_qemu) --unprivileged -n 2
+	$(on_qemu) --unprivileged -n 2 -m 'not slow'
 	$(on_qemu) -n 2 -m smoke
 else
-	$(on_qemu) -n 2
+	$(on_qemu) -n 2 -m 'not slow'
 endif
 	$(on_kvm) compat-tests/run --engine kvm -m smoke
+
+test-slow: prepare build
+	$(on_qemu) --unprivileged -n 2 -m slow $(ARGS)
 
 test-kvm: prepare build
 	$(on_kvm) compat-tests/run --engine kvm $(ARGS)

@@ -47,6 +47,7 @@ def test_build_runs_its_steps(project, index):
     assert "linux/arm64" in project.docker("buildx", "inspect")
 
 
+@pytest.mark.slow
 def test_missing_emulator_is_named(registry):
     # The header is that of a program for arm64, which is all that the kernel looks at.
     header = b"\x7fELF\x02\x01\x01" + bytes(9) + b"\x02\0\xb7\0" + bytes(100)

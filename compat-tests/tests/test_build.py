@@ -205,6 +205,7 @@ def test_compose_builds_a_service_and_starts_it(compose):
     assert "| composed" in project("up", "--build", "--exit-code-from=app")
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_cache_needs_no_vm_travels_in_an_archive_and_can_be_pruned(new_daemon):
     daemon = new_daemon()

@@ -28,6 +28,7 @@ CMD ["cat", "/twice"]
 PLAIN_APP = APP.partition("\n")[2]
 
 
+@pytest.mark.slow
 def test_build_shows_its_steps_skips_unneeded_stages_and_is_cached_by_content(project):
     project.write({"a": "one"})
     first = project.build(PLAIN_APP)
@@ -107,6 +108,7 @@ def test_interrupt_ends_the_build_and_leaves_nothing(project):
     until(lambda: not steps(), "the step's container to be removed")
 
 
+@pytest.mark.slow
 def test_options_reach_the_steps_and_the_image(project):
     dockerfile = """\
 ARG BASE
@@ -132,6 +134,7 @@ RUN false
     assert project.inspect(built)["Config"]["Labels"] == {"a": "b"}
 
 
+@pytest.mark.slow
 def test_cache_outlives_the_image_and_a_changed_label_but_not_no_cache(project):
     dockerfile = """\
 FROM busybox AS first
@@ -216,6 +219,7 @@ def test_clients_credentials_pull_a_base_and_push_the_result(project, registry, 
     project.docker("pull", f"{base}:pushed")
 
 
+@pytest.mark.slow
 def test_inline_cache_serves_another_daemon(project, registry, new_daemon):
     name = f"{registry.address}/{settings.unique()}"
     project.write({"a": "UNIQUE"})

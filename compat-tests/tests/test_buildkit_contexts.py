@@ -116,6 +116,7 @@ def test_context_or_dockerfile_comes_on_stdin(project):
     assert project.files(None, "-f-", stdin=b"FROM scratch\nCOPY b /") == {"b": "in the folder"}
 
 
+@pytest.mark.slow
 def test_git_repository_is_a_context_at_a_ref_and_a_directory(project, git):
     git.commit({"app/Dockerfile": "FROM scratch\nCOPY a /", "app/a": "tagged"})
     git.git("tag", "v1")
@@ -125,6 +126,7 @@ def test_git_repository_is_a_context_at_a_ref_and_a_directory(project, git):
     assert "absent" in project.failure(None, context=f"{git.url}#absent")
 
 
+@pytest.mark.slow
 def test_add_clones_a_commit_and_is_cached(project, git):
     commit = git.commit({"a": "first"})
     git.commit({"a": "second"})

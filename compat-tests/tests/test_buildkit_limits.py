@@ -21,6 +21,7 @@ def cache(docker):
     return sorted(entry["Type"] for entry in entries if entry["Size"] >= 10**6)
 
 
+@pytest.mark.slow
 def test_cache_is_listed_and_pruned_apart_from_the_images(new_daemon):
     project = Project(new_daemon().docker)
     docker = project.docker
@@ -45,6 +46,7 @@ RUN --mount=from=maker,source=/a,target=/a wc -c </a >/count
     assert not project.build(None).is_cached("RUN --mount=type=cache")
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_cache_stays_under_its_limit_and_outlives_the_daemon(new_daemon):
     daemon = new_daemon(config='[build]\ncache-size = "2500k"')

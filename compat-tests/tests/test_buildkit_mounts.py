@@ -37,6 +37,7 @@ def test_cache_is_kept_by_its_id_even_from_a_failed_step_and_is_in_no_layer(proj
     assert added_paths(project, built) - {"deep"} == {"said"}
 
 
+@pytest.mark.slow
 def test_cache_is_kept_when_another_mount_of_its_step_fails(project):
     cache = "--mount=type=cache,target=/UNIQUE"
     start = f"FROM busybox AS a\nRUN {cache} echo >>/UNIQUE/lines && ln -s loop /loop\n"
@@ -45,6 +46,7 @@ def test_cache_is_kept_when_another_mount_of_its_step_fails(project):
     assert project.files(start + count) == {"count": "1\n"}
 
 
+@pytest.mark.slow
 def test_no_cache_empties_a_cache_mount(project):
     dockerfile = "FROM busybox AS a\nRUN --mount=type=cache,target=/UNIQUE echo >>/UNIQUE/lines\n"
     dockerfile += "RUN --mount=type=cache,target=/UNIQUE wc -l </UNIQUE/lines >/count\n"
@@ -54,6 +56,7 @@ def test_no_cache_empties_a_cache_mount(project):
     assert project.files(dockerfile, "--no-cache") == {"count": "1\n"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharing", ["shared", "locked", "private"])
 def test_stages_side_by_side_can_have_one_cache(project, sharing):
     mount = f"--mount=type=cache,target=/UNIQUE,sharing={sharing}"
@@ -64,6 +67,7 @@ def test_stages_side_by_side_can_have_one_cache(project, sharing):
     assert listed == ["a", "b"] or (sharing == "private" and len(listed) == 1)
 
 
+@pytest.mark.slow
 def test_bind_has_files_of_the_context_or_a_stage_and_decides_the_cache(project):
     project.write({"src/a": "UNIQUE", "one": "1", "other": ""})
     dockerfile = """\
@@ -106,6 +110,7 @@ RUN --mount=type=secret,id=a --mount=type=secret,id=a,target=/b,uid=5,mode=0440 
     assert project.build(None, f"--secret=id=a,src={scratch}/a").is_cached("RUN")
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_secret_is_in_no_file_of_the_host_even_while_its_step_runs(new_daemon):
     daemon = new_daemon()

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness import debian, images, settings
 from harness.waiting import until
 
@@ -43,17 +45,20 @@ CMD ["hello"]
 """
 
 
+@pytest.mark.slow
 def test_python_project(project, watchers_image):
     project.write({"app/greeting.py": "def main():\n    print('from Python')\n"})
     assert project.run(project.build(PYTHON.format(base=watchers_image))) == "from Python"
 
 
+@pytest.mark.slow
 def test_node_project(project, watchers_image):
     script = "console.log(require('about').name, process.env.NODE_ENV)"
     project.write({"package.json": '{"name": "app"}', "index.js": script})
     assert project.run(project.build(NODE.format(base=watchers_image))) == "app production"
 
 
+@pytest.mark.slow
 def test_c_project(project, registry):
     packages = debian.layers(settings.CACHE / "compiler-layers")
     base = registry.publish(images.Image([*packages, images.busybox_layer()]))
@@ -88,6 +93,7 @@ RUN echo $SIDE >/side
     assert project.docker("run", "--rm", names["child"], "cat", "/id", "/side") == f"{right}\nleft"
 
 
+@pytest.mark.slow
 def test_compose_builds_with_secrets_and_rebuilds_on_a_change(compose):
     build = {"context": ".", "secrets": ["word"]}
     watch = [{"path": "./a", "action": "rebuild"}]

@@ -63,6 +63,7 @@ def postgres_image(registry, tools_image):
     return publish_tools(registry, own, Cmd=["sh", "/start"], Env=environment, **config)
 
 
+@pytest.mark.slow
 def test_compose_keeps_postgres_data_across_down_and_up(compose, postgres_image):
     # pg_isready is slow under emulation, so it is not run until initdb has finished.
     check = "test -S /tmp/.s.PGSQL.5432 && pg_isready -h127.0.0.1"
@@ -128,6 +129,7 @@ def test_compose_hands_anonymous_volumes_to_a_recreated_container(compose, hub):
     assert container.logs().split() == ["first", "second"]
 
 
+@pytest.mark.slow
 def test_testcontainers_starts_redis_and_the_reaper_removes_it(docker, registry, tools_image):
     serve = 'echo "$0" >/reap; echo Started!; exec nc -ll -p 8080 -e sh /reap'
     script = (SOURCES / "reaper.sh").read_text()
@@ -169,6 +171,7 @@ def test_testcontainers_starts_redis_and_the_reaper_removes_it(docker, registry,
         docker("rm", "--force", reaper.id, redis.id)
 
 
+@pytest.mark.slow
 def test_ci_job_builds_a_checkout_in_steps(docker, new_network, tools_image):
     """Makes the calls that GitHub's runner makes for a job with a container and a service."""
     sources = {"origin/Makefile": MAKEFILE, "origin/greet.in": "#!/bin/sh\necho hello @VERSION@\n"}

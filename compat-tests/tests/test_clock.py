@@ -50,6 +50,7 @@ def steps_back(seen):
     return [early.low - late.high for early, late in pairwise(seen) if late.high < early.low]
 
 
+@pytest.mark.slow
 def test_no_file_is_dated_in_the_future_and_the_clock_never_goes_back(docker, image):
     container = watch(docker, image, "--restart=on-failure")
     await_more(container, SAMPLES_PER_CORRECTION)
@@ -75,6 +76,7 @@ def test_clock_that_falls_behind_during_a_pause_is_ahead_again_after_it(docker, 
     assert 0 <= age < 10 * SECOND
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_clock_that_is_a_little_ahead_is_slewed_back(docker, image):
     container = watch(docker, image, "--cap-add=SYS_TIME")
@@ -92,6 +94,7 @@ def test_clock_that_is_a_little_ahead_is_slewed_back(docker, image):
     assert steps_back(samples(container)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_clock_that_is_far_ahead_is_stepped_back_to_the_hosts(docker, image):
     container = watch(docker, image, "--cap-add=SYS_TIME")

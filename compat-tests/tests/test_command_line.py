@@ -66,6 +66,7 @@ def test_service_manager_hears_when_the_socket_listens(at_home, scratch):
         assert manager.recv(100).split() == [b"READY=1"]
 
 
+@pytest.mark.slow
 def test_down_stops_containers_unless_told_to_keep_them(at_home, scratch, registry):
     docker = Docker(f"unix://{scratch}/bulkhead.sock")
     at_home("up", ENGINE, f"--registry-mirror={registry.url}")

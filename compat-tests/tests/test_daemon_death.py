@@ -81,6 +81,7 @@ def test_auto_removal_is_finished(adopted):
     assert until(lambda: not adopted.removed.exists(), "the container's removal")
 
 
+@pytest.mark.slow
 def test_container_outlives_a_clean_shutdown_and_obeys_the_next_daemon(new_daemon):
     daemon = new_daemon()
     container = daemon.docker.idle()
@@ -92,6 +93,7 @@ def test_container_outlives_a_clean_shutdown_and_obeys_the_next_daemon(new_daemo
     assert (container.state["Status"], container.state["ExitCode"]) == ("exited", 0)
 
 
+@pytest.mark.slow
 def test_after_a_host_reboot_each_policy_decides_what_starts(new_daemon):
     daemon = new_daemon()
     policies = ("always", "unless-stopped", "unless-stopped", "no")

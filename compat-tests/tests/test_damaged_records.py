@@ -37,6 +37,7 @@ def warnings(daemon):
     return " ".join(daemon.docker.api.get("/info").json["Warnings"])
 
 
+@pytest.mark.slow
 def test_damaged_container_is_named_and_keeps_its_files_until_it_is_mended(new_daemon, hub):
     daemon = new_daemon()
     docker = daemon.docker
@@ -62,6 +63,7 @@ def test_damaged_container_is_named_and_keeps_its_files_until_it_is_mended(new_d
     assert "damaged" not in warnings(daemon)
 
 
+@pytest.mark.slow
 def test_daemon_serves_with_every_kind_of_record_damaged(new_daemon):
     daemon = new_daemon()
     docker = daemon.docker

@@ -23,6 +23,7 @@ def proxied(own):
         yield docker
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=lambda one: one.name)
 def test_wait_and_log_go_on_after_a_restart_with_nothing_lost(own, proxied, ending):
     script = (

@@ -100,6 +100,7 @@ def test_writes_wait_for_a_full_disk_to_have_room_and_then_go_on(small_disk_daem
     assert container.state["Error"] == ""
 
 
+@pytest.mark.slow
 def test_container_that_waits_for_room_can_be_stopped_and_keeps_what_it_had_synced(
     small_disk_daemon,
 ):
@@ -197,6 +198,7 @@ def test_clients_that_vanish_halfway_leave_nothing(own):
     assert (own.files("blobs"), container.sh("echo well")) == (blobs, "well")
 
 
+@pytest.mark.slow
 def test_hung_machines_hold_up_nothing_else_and_can_be_ended(own):
     docker = own.docker
     stopped, removed = docker.idle("--restart=always"), docker.idle()
@@ -230,6 +232,7 @@ def test_forced_removal_ends_a_run_as_killed_and_not_as_lost(own):
     assert death["Actor"]["Attributes"]["exitCode"] == "137"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["stop", "kill"])
 def test_stop_holds_though_the_runner_dies_before_it_hears_of_it(own, command):
     container = own.docker.idle("--restart=unless-stopped")

@@ -70,6 +70,7 @@ def test_each_has_its_own_name_address_port_and_entropy(docker, probe_image, new
     assert network.resolve(family[1], "db") == {address_of(parent, net)}
 
 
+@pytest.mark.slow
 def test_disk_is_shared_and_outlasts_the_parent_and_the_daemon(new_daemon):
     daemon = new_daemon()
     docker = daemon.docker
@@ -101,6 +102,7 @@ def test_parent_and_a_forks_fork_keep_every_write(docker):
         assert container.sh("cat /log").split() == ["first", *last]
 
 
+@pytest.mark.slow
 def test_fork_is_checkpointed_committed_and_joined_like_any_other(docker):
     parent = start_shell(docker)
     tell(parent, "echo parent >/log")
@@ -185,6 +187,7 @@ def test_forks_have_the_parents_policy(docker, probe_image, outside):
     assert (child.sh("echo $TOKEN"), "hidden" in str(child.inspect())) == ("hidden", False)
 
 
+@pytest.mark.slow
 def test_forks_count_against_the_limits_and_all_start_or_none(new_daemon):
     docker = new_daemon(config="[admission]\nmax-running = 3").docker
     parent = docker.idle()
@@ -200,6 +203,7 @@ def test_fork_that_cannot_start_takes_the_others_with_it(docker, new_network):
     assert (docker.listed(), parent.sh("echo runs")) == ([parent.id], "runs")
 
 
+@pytest.mark.slow
 def test_forks_of_a_request_that_the_daemon_did_not_live_to_answer_are_removed(new_daemon):
     daemon = new_daemon()
     docker = daemon.docker

@@ -114,6 +114,7 @@ def test_prune_takes_dangling_images_or_all_unused_ones(docker, api, family, lab
     assert api.post("/images/prune", filters={"colour": ["red"]}).status == 400
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_collection_spares_a_running_pull_and_later_takes_all_of_it(
     new_daemon, new_proxy, registry

@@ -21,6 +21,7 @@ def test_python_runs_from_a_multi_layer_debian_image(docker, pulled):
     assert int(docker("image", "inspect", "--format={{.Size}}", pulled)) > 100 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_daemon_stays_under_100_mebibytes_throughout_the_pull(new_daemon, pulled):
     # The shared daemon's peak would be that of whichever tests it has served before.

@@ -103,6 +103,7 @@ def test_layer_that_claims_to_be_huge_is_not_fetched(capped, registry, new_proxy
     assert "over the limit of 68719476736 bytes" in pull_error(capped, name)
 
 
+@pytest.mark.slow
 def test_layer_that_expands_out_of_all_proportion_is_refused(capped, registry):
     layer = replace(images.novel_layer(), blob=images.Blob.of(zeros_in_zstd(100)))
     error = pull_error(capped, registry.publish(images.Image([layer])))
@@ -148,6 +149,7 @@ def test_long_path_in_a_layer_is_refused(docker, registry):
     assert "4097 bytes is over the limit of 4096" in pull_error(docker, name)
 
 
+@pytest.mark.slow
 def test_endless_log_line_is_kept_in_pieces_and_fills_no_memory(new_daemon):
     daemon, size = new_daemon(), 64 * MEBIBYTE
     script = "dd if=/dev/zero bs=1M count=64 2>/dev/null; touch /done; sleep 86400"

@@ -87,6 +87,7 @@ def test_none_driver_keeps_no_log_but_still_attaches(docker):
     assert "does not support reading" in docker.attempt("logs", container.id).err
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_log_is_bounded_by_default(docker):
     script = "dd if=/dev/zero bs=1M count=110 2>/dev/null; echo; echo last"

@@ -48,6 +48,7 @@ def test_default_machine_is_large_but_holds_little_when_idle(docker):
     assert processes.resident_mebibytes(container.state["Pid"]) < 400
 
 
+@pytest.mark.slow
 def test_container_without_a_limit_can_use_over_a_gibibyte(shared):
     mebibytes = min(1200, processes.host_memory() >> 22)
     assert "1+0 records out" in shared.sh(
@@ -117,12 +118,14 @@ def test_removal_leaves_no_process_or_file(docker, daemon):
     until(lambda: not any(map(processes.status, family)), "the processes to be reaped")
 
 
+@pytest.mark.slow
 def test_clock_that_has_fallen_behind_is_brought_back_to_the_hosts(docker):
     container = docker.idle("--privileged")
     assert container.sh("date -s '2001-01-01 00:00:00' +%Y") == "2001"
     until(lambda: abs(int(container.sh("date +%s")) - time.time()) < 60, "the host's time")
 
 
+@pytest.mark.slow
 def test_guest_that_does_not_act_on_the_kill_loses_its_machine(docker):
     container = docker.idle("--privileged")
     # A process that waits for a frozen file system takes no signal, and holds its namespace open.

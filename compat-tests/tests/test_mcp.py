@@ -126,6 +126,7 @@ def test_by_default_a_sandbox_has_no_way_out_a_ttl_and_suspends(hardened, model,
         model("exec", sandbox=sandbox, command="true")
 
 
+@pytest.mark.slow
 def test_it_starts_a_daemon_and_gives_sandboxes_what_its_flags_say(agent_image, scratch):
     authority, shared = Authority(), mounts.tree({"note": "from the host"})
     config = scratch / "config.toml"

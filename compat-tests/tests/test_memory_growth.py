@@ -29,12 +29,14 @@ def test_one_allocation_larger_than_the_vm_succeeds(small):
     assert total(container) > 400
 
 
+@pytest.mark.slow
 def test_cached_files_do_not_grow_it(small):
     container = small.idle()
     container.sh("dd if=/dev/zero of=/file bs=1M count=400 && cat /file >/dev/null")
     assert total(container) <= START
 
 
+@pytest.mark.slow
 def test_update_grows_it_and_the_new_limit_holds(small):
     container = small.idle("-m64m", "--memory-swap=64m")
     small("update", "-m600m", "--memory-swap=600m", container.id)
@@ -42,6 +44,7 @@ def test_update_grows_it_and_the_new_limit_holds(small):
     assert container.try_sh(hog(700)).code == 137
 
 
+@pytest.mark.slow
 def test_joiners_limit_is_added_to_its_owners(small):
     owner = small.idle("-m100m")
     small("run", f"--network=container:{owner.id}", "-m600m", "busybox", *hog(500).split())
@@ -53,6 +56,7 @@ def test_stats_give_the_hosts_memory_as_the_limit(small):
     assert stats["memory_stats"]["limit"] == small.api.get("/info").json["MemTotal"]
 
 
+@pytest.mark.slow
 def test_policy_bounds_it(new_daemon):
     config = f'[resources]\nmax-memory = "400m"\n[start]\npool-size = 0\nmemory-mib = {START}\n'
     container = new_daemon(config=config).docker.idle()

@@ -71,6 +71,7 @@ def test_full_event_queue_loses_no_change_and_tells_watchers(docker, daemon, wat
         assert len(log_lines(daemon, guest.container, "too many changes")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", UNWATCHABLE)
 def test_what_cannot_be_watched_still_shows_every_change(registry, scratch, setup):
     # The limits are those of a new user namespace. A second one restores the user's identity.
@@ -92,6 +93,7 @@ def test_what_cannot_be_watched_still_shows_every_change(registry, scratch, setu
         assert len(log_lines(daemon, container, "cannot watch")) == 1
 
 
+@pytest.mark.slow
 def test_tree_may_have_more_files_and_directories_than_the_server_has_descriptors(registry):
     limit, count = 1024, 1100
     source = mounts.tree({f"{number}/file": "old\n" for number in range(count)})

@@ -249,6 +249,7 @@ def test_consistent_mount_raises_events(sharers, watcher, top, mount):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_watching_program_reports_what_the_host_does(sharers, program):
     command, ready, (created, modified, deleted) = PROGRAMS[program]

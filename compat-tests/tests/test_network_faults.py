@@ -72,6 +72,7 @@ def silence(connection):
     connection.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, header)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "action"), [("keepalive", "wait"), ("timeout", "send")])
 def test_socket_options_tell_a_dead_peer_from_a_quiet_one(docker, watchers_image, option, action):
     with socket.create_server((OUTSIDE, 0)) as server:
@@ -86,6 +87,7 @@ def test_socket_options_tell_a_dead_peer_from_a_quiet_one(docker, watchers_image
             assert tell(action) == "ETIMEDOUT"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["rm --force", "kill"])
 def test_neighbours_connection_ends_with_its_server(docker, watchers_image, command):
     script = "import socket; s = socket.create_server(('', 7)); print('ready', flush=True)\n"

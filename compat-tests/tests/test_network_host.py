@@ -41,6 +41,7 @@ def test_listener_is_reachable_on_the_host_at_once(docker, probe_image):
         assert ask(None, "datagram", address, port, 1000) == "1000"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("address", "other"),
     [("127.0.0.1", OUTSIDE), (OUTSIDE, ELSEWHERE), ("::1", OUTSIDE6), (OUTSIDE6, "::1")],
@@ -113,6 +114,7 @@ def test_cannot_be_connected_to_or_disconnected_from(docker, client, shared):
     assert docker.attempt("network", "disconnect", "host", client.id).code != 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "option"), [("", HOST), ("--network=host", "--allow=network.host")]
 )
@@ -128,6 +130,7 @@ def test_dockerfile_cannot_take_the_hosts_network_by_itself(project):
     assert "network.host is not allowed" in failure
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_ports_open_and_close_while_no_daemon_runs(new_daemon, probe_image):
     daemon, first, second = new_daemon(), free_port(), free_port()

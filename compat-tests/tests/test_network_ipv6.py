@@ -153,6 +153,7 @@ def test_egress_list_holds_by_address_and_by_name(docker, probe_image, net):
         assert reaches(container, ELSEWHERE6, named.port)
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_addresses_outlive_the_daemon(new_daemon, probe_image):
     daemon = new_daemon()

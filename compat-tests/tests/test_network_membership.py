@@ -135,6 +135,7 @@ def test_privileged_container_cannot_forge_its_way_into_another_network(
     assert site.web.sh(received) == before
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_everything_works_without_a_daemon_and_with_the_next(new_daemon, probe_image, outside):
     daemon = new_daemon()

@@ -37,6 +37,7 @@ def path(request, server, client, outside):
     return SimpleNamespace(ask=lambda verb, size: ask(source, verb, *to, size), server=far_end)
 
 
+@pytest.mark.slow
 def test_256_mebibytes_arrive_intact_and_the_answer_follows_the_half_close(path):
     assert path.ask("upload", LARGE) == str(LARGE)
 
@@ -50,6 +51,7 @@ def test_client_goes_on_sending_after_the_server_half_closes(path):
     path.server.await_log("received 1000003\n")
 
 
+@pytest.mark.slow
 def test_a_thousand_connections_are_open_at_once(path):
     assert path.ask("crowd", 1000) == "1000"
 

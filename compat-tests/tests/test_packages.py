@@ -39,6 +39,7 @@ def in_home(binary, home):
     return lambda *arguments: execute([str(binary), *arguments], environment)
 
 
+@pytest.mark.slow
 def test_package_runs_a_container_even_through_a_link(prefix, registry, scratch):
     (scratch / "bulkhead").symlink_to(prefix / "bin/bulkhead")
     bulkhead = in_home(scratch / "bulkhead", settings.user_directory())

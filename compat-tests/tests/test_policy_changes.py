@@ -28,6 +28,7 @@ def bounded(module_daemon):
     return module_daemon(config='[labels]\nttl = "1h"\negress = ["192.0.2.0/30"]')
 
 
+@pytest.mark.slow
 def test_ttl_is_extended_and_then_shortened(docker):
     container = docker.idle()
     assert change("ttl", container, "3s") == "exit 0"
@@ -38,6 +39,7 @@ def test_ttl_is_extended_and_then_shortened(docker):
     until(lambda: not container.exists(), "the container to expire")
 
 
+@pytest.mark.slow
 def test_new_ttl_holds_while_the_daemon_is_down(bounded):
     container = bounded.docker.idle()
     runner = container.state["Pid"]

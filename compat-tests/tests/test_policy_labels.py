@@ -51,6 +51,7 @@ def test_images_labels_do_not_count(docker, hub):
     assert (policy["Ttl"], policy["ExpiresAt"], policy["Egress"]) == (None, None, None)
 
 
+@pytest.mark.slow
 def test_ttl_stops_and_removes_whatever_the_state(api, docker):
     options = labels(ttl=f"{TTL}s")
     lasting = docker.create(*labels(ttl="1h"), "busybox")
@@ -66,6 +67,7 @@ def test_ttl_stops_and_removes_whatever_the_state(api, docker):
     until(lambda: api.get(f"/volumes/{volume}").status == 404, "the volume to be removed")
 
 
+@pytest.mark.slow
 def test_idle_timeout_waits_for_every_kind_of_use(docker, probe_image):
     """The health check runs throughout, and does not count as use of the container."""
     health = ("--health-cmd=true", "--health-interval=2s")
@@ -89,6 +91,7 @@ def test_idle_timeout_waits_for_every_kind_of_use(docker, probe_image):
     assert container.inspect()["RestartCount"] == 0
 
 
+@pytest.mark.slow
 def test_unhealthy_process_is_restarted_under_its_policy(docker):
     """The container is healthy from its second run on, and exits with 0 when it is stopped."""
     check = (
@@ -122,6 +125,7 @@ def own(module_daemon):
     return daemon
 
 
+@pytest.mark.slow
 def test_ttl_holds_while_the_daemon_is_down(own):
     lasting = own.docker.create(*labels(ttl="1h"), "busybox")
     container = own.docker.idle(*labels(ttl=f"{TTL}s"), "--restart=always")
@@ -134,6 +138,7 @@ def test_ttl_holds_while_the_daemon_is_down(own):
     assert lasting.exists()
 
 
+@pytest.mark.slow
 def test_secret_reaches_the_process_and_nothing_else(own):
     docker, secret, plain = own.docker, settings.unique("secret"), settings.unique("plain")
     name = settings.unique()

@@ -286,6 +286,7 @@ def test_audit_log_says_who_did_what(governed, client, plain, job):
     assert "hidden" not in (governed.data / "audit.log").read_text()
 
 
+@pytest.mark.slow
 def test_admission_bounds_running_containers_boots_and_memory(new_daemon):
     reserve = int(re.findall(r"MemAvailable: +(\d+)", Path("/proc/meminfo").read_text())[0]) >> 11
     limits = f'max-running = 3\nconcurrent-boots = 1\nmin-free-memory = "{reserve}m"'
@@ -311,6 +312,7 @@ def test_admission_bounds_running_containers_boots_and_memory(new_daemon):
     docker("start", waiting.id)
 
 
+@pytest.mark.slow
 def test_hardened_profile_and_a_list_that_came_later(new_daemon, hub):
     daemon = new_daemon()
     docker, earlier = daemon.docker, hub(images.busybox(Labels={"earlier": ""}))

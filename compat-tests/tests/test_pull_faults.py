@@ -85,6 +85,7 @@ def stall(exchange):
     exchange.cut_after, exchange.stalls = 1 << 20, True
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_stalled_download_is_resumed_and_holds_up_no_other_pull(api, docker, registry, new_proxy):
     image = images.novel(2 << 20)
@@ -108,6 +109,7 @@ def test_client_that_gives_up_on_a_stalled_pull_leaves_nothing(new_daemon, regis
     assert "Downloaded newer image" in daemon.docker("pull", name)
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_download_that_never_gets_further_fails_the_pull(api, registry, new_proxy):
     image = images.novel()
@@ -183,6 +185,7 @@ def test_cached_image_runs_without_asking_the_registry(docker, registry, new_pro
     assert (docker("run", name), front.exchanges) == ("cached", [])
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 @pytest.mark.parametrize("status", [404, 500])
 def test_pull_falls_back_from_a_failing_mirror(registry, hub, new_daemon, new_proxy, status):

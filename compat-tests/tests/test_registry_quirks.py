@@ -87,6 +87,7 @@ def test_pull_fetches_a_manifest_only_if_the_tag_has_moved(docker, registry, new
     assert (manifests_fetched(), docker("inspect", "--format={{.Id}}", name)) == (1, newer.id)
 
 
+@pytest.mark.slow
 def test_cache_may_be_silent_while_it_fetches_a_layer(docker, registry, new_proxy):
     image = images.novel()
     digest = image.layers[0].blob.digest

@@ -53,6 +53,7 @@ def remote(own, authority, port):
     return docker
 
 
+@pytest.mark.slow
 def test_attach_and_exec_carry_input_and_its_end(remote):
     data = bytes(range(256)) * 4096
     ran = remote.attempt("run", "--rm", "-i", "busybox", "sh", "-c", "cat; exit 3", stdin=data)
@@ -67,6 +68,7 @@ def test_attach_and_exec_carry_input_and_its_end(remote):
         assert terminal.wait() == 0
 
 
+@pytest.mark.slow
 def test_both_builders_work(remote):
     project = Project(remote)
     project.write({"file": "sent"})
@@ -102,6 +104,7 @@ def test_other_clients_are_refused(own, authority, port, kind):
     assert name not in own.docker("volume", "ls")
 
 
+@pytest.mark.slow
 def test_idle_handshakes_neither_keep_a_client_out_nor_stay(remote, port, authority):
     context = ssl.create_default_context(cafile=authority.certificate)
     context.load_cert_chain(*authority.issue("/CN=slow client"))

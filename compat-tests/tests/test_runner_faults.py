@@ -40,6 +40,7 @@ LIMITS = ["nofile", *(["nproc"] if settings.UNPRIVILEGED or os.geteuid() else []
 CAUSES = {"nofile": "Too many open files", "nproc": "cannot take a request now"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", LIMITS)
 def test_exhausted_runner_goes_on_and_its_link_is_made_later(new_daemon, probe_image, limit):
     daemon = new_daemon()
@@ -51,6 +52,7 @@ def test_exhausted_runner_goes_on_and_its_link_is_made_later(new_daemon, probe_i
     assert short.sh("echo alive") == "alive"
 
 
+@pytest.mark.slow
 def test_flood_of_connections_leaves_descriptors_for_requests(registry, probe_image):
     daemon = Daemon(registry.url)
     daemon.program = ["prlimit", "--nofile=512", *daemon.program]
@@ -67,6 +69,7 @@ def test_flood_of_connections_leaves_descriptors_for_requests(registry, probe_im
         assert container.sh("echo alive") == "alive"
 
 
+@pytest.mark.slow
 def test_stop_ends_a_runner_that_hangs_between_restarts(docker):
     container = docker.start("--restart=always", "busybox", "sh", "-c", "sleep 0.5; exit 1")
     runner = until(lambda: container.state["Pid"], "the runner")
@@ -81,6 +84,7 @@ def test_stop_ends_a_runner_that_hangs_between_restarts(docker):
     assert container.state["Status"] == "exited"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["update --restart=always", "network disconnect bridge", "rm"])
 def test_export_of_a_stopped_container_outlasts_other_commands(docker, api, command):
     container = docker.start("busybox", "dd", "if=/dev/zero", "of=/big", "bs=1M", "count=30")

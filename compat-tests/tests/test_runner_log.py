@@ -83,6 +83,7 @@ def test_start_on_a_damaged_kernel_fails_with_the_cause(verbose):
     assert cause[settings.ENGINE] in result.err
 
 
+@pytest.mark.slow
 def test_stopped_runner_is_adopted_and_exchanges_versions_once_it_continues(verbose):
     container = verbose.docker.idle()
     runner = container.state["Pid"]

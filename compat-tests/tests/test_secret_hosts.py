@@ -84,6 +84,7 @@ require("https").get(URL, {headers: {Authorization: TOKEN}}, got => got.pipe(pro
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", CLIENTS)
 def test_server_gets_the_secret_and_the_client_the_placeholder(agent, placeholder, server, client):
     assert agent.sh(CLIENTS[client], f"-eURL={url(server)}") == placeholder != SECRET
@@ -106,6 +107,7 @@ def test_git_clones_with_the_secret_as_its_password(agent, context):
         assert agent.sh(f"cd && git clone -q {address} && cat project/file") == "private"
 
 
+@pytest.mark.slow
 def test_no_echo_has_the_secret(agent, placeholder, server):
     whole = agent.sh(f"{CURL} -i {url(server)}")
     assert (whole.count(placeholder), SECRET in whole) == (3, False)
@@ -175,6 +177,7 @@ print(socket.recv())"""
     assert server.keys_at("/websocket") == [SECRET]
 
 
+@pytest.mark.slow
 def test_uses_are_reported_within_a_limit(own, agent_image, server):
     container = own.docker.idle(*OPTIONS, image=agent_image)
     container.sh(f"{CURL} '{url(server, '/v1/chat?private=[1-200]')}' >/dev/null")
@@ -198,6 +201,7 @@ def test_secret_is_nowhere_in_the_guest_or_the_daemons_files(own, agent, placeho
     assert agent.inspect()["Policy"]["SecretHosts"]["TOKEN"] == ["api.test"]
 
 
+@pytest.mark.slow
 def test_it_goes_on_without_the_daemon_after_a_restart_and_in_a_fork(own, agent_image, server):
     loop = f"while :; do {CURL} {url(server, '/loop')}; sleep 0.3; done"
     container = own.docker.start(*OPTIONS, "--stop-timeout=0", agent_image, "sh", "-c", loop)
@@ -230,6 +234,7 @@ def test_what_cannot_be_kept_is_refused_or_warned_of(own, agent):
     assert ("is not VARIABLE@HOST" in slip.err, SHORT in slip.err) == (True, False)
 
 
+@pytest.mark.slow
 def test_operators_default_holds_for_a_privileged_guest(new_daemon, authority, server, agent_image):
     daemon = new_daemon(config='[labels]\nsecret-hosts = ["TOKEN@api.test"]')
     daemon.stop()

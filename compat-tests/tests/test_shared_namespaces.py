@@ -251,6 +251,7 @@ def test_compose_service_joins_another(compose, probe_image):
     assert (project.container("app").wait(), project.container("app").logs()) == (0, "127.0.0.1")
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_vm_holds_sixteen_and_then_says_so(docker):
     owner = docker.idle()

@@ -14,6 +14,7 @@ from harness.waiting import until
 pytestmark = pytest.mark.ours
 
 
+@pytest.mark.slow
 def test_sharers_outlive_the_daemon_and_take_a_new_joiner(new_daemon, probe_image):
     daemon = new_daemon()
     docker, source = daemon.docker, mounts.tree({"file": "bound"})
@@ -31,6 +32,7 @@ def test_sharers_outlive_the_daemon_and_take_a_new_joiner(new_daemon, probe_imag
     assert ask(docker.idle(join, image=probe_image), "peer", "127.0.0.1", PORT) == "127.0.0.1"
 
 
+@pytest.mark.slow
 def test_vm_lives_until_its_last_container_has_ended(new_daemon):
     daemon = new_daemon()
     docker = daemon.docker

@@ -212,6 +212,7 @@ def test_link_to_the_socket_gives_the_scoped_relay_too(new_daemon, files_image, 
     assert create(inside, Binds=[f"{top}/work:/m"]).status == 201
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_full_relay_allows_any_path(new_daemon, files_image, top):
     docker = new_daemon(config='socket-relay = "full"').docker

@@ -100,12 +100,14 @@ def test_deleted_roots_are_rebuilt_by_one_confined_builder_for_concurrent_starts
     assert (len(builders), builders <= confined) == (1, True)
 
 
+@pytest.mark.slow
 def test_helper_for_a_stopped_container_goes_away_by_itself(own):
     container = own.docker.create("busybox")
     assert own.docker("diff", container.id) == ""
     until(lambda: not own.runners(), "the helper to end")
 
 
+@pytest.mark.slow
 def test_damaged_root_is_rebuilt(own, hub):
     before, text = own.files("roots"), os.urandom(16).hex()
     name = hub(images.busybox(images.layer(images.file("note", text))))
@@ -119,6 +121,7 @@ def test_damaged_root_is_rebuilt(own, hub):
     assert own.docker("run", "--rm", name, "cat", "/note") == text
 
 
+@pytest.mark.slow
 def test_root_that_has_rotted_without_a_write_is_rebuilt_once_it_fails_to_mount(own):
     for delta in own.files("roots"):
         was = delta.stat()

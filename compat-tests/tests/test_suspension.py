@@ -138,6 +138,7 @@ def test_changes_to_a_bind_are_seen_and_open_files_survive(docker):
     assert (source / "log").read_text() == "new"
 
 
+@pytest.mark.slow
 def test_stop_removal_and_ttl_work_as_ever(docker):
     stopped, removed = docker.idle(), docker.idle()
     expiring = docker.idle(*labels(ttl=f"{round(5 * settings.TIMEOUT_FACTOR)}s"))
@@ -177,6 +178,7 @@ def test_idle_container_is_suspended_each_time_despite_its_health_check(docker):
     assert container.inspect()["Policy"]["SuspendAfter"] == "1s"
 
 
+@pytest.mark.slow
 def test_health_check_that_hangs_fails_a_suspension_and_holds_up_no_command(docker):
     container = docker.idle(
         "--health-cmd=sleep 998", "--health-interval=0.1s", "--health-timeout=1h"
@@ -186,6 +188,7 @@ def test_health_check_that_hangs_fails_a_suspension_and_holds_up_no_command(dock
     docker("stop", container.id)
 
 
+@pytest.mark.slow
 def test_computing_an_exec_and_a_connection_are_not_idle(docker, probe_image):
     computing = docker.start(*AFTER_A_SECOND, "busybox", "sh", "-c", "while :; do :; done")
     entered = docker.idle(*AFTER_A_SECOND)
@@ -224,6 +227,7 @@ def test_copy_from_any_container_of_the_vm_refuses_a_suspension(docker):
     until(lambda: attempt("suspend", owner).code == 0, "the copy to end")
 
 
+@pytest.mark.slow
 def test_operators_default_applies_and_is_counted(new_daemon):
     docker = new_daemon(config='[labels]\nsuspend-after = "1s"').docker
     assert refusal(docker, "create", *labels(suspend_after="1h"), "busybox") == "suspend-after"
@@ -234,6 +238,7 @@ def test_operators_default_applies_and_is_counted(new_daemon):
     assert [counted[f"bulkhead_{name}"] for name in names] == [1, 1, 0]
 
 
+@pytest.mark.slow
 def test_wake_that_the_host_has_no_room_for_fails_and_a_stop_does_not(new_daemon):
     daemon = new_daemon()
     container = daemon.docker.idle()

@@ -83,6 +83,7 @@ def test_template_outlasts_the_daemon_and_no_clone_writes_to_it(cloning):
     assert (usual_templates(cloning), template.stat().st_ctime_ns) == ({template}, made)
 
 
+@pytest.mark.slow
 def test_every_kind_of_vm_is_a_clone_and_each_shape_boots_once(cloning, hub, scratch):
     def use_every_kind():
         docker = cloning.docker
@@ -127,6 +128,7 @@ def test_changed_binary_which_holds_init_gets_a_new_template(cloning):
     assert len(cloning.files("templates") - old) == len(cloning.files("templates")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.qemu
 def test_changed_qemu_means_a_boot_and_a_log_line(registry):
     daemon, prefix = Daemon(registry.url, config=CONFIG), settings.user_directory()
@@ -159,6 +161,7 @@ def test_clones_share_their_page_array_and_none_can_change_it(cloning):
     assert len(found) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_its_time", [False, True], ids=["written", "rotten"])
 def test_damaged_template_costs_one_cold_boot_and_is_made_again(cloning, keeps_its_time):
     source_of_a_start(cloning)

@@ -101,6 +101,7 @@ def test_option_that_cannot_be_honoured_is_refused_by_name(docker, new_volume, o
     assert new_volume.listed() == set()
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_volume_outlives_the_daemon_and_nothing_of_it_is_on_disk_or_left_over(new_daemon):
     daemon = new_daemon()
@@ -127,6 +128,7 @@ def test_volume_outlives_the_daemon_and_nothing_of_it_is_on_disk_or_left_over(ne
     until(lambda: "/" not in processes.open_files(daemon.process.pid), "the tmpfs to be closed")
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_policy_bounds_the_volumes_memory_also_through_the_socket(new_daemon, files_image):
     docker = new_daemon(config='[resources]\nmax-memory = "128m"').docker

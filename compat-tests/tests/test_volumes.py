@@ -323,6 +323,7 @@ def test_automatic_removal_takes_anonymous_volumes_and_tells_of_it(api, docker, 
     assert events[1]["Actor"]["Attributes"]["container"] == container.id
 
 
+@pytest.mark.slow
 @pytest.mark.ours
 def test_mounts_outlive_the_daemon_and_volumes_their_containers(new_daemon):
     daemon, source = new_daemon(), mounts.tree()

@@ -17,6 +17,7 @@ def docker(module_daemon):
     return module_daemon(config='profile = "hardened"\n[resources]\nmax-disk = "128m"').docker
 
 
+@pytest.mark.slow
 def test_home_and_working_directory_are_the_users_and_outlast_a_restart(docker):
     container = docker.idle("-w/work/project")
     assert container.sh("echo $HOME; stat -c %u . ~").split() == ["/home/sandbox", "65534", "65534"]
@@ -94,6 +95,7 @@ def native_wheel(directory):
     return path
 
 
+@pytest.mark.slow
 def test_pip_installs_a_wheel_with_native_code_for_the_user(docker, agent_image, scratch):
     docker("pull", agent_image, timeout_factor=8)
     container = docker.idle("-w/work", "-ePIP_BREAK_SYSTEM_PACKAGES=1", image=agent_image)
