@@ -8,6 +8,7 @@ use bulkhead_vmm::client::Runner;
 use bulkhead_vmm::task::Phase;
 
 use super::index::Index;
+use super::timeouts::Busy;
 use super::{Options, Record, View};
 use crate::error::{Error, Result};
 
@@ -76,6 +77,13 @@ impl Index {
             .joins()
             .filter_map(|(_, name)| self.find(name).ok());
         found.map(|owner| owner.view()).collect()
+    }
+
+    /// Counts as a use of each owner of `record`. A joiner that is starting is not yet listed in its VM, which could
+    /// otherwise be suspended as idle.
+    pub(super) fn use_owners_of(&self, record: &Record) -> Vec<Busy> {
+        let owners = (record.options.joins()).filter_map(|(_, name)| self.find(name).ok());
+        owners.map(|owner| owner.activity.begin()).collect()
     }
 
     /// Returns the container whose own network `record` is on, if that is another and exists.

@@ -91,6 +91,7 @@ impl Lifecycle {
     /// After a failure, any sandbox is left on standby for the caller to end.
     async fn try_launch(&mut self) -> std::result::Result<(), StartFailure> {
         let _permit = self.containers.launcher.admit(&self.record)?;
+        let _owners_in_use = self.containers.index.use_owners_of(&self.record);
         let mut sandbox = if self.record.options.is_joiner() {
             self.join_owner().await?
         } else {
