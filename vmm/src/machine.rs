@@ -5,6 +5,7 @@ use std::io::{self, Cursor};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bulkhead_protocol::memory::Grant;
@@ -21,6 +22,8 @@ use crate::{kvm, qemu};
 
 /// The most CPUs that the guest kernel is built for.
 pub const MAX_CPUS: u8 = 32;
+/// How long a guest may take to boot or to answer. It is generous, for many emulated VMs on a busy host.
+pub(crate) const GUEST_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// The fixed part of the kernel's command line. `reboot=t panic=-1` turn a panic into a triple fault,
 /// which ends the VM. Expedited RCU makes mounts and namespaces quick to undo. Nothing that a user typed is ever added.

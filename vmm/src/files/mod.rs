@@ -200,7 +200,11 @@ fn run(argument: &str) -> anyhow::Result<()> {
     rustix::process::umask(rustix::fs::Mode::empty());
     rustix::thread::set_name(c"bulkhead-files")?;
     let host_user = rustix::process::geteuid().as_raw();
-    jail::confine_file_server(&shares).context("confine the file server")?;
+    let paths = shares.iter().map(|share| jail::SharedPath {
+        root: &share.root,
+        is_read_only: share.rules.read_only,
+    });
+    jail::confine_file_server(&paths.collect::<Vec<_>>()).context("confine the file server")?;
     tracing::info!(shares = shares.len(), "the file server started");
     let tree = Tree::new(number, shares, watcher, max_recent.into(), host_user)?;
     let mut session = Session::new(tree, Replies::new(socket.try_clone()?)?)?;

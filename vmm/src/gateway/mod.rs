@@ -49,8 +49,8 @@ use self::monitor::Monitor;
 pub use self::monitor::Report;
 use self::packet::FlowKey;
 use crate::binder::Binding;
+use crate::console::Termination;
 use crate::files::watch::barrier::ChangeBarrier;
-use crate::machine::Termination;
 use crate::network::{Peer, Port, Settings};
 use crate::secrets::Proxy;
 

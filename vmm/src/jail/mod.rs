@@ -17,8 +17,6 @@ use landlock::{
 use rustix::fs::FileType;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use crate::files::Share;
-
 /// The newest Landlock that these rules were written for. An older kernel enforces the part that it knows.
 const LANDLOCK_ABI: ABI = ABI::V6;
 /// The dynamic loader, which the kernel executes along with QEMU.
@@ -106,13 +104,19 @@ pub(crate) fn confine_emulator(program: &Path, kernel: Option<&File>) -> Result<
     confine(rules, &system_calls::for_emulator()?)
 }
 
+/// A file or directory that a file server may use.
+pub(crate) struct SharedPath<'a> {
+    pub root: &'a File,
+    pub is_read_only: bool,
+}
+
 /// Leaves the caller able to open what is in `shares`, and to change those that are writable. It can make no special
 /// file and no setuid one.
-pub(crate) fn confine_file_server(shares: &[Share]) -> Result<(), Error> {
+pub(crate) fn confine_file_server(shares: &[SharedPath]) -> Result<(), Error> {
     let mut ruleset = no_access()?;
     for share in shares {
         if let Some(access) = access_to(share)? {
-            ruleset = ruleset.add_rule(PathBeneath::new(&share.root, access))?;
+            ruleset = ruleset.add_rule(PathBeneath::new(share.root, access))?;
         }
     }
     let ruleset = has_landlock_for_mounts().then_some(ruleset);
@@ -133,10 +137,10 @@ pub(crate) fn confine_binder() -> Result<(), Error> {
 }
 
 /// Returns what a file server may do in `share`, or `None` if that is neither a directory nor a regular file.
-fn access_to(share: &Share) -> Result<Option<BitFlags<AccessFs>>, Error> {
+fn access_to(share: &SharedPath) -> Result<Option<BitFlags<AccessFs>>, Error> {
     use AccessFs::*;
-    let is_read_only = share.rules.read_only;
-    let access = match FileType::from_raw_mode(rustix::fs::fstat(&share.root)?.st_mode) {
+    let is_read_only = share.is_read_only;
+    let access = match FileType::from_raw_mode(rustix::fs::fstat(share.root)?.st_mode) {
         FileType::Directory if is_read_only => ReadFile | ReadDir,
         FileType::Directory => {
             ReadFile

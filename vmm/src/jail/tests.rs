@@ -152,18 +152,12 @@ fn a_socket_of_a_pair_cannot_be_aimed_at_the_api() {
 #[test]
 fn a_file_server_writes_only_in_its_writable_shares_and_sets_no_setuid_bit() {
     let top = tempfile::tempdir().unwrap();
-    let share = |(name, read_only)| {
+    let [work, fixed] = ["work", "fixed"].map(|name| {
         fs::create_dir(top.path().join(name)).unwrap();
-        Share {
-            root: File::open(top.path().join(name)).unwrap(),
-            rules: crate::files::Rules {
-                is_consistent: false,
-                read_only,
-                is_volume: false,
-            },
-        }
-    };
-    let shares = [("work", false), ("fixed", true)].map(share);
+        File::open(top.path().join(name)).unwrap()
+    });
+    let shares = [(&work, false), (&fixed, true)]
+        .map(|(root, is_read_only)| SharedPath { root, is_read_only });
     let confined = || {
         confine_file_server(&shares).unwrap();
         assert!(

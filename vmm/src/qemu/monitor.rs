@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::descriptors;
-use crate::runner::GUEST_TIMEOUT;
+use crate::machine::GUEST_TIMEOUT;
 
 const MAX_LINE_LENGTH: u64 = 64 << 10;
 /// How many events may come before the message that is waited for.

@@ -9,8 +9,8 @@ use std::time::SystemTime;
 
 use bulkhead_protocol::{Reply, Request, Slot, clock, frame};
 
-use super::GUEST_TIMEOUT;
 use super::guest::Guest;
+use crate::machine::GUEST_TIMEOUT;
 
 /// The wall clock of one guest.
 #[derive(Default)]

@@ -9,13 +9,13 @@ use std::time::Duration;
 use bulkhead_protocol::{Failure, Released, Reply, Request, Slot};
 use socket2::SockRef;
 
-use super::GUEST_TIMEOUT;
 use super::disks::DiskSlot;
 use super::guest::{Guest, HOST_DISK_FULL};
 use super::occupancy::Departure;
 use super::streams::Streams;
 use super::suspension::Reserve;
 use crate::gateway::{Change, Gateway};
+use crate::machine::GUEST_TIMEOUT;
 use crate::network::Settings;
 use crate::virtio::block::HostDisk;
 use crate::{lock, logging};

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use bulkhead_protocol::memory::{GROWTH_PORT, Grant};
 use bulkhead_protocol::{Failure, Reply, frame};
 
-use super::GUEST_TIMEOUT;
 use super::guest::Guest;
-use crate::machine::SECTION_MIB;
+use crate::machine::{GUEST_TIMEOUT, SECTION_MIB};
 
 /// Serves the guest's requests from now on.
 pub fn serve(guest: &Arc<Guest>) {

@@ -12,13 +12,13 @@ use bulkhead_protocol::{EtcFiles, Failure, Preparation, READY_PORT, Reply, Reque
 use serde::de::DeserializeOwned;
 
 use super::clock::GuestClock;
+use super::growth;
 use super::occupancy::Occupancy;
 use super::shares::Shares;
 use super::suspension::{Reserve, Suspension};
-use super::{GUEST_TIMEOUT, growth};
 use crate::files::watch::barrier::ChangeBarrier;
 use crate::gateway::Gateway;
-use crate::machine::{self, Machine, MachineConfig, Termination};
+use crate::machine::{self, GUEST_TIMEOUT, Machine, MachineConfig, Termination};
 use crate::virtio::Device;
 use crate::virtio::block::{Block, Drive, HostDisk};
 use crate::virtio::fs::{FileServers, FileSystem};

@@ -24,7 +24,6 @@ use std::convert::Infallible;
 use std::fmt::Display;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
-use std::time::Duration;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
@@ -38,9 +37,6 @@ use crate::{descriptors, logging, subprocess};
 
 /// The name of the subcommand that must lead to [`main`].
 pub const SUBCOMMAND: &str = "runner";
-
-/// How long a guest may take to boot or to answer. It is generous, for many emulated VMs on a busy host.
-pub(crate) const GUEST_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// What a runner is started with.
 #[derive(Serialize, Deserialize)]

@@ -14,8 +14,8 @@ use bulkhead_protocol::{Failure, Reply, Request, Slot, Usage};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
-use super::GUEST_TIMEOUT;
 use super::guest::{Guest, HOST_DISK_FULL};
+use crate::machine::GUEST_TIMEOUT;
 use crate::virtio::block::HostDisk;
 use crate::wake::WakeSignal;
 use crate::{lock, procfs};

@@ -15,8 +15,8 @@ use virtio_bindings::virtio_mmio::*;
 use virtio_queue::{Queue, QueueState, QueueT};
 
 use super::{Description, Device, DeviceError, Interrupt, Memory, Virtqueue, Worker};
+use crate::console::Termination;
 use crate::lock;
-use crate::machine::Termination;
 
 const MAGIC_VALUE: u32 = u32::from_le_bytes(*b"virt");
 /// The version of the register layout in 4.2.2. Version 1 is the legacy interface.

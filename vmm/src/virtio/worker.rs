@@ -11,8 +11,8 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 
 use super::{Device, DeviceError, Virtqueue};
+use crate::console::Termination;
 use crate::lock;
-use crate::machine::Termination;
 
 /// The epoll token of the pipe that tells the thread to stop.
 const STOP_TOKEN: u64 = 0;
