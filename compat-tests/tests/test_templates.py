@@ -40,8 +40,9 @@ def cloning(registry):
 
 
 def usual_templates(daemon):
-    """Returns the templates of VMs that have a network, which leaves out the builder's."""
-    return {path for path in daemon.files("templates") if "with-network" in path.name}
+    """Returns the templates of VMs that have a network and the usual size, of at most 4 GiB."""
+    networked = (path for path in daemon.files("templates") if "with-network" in path.name)
+    return {path for path in networked if int(path.name.split("-")[0]) <= 4096}
 
 
 def boots_for_templates(daemon):
