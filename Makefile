@@ -10,6 +10,8 @@ venv := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/bulkhead/venv
 on_kvm := scripts/kvm-rig --unless-hardware
 as_root := $(shell [ "$$(id -u)" = 0 ] || echo sudo --preserve-env=HOME,XDG_CACHE_HOME)
 on_qemu := compat-tests/run --engine qemu
+# Runs two commands at once, waits for both, and fails if either does.
+beside = $(1) & $(2); status=$$?; wait $$! && exit $$status
 
 packages := $(addprefix packages-,build run test cluster runtimes tools fuzz)
 
@@ -18,9 +20,10 @@ packages := $(addprefix packages-,build run test cluster runtimes tools fuzz)
 .PHONY: build run package lint test test-slow test-kvm test-mounts test-runtimes test-tools test-cluster test-upgrade test-install
 .PHONY: soak fuzz bench prepare $(packages)
 
-# The scripts look for the binary in target/, whatever CARGO_TARGET_DIR says.
+# The scripts look for the binary in target/, whatever CARGO_TARGET_DIR says. The kernel's build and cargo's each have
+# long stretches on one core, so they run side by side.
 build: packages-build
-	cargo build --release --locked -p bulkhead --features "$(FEATURES)" --target-dir target
+	$(call beside,scripts/build-kernel >/dev/null,cargo build --release --locked -p bulkhead --features "$(FEATURES)" --target-dir target)
 	kernel=$$(scripts/build-kernel) && install -C -m 644 "$$kernel" target/release/bulkhead-vmlinux
 
 run: packages-run build
@@ -40,7 +43,7 @@ test test-slow test-kvm test-mounts test-runtimes test-tools test-cluster test-u
 
 # compat-tests/prepare mostly waits for downloads and the disk, so it runs beside the build.
 test: packages-test
-	compat-tests/prepare & $(MAKE) build FEATURES=$(FEATURES); built=$$?; wait $$! && exit $$built
+	+$(call beside,compat-tests/prepare,$(MAKE) build FEATURES=$(FEATURES))
 	$(MAKE) lint
 	cargo test --locked --workspace
 ifeq ($(shell id -u),0)
