@@ -94,8 +94,13 @@ impl Index {
     /// Lists the containers that run in the same VM as `container`, which is one of them if it runs.
     pub fn in_vm_of(&self, container: &Container) -> Vec<Arc<Container>> {
         let runner_pid = container.view().runner_pid();
+        runner_pid.map_or_else(Vec::new, |pid| self.under_runner(pid))
+    }
+
+    /// Lists the containers that run in the VM of the runner with this pid.
+    pub fn under_runner(&self, pid: u32) -> Vec<Arc<Container>> {
         let mut sharers = self.all();
-        sharers.retain(|other| runner_pid.is_some() && other.view().runner_pid() == runner_pid);
+        sharers.retain(|other| other.view().runner_pid() == Some(pid));
         sharers
     }
 }

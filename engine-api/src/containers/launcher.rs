@@ -106,10 +106,9 @@ impl Launcher {
     pub fn pin(&self, runner: &Runner, record: &Record) -> Result<()> {
         let mut sets = vec![record.resources.cpu_set()];
         if runner.is_shared() {
-            let views = self.index.all().into_iter().map(|other| other.view());
-            let others = views
-                .filter(|other| other.id != record.id && other.runner_pid() == Some(runner.pid()));
-            sets.extend(others.map(|other| other.resources.cpu_set()));
+            let mut others = self.index.under_runner(runner.pid());
+            others.retain(|other| other.id != record.id);
+            sets.extend(others.iter().map(|other| other.view().resources.cpu_set()));
         }
         if sets.iter().all(Option::is_none) {
             return Ok(());

@@ -9,7 +9,7 @@ use bulkhead_vmm::task::Phase;
 
 use super::index::Index;
 use super::timeouts::Busy;
-use super::{Options, Record, View};
+use super::{Container, Options, Record, View};
 use crate::error::{Error, Result};
 
 /// What comes before a container's name in `NetworkMode`, `PidMode` and `IpcMode`.
@@ -70,19 +70,19 @@ impl Options {
 }
 
 impl Index {
+    fn find_owners(&self, record: &Record) -> impl Iterator<Item = Arc<Container>> {
+        (record.options.joins()).filter_map(|(_, name)| self.find(name).ok())
+    }
+
     /// Returns the owners of `record` that exist.
     pub fn owners_of(&self, record: &Record) -> Vec<Arc<View>> {
-        let found = record
-            .options
-            .joins()
-            .filter_map(|(_, name)| self.find(name).ok());
-        found.map(|owner| owner.view()).collect()
+        self.find_owners(record).map(|owner| owner.view()).collect()
     }
 
     /// Counts as a use of each owner of `record`. A joiner that is starting is not yet listed in its VM, which could
     /// otherwise be suspended as idle.
     pub(super) fn use_owners_of(&self, record: &Record) -> Vec<Busy> {
-        let owners = (record.options.joins()).filter_map(|(_, name)| self.find(name).ok());
+        let owners = self.find_owners(record);
         owners.map(|owner| owner.activity.begin()).collect()
     }
 
@@ -106,8 +106,7 @@ impl Index {
         let mut others: Vec<_> = self.all().iter().map(|other| other.view()).collect();
         let own = others.extract_if(.., |other| other.id == record.id).last();
         let joins = |joiner: &Record, owner: &Record| {
-            (joiner.options.joins())
-                .any(|(_, name)| self.find(name).is_ok_and(|found| found.id == owner.id))
+            self.find_owners(joiner).any(|found| found.id == owner.id)
         };
         let are_linked = |one: &Record, other: &Record| joins(one, other) || joins(other, one);
         // Containers stay in one VM after the owner that brought them together has been removed.
