@@ -3,11 +3,9 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use bulkhead_vmm::engines::{QEMU_MAX_GROWN_MEMORY_MIB, QEMU_PROGRAM, check_kvm};
 use bulkhead_vmm::jail::{has_landlock, has_landlock_for_mounts};
-use bulkhead_vmm::machine::{
-    self, Engine, MAX_CPUS, MachineConfig, QEMU_MAX_GROWN_MEMORY_MIB, QEMU_PROGRAM, Qemu,
-    memory_mib_for,
-};
+use bulkhead_vmm::machine::{Engine, MAX_CPUS, MachineConfig, Qemu, memory_mib_for};
 
 use crate::cpu_set::CpuSet;
 use crate::error::{Context, Error, Result};
@@ -63,7 +61,7 @@ pub fn find_mke2fs() -> Result<PathBuf> {
 pub fn choose_engine(choice: EngineChoice) -> Result<(Engine, String)> {
     let engine_reason = match choice {
         EngineChoice::Qemu => "--engine qemu was given".to_owned(),
-        EngineChoice::Auto | EngineChoice::Kvm => match machine::check_kvm() {
+        EngineChoice::Auto | EngineChoice::Kvm => match check_kvm() {
             Ok(()) => {
                 let reason = "the CPU has hardware virtualization, and /dev/kvm works";
                 return Ok((Engine::Kvm, reason.to_owned()));

@@ -1,7 +1,7 @@
 //! One sandbox: a runner process with a microVM inside it.
 //!
 //! [`runner`] is that process, and [`client`] is how the daemon starts it and speaks to it. A runner has a CPU engine
-//! (`kvm` or `qemu`, behind [`machine`]), the devices in `virtio`, and a `gateway` for its network, with a proxy for its
+//! (`kvm` or `qemu`, behind [`engines`]), the devices in `virtio`, and a `gateway` for its network, with a proxy for its
 //! [`secrets`]. It runs a [`task`],
 //! writes [`records`] of it, and is confined by [`jail`]. [`files`] is a second process, which serves the mounts,
 //! and [`tmpfs`] makes those that live in the host's memory. [`binder`] is a third, for `--network host`.
@@ -12,6 +12,7 @@ mod console;
 mod descriptors;
 pub mod disk;
 pub mod egress;
+pub mod engines;
 pub mod files;
 mod frames;
 mod gateway;

@@ -1,24 +1,18 @@
-//! What the two CPU engines have in common: how one is chosen, what it is given, and what it can do.
+//! What the two CPU engines have in common: what each is given, and what it can do.
 
 use std::fs::File;
-use std::io::{self, Cursor};
+use std::io;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use bulkhead_protocol::memory::Grant;
-use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use crate::console::{Console, Termination, with_console_tail};
-pub use crate::kvm::{Unusable as KvmUnusable, check as check_kvm, processor as kvm_processor};
-pub use crate::qemu::{
-    MAX_GROWN_MEMORY_MIB as QEMU_MAX_GROWN_MEMORY_MIB, PROGRAM as QEMU_PROGRAM, Qemu,
-};
 use crate::virtio::Device;
-use crate::{kvm, qemu};
 
 /// The most CPUs that the guest kernel is built for.
 pub const MAX_CPUS: u8 = 32;
@@ -57,23 +51,12 @@ pub enum Engine {
     Qemu(Qemu),
 }
 
-impl Engine {
-    /// Returns whether a VM that boots `kernel` can be saved. Under QEMU, one with the first release's kernel cannot.
-    pub fn can_save(&self, kernel: &Path) -> io::Result<bool> {
-        match self {
-            Self::Kvm => Ok(true),
-            Self::Qemu(_) => Ok(qemu::is_kernel_for_snapshots(&File::open(kernel)?)),
-        }
-    }
-
-    /// Reads the part of a template that its clones can share only as a file in memory, if this engine has one. Clones
-    /// on KVM share the template's own file.
-    pub fn shared_memory(&self, template: &Path) -> anyhow::Result<Option<File>> {
-        match self {
-            Self::Kvm => Ok(None),
-            Self::Qemu(_) => qemu::shared_page_array(&File::open(template)?).map(Some),
-        }
-    }
+/// What the QEMU engine needs to know of the host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Qemu {
+    pub(crate) program: PathBuf,
+    pub(crate) major_version: u32,
+    pub(crate) tsc_khz: u64,
 }
 
 /// All that a VM knows when it boots.
@@ -170,45 +153,5 @@ pub(crate) struct Parts {
     pub snapshot: Option<Snapshot>,
 }
 
-/// The second half of starting a VM, after [`prepare`]. It starts threads, and works inside the jail.
+/// The second half of starting a VM, after [`crate::engines::prepare`]. It starts threads, and works inside the jail.
 pub(crate) type Launch = Box<dyn FnOnce() -> anyhow::Result<Box<dyn Machine>>>;
-
-/// Does the first half of starting a VM: it opens and spawns what the jail will forbid, and starts no thread.
-pub(crate) fn prepare(
-    config: &MachineConfig,
-    shared_memory: Option<File>,
-    init: &[u8],
-    devices: Vec<Arc<Mutex<dyn Device>>>,
-    network: Option<UnixStream>,
-    termination: Arc<Termination>,
-) -> anyhow::Result<Launch> {
-    let open = |path: &Path| File::open(path).with_context(|| format!("open {}", path.display()));
-    let snapshot = config.snapshot.as_deref().map(open).transpose()?;
-    // A restored guest has its init already.
-    let init = if snapshot.is_some() { &[] } else { init };
-    let parts = Parts {
-        kernel: open(&config.kernel)?,
-        initramfs: initramfs(init).context("make the initramfs")?,
-        snapshot: snapshot.map(|file| Snapshot {
-            file,
-            shared_memory,
-        }),
-        devices,
-        network,
-        termination,
-    };
-    match &config.engine {
-        Engine::Kvm => kvm::prepare(config, parts),
-        Engine::Qemu(settings) => qemu::prepare(config, settings, parts),
-    }
-}
-
-/// Makes an initramfs that holds `/init`. The kernel's built-in one adds `/dev/console`.
-fn initramfs(init: &[u8]) -> io::Result<File> {
-    let file = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
-    let entry = (
-        cpio::NewcBuilder::new("init").mode(libc::S_IFREG | 0o755),
-        Cursor::new(init),
-    );
-    cpio::write_cpio([entry].into_iter(), file)
-}

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use bulkhead_vmm::engines::{KvmUnusable, check_kvm};
 use bulkhead_vmm::jail::has_landlock;
-use bulkhead_vmm::machine::{KvmUnusable, check_kvm};
 
 use super::{boot, options};
 use crate::error::{Context, Error, Result};

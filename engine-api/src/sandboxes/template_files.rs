@@ -8,7 +8,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use bulkhead_vmm::machine::{Engine, MachineConfig, kvm_processor};
+use bulkhead_vmm::engines::kvm_processor;
+use bulkhead_vmm::machine::{Engine, MachineConfig};
 
 use crate::digest::Digest;
 

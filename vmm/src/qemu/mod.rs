@@ -20,7 +20,6 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, ensure};
 use bulkhead_protocol::memory::Grant;
-use serde::{Deserialize, Serialize};
 
 use self::command::{Invocation, Start};
 use self::front_end::FrontEnd;
@@ -32,7 +31,7 @@ use self::snapshot::Header;
 pub use self::snapshot::shared_page_array;
 use self::vhost_user::Transport;
 use crate::lock;
-use crate::machine::{Launch, Machine, MachineConfig, Parts};
+use crate::machine::{Launch, Machine, MachineConfig, Parts, Qemu};
 use crate::virtio::Device;
 
 /// The emulator's name on `PATH`.
@@ -40,14 +39,6 @@ pub const PROGRAM: &str = "qemu-system-x86_64";
 
 /// The most that a VM grows to by itself. QEMU fills about 100 KiB of tables for each GiB that a VM could have.
 pub const MAX_GROWN_MEMORY_MIB: u32 = 64 << 10;
-
-/// What the QEMU engine needs to know of the host.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Qemu {
-    program: PathBuf,
-    major_version: u32,
-    tsc_khz: u64,
-}
 
 impl Qemu {
     /// Uses the emulator at `program`. It blocks for a moment, to ask for its version and measure the host's TSC.

@@ -99,7 +99,7 @@ impl Guest {
         ];
         let network_sockets = config.network.then(UnixStream::pair).transpose()?;
         let (device_end, gateway_end) = network_sockets.unzip();
-        let launch = machine::prepare(
+        let launch = crate::engines::prepare(
             config,
             shared_memory,
             init,
