@@ -1,32 +1,37 @@
 //! The guest's containers. The first has its slot from boot on, and others may join it, each in a slot of its own.
 
-use std::fs;
+use std::fs::{self, File};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use bulkhead_protocol::mounts::Mount;
-use bulkhead_protocol::{Failure, FailureKind, Released, Reply, Slot};
+use bulkhead_protocol::{Failure, FailureKind, Limits, Released, Reply, Slot};
 use rustix::mount::{MountFlags, UnmountFlags, unmount};
 use tokio::task::AbortHandle;
 
 use crate::cgroup::Group;
-use crate::disks::Disks;
+use crate::disks::{Disks, SCRATCH};
 use crate::error::Context;
 use crate::network::Network;
-use crate::process::Processes;
+use crate::process::{Processes, STARTS};
 use crate::workspace::Workspace;
-use crate::{boot, lock, root};
+use crate::{kernel, lock, memory};
 
 /// The directories of init's tree that hold a container's mounts. A further slot has them below [`SLOTS`].
 pub const DIRECTORIES: [&str; 2] = ["/container", "/disks"];
 /// Has a directory for each further slot.
 const SLOTS: &str = "/slots";
+/// The daemon's `/etc` files are in the guest's memory, in a directory here that is named for the container. Tracing
+/// libraries and CI agents learn their container's id by looking for such a path in `/proc/self/mountinfo`.
+const ETC_PARENT: &str = "/var/lib/docker/containers";
 
 /// The containers that have been prepared, and not released.
 static PRESENT: Mutex<Vec<Arc<Container>>> = Mutex::new(Vec::new());
-/// Is held for reading while a workload or a copy starts, since its new mount namespace has every container's mounts until it has
-/// entered its root.
-pub static STARTS: RwLock<()> = RwLock::new(());
+
+/// Returns the directory that has the `/etc` files of the container with this id.
+pub fn etc_directory(id: &str) -> String {
+    format!("{ETC_PARENT}/{id}")
+}
 
 /// All that init knows of one container.
 pub struct Container {
@@ -85,7 +90,7 @@ impl Container {
     pub fn mount_directories(&self) -> Reply<()> {
         DIRECTORIES.iter().try_for_each(|directory| {
             let path = self.path(directory);
-            boot::mount("tmpfs", &path, "tmpfs", MountFlags::empty(), "mode=755")
+            kernel::mount("tmpfs", &path, "tmpfs", MountFlags::empty(), "mode=755")
         })
     }
 
@@ -137,6 +142,19 @@ impl Container {
         Ok(())
     }
 
+    /// Replaces its limits, and has the guest grow to make room for them.
+    pub fn set_limits(&self, limits: &Limits) -> Reply<()> {
+        memory::make_room_for(limits.memory)?;
+        self.group.set_limits(limits)
+    }
+
+    /// Writes its files to its disk. It does not use `sync`, which through a volume or a bind would wait for all of the
+    /// host's disk.
+    pub fn sync_disk(&self) -> Reply<()> {
+        rustix::fs::syncfs(File::open(self.path(SCRATCH))?)
+            .context("write the container's files to disk")
+    }
+
     /// Runs `task` on the runtime until the container is released.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         lock(&self.tasks).push(tokio::spawn(task).abort_handle());
@@ -161,7 +179,7 @@ impl Container {
         }
         let id = lock(&self.id).clone();
         if !id.is_empty() {
-            fs::remove_dir_all(root::etc_directory(&id)).context("remove the files for /etc")?;
+            fs::remove_dir_all(etc_directory(&id)).context("remove the files for /etc")?;
         }
         self.disks.release()?;
         Ok(Released { is_gateway_in_use })

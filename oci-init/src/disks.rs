@@ -10,10 +10,10 @@ use bulkhead_protocol::{Reply, Slot};
 use rustix::mount::{MountFlags, UnmountFlags, unmount};
 
 use crate::archive::{self, Mode};
-use crate::container::Container;
+use crate::chroot::in_chroot;
 use crate::error::{Context, check};
 use crate::layer_input::LayerInput;
-use crate::{boot, lock, loop_device, root};
+use crate::{kernel, lock, loop_device};
 
 /// The block device that holds the image.
 const IMAGE_DRIVE: &str = "/dev/vda";
@@ -22,7 +22,7 @@ const SCRATCH_DRIVE: &str = "/dev/vdb";
 /// The image's files. They sit in a directory so that ext4's `lost+found` is not among them.
 pub const IMAGE_TREE: &str = "/disks/image/tree";
 /// Where the image's disk is mounted.
-const IMAGE: &str = "/disks/image";
+pub const IMAGE: &str = "/disks/image";
 /// Where the container's own disk is mounted.
 pub const SCRATCH: &str = "/disks/scratch";
 
@@ -39,6 +39,14 @@ impl Disks {
         let device = loop_device::attach(drive, slot.disk_offset()).context("attach a disk")?;
         lock(&self.0).push(device.clone());
         Ok(device)
+    }
+
+    /// Mounts the disks of `slot`: its image read-only at `image`, and its own disk for writing at `own`.
+    pub fn mount(&self, slot: Slot, image: &str, own: &str) -> Reply<()> {
+        let device = self.attach(IMAGE_DRIVE, slot)?;
+        mount(&device, image, MountFlags::RDONLY, "")?;
+        let device = self.attach(SCRATCH_DRIVE, slot)?;
+        mount(&device, own, MountFlags::empty(), ",discard")
     }
 
     /// Frees the loop devices. It fails if one is still mounted.
@@ -72,7 +80,7 @@ fn mount(device: &str, target: &str, flags: MountFlags, extra_options: &str) -> 
     check(unsafe { libc::ioctl(file.as_raw_fd(), BLKFLSBUF, 0) })
         .context(format_args!("flush {device}"))?;
     // Unwritten parts of a disk read as zeros, so there is nothing to initialise or to read ahead.
-    boot::mount(
+    kernel::mount(
         device,
         target,
         "ext4",
@@ -81,30 +89,10 @@ fn mount(device: &str, target: &str, flags: MountFlags, extra_options: &str) -> 
     )
 }
 
-/// Mounts the image read-only, and the container's own disk for writing.
-pub fn mount_for_container(container: &Container) -> Reply<()> {
-    let image = container.disks.attach(IMAGE_DRIVE, container.slot)?;
-    mount(&image, &container.path(IMAGE), MountFlags::RDONLY, "")?;
-    let own = container.disks.attach(SCRATCH_DRIVE, container.slot)?;
-    mount(
-        &own,
-        &container.path(SCRATCH),
-        MountFlags::empty(),
-        ",discard",
-    )
-}
-
 /// Mounts the cache of a build step that lies at `offset` in the drive with the container's own disk.
 pub fn mount_cache(offset: u64, target: &str) -> Reply<()> {
     let device = loop_device::attach(SCRATCH_DRIVE, offset).context("attach the cache's disk")?;
     mount(&device, target, MountFlags::empty(), ",discard")
-}
-
-/// Writes the container's files to its disk. It does not use `sync`, which through a volume or a bind would wait for
-/// all of the host's disk.
-pub fn sync_scratch(container: &Container) -> Reply<()> {
-    rustix::fs::syncfs(File::open(container.path(SCRATCH))?)
-        .context("write the container's files to disk")
 }
 
 /// Runs `work` with the image disk mounted for writing. The disk is clean and unmounted afterwards, so that the host
@@ -121,7 +109,7 @@ pub fn with_image(work: impl FnOnce() -> Reply<()>) -> Reply<()> {
 pub fn apply_layer() -> Reply<()> {
     let layer = LayerInput::open(SCRATCH_DRIVE).context("open the layer")?;
     with_image(|| {
-        root::in_chroot(IMAGE_TREE, || {
+        in_chroot(IMAGE_TREE, || {
             archive::unpack(layer, "/".as_ref(), Mode::Layer)?;
             rustix::fs::syncfs(File::open("/")?).context("write the layer to disk")
         })

@@ -10,7 +10,7 @@ use bulkhead_protocol::{Emulator, Reply};
 use rustix::mount::MountFlags;
 
 use crate::error::Context;
-use crate::{boot, lock};
+use crate::{kernel, lock};
 
 /// Has each emulator's program.
 const PROGRAMS: &str = "/emulators";
@@ -30,7 +30,7 @@ pub fn add(emulator: &Emulator, mut program: impl Read) -> Reply<()> {
     }
     let register = format!("{REGISTRY}/register");
     if !Path::new(&register).exists() {
-        boot::mount(
+        kernel::mount(
             "binfmt_misc",
             REGISTRY,
             "binfmt_misc",

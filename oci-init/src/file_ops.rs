@@ -14,10 +14,11 @@ use rustix::mount::{MountFlags, UnmountFlags, unmount};
 
 use crate::archive::{self, Mode, Packer};
 use crate::changes::Overlay;
+use crate::chroot::in_chroot;
 use crate::disks::{self, IMAGE_TREE};
 use crate::error::{Context, describe};
 use crate::users::{Database, Owner};
-use crate::{boot, root};
+use crate::{kernel, root};
 
 /// An overlay on the image, whose upper layer collects what one step changes.
 const STEP: Overlay = Overlay {
@@ -44,8 +45,8 @@ pub fn make_layer(
              index=off,xino=off,metacopy=off,redirect_dir=off,volatile",
             STEP.upper
         );
-        boot::mount("overlay", MERGED, "overlay", MountFlags::empty(), &options)?;
-        let placed = root::in_chroot(MERGED, || place(placement, host));
+        kernel::mount("overlay", MERGED, "overlay", MountFlags::empty(), &options)?;
+        let placed = in_chroot(MERGED, || place(placement, host));
         placed.and(unmount(MERGED, UnmountFlags::empty()).context("unmount the draft"))?;
         STEP.pack(sink)?;
         // Files that are deleted before the unmount are never written to the disk.

@@ -6,16 +6,16 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_protocol::{BUILD_SCRIPT, EtcFiles, Reply};
+use bulkhead_protocol::{BUILD_SCRIPT, EtcFiles, Reply, WorkspaceRequest};
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind, unmount};
-use rustix::process::{chdir, chroot, pivot_root};
-use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::process::{chdir, pivot_root};
 
-use crate::container::Container;
-use crate::disks::{self, IMAGE_TREE, SCRATCH};
+use crate::chroot::in_chroot;
+use crate::container::{Container, etc_directory};
+use crate::disks::{IMAGE, IMAGE_TREE, SCRATCH};
 use crate::error::Context;
-use crate::workspace::Workspace;
-use crate::{boot, lock, mini_init, runtime};
+use crate::workspace::{self, Workspace};
+use crate::{kernel, lock, mini_init};
 
 /// The overlay with nothing mounted on it, which is what `docker export` sees.
 pub const OVERLAY: &str = "/container/overlay";
@@ -25,23 +25,16 @@ pub const ROOT: &str = "/container/root";
 pub const UPPER: &str = "/disks/scratch/upper";
 /// A layer between image and container with the mount points, so that they do not count as the container's changes.
 pub const MOUNT_POINTS: &str = "/container/mount-points";
-/// The daemon's `/etc` files are in the guest's memory, in a directory here that is named for the container. Tracing
-/// libraries and CI agents learn their container's id by looking for such a path in `/proc/self/mountinfo`.
-const ETC_PARENT: &str = "/var/lib/docker/containers";
 const ETC_NAMES: [&str; 3] = ["hostname", "hosts", "resolv.conf"];
-
-/// Returns the directory that has the `/etc` files of the container with this id.
-pub fn etc_directory(id: &str) -> String {
-    format!("{ETC_PARENT}/{id}")
-}
 
 /// Mounts the container's two disks, and assembles its root at [`ROOT`].
 pub fn mount(container: &Arc<Container>, files: &EtcFiles) -> Reply<()> {
     let [image, mount_points, upper, overlay, root] =
         [IMAGE_TREE, MOUNT_POINTS, UPPER, OVERLAY, ROOT].map(|path| container.path(path));
-    disks::mount_for_container(container)?;
+    let scratch = container.path(SCRATCH);
+    (container.disks).mount(container.slot, &container.path(IMAGE), &scratch)?;
     make_mount_points(&mount_points, &image).context("make the mount points")?;
-    let work = format!("{}/work", container.path(SCRATCH));
+    let work = format!("{scratch}/work");
     if !Path::new(&upper).exists() {
         fs::create_dir_all(&work)
             .and_then(|()| make_directory_like(&upper, &image))
@@ -52,7 +45,7 @@ pub fn mount(container: &Arc<Container>, files: &EtcFiles) -> Reply<()> {
         "lowerdir={mount_points}:{image},upperdir={upper},workdir={work},\
          index=off,xino=off,metacopy=off,redirect_dir=off"
     );
-    boot::mount(
+    kernel::mount(
         "overlay",
         &overlay,
         "overlay",
@@ -128,6 +121,19 @@ pub fn is_injected_file(path: &Path) -> bool {
     path.ends_with(mini_init::PATH.trim_start_matches('/')) || path == Path::new(BUILD_SCRIPT)
 }
 
+/// Serves a `PrepareWorkspace` request.
+pub fn prepare_workspace(container: &Container, request: &WorkspaceRequest) -> Reply<()> {
+    let Some(mut workspace) = in_chroot(&container.path(IMAGE_TREE), || {
+        Ok(workspace::choose(request))
+    })?
+    else {
+        return Ok(());
+    };
+    in_chroot(&container.path(ROOT), || workspace.create())?;
+    container.workspace.get_or_init(|| workspace);
+    Ok(())
+}
+
 /// Makes the container's root that of the calling thread's new mount namespace, with its workspace mounted. Init's own tree
 /// is then out of reach, and the image's links resolve inside that root.
 pub fn pivot_into(container: &Container) -> Reply<()> {
@@ -137,17 +143,4 @@ pub fn pivot_into(container: &Container) -> Reply<()> {
         .and_then(|()| chdir("/"))
         .context("enter the root")?;
     container.workspace.get().map_or(Ok(()), Workspace::mount)
-}
-
-/// Runs `work` on a new thread whose root is `directory`, so that no symbolic link leads out of it. The thread ends
-/// with the work, so no other work ever finds its root changed.
-pub fn in_chroot<T: Send>(directory: &str, work: impl FnOnce() -> Reply<T> + Send) -> Reply<T> {
-    runtime::on_own_thread(|| {
-        // SAFETY: only the root and working directory are unshared; descriptors stay common to all threads.
-        unsafe { unshare_unsafe(UnshareFlags::FS) }
-            .and_then(|()| chroot(directory))
-            .and_then(|()| chdir("/"))
-            .context(format_args!("enter {directory}"))?;
-        work()
-    })
 }

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bulkhead_protocol::warm::WarmRequest;
-use bulkhead_protocol::{Interfaces, Preparation, READY_PORT, Reply, Request, Slot, Usage, frame};
+use bulkhead_protocol::{READY_PORT, Reply, Request, Slot, Usage, frame};
 use serde::Serialize;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio_vsock::{VMADDR_CID_ANY, VsockListener, VsockStream};
@@ -15,8 +15,8 @@ use tokio_vsock::{VMADDR_CID_ANY, VsockListener, VsockStream};
 use crate::container::Container;
 use crate::error::{self, Context};
 use crate::{
-    balloon, cgroup, clock, connection, disks, memory, mounts, process, root, runtime, transfers,
-    warm, workspace,
+    balloon, cgroup, clock, connection, launch, memory, mounts, prepare, root, runtime, transfers,
+    warm,
 };
 
 /// How many connections may wait to be accepted.
@@ -89,8 +89,8 @@ impl RequestFor {
     async fn handle(mut self) -> io::Result<()> {
         let Self { container, host } = &mut self;
         match connection::read_frame(host).await?.message()? {
-            Request::Run(workload) => process::run(&self.container, self.host, workload).await,
-            Request::Exec(exec) => process::exec(&self.container, self.host, *exec).await,
+            Request::Run(workload) => launch::run(&self.container, self.host, workload).await,
+            Request::Exec(exec) => launch::exec(&self.container, self.host, *exec).await,
             Request::Signal(signal) => {
                 connection::send(host, &container.processes.signal_workload(signal)).await
             }
@@ -101,15 +101,19 @@ impl RequestFor {
                 connection::send(host, &container.processes.resize(&name, size)).await
             }
             Request::Warm(request) => self.handle_warm(request).await,
-            Request::Prepare(preparation) => self.reply(move |own| prepare(own, &preparation)),
+            Request::Prepare(preparation) => {
+                self.reply(move |own| prepare::mount_root(own, &preparation))
+            }
             Request::Mount(wanted) => self.reply(|own| mounts::set_up(own, wanted)),
             Request::PrepareWorkspace(wanted) => {
-                self.reply(move |own| workspace::prepare(own, &wanted))
+                self.reply(move |own| root::prepare_workspace(own, &wanted))
             }
             Request::FillMount(target) => self.reply(move |own| mounts::fill(own, &target)),
-            Request::SetLimits(limits) => self.reply(move |own| own.group.set_limits(&limits)),
+            Request::SetLimits(limits) => self.reply(move |own| own.set_limits(&limits)),
             Request::SetFrozen(frozen) => self.reply(move |own| own.group.set_frozen(frozen)),
-            Request::SetNetwork(wanted) => self.reply(move |own| set_network(own, &wanted)),
+            Request::SetNetwork(wanted) => {
+                self.reply(move |own| prepare::set_network(own, &wanted))
+            }
             Request::SetClock(time) => self.reply(move |_| clock::set(time)),
             Request::SyncClock => self.on_thread(|_, host| {
                 let served = clock::synchronize(host);
@@ -154,13 +158,15 @@ impl RequestFor {
     async fn handle_warm(mut self, request: WarmRequest) -> io::Result<()> {
         match request {
             WarmRequest::PrepareCheckpoint => {
-                let prepared = process::prepare_checkpoint(&self.container).await;
+                let prepared = launch::prepare_checkpoint(&self.container).await;
                 connection::send(&mut self.host, &prepared).await
             }
-            WarmRequest::Resume(limits) => process::resume(self.container, self.host, limits).await,
+            WarmRequest::Resume(limits) => launch::resume(self.container, self.host, limits).await,
             WarmRequest::Rehearse(rehearsal) => self.reply(|own| warm::rehearse(own, *rehearsal)),
-            WarmRequest::Refresh(preparation) => self.reply(move |_| warm::refresh(&preparation)),
-            WarmRequest::SyncDisk => self.reply(|own| disks::sync_scratch(own)),
+            WarmRequest::Refresh(preparation) => {
+                self.reply(move |_| prepare::refresh(&preparation))
+            }
+            WarmRequest::SyncDisk => self.reply(|own| own.sync_disk()),
             WarmRequest::SyncMappings => self.reply(|own| mounts::sync_mappings(own)),
             WarmRequest::SetAllFrozen(frozen) => {
                 self.reply(move |_| cgroup::set_all_frozen(frozen))
@@ -190,20 +196,6 @@ impl RequestFor {
     ) -> io::Result<()> {
         self.on_thread(|container, host| frame::send(host, &work(container)))
     }
-}
-
-/// Mounts the container's root. The first container also brings the guest its time and entropy.
-pub fn prepare(container: &Arc<Container>, preparation: &Preparation) -> Reply<()> {
-    if container.slot == Slot::FIRST {
-        warm::refresh(preparation)?;
-    }
-    root::mount(container, &preparation.files)
-}
-
-/// Replaces the container's interfaces, and the files in `/etc` that go with them.
-pub fn set_network(container: &Container, wanted: &Interfaces) -> Reply<()> {
-    container.network()?.configure(&wanted.interfaces)?;
-    root::write_etc_files(container, &wanted.files)
 }
 
 fn usage(container: &Container) -> Reply<Usage> {

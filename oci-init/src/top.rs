@@ -8,10 +8,11 @@ use bulkhead_protocol::{ProcessInfo, Reply};
 use rustix::param::{clock_ticks_per_second, page_size};
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::chroot::in_chroot;
 use crate::container::Container;
 use crate::error::Context;
+use crate::memory;
 use crate::users::Database;
-use crate::{memory, root};
 
 /// The major number of the terminals under `/dev/pts`.
 const UNIX98_PTY_SLAVE_MAJOR: u64 = 136;
@@ -33,7 +34,7 @@ mod field {
 /// Describes the processes in the container's control group. Its PID namespace may have others too.
 pub fn list(container: &Container) -> Reply<Vec<ProcessInfo>> {
     let workload = container.processes.workload_pid()?;
-    root::in_chroot(&format!("/proc/{workload}/root"), || {
+    in_chroot(&format!("/proc/{workload}/root"), || {
         let users = Database::load();
         let entries = fs::read_dir("/proc").context("list processes")?;
         let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());

@@ -10,6 +10,7 @@ use bulkhead_protocol::{Emulator, Extraction, PathStatus, Placement, Reply};
 use serde::Serialize;
 use socket2::Socket;
 
+use crate::chroot::in_chroot;
 use crate::container::Container;
 use crate::mounts::{RootAccess, in_copy_view};
 use crate::{archive, changes, copy, disks, emulators, file_ops, mounts, root, top};
@@ -81,7 +82,7 @@ pub fn commit(container: &Container, host: &Socket) -> io::Result<()> {
     let _committing = container.commits.read();
     reply_then(host, || {
         io::copy(&mut DataReader::new(host), &mut io::sink())?;
-        disks::sync_scratch(container)?;
+        container.sync_disk()?;
         send_tar(host, "/", |sink| {
             changes::with_overlay(container, |overlay| overlay.pack(sink))
         })
@@ -142,7 +143,7 @@ pub fn finish(container: &Container, host: &Socket) -> io::Result<()> {
         .has_run
         .load(Ordering::SeqCst)
         .then(|| container.commits.write());
-    frame::send(host, &disks::sync_scratch(container))
+    frame::send(host, &container.sync_disk())
 }
 
 /// Sends `first` as the first reply. Unless that is a failure, runs `transfer` and sends its result as the second.
@@ -169,7 +170,7 @@ fn send_tar(
     root: &str,
     pack: impl FnOnce(&mut dyn Write) -> Reply<()> + Send,
 ) -> Reply<()> {
-    root::in_chroot(root, || send_data(host, pack))
+    in_chroot(root, || send_data(host, pack))
 }
 
 /// Sends what `write` writes to the host in data frames.

@@ -17,10 +17,10 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tokio_vsock::VsockStream;
 
-use crate::container::Container;
+use crate::container::{Container, etc_directory};
 use crate::disks::{self, IMAGE_TREE};
 use crate::error::{Context, check};
-use crate::{balloon, boot, cgroup, clock, lock, process, root, runtime, server};
+use crate::{balloon, cgroup, clock, kernel, launch, lock, namespaces, prepare, root, runtime};
 
 /// Readies the guest to be saved as a template. Work that the kernel still has queued would be done again by every
 /// clone, so this waits for it to dismantle a rehearsal's control group. No event tells of that.
@@ -34,25 +34,16 @@ pub fn become_template() -> Reply<()> {
     Ok(())
 }
 
-/// Gives a guest that has no workload yet the time and entropy of its own. A clone has its template's until then.
-pub fn refresh(preparation: &Preparation) -> Reply<()> {
-    clock::set(preparation.time)?;
-    boot::add_entropy(preparation.entropy)
-}
-
 /// Replaces what a restored guest has kept from the time of its checkpoint.
 pub fn finish_restore(container: &Container, preparation: &Preparation) -> Reply<()> {
     clock::advance_to(preparation.time)?;
-    boot::add_entropy(preparation.entropy)?;
+    kernel::add_entropy(preparation.entropy)?;
     let files = &preparation.files;
     let saved_id = std::mem::replace(&mut *lock(&container.id), files.container_id.clone());
     if saved_id != files.container_id {
-        fs::rename(
-            root::etc_directory(&saved_id),
-            root::etc_directory(&files.container_id),
-        )
-        .context("rename the files for /etc")?;
-        process::set_hostname(container, files.hostname.trim_end())?;
+        fs::rename(etc_directory(&saved_id), etc_directory(&files.container_id))
+            .context("rename the files for /etc")?;
+        namespaces::set_hostname(container, files.hostname.trim_end())?;
     }
     root::write_etc_files(container, files)
 }
@@ -81,20 +72,20 @@ fn start_trial_container(container: &Arc<Container>, rehearsal: Rehearsal) -> Re
     // SAFETY: the descriptor table is not unshared.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.context("make a mount namespace")?;
     container.mount_directories()?;
-    boot::mount("tmpfs", "/var", "tmpfs", MountFlags::empty(), "")?;
+    kernel::mount("tmpfs", "/var", "tmpfs", MountFlags::empty(), "")?;
     make_image()?;
-    server::prepare(container, &rehearsal.preparation)?;
+    prepare::mount_root(container, &rehearsal.preparation)?;
     let files = rehearsal.network.files.clone();
-    server::set_network(container, &rehearsal.network)?;
+    prepare::set_network(container, &rehearsal.network)?;
     // A unix socket stands in for the host. `VsockStream` only reads and writes it, so the same code runs as for a
     // real start. The runtime is a new one, since the parent's shares its epoll instance with this process.
     let (ours, _unread) = UnixStream::pair()?;
     runtime::block_on(async {
         let host = VsockStream::from(OwnedFd::from(ours));
-        Ok(process::run(container, host, Box::new(rehearsal.workload)).await?)
+        Ok(launch::run(container, host, Box::new(rehearsal.workload)).await?)
     })?;
     let interfaces = Vec::new();
-    server::set_network(container, &Interfaces { interfaces, files })
+    prepare::set_network(container, &Interfaces { interfaces, files })
 }
 
 /// Writes an image whose only file is a copy of init.

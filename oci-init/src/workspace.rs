@@ -10,11 +10,9 @@ use std::path::{Path, PathBuf};
 use bulkhead_protocol::{Reply, WorkspaceRequest};
 use rustix::mount::{MountFlags, mount_bind, mount_remount};
 
-use crate::container::Container;
-use crate::disks::IMAGE_TREE;
+use crate::chroot;
 use crate::error::Context;
 use crate::users::{Database, Identity, Owner};
-use crate::{mounts, root};
 
 /// The home of a user to whom the image gives none of its own.
 const FALLBACK_HOME: &str = "/home/sandbox";
@@ -42,7 +40,7 @@ struct Directory {
 impl Directory {
     /// Describes `path` if the image has nothing there. The thread's root must be the image's.
     fn if_absent(path: &str) -> Option<Self> {
-        let path = mounts::resolve(path.as_ref()).ok()?;
+        let path = chroot::resolve(path.as_ref()).ok()?;
         let is_absent =
             fs::metadata(&path).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
         (is_absent && path.is_absolute()).then_some(Self {
@@ -76,7 +74,7 @@ impl Directory {
 }
 
 /// Chooses the directories. The thread's root must be the image's, which the workload cannot have changed.
-fn choose(request: &WorkspaceRequest) -> Option<Workspace> {
+pub fn choose(request: &WorkspaceRequest) -> Option<Workspace> {
     // An unknown user is no error here: the start of the workload reports it.
     let user = Database::load().resolve(&request.user, &[]).ok()?;
     let candidates = match &request.home {
@@ -97,20 +95,9 @@ fn choose(request: &WorkspaceRequest) -> Option<Workspace> {
     })
 }
 
-/// Serves a `PrepareWorkspace` request.
-pub fn prepare(container: &Container, request: &WorkspaceRequest) -> Reply<()> {
-    let Some(mut workspace) = root::in_chroot(&container.path(IMAGE_TREE), || Ok(choose(request)))?
-    else {
-        return Ok(());
-    };
-    root::in_chroot(&container.path(root::ROOT), || workspace.create())?;
-    container.workspace.get_or_init(|| workspace);
-    Ok(())
-}
-
 impl Workspace {
     /// Creates the directories, and forgets one that lies in the other: the user may replace that, so it is never mounted on.
-    fn create(&mut self) -> Reply<()> {
+    pub fn create(&mut self) -> Reply<()> {
         let mut outer: Vec<Directory> = Vec::new();
         for directory in std::mem::take(&mut self.directories) {
             let path = &directory.path;

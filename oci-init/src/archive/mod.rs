@@ -1,5 +1,5 @@
 //! Packs files into tar archives, and unpacks archives into a file system. Symbolic links in the tree are followed, so
-//! callers first confine the thread with [`crate::root::in_chroot`].
+//! callers first confine the thread with [`crate::chroot::in_chroot`].
 
 mod direct;
 #[cfg(test)]

@@ -14,7 +14,6 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::{GUARD, HIERARCHY, delegate, devices, read, read_counters, read_number, write};
 use crate::error::Context;
-use crate::memory;
 
 /// The kernel's default period for `cpu.max`, in microseconds.
 const DEFAULT_CPU_PERIOD: u64 = 100_000;
@@ -131,12 +130,11 @@ impl Group {
             .is_ok_and(|group| Path::new(&group).starts_with(self.path()))
     }
 
-    /// Replaces the limits, and has the guest grow to make room for them.
+    /// Replaces the limits.
     pub fn set_limits(&self, limits: &Limits) -> Reply<()> {
         let group = self.path();
         let or_max =
             |limit: Option<u64>| limit.map_or_else(|| "max".to_owned(), |limit| limit.to_string());
-        memory::make_room_for(limits.memory)?;
         write(group, "memory.max", or_max(limits.memory))?;
         write(group, "memory.low", limits.memory_reservation.unwrap_or(0))?;
         write(group, "pids.max", or_max(limits.tasks))?;

@@ -16,7 +16,7 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 
 pub use self::group::Group;
 use crate::error::Context;
-use crate::{boot, runtime};
+use crate::{kernel, runtime};
 
 /// Where init mounts the cgroup2 file system.
 const HIERARCHY: &str = "/cgroup";
@@ -62,7 +62,7 @@ fn delegate(group: &str, sign: char) -> Reply<()> {
 /// Mounts the hierarchy, and makes the guard and the first container's group, once, at boot.
 pub fn set_up() -> Reply<()> {
     // Without `favordynmods`, moving a process into a group waits for an RCU grace period.
-    boot::mount(
+    kernel::mount(
         "cgroup",
         HIERARCHY,
         "cgroup2",

@@ -5,11 +5,12 @@ use bulkhead_protocol::Reply;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_change, mount_remount};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, unshare_unsafe};
 
-use super::{COPY_ROOT, DetachedMount, depth, detached_mounts, resolve};
-use crate::container::{Container, STARTS};
+use super::{COPY_ROOT, DetachedMount, depth, detached_mounts};
+use crate::chroot::{in_chroot, resolve};
+use crate::container::Container;
 use crate::error::Context;
-use crate::process::namespaces;
-use crate::{lock, root, runtime};
+use crate::process::STARTS;
+use crate::{lock, namespaces, root, runtime};
 
 /// Whether a copy may change the container's root outside its workspace.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +29,7 @@ pub fn in_copy_view<T: Send>(
     if mounts.is_empty() && access == RootAccess::Writable {
         // This view stands ready, and so needs no namespace.
         let view = container.mounts.get().map_or(root::ROOT, |_| COPY_ROOT);
-        return root::in_chroot(&container.path(view), work);
+        return in_chroot(&container.path(view), work);
     }
     mounts.extend(detached_mounts(container)?);
     mounts.sort_by_key(|mount| depth(&mount.target));

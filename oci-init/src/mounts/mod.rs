@@ -6,12 +6,11 @@ mod lock_waiters;
 mod relay;
 pub mod step;
 
-use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, chown};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Mutex;
 use std::thread;
 
@@ -19,7 +18,6 @@ use bulkhead_protocol::frame::MAX_DATA;
 use bulkhead_protocol::mounts::{Mount, Mounts, Source, TAG, USER_ATTRIBUTE};
 use bulkhead_protocol::{Failure, FailureKind, Reply};
 use rustix::fs::{CWD, FileType, XattrFlags, fstat, setxattr};
-use rustix::io::Errno;
 use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, mount_bind_recursive, mount_remount, move_mount,
     open_tree,
@@ -27,11 +25,12 @@ use rustix::mount::{
 
 pub use self::copy_view::{RootAccess, in_copy_view};
 use crate::archive::{self, Mode};
+use crate::chroot::{in_chroot, resolve};
 use crate::container::Container;
 use crate::disks::IMAGE_TREE;
 use crate::error::Context;
 use crate::users::Database;
-use crate::{boot, cgroup, disks, lock, root};
+use crate::{cgroup, kernel, lock, root};
 
 /// Where the virtio-fs device is mounted, for all containers.
 const SHARES: &str = "/shares";
@@ -39,15 +38,13 @@ const SHARES: &str = "/shares";
 const SOCKETS: &str = "/container/sockets";
 /// A bind mount of the container's root with all of its mounts attached, for `docker cp`.
 const COPY_ROOT: &str = "/container/view";
-/// The most symbolic links that Linux follows in one path.
-const MAXSYMLINKS: usize = 40;
 
 /// Mounts the virtio-fs device unless an earlier container has, and returns the directory of a new file server in it.
 fn attach_server(number: u16) -> Reply<String> {
     static IS_MOUNTED: Mutex<bool> = Mutex::new(false);
     let mut is_mounted = lock(&IS_MOUNTED);
     if !*is_mounted {
-        boot::mount(TAG, SHARES, "virtiofs", MountFlags::empty(), "")?;
+        kernel::mount(TAG, SHARES, "virtiofs", MountFlags::empty(), "")?;
         *is_mounted = true;
     }
     let directory = format!("{SHARES}/{number}");
@@ -81,7 +78,7 @@ pub fn set_up(container: &Container, wanted: Mounts) -> Reply<()> {
     mount_bind_recursive(container.path(root::ROOT), &view).context("bind the view")?;
     (container.mounts.set(mounts)).map_err(|_| Failure::other("the mounts are already set"))?;
     let trees = detached_mounts(container)?;
-    let identity = root::in_chroot(&view, || {
+    let identity = in_chroot(&view, || {
         trees.into_iter().try_for_each(DetachedMount::attach)?;
         // An unknown user is no error here: the start of the workload reports it.
         Ok(Database::load().resolve(&user, &[]).ok())
@@ -102,8 +99,8 @@ pub fn set_up(container: &Container, wanted: Mounts) -> Reply<()> {
 /// Serves a `SyncMappings` request. To sync a mount waits for all of the host's disk, so that is done only if pages are
 /// still dirty once the container's own disk is clean.
 pub fn sync_mappings(container: &Container) -> Reply<()> {
-    disks::sync_scratch(container)?;
-    boot::set_sysctl("vm.stat_refresh", "1")?;
+    container.sync_disk()?;
+    kernel::set_sysctl("vm.stat_refresh", "1")?;
     if cgroup::read_counters("/proc", "vmstat")?.get("nr_dirty") == Some(&0) || !fs::exists(SHARES)?
     {
         return Ok(());
@@ -202,28 +199,6 @@ impl DetachedMount {
     }
 }
 
-/// Follows the symbolic links in `path`, also those that lead to nothing yet, as `/var/run` often does.
-pub fn resolve(path: &Path) -> io::Result<PathBuf> {
-    let parts = |path: &Path| path.iter().map(PathBuf::from).collect::<VecDeque<_>>();
-    let mut resolved = PathBuf::new();
-    let mut pending = parts(path);
-    let mut links = 0;
-    while let Some(part) = pending.pop_front() {
-        if part == Path::new("..") {
-            resolved.pop();
-        } else if let Ok(target) = fs::read_link(resolved.join(&part)) {
-            links += 1;
-            if links > MAXSYMLINKS {
-                return Err(Errno::LOOP.into());
-            }
-            pending = parts(&target).into_iter().chain(pending).collect();
-        } else {
-            resolved.push(part);
-        }
-    }
-    Ok(resolved)
-}
-
 /// Gives an empty volume the image's directory at `target`: its content, its owner and its mode.
 pub fn fill(container: &Container, target: &str) -> Reply<()> {
     let image = container.path(IMAGE_TREE);
@@ -235,7 +210,7 @@ pub fn fill(container: &Container, target: &str) -> Reply<()> {
         .find(|mount| mount.target == target);
     let mount = mount.ok_or_else(|| Failure::other("there is no such mount"))?;
     let volume = source_path(container, mount);
-    let found = root::in_chroot(&image, || {
+    let found = in_chroot(&image, || {
         let found = fs::canonicalize(target).and_then(|path| Ok((fs::metadata(&path)?, path)));
         Ok(found.ok())
     })?;
@@ -271,32 +246,11 @@ fn copy_from_image(image: &str, directory: &Path, volume: &str) -> Reply<()> {
         Ok(io::copy(&mut &reader, &mut io::sink())?)
     };
     thread::scope(|scope| {
-        let packer = scope.spawn(|| root::in_chroot(image, pack));
-        let unpacked = root::in_chroot(volume, unpack);
+        let packer = scope.spawn(|| in_chroot(image, pack));
+        let unpacked = in_chroot(volume, unpack);
         let packed = packer
             .join()
             .map_err(|_| Failure::other("a thread panicked"))?;
         unpacked.and(packed)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::symlink;
-
-    use super::*;
-
-    #[test]
-    fn a_target_is_resolved_through_links_to_nothing() {
-        let directory = tempfile::tempdir().unwrap();
-        let root = directory.path().canonicalize().unwrap();
-        fs::create_dir(root.join("var")).unwrap();
-        symlink("../run", root.join("var/run")).unwrap();
-        symlink(root.join("loop"), root.join("loop")).unwrap();
-        assert_eq!(
-            resolve(&root.join("var/run/a.sock")).unwrap(),
-            root.join("run/a.sock")
-        );
-        assert!(resolve(&root.join("loop/a")).is_err());
-    }
 }

@@ -14,11 +14,12 @@ use bulkhead_protocol::{Failure, FailureKind, Reply, SourceKind};
 use bulkhead_tar::Entry;
 use rustix::mount::MountFlags;
 
-use super::{DetachedMount, relay, resolve};
+use super::{DetachedMount, relay};
 use crate::archive::{self, Mode};
+use crate::chroot::{in_chroot, resolve};
 use crate::container::Container;
 use crate::error::Context;
-use crate::{boot, disks, root};
+use crate::{disks, kernel, root};
 
 /// Has a numbered directory for each source that is in memory, or is a file system of its own.
 const IN_MEMORY: &str = "/container/step";
@@ -71,7 +72,7 @@ pub fn set_up(
             caches.push(directory);
         }
     }
-    let mount_points = root::in_chroot(root::OVERLAY, || missing_paths(&wanted.mounts))?;
+    let mount_points = in_chroot(root::OVERLAY, || missing_paths(&wanted.mounts))?;
     STEP.set(wanted)
         .map_err(|_| Failure::other("the step's mounts are already set"))?;
     Ok(Mounted {
@@ -101,7 +102,7 @@ fn make_source(
         }
         StepSource::Tmpfs(size) => {
             let options = size.map(|size| format!("size={size}")).unwrap_or_default();
-            boot::mount("tmpfs", &source, "tmpfs", MountFlags::empty(), &options)?;
+            kernel::mount("tmpfs", &source, "tmpfs", MountFlags::empty(), &options)?;
         }
         StepSource::Cache(offset) => {
             disks::mount_cache(offset, directory)?;
@@ -130,7 +131,7 @@ fn unpack(
         allow_type_change: true,
         owner: None,
     };
-    root::in_chroot(directory, || {
+    in_chroot(directory, || {
         archive::unpack_adjusted(DataReader::new(host), "/".as_ref(), mode, adjust)
     })
 }
@@ -160,7 +161,7 @@ impl Mounted {
         if Path::new(ON_DISK).exists() {
             fs::remove_dir_all(ON_DISK).context("remove the step's bind mounts")?;
         }
-        root::in_chroot(root::OVERLAY, || {
+        in_chroot(root::OVERLAY, || {
             for path in &self.mount_points {
                 // Either fails for a path in which the step has left something, and which therefore stays.
                 let _ = match fs::symlink_metadata(path) {

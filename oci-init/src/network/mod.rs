@@ -14,8 +14,8 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 
 use self::netlink::{Netlink, Vlan};
 pub use self::sockets::SocketTables;
-use crate::boot::set_sysctl;
 use crate::error::{self, Context};
+use crate::kernel::set_sysctl;
 use crate::{connection, lock, runtime};
 
 /// The index of `lo` in every network namespace.

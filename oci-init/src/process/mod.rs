@@ -1,37 +1,33 @@
-//! Runs the workload, which is the container's main process, and the processes of `docker exec`, from the host's
-//! request to the exit code. [`launch`] forks a process, [`child_setup`] and [`isolation`] run in the child, and
-//! [`streams`] relays its input and output.
+//! Keeps track of a container's running processes, so that other requests can signal them, resize their terminals and wait
+//! for them. [`streams`] relays their input and output.
 
-mod child_setup;
+mod child;
 mod endpoint;
-mod isolation;
-mod launch;
-pub mod namespaces;
-mod orphans;
-mod streams;
+pub mod orphans;
+pub mod streams;
 
 use std::collections::BTreeMap;
-use std::io;
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, RwLock};
 use std::time::Duration;
 
-use bulkhead_protocol::{
-    ExecRequest, Exit, Failure, Limits, ProcessName, Reply, TerminalSize, Workload,
-};
+use bulkhead_protocol::{Failure, ProcessName, Reply, TerminalSize};
 use rustix::process::{Pid, WaitStatus};
-use tokio_vsock::VsockStream;
+use rustix::termios::{Winsize, tcsetwinsize};
 
+pub use self::child::Child;
 use self::endpoint::Endpoint;
-use self::launch::Role;
-pub use self::namespaces::set_hostname;
 use self::streams::Streams;
-use crate::container::Container;
 use crate::error::{Context, check};
-use crate::{affinity, connection, lock, runtime};
+use crate::lock;
 
 /// How long a shutdown waits for the host to read the last output of processes that have ended.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Is held for reading while a workload or a copy starts, since its new mount namespace has every container's mounts until it has
+/// entered its root.
+pub static STARTS: RwLock<()> = RwLock::new(());
 
 /// What other requests need of a process whose exit has not been reported yet.
 struct Running {
@@ -50,7 +46,7 @@ pub struct Processes {
     /// Is notified when a process has left `running` and its exit has been sent.
     finished: Condvar,
     /// The thread that forks and reaps a process holds this for reading, until it has let go of the container's mounts.
-    parents: RwLock<()>,
+    pub parents: RwLock<()>,
     /// Whether the container is being released, so that no process may start.
     is_closed: AtomicBool,
 }
@@ -78,126 +74,38 @@ fn signal_group(pid: Pid, signal: i32) -> Reply<()> {
     send_signal(-pid.as_raw_pid(), signal).or_else(|_| send_signal(pid.as_raw_pid(), signal))
 }
 
-/// Serves a `Run` request, until the workload has ended.
-pub async fn run(
-    container: &Arc<Container>,
-    host: VsockStream,
-    mut workload: Box<Workload>,
-) -> io::Result<()> {
-    crate::mounts::step::add_secrets(&mut workload.process.environment);
-    *lock(&container.tmpfs_paths) = workload.tmpfs.iter().map(|one| one.path.clone()).collect();
-    let role = Role::Workload(workload);
-    supervise(container, host, ProcessName::Workload, role, None).await
-}
-
-/// Serves an `Exec` request, until its process has ended.
-pub async fn exec(
-    container: &Arc<Container>,
-    host: VsockStream,
-    request: ExecRequest,
-) -> io::Result<()> {
-    let role = container.processes.workload_pid().and_then(|workload| {
-        Ok(Role::Exec {
-            process: Box::new(request.process),
-            workload,
-            pidfd: namespaces::open_workload(container)?,
-        })
-    });
-    let name = ProcessName::Exec(request.id);
-    match role {
-        Ok(role) => supervise(container, host, name, role, request.timeout).await,
-        Err(failure) => refuse(host, failure).await,
-    }
-}
-
-/// Answers a request with `failure`, and closes its connection.
-async fn refuse(mut host: VsockStream, failure: Failure) -> io::Result<()> {
-    connection::send(&mut host, &Reply::<()>::Err(failure)).await
-}
-
-/// Starts a process and tells `host` whether that worked. It then relays the process's streams over that connection,
-/// and ends by sending its exit code.
-async fn supervise(
-    container: &Arc<Container>,
-    host: VsockStream,
-    name: ProcessName,
-    role: Role,
-    timeout: Option<Duration>,
-) -> io::Result<()> {
-    let Container {
-        processes, group, ..
-    } = &**container;
-    let is_workload = name == ProcessName::Workload;
-    let kills_before = is_workload.then(|| group.out_of_memory_kills());
-    let mut child = match launch::launch(container, role).await {
-        Ok(child) => child,
-        Err(failure) => return refuse(host, failure).await,
+/// Resizes a terminal, which sends `SIGWINCH` to its foreground processes.
+pub fn set_terminal_size(terminal: impl AsFd, size: TerminalSize) -> Reply<()> {
+    let size = Winsize {
+        ws_row: size.rows,
+        ws_col: size.columns,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
     };
-    // Init stays on one CPU only to make the start quick, and the start is over.
-    affinity::unpin();
-    let streams = Streams::new(host, &mut child, &name);
-    let entry = Running {
-        pid: child.pid,
-        terminal: child.terminal.clone(),
-        streams: streams.clone(),
-    };
-    lock(&processes.running).insert(name.clone(), entry);
-    container.has_run.fetch_or(is_workload, Ordering::SeqCst);
-    // The process runs on, and its output must be read, even if the host has gone.
-    let _ = streams.send(&Reply::Ok(())).await;
-
-    let exit = streams::relay(&streams, &mut child, timeout).await;
-    if is_workload && let Some(network) = container.present_network() {
-        // The host may end the VM once it has the exit, which would lose what closed TCP sockets have yet to send.
-        network.tables.wait_until_sent().await;
-    }
-    let out_of_memory = kills_before.is_some_and(|before| group.out_of_memory_kills() > before);
-    // The host may answer the exit with the next run, which must find the name free.
-    lock(&processes.running).remove(&name);
-    let sent = match exit {
-        Ok(exit) => {
-            streams
-                .send(&Exit {
-                    out_of_memory,
-                    ..exit
-                })
-                .await
-        }
-        Err(error) => Err(error),
-    };
-    processes.finished.notify_all();
-    streams.stop_input();
-    sent
-}
-
-/// Freezes the workload, and waits until its output has been sent. Output that a snapshot held would be delivered
-/// twice: by this guest, and by the restored one.
-pub async fn prepare_checkpoint(container: &Arc<Container>) -> Reply<()> {
-    let frozen = container.clone();
-    runtime::unblock(move || frozen.group.set_frozen(true)).await?;
-    container.processes.workload_streams()?.flush().await;
-    Ok(())
-}
-
-/// Continues a workload that was restored from a checkpoint: applies `limits`, moves its streams to the connection
-/// `host`, and thaws it.
-pub async fn resume(
-    container: Arc<Container>,
-    host: VsockStream,
-    limits: Limits,
-) -> io::Result<()> {
-    let limited = container.clone();
-    let limited = runtime::unblock(move || limited.group.set_limits(&limits)).await;
-    match limited.and_then(|()| container.processes.workload_streams()) {
-        Ok(streams) => streams.reconnect(host).await?,
-        Err(failure) => return refuse(host, failure).await,
-    }
-    runtime::unblock(move || container.group.set_frozen(false))
-        .await
-        .map_err(io::Error::other)
+    tcsetwinsize(terminal, size).context("resize the terminal")
 }
 
 impl Processes {
+    /// Adds a process that has just started.
+    pub fn insert(&self, name: ProcessName, child: &Child, streams: Arc<Streams>) {
+        let entry = Running {
+            pid: child.pid,
+            terminal: child.terminal.clone(),
+            streams,
+        };
+        lock(&self.running).insert(name, entry);
+    }
+
+    /// Frees the name of a process that has ended. [`note_exit_sent`](Self::note_exit_sent) must follow.
+    pub fn remove(&self, name: &ProcessName) {
+        lock(&self.running).remove(name);
+    }
+
+    /// Wakes those who [wait for the streams](Self::wait_for_streams).
+    pub fn note_exit_sent(&self) {
+        self.finished.notify_all();
+    }
+
     fn of_workload<T>(&self, read: impl FnOnce(&Running) -> T) -> Reply<T> {
         let running = lock(&self.running);
         let workload = running.get(&ProcessName::Workload);
@@ -209,7 +117,8 @@ impl Processes {
         self.of_workload(|workload| workload.pid)
     }
 
-    fn workload_streams(&self) -> Reply<Arc<Streams>> {
+    /// Returns the workload's streams, or fails if it is not running.
+    pub fn workload_streams(&self) -> Reply<Arc<Streams>> {
         self.of_workload(|workload| workload.streams.clone())
     }
 
@@ -232,7 +141,7 @@ impl Processes {
             None => return Err(Failure::not_running()),
         };
         match terminal {
-            Some(terminal) => launch::set_terminal_size(&*terminal, size),
+            Some(terminal) => set_terminal_size(&*terminal, size),
             None => Ok(()),
         }
     }
@@ -248,7 +157,8 @@ impl Processes {
         );
     }
 
-    fn check_open(&self) -> Reply<()> {
+    /// Fails once the container is being released.
+    pub fn check_open(&self) -> Reply<()> {
         if self.is_closed.load(Ordering::SeqCst) {
             return Err(Failure::not_running());
         }
@@ -260,7 +170,7 @@ impl Processes {
         self.is_closed.store(true, Ordering::SeqCst);
         kill()?;
         // A workload that was starting has entered its group once this lock is free.
-        drop(crate::container::STARTS.write());
+        drop(STARTS.write());
         kill()?;
         drop(self.parents.write());
         Ok(())

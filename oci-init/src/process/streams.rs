@@ -6,7 +6,7 @@
 use std::future::{pending, poll_fn};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -18,12 +18,10 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_vsock::VsockStream;
 
-use super::DRAIN_TIMEOUT;
 use super::endpoint::Endpoint;
-use super::launch::Child;
-use super::signal_group;
-use crate::connection;
+use super::{Child, DRAIN_TIMEOUT, signal_group};
 use crate::error::{self, Context};
+use crate::{connection, lock};
 
 /// A process's streams and the connection that carries them. A guest that is restored from a checkpoint has lost its
 /// connections, and the host gives the workload a new one.
@@ -39,10 +37,6 @@ pub struct Streams {
     outputs: Vec<Arc<Endpoint>>,
     /// Whether the input stays open when the connection breaks, for a new connection to continue.
     can_reconnect: bool,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Streams {

@@ -12,10 +12,10 @@ use rustix::thread::{
     ThreadNameSpaceType, UnshareFlags, move_into_thread_name_spaces, unshare_unsafe,
 };
 
-use super::orphans;
 use crate::container::Container;
 use crate::error::Context;
-use crate::{boot, cgroup, lock, runtime};
+use crate::process::orphans;
+use crate::{cgroup, kernel, lock, runtime};
 
 /// Where init's tree has a container's `/dev/shm`, if others may join it.
 const SHARED_MEMORY: &str = "/container/shm";
@@ -90,7 +90,7 @@ pub fn private(wanted: &Namespaces) -> UnshareFlags {
 /// Mounts a new `/dev/shm` of `size` bytes at `path`.
 pub fn mount_shared_memory(path: &str, size: u64) -> Reply<()> {
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    boot::mount(
+    kernel::mount(
         "shm",
         path,
         "tmpfs",

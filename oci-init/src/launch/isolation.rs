@@ -15,12 +15,11 @@ use rustix::process::umask;
 use rustix::system::{setdomainname, sethostname};
 use rustix::thread::unshare_unsafe;
 
-use super::namespaces;
-use crate::boot::{mount, set_sysctl};
 use crate::container::Container;
 use crate::error::Context;
+use crate::kernel::{mount, set_sysctl};
 use crate::mounts::{self, DetachedMount, depth};
-use crate::{mini_init, root, trust};
+use crate::{mini_init, namespaces, root, trust};
 
 const NOSUID_NODEV_NOEXEC: MountFlags = MountFlags::NOSUID
     .union(MountFlags::NODEV)

@@ -1,28 +1,28 @@
 //! Forks a process into the container, and learns whether it got as far as executing its program.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
 
-use bulkhead_protocol::{Failure, PidMode, Process, Reply, TerminalSize, Workload, frame};
+use bulkhead_protocol::{Failure, PidMode, Process, Reply, Workload, frame};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use rustix::process::{Pid, WaitOptions, waitpid};
-use rustix::termios::{Winsize, tcsetwinsize};
 use rustix::thread::ThreadNameSpaceType;
 use tokio::sync::oneshot;
 
-use super::endpoint::Endpoint;
-use super::orphans::{self, Forking};
-use super::{child_setup, exit_code, namespaces, signal_group};
-use crate::container::{Container, STARTS};
+use super::child_setup;
+use crate::container::Container;
 use crate::error::{self, Context, check};
+use crate::process::orphans::{self, Forking};
+use crate::process::{Child, STARTS, exit_code};
+use crate::{memory, namespaces};
 
 /// What a new process is to the container.
 pub enum Role {
@@ -44,48 +44,6 @@ impl Role {
             Self::Workload(workload) => &workload.process,
             Self::Exec { process, .. } => process,
         }
-    }
-}
-
-/// A process that has executed its program, with init's ends of its streams.
-pub struct Child {
-    /// The process's id in init's PID namespace.
-    pub pid: Pid,
-    /// The master side of the process's terminal, if it has one.
-    pub terminal: Option<Arc<Endpoint>>,
-    /// Where the process's input is written, if the host will send any.
-    pub stdin: Option<Arc<Endpoint>>,
-    /// Standard output and then standard error, or the terminal alone.
-    pub outputs: Vec<Arc<Endpoint>>,
-    /// Gives the exit code, once the process has been reaped.
-    pub exit: oneshot::Receiver<u8>,
-    /// Dropping this tells the process's [`ParentThread`] that the exit has been reported.
-    pub _reported: oneshot::Sender<()>,
-}
-
-impl Child {
-    /// Kills the process, with its process group if it still leads one.
-    pub fn kill(&self) {
-        // This fails only if the process has just ended by itself.
-        let _ = signal_group(self.pid, libc::SIGKILL);
-    }
-
-    /// Registers init's ends of the streams with the runtime: a terminal, or the three pipes in their usual order.
-    fn adopt_streams(&mut self, mut files: Vec<File>, process: &Process) -> io::Result<()> {
-        let register = |file| Endpoint::new(file).map(Arc::new);
-        let first = files.remove(0);
-        if process.terminal.is_some() {
-            let terminal = register(first)?;
-            self.stdin = process.stdin.then(|| terminal.clone());
-            self.outputs.push(terminal.clone());
-            self.terminal = Some(terminal);
-        } else if process.stdin {
-            self.stdin = Some(register(first)?);
-        }
-        for file in files {
-            self.outputs.push(register(file)?);
-        }
-        Ok(())
     }
 }
 
@@ -141,17 +99,6 @@ impl SetupSocket {
             Err(frame::receive(&failure[..])?)
         }
     }
-}
-
-/// Resizes a terminal, which sends `SIGWINCH` to its foreground processes.
-pub fn set_terminal_size(terminal: impl AsFd, size: TerminalSize) -> Reply<()> {
-    let size = Winsize {
-        ws_row: size.rows,
-        ws_col: size.columns,
-        ws_xpixel: 0,
-        ws_ypixel: 0,
-    };
-    tcsetwinsize(terminal, size).context("resize the terminal")
 }
 
 /// Starts a process, and returns once it has executed its program.
@@ -254,6 +201,7 @@ fn fork(container: &Container, role: &Role) -> Reply<(Pid, SetupSocket)> {
     container.processes.check_open()?;
     match role {
         Role::Workload(workload) => {
+            memory::make_room_for(workload.limits.memory)?;
             container.group.prepare_run(workload)?;
             namespaces::enter_shared(container, workload)?;
         }

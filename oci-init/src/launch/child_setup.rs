@@ -15,12 +15,13 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, ptsname, unlockpt};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, ThreadNameSpaceType};
 
-use super::launch::{Role, SetupSocket, set_terminal_size};
-use super::{isolation, namespaces};
+use super::fork::{Role, SetupSocket};
+use super::isolation;
 use crate::container::Container;
 use crate::error::{Context, check, describe};
+use crate::process::set_terminal_size;
 use crate::users::{Database, Identity};
-use crate::{affinity, mini_init};
+use crate::{affinity, mini_init, namespaces};
 
 /// Sets the calling process up for `role`, and executes its program. Returns only if that fails.
 pub fn run(container: &Container, role: &Role, socket: &SetupSocket) -> Reply<Infallible> {
