@@ -12,7 +12,8 @@ import pytest
 
 from harness import network, settings
 from harness.daemon import Daemon
-from harness.waiting import until
+from harness.vm_routes import suspend
+from harness.waiting import read_until, until
 
 pytestmark = pytest.mark.ours
 
@@ -50,6 +51,22 @@ def test_exhausted_runner_goes_on_and_its_link_is_made_later(new_daemon, probe_i
         peer = network.serve(daemon.docker, probe_image)
     until(lambda: network.reaches(peer, network.address_of(short)), "the link to be made")
     assert short.sh("echo alive") == "alive"
+
+
+def test_runner_that_wakes_with_no_descriptor_left_thaws_the_workload_later(
+    new_daemon, probe_image
+):
+    daemon = new_daemon()
+    container = network.serve(daemon.docker, probe_image, f"-p127.0.0.1::{network.PORT}")
+    log = daemon.data / "containers" / container.id / "runner.log"
+    with socket.create_connection(("127.0.0.1", network.published(container))) as connection:
+        connection.sendall(b"echo\nbefore\n")
+        read_until(connection.fileno(), b"before")
+        suspend(container)
+        with exhausted(container.state["Pid"], "nofile"):
+            connection.sendall(b"after\n")
+            until(lambda: CAUSES["nofile"] in log.read_text(), "the wake to run short")
+        read_until(connection.fileno(), b"after")
 
 
 @pytest.mark.slow
