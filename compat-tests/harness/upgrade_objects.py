@@ -4,6 +4,7 @@ Their images are only a few kilobytes, so that the data root can be recorded in 
 have links to a busybox that is not in them: each container binds it from the host.
 """
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -158,7 +159,7 @@ def every_option(daemon: Daemon) -> dict[str, Any]:
         "CpuPeriod": 100_000,
         "CpuQuota": 100_000,
         "CpuShares": 512,
-        "CpusetCpus": "0",
+        "CpusetCpus": str(min(os.sched_getaffinity(0))),
         "DnsOptions": ["ndots:2"],
         "DnsSearch": ["example.test"],
         "ExtraHosts": ["printer:10.99.0.5"],
