@@ -1,6 +1,7 @@
 """Reads /proc, to observe the engine's processes from outside."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -86,6 +87,22 @@ def family(pid: int) -> list[int]:
 def mebibytes(pid: int, field: str) -> float:
     """Returns a memory field of /proc/PID/status, such as VmRSS."""
     return int(status(pid).get(field, "0").split()[0]) / 1024
+
+
+def mebibytes_without_guest(runner: int) -> float:
+    """Returns a runner's anonymous memory, less the guest's, which on KVM is in the same process.
+
+    The guest's mappings are those that ask for huge pages (`hg`), and those of a template's file,
+    which reserve no swap (`nr`).
+    """
+    mapping = r"^\S+ \S+ \S+ \S+ (\d+) .*?^Anonymous: +(\d+).*?^VmFlags:(.*?)$"
+    smaps = Path(f"/proc/{runner}/smaps").read_text()
+    kibibytes = sum(
+        int(anonymous)
+        for inode, anonymous, flags in re.findall(mapping, smaps, re.DOTALL | re.MULTILINE)
+        if "hg" not in flags and (inode == "0" or "nr" not in flags)
+    )
+    return kibibytes / 1024
 
 
 def resident_mebibytes(pid: int) -> float:

@@ -155,7 +155,7 @@ def test_endless_log_line_is_kept_in_pieces_and_fills_no_memory(new_daemon):
     script = "dd if=/dev/zero bs=1M count=64 2>/dev/null; touch /done; sleep 86400"
     container = daemon.docker.start("busybox", "sh", "-c", script)
     container.sh("until [ -e /done ]; do sleep 0.2; done")
-    assert processes.mebibytes(container.state["Pid"], "RssAnon") < 16
+    assert 0 < processes.mebibytes_without_guest(container.state["Pid"]) < 16
     daemon.docker("kill", container.id)
     with daemon.docker.api.open("GET", f"{container.route}/logs", stdout=1) as log:
         pieces = []

@@ -126,12 +126,12 @@ def test_stalled_reader_holds_the_sender_back_instead_of_growing_the_runner(serv
         return int(server.sh("cat /sys/class/net/eth0/statistics/tx_bytes"))
 
     runner, sent_before = server.state["Pid"], sent()
-    memory_before = processes.mebibytes(runner, "RssAnon")
+    memory_before = processes.mebibytes_without_guest(runner)
     with socket.create_connection(("127.0.0.1", published(server)), settings.TIMEOUT) as reader:
         reader.sendall(f"send {LARGE}\n".encode())
         assert reader.recv(1)
         until(lambda: sent() == sent(), "the sender to stall")
         assert sent() - sent_before < LARGE // 4
-        assert processes.mebibytes(runner, "RssAnon") - memory_before < 16
+        assert processes.mebibytes_without_guest(runner) - memory_before < 16
         with reader.makefile("rb") as stream:
             assert len(stream.read(32 << 20)) == 32 << 20
