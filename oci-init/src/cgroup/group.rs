@@ -78,7 +78,7 @@ impl Group {
             .try_for_each(|end| delegate(&path[..end], '+'))
     }
 
-    /// Readies the group for a run of `workload`.
+    /// Readies the group for a run of `workload`, apart from its limits.
     pub fn prepare_run(&self, workload: &Workload) -> Reply<()> {
         if self.chosen_path.get().is_some() {
             // A privileged run may have made groups of its own, and then this one takes no process.
@@ -92,7 +92,7 @@ impl Group {
                 devices::allow(self.path(), &workload.device_rules)?;
             }
         }
-        self.set_limits(&workload.limits)
+        Ok(())
     }
 
     /// Replaces the group, which must be empty, so that its counters start from zero.

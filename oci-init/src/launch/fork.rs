@@ -20,9 +20,9 @@ use tokio::sync::oneshot;
 use super::child_setup;
 use crate::container::Container;
 use crate::error::{self, Context, check};
+use crate::namespaces;
 use crate::process::orphans::{self, Forking};
 use crate::process::{Child, STARTS, exit_code};
-use crate::{memory, namespaces};
 
 /// What a new process is to the container.
 pub enum Role {
@@ -201,8 +201,8 @@ fn fork(container: &Container, role: &Role) -> Reply<(Pid, SetupSocket)> {
     container.processes.check_open()?;
     match role {
         Role::Workload(workload) => {
-            memory::make_room_for(workload.limits.memory)?;
             container.group.prepare_run(workload)?;
+            container.set_limits(&workload.limits)?;
             namespaces::enter_shared(container, workload)?;
         }
         Role::Exec { pidfd, .. } => {
