@@ -15,13 +15,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #define REGION_START (41L << 30)
 #define REGION_BYTES (128L << 20)
-enum { MAX_DEPTH = 32, MAX_BLOCK = 1 << 20 };
+enum { MAX_DEPTH = 32, MAX_BLOCK = 1 << 20, HUGE_PAGE = 2 << 20 };
 
 struct test {
     int opcode, is_random, depth;
@@ -32,6 +33,14 @@ static long nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000L + now.tv_nsec;
+}
+
+/* Returns MAX_BLOCK bytes in one huge page. Ordinary pages may be scattered, more so in one guest than
+ * in the other, and a large write from scattered pages takes up to twice as long on either device. */
+static char *contiguous_buffers(void) {
+    char *buffers = aligned_alloc(HUGE_PAGE, HUGE_PAGE);
+    if (!buffers || madvise(buffers, HUGE_PAGE, MADV_HUGEPAGE)) err(1, "get a huge page");
+    return memset(buffers, 1, MAX_BLOCK);
 }
 
 /* Keeps `depth` requests in flight until `count` have completed. */
@@ -67,7 +76,7 @@ int main(int count, char **arguments) {
     int device = open(arguments[1], O_RDWR | O_DIRECT);
     aio_context_t context = 0;
     if (device < 0 || syscall(SYS_io_setup, MAX_DEPTH, &context)) err(1, "%s", arguments[1]);
-    char *buffers = memset(aligned_alloc(4096, MAX_BLOCK), 1, MAX_BLOCK), verb[8], order[16];
+    char *buffers = contiguous_buffers(), verb[8], order[16];
     struct test test;
     dprintf(STDOUT_FILENO, "ready\n");
     while (scanf("%7s %15s %ld %d %ld", verb, order, &test.block, &test.depth, &test.count) == 5) {
