@@ -11,8 +11,9 @@ from harness import processes, settings
 from harness.client import Container
 from harness.waiting import read_until
 
-# The options of QEMU that describe the machine, as opposed to its devices.
-MACHINE_OPTIONS = {"-M", "-accel", "-cpu", "-smp", "-m", "-global"}
+# The options of QEMU that describe the machine, as opposed to its devices. A container's `-m` is
+# not among them, because it counts all the memory that the VM may yet grow into.
+MACHINE_OPTIONS = {"-M", "-accel", "-cpu", "-smp", "-global"}
 # The kernel's parameters that say where Bulkhead has put devices and memory.
 LAYOUT_PARAMETERS = ("virtio_mmio.device=", "memmap=", "page_array=")
 
@@ -21,15 +22,15 @@ def machine_options(container: Container) -> list[str]:
     """Returns the options with which a plain guest matches a container's, on the same engine."""
     parameters = container.sh("cat /proc/cmdline").split()
     kept = " ".join(one for one in parameters if not one.startswith(LAYOUT_PARAMETERS))
+    common = ["-m", str(min(4096, processes.host_memory() >> 20)), "-append", kept]
     family = processes.family(container.state["Pid"])
     for emulator in (pid for pid in family if processes.name(pid).startswith("qemu")):
         pairs = itertools.pairwise(Path(f"/proc/{emulator}/cmdline").read_text().split("\0"))
         options = [word for pair in pairs if pair[0] in MACHINE_OPTIONS for word in pair]
-        return [*options, "-append", kept]
+        return [*options, *common]
     return [
         *("-M", "microvm,acpi=off,x-option-roms=off,rtc=on", "-accel", "kvm", "-cpu", "host"),
-        *("-smp", container.sh("nproc"), "-m", str(min(4096, processes.host_memory() >> 20))),
-        *("-global", "virtio-mmio.force-legacy=false", "-append", kept),
+        *("-smp", container.sh("nproc"), "-global", "virtio-mmio.force-legacy=false", *common),
     ]
 
 
