@@ -49,10 +49,7 @@ fn upward_uses(directory: &str, order: &str) -> Result<Vec<String>, Box<dyn Erro
     // This finds both `crate::a` and `crate::{a, b}`.
     let import = Regex::new(r"crate::(\w+|\{[^}]*\})")?;
     let comment = Regex::new(r"//[/!].*")?;
-    let source = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("..")
-        .join(directory)
-        .join("src");
+    let source = Path::new("..").join(directory).join("src");
     let mut faults = Vec::new();
     for file in rust_files(&source)? {
         let top = file

@@ -227,11 +227,7 @@ mod tests {
 
     #[test]
     fn the_manual_lists_exactly_the_routes_that_are_served() {
-        let manual = std::fs::read_to_string(concat!(
-            env!("CARGO_MANIFEST_DIR"),
-            "/../docs/compatibility.md"
-        ))
-        .unwrap();
+        let manual = std::fs::read_to_string("../docs/compatibility.md").unwrap();
         let section = |title| {
             manual
                 .split("\n## ")

@@ -248,8 +248,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_every_label() {
-        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/labels.md");
-        let manual = std::fs::read_to_string(manual).unwrap();
+        let manual = std::fs::read_to_string("../docs/labels.md").unwrap();
         for key in LABELS {
             assert!(manual.contains(&format!("| `{PREFIX}{key}=")), "{key}");
         }

@@ -278,8 +278,7 @@ mod tests {
 
     #[test]
     fn the_manual_has_every_key() {
-        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md");
-        let manual = std::fs::read_to_string(manual).unwrap();
+        let manual = std::fs::read_to_string("../docs/configuration.md").unwrap();
         let mut sections = manual.split("\n## ");
         let top = sections.next().unwrap();
         assert!(keys_of("").contains(&"profile".to_owned()));

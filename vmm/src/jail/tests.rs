@@ -6,7 +6,6 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::{Command, Stdio};
 
 use super::*;
@@ -69,7 +68,7 @@ fn another_containers_disk_cannot_be_read_written_or_changed() {
 fn the_home_directory_cannot_be_read() {
     let home = std::env::home_dir().unwrap();
     assert_forbidden(|| File::open(&home));
-    assert_forbidden(|| File::open(Path::new(env!("CARGO_MANIFEST_DIR")).join("Cargo.toml")));
+    assert_forbidden(|| File::open("Cargo.toml"));
 }
 
 #[test]
